@@ -1,0 +1,1 @@
+"""What the commands share. Private: the public names are in `asyncrl`."""

@@ -1,0 +1,72 @@
+"""What every command does around its own work: flags, help, messages and exit status."""
+
+import contextlib
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from asyncrl.cli.flags import format_help, split_arguments
+from asyncrl.config.fields import canonical, specs
+from asyncrl.errors import RunError, SettingsError, Stopped
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    about: str
+    groups: Sequence[type]
+    action: Callable[..., None]
+    """Called with the flags, as text, after the run's folder if it takes one."""
+    takes_run: bool = False
+
+    def main(self, arguments: Sequence[str] | None = None) -> int:
+        arguments = sys.argv[1:] if arguments is None else arguments
+        usage = f"asyncrl {self.name}{' RUN' * self.takes_run}{' [flags]' * bool(self.groups)}"
+        if "--help" in arguments or "-h" in arguments:
+            print(format_help(usage, self.about, self.groups))
+            return 0
+        if str(Path.cwd()) not in sys.path:  # as `python -m` has it, so that `--env module:factory` finds the same
+            sys.path.append(str(Path.cwd()))
+        signal.signal(signal.SIGTERM, _terminate)
+        try:
+            words, flags = split_arguments(arguments, self.groups)
+            if len(words) > self.takes_run:
+                raise SettingsError(
+                    f"Unexpected {words[self.takes_run]!r}. Flags look like --name value. Usage: {usage}"
+                )
+            if len(words) < self.takes_run:
+                raise SettingsError(f"Name a run's folder. Usage: {usage}")
+            self.action(*words, flags)
+        except (SettingsError, RunError) as error:
+            print(f"asyncrl {self.name}: {error}", file=sys.stderr)
+            return 2 if isinstance(error, SettingsError) else 1
+        except KeyboardInterrupt:
+            return 128 + signal.SIGINT
+        return 0
+
+
+def take_flags(flags: dict[str, Any], group: type) -> dict[str, Any]:
+    """Remove and return the flags that belong to one group."""
+    return {key: flags.pop(key) for key in list(flags) if canonical(key) in specs(group)}
+
+
+@contextlib.contextmanager
+def json_output(enabled: bool) -> Iterator[Callable[[Any], None]]:
+    """Gives a function that prints JSON. All other output, of any library or child, goes to standard error."""
+    if not enabled:
+        yield lambda _: None
+        return
+    sys.stdout.flush()
+    with os.fdopen(os.dup(1), "w") as real_stdout:
+        # Never undone: an env may still print as the program exits, or from a C buffer that is flushed then.
+        os.dup2(2, 1)
+        yield lambda value: print(json.dumps(value), file=real_stdout)
+
+
+def _terminate(number: int, _: Any) -> None:
+    raise Stopped(number)

@@ -1,0 +1,67 @@
+"""Reading a command line against dataclasses of settings, and writing its help."""
+
+import json
+import shutil
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from asyncrl.config.fields import AUTO, BOOLEANS, Spec, canonical, specs
+from asyncrl.errors import SettingsError
+
+
+def split_arguments(arguments: Sequence[str], groups: Sequence[type]) -> tuple[list[str], dict[str, Any]]:
+    """The words that belong to no flag, and each flag's value, still as text."""
+    known = {name: spec for group in groups for name, spec in specs(group).items()}
+    words, flags, rest = [], dict[str, Any](), list(arguments)
+
+    def next_is_value() -> bool:
+        return bool(rest) and not rest[0].startswith("--")
+
+    while rest:
+        argument = rest.pop(0)
+        if not argument.startswith("--"):
+            words.append(argument)
+            continue
+        key, equals, text = argument[2:].partition("=")
+        spec, values = known.get(canonical(key)), [text] if equals else []
+        if spec and spec.kind is tuple:
+            while next_is_value():
+                values.append(rest.pop(0))
+        elif spec and spec.kind is bool and not equals:
+            values = [rest.pop(0) if next_is_value() and rest[0].lower() in (*BOOLEANS, "auto") else "true"]
+        elif not equals and next_is_value():
+            values = [rest.pop(0)]
+        elif spec and not equals:
+            raise SettingsError(f"--{key} needs a value. {spec.help}")
+        flags.pop(key, None)  # so that the last mention wins, however it is spelt
+        flags[key] = " ".join(values)
+    return words, flags
+
+
+def format_help(usage: str, about: str, groups: Sequence[type]) -> str:
+    width = min(shutil.get_terminal_size().columns, 110)
+    lines = [f"usage: {usage}", "", textwrap.fill(about, width)]
+    for group in groups:
+        lines += ["", f"{group.__doc__}:"]
+        for name, spec in specs(group).items():
+            lines.append(f"  --{name}{_placeholder(spec)}  (default: {format_value(spec.default)})")
+            lines.append(textwrap.fill(spec.help, width, initial_indent=" " * 6, subsequent_indent=" " * 6))
+    return "\n".join(lines)
+
+
+def format_value(value: Any) -> str:
+    """A value as it would be typed."""
+    if value is AUTO or value is None:
+        return "auto" if value is AUTO else "none"
+    if isinstance(value, tuple) and not any(isinstance(item, tuple) for item in value):
+        return " ".join(map(str, value))
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _placeholder(spec: Spec) -> str:
+    if spec.choices:
+        return f" {'|'.join(spec.choices)}"
+    return {bool: "", int: " N", float: " X", tuple: " N ...", dict: " JSON"}.get(spec.kind, " TEXT")

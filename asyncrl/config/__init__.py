@@ -1,0 +1,1 @@
+"""Typed settings, presets and checks. Private: the public names are in `asyncrl`."""

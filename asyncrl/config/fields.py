@@ -1,0 +1,185 @@
+"""How a setting is declared, and how a flag, a file's entry or a keyword becomes its typed value."""
+
+import dataclasses
+import enum
+import json
+import math
+import numbers
+import os
+import types
+import typing
+from collections.abc import Callable, Mapping
+from decimal import Decimal, InvalidOperation
+from functools import cache
+from typing import Any
+
+from asyncrl.errors import nearest, refuse
+
+
+class _Auto(enum.Enum):
+    AUTO = "auto"
+
+    def __repr__(self) -> str:
+        return "auto"
+
+
+AUTO: Any = _Auto.AUTO
+"""The value of a setting that the user left to asyncrl."""
+
+BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+_ALIASES = {"train_for_env_steps": "train_for_frames"}
+_SUFFIXES = {"k": 10**3, "m": 10**6, "b": 10**9}
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    default: Any
+    help: str
+    choices: tuple[str, ...] = ()
+    low: float | None = None
+    high: float | None = None
+    parse: Callable[[Any], Any] | None = None
+    kind: Any = None
+    optional: bool = False
+
+
+def setting(default: Any, help: str, **rules: Any) -> Any:
+    """Declare a dataclass field. It stays AUTO until resolved, so that what the user chose can be told apart."""
+    return dataclasses.field(default=AUTO, metadata={"spec": Spec(default, help, **rules)})
+
+
+@cache
+def specs(cls: type) -> dict[str, Spec]:
+    """The settings of a dataclass, by name."""
+    found = {}
+    for field in dataclasses.fields(cls):
+        union = typing.get_origin(field.type) in (types.UnionType, typing.Union)
+        kinds = typing.get_args(field.type) if union else (field.type,)
+        kind = typing.get_origin(kinds[0]) or kinds[0]
+        found[field.name] = dataclasses.replace(field.metadata["spec"], kind=kind, optional=type(None) in kinds)
+    return found
+
+
+def defaults(cls: type) -> dict[str, Any]:
+    return {name: spec.default for name, spec in specs(cls).items()}
+
+
+def canonical(name: str) -> str:
+    name = name.strip().replace("-", "_")
+    return _ALIASES.get(name, name)
+
+
+def coerce(cls: type, raw: Mapping[str, Any]) -> dict[str, Any]:
+    """Typed values for settings of `cls`. One error reports every bad name and value."""
+    known, values, problems = specs(cls), {}, []
+    for key, value in raw.items():
+        name = canonical(key)
+        if name not in known:
+            hint = nearest(name, [*known, *_ALIASES], "--") or " --help lists them all."
+            problems.append(f"--{key} is not a setting.{hint}")
+            continue
+        try:
+            values[name] = _convert(known[name], value)
+        except ValueError as error:
+            problems.append(f"--{key}={value!s:.80}: {error}")
+    refuse(problems)
+    return values
+
+
+def _convert(spec: Spec, value: Any) -> Any:
+    word = value.strip().lower() if isinstance(value, str) else None
+    free_text = spec.kind is str and not spec.choices and spec.parse is None
+    if value is AUTO or (word == "auto" and not free_text):
+        return AUTO
+    if spec.optional and (value is None or (word in ("none", "null") and not free_text)):
+        return None
+    if spec.parse:
+        return spec.parse(value)
+    if spec.choices:
+        if word not in spec.choices:
+            raise ValueError(f"choose from {', '.join(spec.choices)}.{nearest(str(value), spec.choices)}")
+        return word
+    converted = _PARSERS[spec.kind](value)
+    for number in converted if isinstance(converted, tuple) else (converted,):
+        if spec.low is not None and number < spec.low:
+            raise ValueError(f"must be at least {spec.low:g}.")
+        if spec.high is not None and number > spec.high:
+            raise ValueError(f"must be at most {spec.high:g}.")
+    return converted
+
+
+def _decimal(value: Any) -> Decimal:
+    problem = ValueError("must be a number, such as 0.5, 2000000, 2e6 or 2M.")
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+        raise problem
+    text = str(value).strip().lower()
+    scale = _SUFFIXES.get(text[-1:], 1)
+    try:
+        number = Decimal(text[:-1] if scale > 1 else text)
+        if math.isfinite(float(number) * scale):
+            return number * scale
+    except (InvalidOperation, ValueError):
+        pass
+    raise problem
+
+
+def parse_float(value: Any) -> float:
+    return float(_decimal(value))
+
+
+def parse_int(value: Any) -> int:
+    number = _decimal(value)
+    if number != number.to_integral_value():
+        raise ValueError("must be a whole number.")
+    return int(number)
+
+
+def parse_text(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip():
+        raise ValueError("must be some text.")
+    return str(os.fspath(value))
+
+
+def parse_json(value: Any, example: str) -> Any:
+    """Decode `value` if it is still text."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except json.JSONDecodeError:
+        raise ValueError(f"must be JSON, such as '{example}'.") from None
+
+
+def _parse_bool(value: Any) -> bool:
+    try:
+        return BOOLEANS[str(value).strip().lower()]
+    except KeyError:
+        raise ValueError("must be true or false.") from None
+
+
+def _parse_ints(value: Any) -> tuple[int, ...]:
+    if isinstance(value, str):
+        value = value.strip("[]() ").replace(",", " ").split()
+    return tuple(parse_int(item) for item in (value if isinstance(value, list | tuple) else [value]))
+
+
+def _parse_mapping(value: Any) -> dict[str, Any]:
+    example = '{"size": 5}'
+    value = parse_json(value, example)
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise ValueError(f"must map names to values, such as '{example}'.")
+    try:
+        json.dumps(dict(value))
+    except (TypeError, ValueError):
+        raise ValueError(
+            "must hold plain values, which can be saved. Pass other objects in through a lambda."
+        ) from None
+    return dict(value)
+
+
+_PARSERS: dict[type, Callable[[Any], Any]] = {
+    bool: _parse_bool,
+    int: parse_int,
+    float: parse_float,
+    str: parse_text,
+    tuple: _parse_ints,
+    dict: _parse_mapping,
+}

@@ -1,0 +1,208 @@
+"""Every training setting, with its type, default and help. Flags, files and docs/settings.md come from here.
+
+A default below is the last resort: `presets` replaces many of them, by the kind of env.
+"""
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from asyncrl.config.fields import AUTO, parse_float, parse_int, parse_json, parse_text, setting
+from asyncrl.errors import nearest
+
+ALGORITHMS = {"appo": "Asynchronous PPO: IMPACT, with its target network, or Sample Factory's clipped form"}
+PRESETS = {
+    "reference": "The published network and settings",
+    "benchmark": "The fixed work on which speed is compared",
+}
+LIMITS = ("train_for_steps", "train_for_frames", "train_for_seconds", "stop_at_score")
+
+Schedule = str | tuple[tuple[int, float], ...]
+EnvLike = str | Callable[..., Any]
+
+
+def parse_env(value: Any) -> EnvLike:
+    if callable(value):
+        return value
+    if not isinstance(value, str):
+        raise ValueError("must be a name, or a function or class that builds the env: each worker builds its own.")
+    return parse_text(value).strip()
+
+
+def parse_device(value: Any) -> str:
+    name = str(value).strip().lower().replace("gpu", "cuda")
+    if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", name):
+        raise ValueError("choose from auto, cpu, cuda, cuda:N, mps.")
+    return name
+
+
+def _parse_schedule(value: Any) -> Schedule:
+    names, example = ("constant", "linear_decay"), "[[0, 3e-4], [1e6, 0]]"
+    problem = f"must be constant, linear_decay or [step, rate] pairs in rising order of steps, such as '{example}'."
+    if isinstance(value, str) and not value.lstrip().startswith("["):
+        if value.lower() not in names:
+            raise ValueError(problem + nearest(value, names))
+        return value.lower()
+    try:
+        points = tuple((parse_int(step), parse_float(rate)) for step, rate in parse_json(value, example))
+    except (TypeError, ValueError):
+        raise ValueError(problem) from None
+    if not points or any(a[0] >= b[0] for a, b in itertools.pairwise(points)) or min(map(min, points)) < 0:
+        raise ValueError(problem)
+    return points
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings:
+    """The run"""
+
+    algo: str = setting("appo", "The algorithm.", choices=tuple(ALGORITHMS))
+    env: EnvLike = setting(
+        AUTO, "A built-in task, a Gymnasium id, module:factory or path/to/file.py:factory.", parse=parse_env
+    )
+    env_kwargs: dict[str, Any] = setting({}, "Keyword arguments for the env, as JSON.")
+    preset: str | None = setting(
+        None, "Fix the network, learning settings and env count on any machine.", choices=tuple(PRESETS)
+    )
+    train_dir: str = setting("train_dir", "The folder that holds runs.")
+    experiment: str | None = setting(None, "The run's folder in train_dir. Without it, each run gets a new one.")
+    restart_behavior: str = setting(
+        "resume",
+        "If the experiment exists: go on with it, move it aside and start again, or delete it and start again.",
+        choices=("resume", "restart", "overwrite"),
+    )
+    seed: int = setting(AUTO, "Seeds the weights, the envs and the actions. Random by default.", low=0, high=2**63)
+    train_for_steps: int | None = setting(None, "Stop at this many steps, counted across resumes.", low=1)
+    train_for_frames: int | None = setting(
+        None, "Stop at this many frames (steps times frame skip). Also spelt train_for_env_steps.", low=1
+    )
+    train_for_seconds: float | None = setting(None, "Stop after this much training time.", low=1e-3)
+    stop_at_score: float | None = setting(None, "Stop when the mean score of the last 100 episodes reaches this.")
+    save_every_sec: float = setting(120.0, "Time between checkpoints.", low=1e-3)
+    keep_checkpoints: int = setting(2, "How many of the latest checkpoints to keep, beside the best.", low=1)
+    experiment_summaries_interval: float = setting(5.0, "Seconds between lines of metrics.", low=0.1, high=10)
+    max_restarts_per_hour: int = setting(60, "End the run if envs break more often than this.", low=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineSettings:
+    """The machine"""
+
+    device: str = setting(AUTO, "Where the learner runs: auto, cpu, cuda, cuda:N or mps.", parse=parse_device)
+    precision: str = setting(
+        AUTO,
+        "Arithmetic of the encoder and core. auto is bf16 for images, if the hardware has it.",
+        choices=("fp32", "bf16"),
+    )
+    inference: str = setting(
+        AUTO,
+        "central batches over all workers, on the device. local runs in each rollout worker, on the CPU.",
+        choices=("central", "local"),
+    )
+    num_workers: int = setting(AUTO, "Rollout workers. Follows the usable cores.", low=1, high=4096)
+    num_envs: int = setting(32, "Envs in all, shared out among the workers.", low=1, high=2**20)
+    num_envs_per_worker: int = setting(AUTO, "Envs in each worker: another way to set num_envs.", low=1, high=2**20)
+    policy_workers_per_policy: int = setting(1, "Processes for central inference.", low=1, high=64)
+    learner_threads: int = setting(AUTO, "Compute threads of the learner.", low=1, high=1024)
+    set_workers_cpu_affinity: bool = setting(True, "Pin each rollout worker, and its engines, to one core.")
+    serial_mode: bool = setting(False, "Run everything in one process. Repeats exactly and suits a debugger.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    """The network"""
+
+    encoder_conv_architecture: str = setting(
+        "convnet_small",
+        "Convolutions for images: 16-32-64 filters, the published Doom net's 32-64-128, or NatureCNN.",
+        choices=("convnet_small", "convnet_simple", "convnet_atari"),
+    )
+    encoder_conv_mlp_layers: tuple[int, ...] = setting(
+        (256,), "Dense layers after the convolutions.", low=1, high=2**16
+    )
+    encoder_mlp_layers: tuple[int, ...] = setting((64, 64), "Dense layers for other observations.", low=1, high=2**16)
+    nonlinearity: str = setting("tanh", "The encoder's activation.", choices=("relu", "elu", "tanh"))
+    policy_init_gain: float = setting(1.0, "Gain of the encoder's orthogonal starting weights.", low=1e-3)
+    action_init_gain: float = setting(0.01, "Gain of the action head's starting weights.", low=0)
+    initial_stddev: float = setting(1.0, "Starting spread of Box actions, whose bounds count as -1 and 1.", low=1e-3)
+    use_rnn: bool = setting(False, "Put a recurrent core after the encoder.")
+    rnn_type: str = setting("gru", "The recurrent core.", choices=("gru", "lstm"))
+    rnn_size: int = setting(64, "Units in the recurrent core.", low=1, high=2**14)
+    use_prev_action_reward: bool = setting(False, "Give the core the previous action and reward as well.")
+    actor_critic_share_weights: bool = setting(True, "One encoder and core for policy and value, not one each.")
+    normalize_input: bool = setting(True, "Standardise Box observations, but for pixels, by running statistics.")
+    normalize_returns: bool = setting(True, "The critic predicts returns standardised by running statistics.")
+    pixel_mean: float = setting(0.0, "Subtracted from uint8 pixels.")
+    pixel_scale: float = setting(255.0, "Then divides them.", low=1e-3)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LearningSettings:
+    """Learning"""
+
+    rollout: int = setting(32, "Rows per env in a trajectory, and how far gradients go back.", low=1, high=2**16)
+    batch_size: int = setting(512, "Rows in one update. A multiple of rollout.", low=1, high=2**24)
+    num_epochs: int = setting(1, "How many updates each batch is used for (IMPACT's K).", low=1)
+    gamma: float = setting(0.99, "The discount.", low=0, high=1)
+    gae_lambda: float = setting(0.95, "The trace's lambda, in GAE and in V-trace.", low=0, high=1)
+    reward_scale: float = setting(1.0, "Multiplies the reward that is trained on. Scores are not scaled.")
+    learning_rate: float = setting(4e-4, "Adam's learning rate.", low=0)
+    lr_schedule: Schedule = setting(
+        "constant",
+        "constant, linear_decay (to 0 at the run's limit) or [[step, rate], ...], interpolated linearly.",
+        parse=_parse_schedule,
+    )
+    adam_beta1: float = setting(0.9, "Decay of Adam's first moment.", low=0, high=0.999999)
+    adam_beta2: float = setting(0.999, "Decay of Adam's second moment.", low=0, high=0.999999)
+    adam_eps: float = setting(1e-6, "Adam's epsilon.", low=1e-16)
+    max_grad_norm: float = setting(4.0, "Clip the gradient to this norm. 0 is off.", low=0)
+    max_policy_lag: int = setting(1000, "Steps this many updates old, or more, are not trained on.", low=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AppoSettings:
+    """APPO"""
+
+    appo_form: str = setting(
+        "impact",
+        "impact takes the ratio against a target network; clipped against the policy that acted.",
+        choices=("impact", "clipped"),
+    )
+    target_update_every: int = setting(
+        AUTO, "Updates between refreshes of the target. auto is the buffer's size times num_epochs, at least 8.", low=1
+    )
+    circular_buffer_size: int = setting(1, "Batches that are held and visited in turn (IMPACT's N).", low=1)
+    with_vtrace: bool = setting(AUTO, "V-trace in place of GAE. auto is on for impact and off for clipped.")
+    ppo_clip_ratio: float = setting(0.3, "How far the ratio may go from 1 before it is clipped.", low=1e-6)
+    ppo_clip_value: float = setting(0.0, "How far the value may go from the one at acting time. 0 is off.", low=0)
+    normalize_advantages: bool = setting(True, "Standardise the advantages of each batch.")
+    value_loss_coeff: float = setting(0.5, "Weight of the value's squared error.", low=0)
+    exploration_loss: str = setting(
+        "entropy", "Reward entropy, or penalise the symmetric KL from uniform.", choices=("entropy", "symmetric_kl")
+    )
+    exploration_loss_coeff: float = setting(0.003, "Weight of the exploration loss.", low=0)
+    use_kl_loss: bool = setting(AUTO, "Add a KL penalty. auto is on if kl_loss_coeff or kl_target is given.")
+    kl_loss_coeff: float = setting(1.0, "The KL penalty's starting weight.", low=0)
+    kl_target: float = setting(
+        AUTO, "The KL that the weight adapts towards; 0 fixes the weight. auto is 0.01 for impact, else 0.", low=0
+    )
+
+
+GROUPS = (RunSettings, MachineSettings, ModelSettings, LearningSettings, AppoSettings)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Config(AppoSettings, LearningSettings, ModelSettings, MachineSettings, RunSettings):
+    """The settings of a run, named as the flags are. Those left out are chosen for the env and the machine."""
+
+    def __repr__(self) -> str:
+        return f"Config({', '.join(f'{name}={value!r}' for name, value in chosen(self).items())})"
+
+
+def chosen(config: Config) -> dict[str, Any]:
+    """The settings that have a value."""
+    values = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+    return {name: value for name, value in values.items() if value is not AUTO}

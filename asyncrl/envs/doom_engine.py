@@ -1,0 +1,61 @@
+"""Starting a ViZDoom engine so that it leaves no file behind, however it ends."""
+
+import contextlib
+import os
+import signal
+import tempfile
+import threading
+from pathlib import Path
+
+import envpool_assets
+import vizdoom
+
+from asyncrl.envs.doom_tasks import DoomTask
+
+VARIABLES = ("SELECTED_WEAPON", "SELECTED_WEAPON_AMMO", "HEALTH", "USER2")
+
+_CHDIR_LOCK = threading.Lock()
+
+
+def start_engine(task: DoomTask, buttons: list[str], resolution: str, screen_format: str) -> vizdoom.DoomGame:
+    maps = envpool_assets.asset_path() / "vizdoom" / "maps" if task.battle_map else Path(vizdoom.scenarios_path)
+    game = vizdoom.DoomGame()
+    game.set_doom_scenario_path(str(maps / task.wad))
+    game.set_doom_config_path(os.devnull)
+    game.set_doom_map("map01")
+    game.set_doom_skill(task.skill)
+    game.set_mode(vizdoom.Mode.PLAYER)
+    game.set_window_visible(False)
+    game.set_screen_resolution(getattr(vizdoom.ScreenResolution, resolution))
+    game.set_screen_format(getattr(vizdoom.ScreenFormat, screen_format))
+    game.set_render_hud(task.hud)
+    game.set_render_weapon(task.weapon)
+    game.set_render_crosshair(task.battle_map)
+    game.set_render_decals(False)
+    game.set_render_particles(False)
+    game.set_episode_start_time(task.start_tic)
+    game.set_episode_timeout(0)  # the engine's own timeout gives no final frame to bootstrap from
+    game.set_living_reward(task.living_reward)
+    game.set_death_penalty(task.death_penalty)
+    game.set_available_buttons([getattr(vizdoom.Button, name) for name in buttons])
+    game.set_available_game_variables([getattr(vizdoom.GameVariable, name) for name in VARIABLES])
+    try:
+        _launch(game)
+    except BaseException:
+        game.close()
+        raise
+    return game
+
+
+def _launch(game: vizdoom.DoomGame) -> None:
+    # The engine inherits the signal mask. Left unblocked, Ctrl-C would end it and look like a crash.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
+    try:
+        # It writes into its working directory as it starts, and needs none of that later.
+        with _CHDIR_LOCK, tempfile.TemporaryDirectory(prefix="asyncrl-doom-") as scratch, contextlib.chdir(scratch):
+            game.init()
+        # Both sides have mapped these by now. Without names, they cannot outlive the processes.
+        for file in Path("/dev/shm").glob(f"ViZDoom*{game.get_instance_id()}"):
+            file.unlink(missing_ok=True)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -1,0 +1,106 @@
+"""The single-player Doom tasks, as data. They follow Sample Factory 2 (Petrenko et al. 2020)."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Head = tuple[tuple[str, float] | None, ...]
+"""One action head: for each choice, the button it presses and how hard, or None to press nothing."""
+
+
+def _buttons(*names: str) -> Head:
+    return (None, *((name, 1.0) for name in names))
+
+
+_MOVE = ("MOVE_FORWARD", "MOVE_BACKWARD")
+_STRAFE = ("MOVE_RIGHT", "MOVE_LEFT")
+_TURN = ("TURN_LEFT", "TURN_RIGHT")
+_ATTACK = _buttons("ATTACK")
+_AIM: Head = tuple(("TURN_LEFT_RIGHT_DELTA", float(degrees)) for degrees in range(-10, 11, 2))
+
+
+@dataclass(frozen=True)
+class DoomTask:
+    about: str
+    wad: str
+    heads: tuple[Head, ...]
+    skill: int = 3
+    limit_tics: int | None = 2100
+    start_tic: int = 1
+    living_reward: float = 0.0
+    death_penalty: float = 0.0
+    reward_scale: float = 1.0
+    shaping: Literal["battle", "health"] | None = None
+    battle_map: bool = False
+    """The map comes from envpool-assets, has a crosshair and is scored in kills."""
+    measurements: bool = False
+    hud: bool = True
+    weapon: bool = True
+
+
+def _battle(about: str, wad: str) -> DoomTask:
+    heads = (_buttons(*_MOVE), _buttons(*_STRAFE), _ATTACK, _buttons("SPEED"), _AIM)
+    return DoomTask(about, wad, heads, skill=2, shaping="battle", battle_map=True, measurements=True)
+
+
+def _health_gathering(about: str, wad: str) -> DoomTask:
+    heads = (_buttons(*_TURN, *_MOVE),)
+    return DoomTask(about, wad, heads, living_reward=0.01, shaping="health", hud=False, weapon=False)
+
+
+DOOM_TASKS = {
+    "doom_battle": _battle("Kill monsters in a maze, picking up health and ammo", "D3_battle.wad"),
+    "doom_battle2": _battle("The same in a larger, harder maze", "D4_battle2.wad"),
+    "doom_benchmark": DoomTask(
+        "The battle map with one action head and pixels only",
+        "D3_battle.wad",
+        (_buttons(*_MOVE, *_STRAFE, "TURN_RIGHT", "TURN_LEFT", "ATTACK", "SPEED"),),
+        skill=2,
+        battle_map=True,
+    ),
+    "doom_basic": DoomTask(
+        "Line up with one monster and shoot it",
+        "basic.wad",
+        (_buttons("MOVE_LEFT", "MOVE_RIGHT", "ATTACK"),),
+        skill=5,
+        limit_tics=300,
+        start_tic=14,
+        living_reward=-1.0,
+        reward_scale=0.01,
+    ),
+    "doom_deadly_corridor": DoomTask(
+        "Reach the armour at the end of a guarded corridor",
+        "deadly_corridor.wad",
+        (_buttons(*_TURN), _buttons(*_MOVE), _buttons("MOVE_LEFT", "MOVE_RIGHT"), _ATTACK),
+        skill=5,
+        death_penalty=100.0,
+        reward_scale=0.01,
+    ),
+    "doom_defend_the_center": DoomTask(
+        "Turn and shoot monsters that come from all sides",
+        "defend_the_center.wad",
+        (_buttons(*_TURN), _ATTACK),
+        start_tic=10,
+        death_penalty=1.0,
+    ),
+    "doom_defend_the_line": DoomTask(
+        "Turn and shoot monsters that come from the front",
+        "defend_the_line.wad",
+        (_buttons(*_TURN), _ATTACK),
+        limit_tics=None,
+        start_tic=10,
+        death_penalty=1.0,
+    ),
+    "doom_my_way_home": DoomTask(
+        "Find the armour in a maze of rooms",
+        "my_way_home.wad",
+        (_buttons(*_TURN), _buttons(*_MOVE)),
+        skill=5,
+        start_tic=10,
+        living_reward=-0.0001,
+        hud=False,
+    ),
+    "doom_health_gathering": _health_gathering("Collect medkits to survive an acid floor", "health_gathering.wad"),
+    "doom_health_gathering_supreme": _health_gathering(
+        "The same in a maze, with poison", "health_gathering_supreme.wad"
+    ),
+}

@@ -1,0 +1,147 @@
+"""From what `--env` says to a Task."""
+
+import dataclasses
+import functools
+import hashlib
+import importlib
+import importlib.util
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from asyncrl.envs.doom_tasks import DOOM_TASKS
+from asyncrl.envs.task import Task
+from asyncrl.envs.toys import TOY_TASKS
+from asyncrl.errors import RunError, SettingsError, nearest
+
+_DOOM_ENGINE_BYTES = 8 << 20
+
+
+def built_in_tasks() -> dict[str, str]:
+    """Each built-in task's name and what it is."""
+    return {name: task.about for name, task in DOOM_TASKS.items()} | {
+        name: str(toy.__doc__) for name, toy in TOY_TASKS.items()
+    }
+
+
+def names_code(name: str) -> bool:
+    """Whether finding this env would import or run something that the name picks."""
+    return ":" in name
+
+
+def find_task(env: str | Callable[..., Any], kwargs: Mapping[str, Any]) -> Task:
+    if callable(env):
+        inner = env.func if isinstance(env, functools.partial) else env
+        name = f"{getattr(inner, '__module__', None)}:{getattr(inner, '__qualname__', type(inner).__name__)}"
+        return Task(name, "code", env, kwargs)
+    if env in DOOM_TASKS:
+        from asyncrl.envs.doom import FRAME_SKIP, DoomEnv
+
+        return Task(env, "doom", functools.partial(DoomEnv, env), kwargs, FRAME_SKIP, "score", _DOOM_ENGINE_BYTES)
+    if env in TOY_TASKS:
+        return Task(env, "toy", TOY_TASKS[env], kwargs)
+    if names_code(env):
+        return _code_task(env, kwargs)
+    return _gymnasium_task(env, env, kwargs)
+
+
+def _code_task(env: str, kwargs: Mapping[str, Any]) -> Task:
+    where, _, attribute = env.rpartition(":")
+    if where.endswith(".py"):
+        where = str(Path(where).expanduser().resolve())
+    module = _load(where)
+    name = f"{where}:{attribute}"
+    if attribute in gymnasium.registry:
+        task = _gymnasium_task(name, attribute, kwargs)
+        return dataclasses.replace(task, source="code", factory=_Located(where, attribute))
+    if not callable(getattr(module, attribute, None)):
+        known = [*(key for key, value in vars(module).items() if callable(value)), *gymnasium.registry]
+        raise SettingsError(f"{where} has no function, class or env id named {attribute!r}.{nearest(attribute, known)}")
+    return Task(name, "code", _Located(where, attribute), kwargs)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Located:
+    """A factory that travels to a worker by its name, so that the worker runs the module's imports itself."""
+
+    where: str
+    attribute: str
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:  # inspect.signature follows this
+        module = _load(self.where)
+        if self.attribute in gymnasium.registry:
+            return functools.partial(_make_registered, gymnasium.spec(self.attribute))
+        return getattr(module, self.attribute)
+
+    def __call__(self, **kwargs: Any) -> Any:
+        return self.__wrapped__(**kwargs)
+
+
+def _load(where: str) -> ModuleType:
+    try:
+        if where.endswith(".py"):
+            return _load_file(Path(where))
+        if not all(part.isidentifier() for part in where.split(".")):
+            raise SettingsError(f"{where!r} is neither a module nor a .py file. Use module:factory or file.py:factory.")
+        return importlib.import_module(where)
+    except SettingsError:
+        raise
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{where}.".startswith(f"{error.name}."):
+            raise SettingsError(f"There is no module {where!r}. Install it, or use path/to/file.py:factory.") from None
+        raise RunError(f"Importing {where} failed:\n{traceback.format_exc()}") from error
+
+
+def _load_file(path: Path) -> ModuleType:
+    name = f"_asyncrl_env_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    if name not in sys.modules:
+        if not path.is_file():
+            raise SettingsError(f"There is no file {path}. Check the path in --env.")
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None and spec.loader is not None
+        sys.path.append(str(path.parent))  # the file may import its neighbours
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _gymnasium_task(name: str, env_id: str, kwargs: Mapping[str, Any]) -> Task:
+    if env_id not in gymnasium.registry:
+        importlib.import_module("ale_py")  # registers the Atari ids
+    if env_id not in gymnasium.registry:
+        hint = nearest(env_id, [*built_in_tasks(), *gymnasium.registry])
+        raise SettingsError(
+            f"There is no env named {env_id!r}.{hint} `asyncrl list` shows the built-in tasks. "
+            "For your own env, use module:Id-v0, module:factory or path/to/file.py:factory."
+        )
+    # The spec travels to the workers, so an id that only this process has registered works there too.
+    spec = gymnasium.spec(env_id)
+    if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
+        spec = dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))
+    skip = {**spec.kwargs, **kwargs}.get("frameskip")
+    return Task(name, "gymnasium", functools.partial(_make_registered, spec), kwargs, skip if type(skip) is int else 1)
+
+
+def _make_registered(spec: EnvSpec, /, render_mode: str | None = None, **kwargs: Any) -> gymnasium.Env[Any, Any]:
+    if render_mode:
+        kwargs["render_mode"] = render_mode
+    try:
+        # Spaces and observations are checked here anyway, with errors in place of warnings.
+        return gymnasium.make(spec, **{"disable_env_checker": True, **kwargs})
+    except TypeError as error:
+        if "unexpected keyword argument 'render_mode'" in str(error):
+            raise SettingsError(f"{spec.id} cannot render: it takes no render_mode. Use evaluate.") from None
+        if any(f"unexpected keyword argument '{key}'" in str(error) for key in kwargs):
+            raise SettingsError(f"--env_kwargs do not fit {spec.id}: {str(error).split(' was raised')[0]}.") from None
+        raise

@@ -1,0 +1,34 @@
+"""The errors that users see, and help in wording them."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class SettingsError(ValueError):
+    """Bad settings or input. The message names the cause and the fix. Commands exit with status 2."""
+
+
+class RunError(RuntimeError):
+    """The run failed. The message holds the cause, with its traceback. Commands exit with status 1."""
+
+
+class Stopped(SystemExit):
+    """A signal other than Ctrl-C ended the program, after it saved."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(128 + signal_number)
+
+
+def nearest(name: str, known: Iterable[str], prefix: str = "") -> str:
+    """' Did you mean X?' for the closest known name, or '' if none is close."""
+    by_lower = {candidate.lower(): candidate for candidate in known}
+    matches = difflib.get_close_matches(name.lower(), by_lower, n=1)
+    return f" Did you mean {prefix}{by_lower[matches[0]]}?" if matches else ""
+
+
+def refuse(problems: list[str]) -> None:
+    """Raise one error that lists every problem, if there are any."""
+    if len(problems) == 1:
+        raise SettingsError(problems[0])
+    if problems:
+        raise SettingsError("\n- ".join([f"{len(problems)} problems:", *problems]))

@@ -1,0 +1,1 @@
+"""The algorithms, which know nothing of processes. Private: the public names are in `asyncrl`."""

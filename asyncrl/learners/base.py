@@ -1,0 +1,87 @@
+"""What the pipeline asks of an algorithm."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from asyncrl.config.settings import Config
+from asyncrl.learners.team import Team
+from asyncrl.models.encoders import Rows
+from asyncrl.models.layers import unstarted
+from asyncrl.models.model import Model
+from asyncrl.spaces import Spaces
+from asyncrl.trajectory import Column
+
+M = TypeVar("M", bound=Model)
+
+
+class Learner(ABC):
+    """Trains a model. Its owner calls `update` while it is `ready`, and otherwise `add`s a trajectory."""
+
+    updates = 0
+
+    @abstractmethod
+    def ready(self) -> bool: ...
+
+    @abstractmethod
+    def add(self, trajectory: Mapping[str, np.ndarray]) -> None:
+        """Copy what is needed. The arrays are reused once this returns."""
+
+    @abstractmethod
+    def update(self, learning_rate: float) -> dict[str, Tensor]:
+        """Take one optimiser step, without waiting for the device.
+
+        The result is scalar metrics. It has `trained_steps`, and `skipped`, which is 1 if the gradient was not
+        finite and so was not applied.
+        """
+
+    def counters(self) -> dict[str, int]:
+        """Totals to report."""
+        return {"updates": self.updates}
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]:
+        """All that a resume needs beside the model, as tensors and plain values."""
+
+    @abstractmethod
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+class Algorithm(ABC, Generic[M]):
+    """A small, picklable description from which each process builds the part that it needs."""
+
+    def __init__(self, config: Config, spaces: Spaces) -> None:
+        self.config, self.spaces = config, spaces
+
+    @abstractmethod
+    def build_model(self) -> M: ...
+
+    @abstractmethod
+    def build_learner(self, model: M, team: Team) -> Learner: ...
+
+    @abstractmethod
+    def columns(self, model: M) -> dict[str, Column]:
+        """What `act` records in a trajectory beside the action."""
+
+    @abstractmethod
+    def act(
+        self, model: M, rows: Rows, state: Tensor, generator: torch.Generator | None
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """`action` and the algorithm's columns for [1, B] rows, and the next state. Greedy with no generator."""
+
+    @abstractmethod
+    def value(self, model: M, rows: Rows, state: Tensor) -> Tensor:
+        """The value of [1, B] rows, in the units of the trained reward."""
+
+    @abstractmethod
+    def held_rows(self) -> int:
+        """How many rows the learner holds at most, for the check of memory."""
+
+    def empty_model(self) -> M:
+        """A model whose weights are about to be loaded. It skips the starting weights, which are slow to draw."""
+        with unstarted():
+            return self.build_model()

@@ -1,0 +1,12 @@
+"""The learning rate over a run."""
+
+import numpy as np
+
+from asyncrl.config.settings import LearningSettings
+
+
+def learning_rate(settings: LearningSettings, steps: int, fraction_done: float) -> float:
+    schedule = settings.lr_schedule
+    if isinstance(schedule, str):
+        return settings.learning_rate * (1 - fraction_done if schedule == "linear_decay" else 1)
+    return float(np.interp(steps, *zip(*schedule, strict=True)))

@@ -1,0 +1,99 @@
+"""What this job may use of the machine, and process-wide tuning."""
+
+import ctypes
+import math
+import os
+import platform
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+
+
+def allowed_cores() -> list[int]:
+    """The ids of the cores that this process may run on."""
+    process = psutil.Process()
+    return sorted(process.cpu_affinity() or []) if hasattr(process, "cpu_affinity") else [*range(os.cpu_count() or 1)]
+
+
+def usable_cores() -> int:
+    """How many cores the job can keep busy, given its affinity and any CPU quota."""
+    count = len(allowed_cores())
+    for folder in _cgroups("cpu"):
+        quota = _numbers(folder / "cpu.max") or _numbers(folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
+        if len(quota) == 2:
+            count = min(count, math.ceil(quota[0] / quota[1]))
+    return count
+
+
+def available_memory() -> int:
+    """Bytes that the job can still take, given any cgroup limit."""
+    available = psutil.virtual_memory().available
+    for folder in _cgroups("memory"):
+        for limit in _numbers(folder / "memory.max") or _numbers(folder / "memory.limit_in_bytes"):
+            # The cgroup's own usage figure counts file cache, which the kernel gives back on demand.
+            available = min(available, limit - psutil.Process().memory_info().rss)
+    return available
+
+
+def pin(cores: list[int]) -> None:
+    """Keep this process, and the threads and engines that it starts from now on, on `cores`."""
+    process = psutil.Process()
+    if hasattr(process, "cpu_affinity"):
+        process.cpu_affinity(cores)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing large blocks back to the kernel.
+
+    Otherwise each update faults its activations in afresh, page by page, which can double its time.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        for parameter in (trim_threshold, mmap_threshold):
+            ctypes.CDLL(None).mallopt(parameter, 256 << 20)
+
+
+def cpu_has_bf16() -> bool:
+    return bool({"avx512_bf16", "amx_bf16"} & set(_cpu_info().get("flags", "").split()))
+
+
+def describe_hardware() -> dict[str, object]:
+    return {
+        "cpu": _cpu_info().get("model name") or platform.processor(),
+        "cpu_has_bf16": cpu_has_bf16(),
+        "cores": usable_cores(),
+        "memory_gib": round(psutil.virtual_memory().total / 2**30, 1),
+        "system": platform.system(),
+    }
+
+
+@cache
+def _cpu_info() -> dict[str, str]:
+    pairs = (line.partition(":") for line in _read(Path("/proc/cpuinfo")).splitlines())
+    return {key.strip(): value.strip() for key, _, value in pairs}
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """This process's cgroup and every one above it, since each of their limits applies. Versions 1 and 2."""
+    for line in _read(_OWN_CGROUPS).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from (_CGROUP_ROOT / controllers / folder for folder in (own, *own.parents))
+
+
+def _numbers(*files: Path) -> list[int]:
+    """The whole numbers in some files. "max" and -1, which mean no limit, are left out."""
+    return [int(word) for file in files for word in _read(file).split() if word.isdigit()]
+
+
+def _read(file: Path) -> str:
+    try:
+        return file.read_text()
+    except OSError:
+        return ""

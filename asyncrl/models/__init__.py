@@ -1,0 +1,1 @@
+"""Networks: encoder, core and heads. Private: the public names are in `asyncrl`."""

@@ -1,0 +1,37 @@
+"""The actor-critic network."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from asyncrl.config.settings import ModelSettings
+from asyncrl.models.distributions import DistributionMaker
+from asyncrl.models.encoders import Rows
+from asyncrl.models.layers import dense
+from asyncrl.models.model import Model
+from asyncrl.models.normalizer import Normalizer
+from asyncrl.spaces import Spaces
+
+
+class ActorCritic(Model):
+    """The value head predicts in the units of `returns`; `returns.undo` gives those of the reward."""
+
+    def __init__(self, spaces: Spaces, settings: ModelSettings) -> None:
+        super().__init__(spaces, settings, towers=1 if settings.actor_critic_share_weights else 2)
+        continuous = spaces.continuous_size
+        self.distribution = DistributionMaker(spaces)
+        self.action_head = dense(self.feature_size, sum(spaces.action_choices) + continuous, settings.action_init_gain)
+        self.log_std = (
+            nn.Parameter(torch.full((continuous,), math.log(settings.initial_stddev))) if continuous else None
+        )
+        self.value_head = dense(self.feature_size, 1, 1.0)
+        self.returns = Normalizer((), settings.normalize_returns)
+
+    def forward(self, rows: Rows, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The action distribution's parameters [T, B, P], the values [T, B] and the state after the last row."""
+        features, state = self.features(rows, state)
+        parameters = self.action_head(features[0])
+        if self.log_std is not None:
+            parameters = torch.cat((parameters, self.log_std.expand(*parameters.shape[:-1], -1)), -1)
+        return parameters, self.value_head(features[-1]).squeeze(-1), state

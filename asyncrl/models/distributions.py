@@ -1,0 +1,133 @@
+"""The distribution over the action vector: independent categorical heads, then a diagonal Gaussian.
+
+Leading dimensions are free. Log-probabilities, entropies and divergences are summed over the heads.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from asyncrl.models.encoders import join
+from asyncrl.spaces import Spaces
+
+_EXCLUDED = -1e9  # a logit that has probability 0 and, unlike -inf, keeps products with 0 finite
+_HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+
+
+class _Categoricals:
+    """All the heads at once, padded to the widest: [..., heads, choices]."""
+
+    def __init__(self, logits: Tensor, legal: Tensor) -> None:
+        self.width = logits.shape[-2]
+        self._legal = legal
+        self._log_p = torch.where(legal, logits, _EXCLUDED).log_softmax(-1)
+
+    def sample(self, generator: torch.Generator | None) -> Tensor:
+        uniform = torch.rand(self._log_p.shape, generator=generator, device=self._log_p.device).clamp_(min=1e-20)
+        return (self._log_p - uniform.log_().neg_().log_()).argmax(-1).float()  # the Gumbel-max trick
+
+    def mode(self) -> Tensor:
+        return self._log_p.argmax(-1).float()
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        return self._log_p.gather(-1, actions.long().unsqueeze(-1)).sum((-2, -1))
+
+    def entropy(self) -> Tensor:
+        return -(self._log_p.exp() * self._log_p).sum((-2, -1))
+
+    def kl(self, other: Self) -> Tensor:
+        return (self._log_p.exp() * (self._log_p - other._log_p)).sum((-2, -1))
+
+    def uniform(self) -> "_Categoricals":
+        return _Categoricals(torch.zeros_like(self._log_p), self._legal)
+
+
+class _Gaussian:
+    def __init__(self, mean: Tensor, log_std: Tensor) -> None:
+        self.width = mean.shape[-1]
+        self._mean, self._log_std = mean, log_std
+
+    def sample(self, generator: torch.Generator | None) -> Tensor:
+        noise = torch.randn(self._mean.shape, generator=generator, device=self._mean.device)
+        return torch.addcmul(self._mean, self._log_std.exp(), noise)
+
+    def mode(self) -> Tensor:
+        return self._mean
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        z = (actions - self._mean) / self._log_std.exp()
+        return -(0.5 * z.square() + self._log_std + _HALF_LOG_2PI).sum(-1)
+
+    def entropy(self) -> Tensor:
+        return (self._log_std + (0.5 + _HALF_LOG_2PI)).sum(-1)
+
+    def kl(self, other: Self) -> Tensor:
+        log_ratio = self._log_std - other._log_std
+        z = (self._mean - other._mean) / other._log_std.exp()
+        return (0.5 * ((2 * log_ratio).exp() + z.square() - 1) - log_ratio).sum(-1)
+
+
+@dataclass(frozen=True)
+class Distribution:
+    parts: list[_Categoricals | _Gaussian]
+
+    def sample(self, generator: torch.Generator | None) -> Tensor:
+        return join([part.sample(generator) for part in self.parts])
+
+    def mode(self) -> Tensor:
+        return join([part.mode() for part in self.parts])
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        pieces = actions.split([part.width for part in self.parts], -1)
+        return _add([part.log_prob(piece) for part, piece in zip(self.parts, pieces, strict=True)])
+
+    def entropy(self) -> Tensor:
+        return _add([part.entropy() for part in self.parts])
+
+    def kl(self, other: Self) -> Tensor:
+        """KL(self || other)."""
+        return _add([a.kl(b) for a, b in zip(self.parts, other.parts, strict=True)])  # type: ignore[arg-type]
+
+    def symmetric_kl_from_uniform(self) -> Tensor:
+        """The mean of both divergences between the categorical heads and a uniform choice of legal actions."""
+        heads = self.parts[0]
+        assert isinstance(heads, _Categoricals)
+        uniform = heads.uniform()
+        return 0.5 * (heads.kl(uniform) + uniform.kl(heads))
+
+
+class DistributionMaker(nn.Module):
+    """Reads a vector of parameters (logits, then means, then log standard deviations) as a Distribution."""
+
+    index: Tensor
+    real: Tensor
+
+    def __init__(self, spaces: Spaces) -> None:
+        super().__init__()
+        choices = spaces.action_choices
+        self._logits, self._continuous = sum(choices), spaces.continuous_size
+        self.size = self._logits + 2 * self._continuous
+        slots = range(max(choices, default=0))
+        index = [sum(choices[:head]) + min(k, n - 1) for head, n in enumerate(choices) for k in slots]
+        self.register_buffer("index", torch.tensor(index, dtype=torch.int64), persistent=False)
+        self.register_buffer("real", torch.tensor([[k < n for k in slots] for n in choices]), persistent=False)
+
+    def forward(self, parameters: Tensor, mask: Tensor | None) -> Distribution:
+        parts: list[_Categoricals | _Gaussian] = []
+        if self._logits:
+            parts.append(
+                _Categoricals(self._pad(parameters), self.real if mask is None else self.real & self._pad(mask))
+            )
+        if self._continuous:
+            parts.append(_Gaussian(*parameters[..., self._logits :].chunk(2, -1)))
+        return Distribution(parts)
+
+    def _pad(self, x: Tensor) -> Tensor:
+        return x.index_select(-1, self.index).unflatten(-1, self.real.shape)
+
+
+def _add(terms: list[Tensor]) -> Tensor:
+    return sum(terms[1:], terms[0])

@@ -1,0 +1,130 @@
+"""From observations to features: convolutions for each image, and one MLP for all the other leaves."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from asyncrl.config.settings import ModelSettings
+from asyncrl.models.layers import activation, convolution, mlp
+from asyncrl.models.normalizer import Normalizer
+from asyncrl.ops.statistics import Total
+from asyncrl.spaces import Leaf, Spaces
+
+Rows = Mapping[str, Tensor]
+"""Trajectory columns, each [T, B, ...]."""
+
+# Each layer is (filters, kernel, stride).
+_ARCHITECTURES = {
+    "convnet_small": ((16, 8, 4), (32, 4, 2), (64, 3, 2)),
+    "convnet_simple": ((32, 8, 4), (64, 4, 2), (128, 3, 2)),
+    "convnet_atari": ((32, 8, 4), (64, 4, 2), (64, 3, 1)),
+}
+_SMALLEST_FOR_LARGE_KERNELS = 36
+_CPU_CHUNK = 64
+
+
+class Inputs(nn.Module):
+    """Prepares observations for the encoders, and owns their running statistics."""
+
+    def __init__(self, spaces: Spaces, settings: ModelSettings) -> None:
+        super().__init__()
+        self.leaves = spaces.obs_leaves
+        self.per_leaf = nn.ModuleList(
+            OneHot(leaf.choices, leaf.start.ravel().tolist())
+            if leaf.choices
+            else Normalizer(leaf.shape, settings.normalize_input and not _is_pixels(leaf))
+            for leaf in self.leaves
+        )
+
+    def forward(self, rows: Rows) -> tuple[list[Tensor], Tensor | None]:
+        """Each image as [T * B, C, H, W], and the rest as one [T * B, N] if there is any."""
+        images, vectors = [], []
+        for leaf, prepare in zip(self.leaves, self.per_leaf, strict=True):
+            x = rows[leaf.name].flatten(0, 1)
+            if leaf.is_image:
+                x = prepare(x)
+                images.append(x if leaf.channels_first else x.reshape(*x.shape[:3], -1).permute(0, 3, 1, 2))
+            else:
+                vectors.append(prepare(x if leaf.choices else x.float()).reshape(len(x), -1))
+        return images, join(vectors) if vectors else None
+
+    def update_statistics(self, rows: Rows, valid: Tensor, total: Total) -> None:
+        for leaf, prepare in zip(self.leaves, self.per_leaf, strict=True):
+            if isinstance(prepare, Normalizer):
+                prepare.update(rows[leaf.name][: len(valid)], valid, total)
+
+
+class OneHot(nn.Module):
+    """[N, ...] indices to [N, sum of choices]."""
+
+    offsets: Tensor
+
+    def __init__(self, choices: tuple[int, ...], starts: list[int]) -> None:
+        super().__init__()
+        self._width = sum(choices)
+        starts = starts * len(choices) if len(starts) == 1 else starts
+        offsets = [sum(choices[:i]) - start for i, start in enumerate(starts)]
+        self.register_buffer("offsets", torch.tensor(offsets, dtype=torch.int64), persistent=False)
+
+    def forward(self, indices: Tensor) -> Tensor:
+        hot = torch.zeros(len(indices), self._width, device=indices.device)
+        return hot.scatter_(1, indices.reshape(len(indices), -1).long() + self.offsets, 1.0)
+
+
+class ImageEncoder(nn.Module):
+    def __init__(self, leaf: Leaf, settings: ModelSettings) -> None:
+        super().__init__()
+        channels, height, width = leaf.shape if leaf.channels_first else ((*leaf.shape, 1)[2], *leaf.shape[:2])
+        self._mean, self._scale = (settings.pixel_mean, settings.pixel_scale) if _is_pixels(leaf) else (0.0, 1.0)
+        plan = _ARCHITECTURES[settings.encoder_conv_architecture]
+        if min(height, width) < _SMALLEST_FOR_LARGE_KERNELS:
+            plan = ((plan[0][0], 4, 2), (plan[1][0], 3, 2), (plan[2][0], 3, 1))
+        layers: list[nn.Module] = []
+        self.floats_per_image = channels * height * width
+        for filters, kernel, stride in plan:
+            layers.append(convolution(channels, filters, kernel, stride, settings.policy_init_gain))
+            layers.append(activation(settings.nonlinearity))
+            channels, height, width = filters, (height - kernel) // stride + 1, (width - kernel) // stride + 1
+            self.floats_per_image += channels * height * width
+        self.convolutions = nn.Sequential(*layers)
+        sizes = (channels * height * width, *settings.encoder_conv_mlp_layers)
+        self.dense = mlp(sizes[0], sizes[1:], settings.nonlinearity, settings.policy_init_gain)
+        self.size = sizes[-1]
+
+    def forward(self, images: Tensor) -> Tensor:
+        # On a CPU, a chunk's activations stay in cache from one layer to the next.
+        chunks = images.split(_CPU_CHUNK) if images.is_cpu else (images,)
+        return self.dense(join([self._convolve(chunk) for chunk in chunks], dim=0))
+
+    def _convolve(self, images: Tensor) -> Tensor:
+        device = images.device.type
+        reduced = device != "meta" and torch.is_autocast_enabled(device)
+        x = images.to(torch.bfloat16 if reduced else torch.float32, memory_format=torch.channels_last, copy=True)
+        if self._mean:
+            x.sub_(self._mean)
+        return self.convolutions(x.mul_(1 / self._scale)).permute(0, 2, 3, 1).flatten(1)
+
+
+class Encoder(nn.Module):
+    def __init__(self, spaces: Spaces, settings: ModelSettings) -> None:
+        super().__init__()
+        images = [ImageEncoder(leaf, settings) for leaf in spaces.obs_leaves if leaf.is_image]
+        self.images = nn.ModuleList(images)
+        self.size = sum(encoder.size for encoder in images)
+        if inputs := sum(sum(leaf.choices) or leaf.size for leaf in spaces.obs_leaves if not leaf.is_image):
+            self.vector = mlp(inputs, settings.encoder_mlp_layers, settings.nonlinearity, settings.policy_init_gain)
+            self.size += (inputs, *settings.encoder_mlp_layers)[-1]
+
+    def forward(self, images: list[Tensor], vector: Tensor | None) -> Tensor:
+        features = [encode(image) for encode, image in zip(self.images, images, strict=True)]
+        return join(features if vector is None else [*features, self.vector(vector)])
+
+
+def join(parts: list[Tensor], dim: int = -1) -> Tensor:
+    """`torch.cat`, without the copy when there is one part."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+
+def _is_pixels(leaf: Leaf) -> bool:
+    return leaf.is_image and leaf.dtype == "uint8"

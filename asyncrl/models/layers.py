@@ -1,0 +1,56 @@
+"""Layers with orthogonal starting weights, laid out in memory as the CPU's kernels like them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+from torch import nn
+
+_ACTIVATIONS = {"relu": lambda: nn.ReLU(inplace=True), "elu": lambda: nn.ELU(inplace=True), "tanh": nn.Tanh}
+_STARTING = ContextVar("starting", default=True)
+
+
+@contextmanager
+def unstarted() -> Iterator[None]:
+    """Layers built within get no orthogonal start, and leave torch's global random stream as it was."""
+    token = _STARTING.set(False)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        _STARTING.reset(token)
+
+
+def activation(name: str) -> nn.Module:
+    return _ACTIVATIONS[name]()
+
+
+def dense(inputs: int, outputs: int, gain: float) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    _start(layer, gain)
+    # Stored transposed, the product with a small batch needs no repacking and is about a third faster.
+    layer.weight.data = layer.weight.data.t().contiguous().t()
+    return layer
+
+
+def convolution(inputs: int, outputs: int, kernel: int, stride: int, gain: float) -> nn.Conv2d:
+    layer = nn.Conv2d(inputs, outputs, kernel, stride)
+    _start(layer, gain)
+    layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
+    return layer
+
+
+def mlp(inputs: int, sizes: tuple[int, ...], nonlinearity: str, gain: float) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for size in sizes:
+        layers += [dense(inputs, size, gain), activation(nonlinearity)]
+        inputs = size
+    return nn.Sequential(*layers)
+
+
+def _start(layer: nn.Linear | nn.Conv2d, gain: float) -> None:
+    assert layer.bias is not None
+    if _STARTING.get():
+        nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)

@@ -1,0 +1,74 @@
+"""What every algorithm's network has: inputs, then one or more towers of encoder and core. Heads come on top."""
+
+import contextlib
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from asyncrl.config.settings import ModelSettings
+from asyncrl.models.cores import make_core
+from asyncrl.models.encoders import Encoder, ImageEncoder, Inputs, OneHot, Rows, join
+from asyncrl.spaces import Spaces
+
+
+class Tower(nn.Module):
+    def __init__(self, spaces: Spaces, settings: ModelSettings, extra_inputs: int) -> None:
+        super().__init__()
+        self.encoder = Encoder(spaces, settings)
+        self.core = make_core(self.encoder.size + extra_inputs, settings)
+
+    def forward(
+        self, images: list[Tensor], vector: Tensor | None, extras: list[Tensor], first: Tensor, state: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        features = join([self.encoder(images, vector), *extras])
+        return self.core(features.unflatten(0, first.shape), first, state)
+
+
+class Model(nn.Module):
+    def __init__(self, spaces: Spaces, settings: ModelSettings, towers: int) -> None:
+        super().__init__()
+        self._spaces = spaces
+        self._bf16 = False
+        self.inputs = Inputs(spaces, settings)
+        self.prev_choices = OneHot(spaces.action_choices, [0]) if settings.use_prev_action_reward else None
+        extra_inputs = sum(spaces.action_choices) + spaces.continuous_size + 1 if self.prev_choices else 0
+        built = [Tower(spaces, settings, extra_inputs) for _ in range(towers)]
+        self.towers = nn.ModuleList(built)
+        self.feature_size = built[0].core.size
+        self.state_size = towers * built[0].core.state_size
+
+    def place(self, device: str, precision: str, trainable: bool) -> Self:
+        """Move to a device. With bf16, a model that only acts holds its towers in bf16 to save casting each time."""
+        self._bf16 = precision == "bf16"
+        if device == "mps":
+            self.float()  # it has no float64
+        if self._bf16 and not trainable:
+            self.towers.to(torch.bfloat16)
+        return self.to(device).requires_grad_(trainable)
+
+    def features(self, rows: Rows, state: Tensor) -> tuple[list[Tensor], Tensor]:
+        """Each tower's fp32 outputs [T, B, feature_size], and the state [B, state_size] after the last row."""
+        images, vector = self.inputs(rows)
+        extras = self._previous_step(rows)
+        with torch.autocast(state.device.type, torch.bfloat16) if self._bf16 else contextlib.nullcontext():
+            results = [
+                tower(images, vector, extras, rows["first"], part)
+                for tower, part in zip(self.towers, state.tensor_split(len(self.towers), -1), strict=True)
+            ]
+        return [outputs for outputs, _ in results], join([after for _, after in results])
+
+    def floats_per_row(self) -> int:
+        """Roughly how many activations training keeps for one row."""
+        dense = sum(m.in_features + m.out_features for m in self.modules() if isinstance(m, nn.Linear))
+        return dense + sum(m.floats_per_image for m in self.modules() if isinstance(m, ImageEncoder))
+
+    def _previous_step(self, rows: Rows) -> list[Tensor]:
+        if self.prev_choices is None:
+            return []
+        heads = len(self._spaces.action_choices)
+        action, going_on = rows["prev_action"].flatten(0, 1), ~rows["first"].reshape(-1, 1)
+        reward = rows["prev_reward"].reshape(-1, 1).clamp(-1, 1)
+        return [
+            torch.cat((self.prev_choices(action[:, :heads]), action[:, heads:].clamp(-1, 1), reward), -1) * going_on
+        ]

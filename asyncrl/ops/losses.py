@@ -1,0 +1,43 @@
+"""Per-step losses of the actor-critic family. Arguments and results all have one shape."""
+
+import math
+
+import torch
+from torch import Tensor
+
+_MAX_LOG_RATIO = 20.0  # keeps exp() finite, also on rows that are masked out afterwards
+
+
+def impact_ratio(log_prob: Tensor, target_log_prob: Tensor, acting_log_prob: Tensor) -> Tensor:
+    """pi / max(pi_target, mu / 2) (Luo et al. 2020). Only `log_prob` gets a gradient."""
+    reference = torch.maximum(target_log_prob, acting_log_prob - math.log(2)).detach()
+    return (log_prob - reference).clamp(max=_MAX_LOG_RATIO).exp()
+
+
+def bounded_ratio(log_prob: Tensor, acting_log_prob: Tensor) -> Tensor:
+    """pi / mu, kept within [0.05, 20] (Petrenko et al. 2020). Only `log_prob` gets a gradient."""
+    return (log_prob - acting_log_prob.detach()).clamp(math.log(0.05), math.log(20)).exp()
+
+
+def clipped_surrogate(ratio: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
+    """PPO's loss (Schulman et al. 2017). `advantages` get no gradient."""
+    advantages = advantages.detach()
+    return -torch.minimum(ratio * advantages, ratio.clamp(low, high) * advantages)
+
+
+def value_loss(values: Tensor, targets: Tensor, old_values: Tensor, clip: float) -> Tensor:
+    """The squared error. With `clip` above 0, the worse of it and that of a value kept near the old one."""
+    targets, old_values = targets.detach(), old_values.detach()
+    loss = (values - targets).square()
+    if clip == 0:
+        return loss
+    return torch.maximum(loss, (old_values + (values - old_values).clamp(-clip, clip) - targets).square())
+
+
+def adapt_kl_weight(weight: Tensor, kl: Tensor, target: float) -> Tensor:
+    """Raise the penalty by half if the KL is over twice its target, and halve it if under half.
+
+    The bounds let it come back after a long spell on one side.
+    """
+    factor = torch.where(kl > 2 * target, 1.5, torch.where(kl < target / 2, 0.5, 1.0))
+    return (weight * factor).clamp(1e-6, 1e6)

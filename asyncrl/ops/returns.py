@@ -1,0 +1,41 @@
+"""Value targets and advantages.
+
+`values` is [T+1, B] and everything else is [T, B]. `discounts` is gamma, or 0 where the step terminated.
+A row that is not `valid` gets no advantage and stops the trace, while the step before it still bootstraps from
+its value. That is the whole treatment of time limits. No result carries a gradient.
+"""
+
+import torch
+from torch import Tensor
+
+
+@torch.no_grad()
+def gae(values: Tensor, rewards: Tensor, discounts: Tensor, valid: Tensor, lam: float) -> tuple[Tensor, Tensor]:
+    """Value targets and advantages by generalised advantage estimation (Schulman et al. 2016)."""
+    deltas = rewards + discounts * values[1:] - values[:-1]
+    advantages = _discounted_sums(deltas * valid, lam * discounts * valid)[:-1]
+    return values[:-1] + advantages, advantages
+
+
+@torch.no_grad()
+def vtrace(
+    values: Tensor, rewards: Tensor, discounts: Tensor, valid: Tensor, lam: float, log_ratios: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Value targets and policy-gradient advantages by V-trace (Espeholt et al. 2018), with every bar at 1.
+
+    `log_ratios` is the log-probability of each action under the policy being valued, less that under the
+    policy that acted.
+    """
+    weights = log_ratios.clamp(max=0).exp() * valid
+    deltas = rewards + discounts * values[1:] - values[:-1]
+    corrections = _discounted_sums(weights * deltas, lam * discounts * weights)
+    advantages = weights * (deltas + lam * discounts * corrections[1:])
+    return values[:-1] + corrections[:-1], advantages
+
+
+def _discounted_sums(terms: Tensor, decays: Tensor) -> Tensor:
+    """[T+1, B] with sum[t] = terms[t] + decays[t] * sum[t+1], and sum[T] = 0."""
+    sums = [torch.zeros_like(terms[0])]
+    for term, decay in zip(terms.unbind()[::-1], decays.unbind()[::-1], strict=True):
+        sums.append(torch.addcmul(term, decay, sums[-1]))
+    return torch.stack(sums[::-1])

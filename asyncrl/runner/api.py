@@ -1,0 +1,84 @@
+"""`asyncrl.run` and `asyncrl.run_async`."""
+
+import asyncio
+import multiprocessing
+import sys
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from asyncrl.config.fields import coerce
+from asyncrl.config.files import read_settings_file
+from asyncrl.config.settings import Config, chosen
+from asyncrl.errors import SettingsError
+from asyncrl.runner.child import NO_MAIN_GUARD
+from asyncrl.runner.signals import StopRequest
+
+ConfigSource = Config | str | PathLike[str] | None
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished run. `summary` is its summary.json."""
+
+    run_dir: Path
+    summary: dict[str, Any]
+
+
+def run(config: ConfigSource = None, **settings: Any) -> Result:
+    """Train, and return when a limit is reached.
+
+    `config` is a Config or the path of a settings file. Keywords are named as the flags are, and win over it.
+    Raises SettingsError before anything starts, and RunError if the run fails. Ctrl-C saves and then raises
+    KeyboardInterrupt; SIGTERM saves and then raises SystemExit.
+    """
+    given, stop = gather_settings(config, settings), StopRequest()
+    with stop.listening():
+        if _loop_is_running():  # as in a notebook
+            with ThreadPoolExecutor(1) as pool:
+                result = pool.submit(asyncio.run, _train(given, stop)).result()
+        else:
+            result = asyncio.run(_train(given, stop))
+    stop.raise_if_signalled()
+    return result
+
+
+async def run_async(config: ConfigSource = None, **settings: Any) -> Result:
+    """`run` as a coroutine. Cancelling it saves and stops the run."""
+    given, stop = gather_settings(config, settings), StopRequest()
+    with stop.listening():
+        result = await _train(given, stop)
+    stop.raise_if_signalled()
+    return result
+
+
+def gather_settings(config: ConfigSource, settings: Mapping[str, Any]) -> dict[str, Any]:
+    if isinstance(config, Config):
+        base = coerce(Config, chosen(config))
+    elif isinstance(config, str | PathLike):
+        base = read_settings_file(Path(config).expanduser())
+    elif config is None:
+        base = {}
+    else:
+        raise SettingsError("config must be an asyncrl.Config or the path of a file. Pass a dict as run(**settings).")
+    return base | coerce(Config, settings)
+
+
+async def _train(given: Mapping[str, Any], stop: StopRequest) -> Result:
+    process = multiprocessing.current_process()
+    if getattr(process, "_inheriting", False) and process.name.startswith("asyncrl "):
+        sys.exit(NO_MAIN_GUARD)
+    from asyncrl.runner.launch import train  # imports torch, which a refused setting need not wait for
+
+    return Result(*await train(given, stop))
+
+
+def _loop_is_running() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True

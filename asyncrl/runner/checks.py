@@ -1,0 +1,80 @@
+"""Checks of the machine, made before any worker starts."""
+
+import resource
+from collections.abc import Mapping
+from typing import Any
+
+import psutil
+import torch
+
+from asyncrl import machine
+from asyncrl.config.fields import AUTO
+from asyncrl.config.resolve import Hardware
+from asyncrl.config.settings import Config
+from asyncrl.envs.task import Task
+from asyncrl.errors import SettingsError
+from asyncrl.learners.base import Algorithm
+from asyncrl.models.model import Model
+from asyncrl.shared_mem.slots import SLOTS_PER_GROUP
+from asyncrl.trajectory import Column
+
+_PROCESS_BYTES = {"torch": 180 << 20, "plain": 40 << 20}
+_LEARNER_COPIES = 6  # weights, gradient, two moments, target, snapshot
+_FILES_PER_WORKER, _OTHER_FILES = 7, 32
+
+
+def find_hardware(device: str) -> Hardware:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if device is AUTO:
+        device = "cuda" if gpus else "cpu"
+    bf16 = device == "cpu" and machine.cpu_has_bf16()
+    if device.startswith("cuda"):
+        if int(device.partition(":")[2] or 0) >= gpus:
+            found = f"only {gpus} GPUs, counted from 0" if gpus else "no GPU"
+            raise SettingsError(f"--device={device}: PyTorch {torch.__version__} finds {found}. Use --device=auto.")
+        bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
+    elif device == "mps" and not torch.backends.mps.is_available():
+        raise SettingsError("--device=mps: PyTorch finds no Apple GPU. Use --device=auto.")
+    return Hardware(machine.usable_cores(), device, bf16)
+
+
+def check_memory(algorithm: Algorithm[Any], model: Model, columns: Mapping[str, Column], task: Task) -> None:
+    """Refuse a run whose main allocations cannot fit. What a user's env takes is not known, and not counted."""
+    c = algorithm.config
+    row = sum(column.nbytes for column in columns.values())
+    weights = 4 * sum(p.numel() for p in model.parameters())
+    local = c.inference == "local"
+    actors = c.num_workers if local else c.policy_workers_per_policy
+    on_host = c.device == "cpu"
+    needs = {
+        "envs and their trajectories (lower --num_envs or --rollout)": c.num_envs
+        * (task.env_bytes + SLOTS_PER_GROUP * (c.rollout + 1) * row),
+        "batches (lower --batch_size or --circular_buffer_size)": (
+            algorithm.held_rows() * row + 4 * c.batch_size * model.floats_per_row() if on_host else c.batch_size * row
+        ),
+        "copies of the network (use smaller layers)": weights * ((_LEARNER_COPIES if on_host else 2) + actors),
+        "processes (lower --num_workers)": 0
+        if c.serial_mode
+        else (actors + 1) * _PROCESS_BYTES["torch"] + (0 if local else c.num_workers * _PROCESS_BYTES["plain"]),
+    }
+    needed, available = sum(needs.values()), machine.available_memory()
+    if needed > available:
+        largest = max(needs, key=needs.__getitem__)
+        raise SettingsError(
+            f"This run needs about {needed / 2**30:,.1f} GiB of memory, and {available / 2**30:,.1f} GiB is free. "
+            f"The largest part, {needs[largest] / 2**30:,.1f} GiB, is {largest}."
+        )
+
+
+def check_open_files(config: Config) -> None:
+    """Raise the limit on open files if the workers need it, and refuse the run if that is not allowed."""
+    workers = config.num_workers + config.policy_workers_per_policy + 1
+    needed = psutil.Process().num_fds() + _OTHER_FILES + _FILES_PER_WORKER * workers
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY or needed <= soft:
+        return
+    if hard != resource.RLIM_INFINITY and needed > hard:
+        raise SettingsError(
+            f"This run needs {needed} open files, and the limit is {hard}. Raise `ulimit -n` or lower --num_workers."
+        )
+    resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))

@@ -1,0 +1,168 @@
+"""What a run shows while it trains: a live panel in a terminal, and plain lines anywhere else."""
+
+import contextlib
+import sys
+from collections import deque
+from statistics import fmean
+from typing import Any
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.panel import Panel
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+Values = dict[str, Any]
+_CURVE_WIDTH = 40
+_MAX_CURVE_POINTS = 2000
+
+
+class Display:
+    """Shows nothing."""
+
+    def say(self, text: str) -> None:
+        pass
+
+    def refresh(self, values: Values) -> None:
+        """Called with every report."""
+
+    def record(self, values: Values) -> None:
+        """Called with every line of metrics."""
+
+    def close(self) -> None:
+        """End any live part. `say` still works."""
+
+
+class PlainDisplay(Display):
+    def say(self, text: str) -> None:
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        with contextlib.suppress(OSError):  # a closed pipe or terminal is no reason to lose the run
+            print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+    def record(self, values: Values) -> None:
+        self.say(status_line(values))
+
+
+class LiveDisplay(Display):
+    def __init__(self, title: str, console: Console) -> None:
+        self._title, self._console = title, console
+        self._live = Live(console=console, auto_refresh=False)
+        self._scores: list[float] = []
+        self._stride, self._seen = 1, 0
+        self._pace: deque[tuple[float, float]] = deque(maxlen=120)
+
+    def say(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            self._console.print(Text(text), soft_wrap=True)
+
+    def refresh(self, values: Values) -> None:
+        self._remember(values)
+        with contextlib.suppress(OSError):
+            self._live.start()
+            self._live.update(self._panel(values), refresh=True)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._live.stop()
+
+    def _remember(self, values: Values) -> None:
+        if values["progress"] is not None:
+            self._pace.append((values["seconds"], values["progress"]))
+        if values["score_mean"] is not None:
+            if self._seen % self._stride == 0:
+                self._scores.append(values["score_mean"])
+            self._seen += 1
+            if len(self._scores) > _MAX_CURVE_POINTS:
+                self._scores, self._stride = self._scores[::2], 2 * self._stride
+
+    def _time_left(self) -> str:
+        if not self._pace or self._pace[-1][1] <= self._pace[0][1]:
+            return "-"
+        (start, before), (end, done) = self._pace[0], self._pace[-1]
+        return duration((1 - done) * (end - start) / (done - before))
+
+    def _panel(self, v: Values) -> Panel:
+        progress = Table.grid(padding=(0, 2), expand=True)
+        progress.add_column(ratio=1)
+        progress.add_column(no_wrap=True)
+        done = "no limit" if v["progress"] is None else f"{v['progress']:.0%}"
+        timing = f"{done}  {duration(v['seconds'])} elapsed  {self._time_left()} left"
+        progress.add_row(ProgressBar(1, v["progress"] or 0), timing)
+
+        curve = sparkline(self._scores, _CURVE_WIDTH, ascii_only=self._console.options.ascii_only)
+        score = Text.assemble(("score ", "dim"), (number(v["score_mean"]), "bold"), "  ", (curve, "green"))
+
+        figures = Table.grid(padding=(0, 2), expand=True)
+        for _ in range(3):
+            figures.add_column(style="dim", no_wrap=True)
+            figures.add_column(justify="right", no_wrap=True)
+        columns = (
+            {"FPS": "fps", "frames": "frames", "steps": "steps", "episodes": "episodes", "updates": "updates"},
+            {
+                "policy loss": "policy_loss",
+                "value loss": "value_loss",
+                "entropy": "entropy",
+                "explained var": "explained_variance",
+                "KL": "kl",
+            },
+            {
+                "policy lag": "policy_lag_mean",
+                "learning rate": "learning_rate",
+                "restarts": "restarts",
+                "CPU %": "cpu_percent",
+                "memory MiB": "memory_mib",
+            },
+        )
+        for row in zip(*(column.items() for column in columns), strict=True):
+            figures.add_row(*(cell for label, key in row for cell in (label, number(v.get(key)))))
+
+        busy = Table.grid(padding=(0, 1))
+        cells: list[Any] = [Text("busy", "dim")]
+        for stage in ("env", "inference", "learner"):
+            share = v[f"busy_{stage}"] or 0.0
+            cells += [f" {stage}", ProgressBar(1, share, width=8), f"{share:4.0%}"]
+        busy.add_row(*cells)
+        body = Group(progress, score, "", figures, "", busy)
+        return Panel(body, title=Text(self._title), title_align="left", width=min(self._console.width, 90))
+
+
+def make_display(title: str) -> Display:
+    console = Console(highlight=False)
+    live = sys.stdout is not None and sys.stdout.isatty() and not console.is_dumb_terminal
+    return LiveDisplay(title, console) if live else PlainDisplay()
+
+
+def status_line(v: Values) -> str:
+    done = "" if v["progress"] is None else f" {v['progress']:4.0%}"
+    shown = {
+        "frames": "frames",
+        "fps": "fps",
+        "score": "score_mean",
+        "loss": "loss",
+        "entropy": "entropy",
+        "explained_var": "explained_variance",
+        "lag": "policy_lag_mean",
+    }
+    busy = "/".join(f"{v[f'busy_{stage}'] or 0:.0%}" for stage in ("env", "inference", "learner"))
+    figures = "  ".join(f"{label} {number(v.get(key))}" for label, key in shown.items())
+    return f"{duration(v['seconds'])}{done}  {figures}  busy env/inference/learner {busy}"
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if isinstance(value, int) or 100 <= abs(value) < 1e12 else f"{value:.3g}"
+
+
+def duration(seconds: float) -> str:
+    minutes, second = divmod(int(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02d}:{second:02d}"
+
+
+def sparkline(values: list[float], width: int, ascii_only: bool = False) -> str:
+    count = min(width, len(values))
+    means = [fmean(values[len(values) * i // count : len(values) * (i + 1) // count]) for i in range(count)]
+    low, high = min(means, default=0), max(means, default=0)
+    levels = "_.-=+*#@" if ascii_only else "▁▂▃▄▅▆▇█"
+    return "".join(levels[round(7 * (mean - low) / (high - low or 1))] for mean in means)

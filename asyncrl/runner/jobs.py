@@ -1,0 +1,57 @@
+"""A job: how to build one component, wherever it is placed. Only builders that need torch import it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from asyncrl.shared_mem.queues import Queue
+from asyncrl.shared_mem.slots import Slots
+from asyncrl.shared_mem.weights import Weights
+from asyncrl.workers.component import Component, Emit, Stopwatch
+from asyncrl.workers.rollout import CentralInference, LocalInference, RolloutWorker
+
+if TYPE_CHECKING:
+    from asyncrl.learners.base import Algorithm
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    build: Callable[..., Component]
+    """Called with `emit` and the handles. It travels by cloudpickle."""
+    handles: dict[str, Any] = field(default_factory=dict)
+    """Shared memory, queues and connections, which can travel only as a process starts."""
+    cores: list[int] | None = None
+    threads: int = 1
+    saves: bool = False
+    """It has work to save, so it is asked to stop and never interrupted."""
+
+
+def local_rollout(
+    algorithm: "Algorithm[Any]", action_seed: int, slots: Slots, weights: Weights, emit: Emit, **rollout: Any
+) -> Component:
+    from asyncrl.workers.inference import Actor
+
+    stopwatch = Stopwatch(emit)
+    actor = Actor(algorithm, "cpu", action_seed, slots, weights, stopwatch)
+    return RolloutWorker(slots=slots, inference=LocalInference(actor.act), stopwatch=stopwatch, emit=emit, **rollout)
+
+
+def central_rollout(requests: Queue, answers: Queue, emit: Emit, **rollout: Any) -> Component:
+    return RolloutWorker(inference=CentralInference(requests, answers), stopwatch=Stopwatch(emit), emit=emit, **rollout)
+
+
+def central_inference(
+    algorithm: "Algorithm[Any]",
+    action_seed: int,
+    slots: Slots,
+    weights: Weights,
+    requests: Queue,
+    answers: list[Queue],
+    emit: Emit,
+) -> Component:
+    from asyncrl.workers.inference import Actor, InferenceWorker
+
+    stopwatch = Stopwatch(emit)
+    actor = Actor(algorithm, algorithm.config.device, action_seed, slots, weights, stopwatch)
+    return InferenceWorker(actor, requests, answers, stopwatch)

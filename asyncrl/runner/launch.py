@@ -1,0 +1,69 @@
+"""One run, from the user's settings to its summary."""
+
+import json
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from asyncrl.config.fields import AUTO, defaults
+from asyncrl.config.files import PLACE_SETTINGS
+from asyncrl.config.settings import Config
+from asyncrl.runner.display import Display, make_display
+from asyncrl.runner.jobs import Job
+from asyncrl.runner.plan import Plan, make_plan
+from asyncrl.runner.reporter import Reporter
+from asyncrl.runner.signals import StopRequest
+from asyncrl.runner.supervisor import Supervisor
+from asyncrl.runner.wiring import wire
+from asyncrl.runs.files import write_json
+from asyncrl.runs.folder import RunFolder
+
+
+async def train(given: Mapping[str, Any], stop: StopRequest) -> tuple[Path, dict[str, Any]]:
+    """Nothing is created, moved or deleted until every check has passed."""
+    place = defaults(Config) | {name: given[name] for name in PLACE_SETTINGS if given.get(name, AUTO) is not AUTO}
+    folder = RunFolder.named(place["train_dir"], place["experiment"]) if place["experiment"] else None
+    existing = folder if folder and folder.is_used() else None
+    with ExitStack() as stack:
+        if existing:
+            existing.read_record()  # so that a folder that is not a run is left exactly as it is
+            stack.enter_context(existing.locked())
+        with stop.interrupting():
+            plan = make_plan(given, existing if place["restart_behavior"] == "resume" else None)
+        c = plan.config
+        display = make_display(f"{c.algo} on {c.env}")
+
+        if existing and (limit := plan.progress.reached()):
+            display.say(
+                f"This run has already finished: it reached {limit}={getattr(c, limit)}. Raise that limit to go on."
+            )
+            display.say(f"Run folder: {existing.path}")
+            summary = json.loads(existing.summary.read_bytes()) if existing.summary.exists() else {}
+            return existing.path, summary or plan.progress.values()
+
+        folder = folder or RunFolder.create_new(c.train_dir, f"{c.algo}_{c.env.rpartition(':')[2]}")
+        if not existing:
+            stack.enter_context(folder.locked())
+        elif c.restart_behavior == "restart":
+            plan.notes.append(f"Moved the earlier run to {folder.move_aside()}.")
+        elif c.restart_behavior == "overwrite":
+            folder.clear()
+            plan.notes.append("Deleted the earlier run.")
+        elif plan.resume_from:
+            folder.checkpoints().set_aside_newer(plan.resume_from)
+        return folder.path, await carry_out(plan, folder, display, stop)
+
+
+async def carry_out(
+    plan: Plan,
+    folder: RunFolder,
+    display: Display,
+    stop: StopRequest,
+    make_jobs: Callable[[Plan, RunFolder], list[Job]] = wire,
+) -> dict[str, Any]:
+    write_json(folder.config, plan.record(folder))
+    jobs = make_jobs(plan, folder)
+    reporter = Reporter(plan, folder, display)
+    await Supervisor(plan, jobs, reporter, stop).run()
+    return reporter.summary

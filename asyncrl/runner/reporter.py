@@ -1,0 +1,166 @@
+"""Turns what the components say into the run's metrics, log, summary and display."""
+
+import importlib.metadata
+import platform
+import time
+from collections import Counter, deque
+from statistics import fmean
+from typing import Any
+
+import torch
+
+import asyncrl
+from asyncrl import machine
+from asyncrl.config.settings import LIMITS
+from asyncrl.runner.display import Display, status_line
+from asyncrl.runner.plan import Plan
+from asyncrl.runner.resources import ResourceMeter
+from asyncrl.runs.files import FORMAT_VERSION, finite_or_none, write_json
+from asyncrl.runs.folder import RunFolder
+from asyncrl.runs.metrics import MetricsWriter
+from asyncrl.workers.component import Busy
+
+_STAGES = ("env", "inference", "learner")
+_FPS_WINDOW_SEC = 10.0
+_RESOURCES_EVERY_SEC = 10.0
+_BUSY_WINDOW = 5
+_LIBRARIES = ("torch", "numpy", "gymnasium", "vizdoom", "ale-py")
+
+
+class Reporter:
+    def __init__(self, plan: Plan, folder: RunFolder, display: Display) -> None:
+        self.summary: dict[str, Any] = {}
+        self._plan, self._folder, self._display = plan, folder, display
+        self._log = folder.log.open("a", encoding="utf-8", errors="backslashreplace", buffering=1)
+        self._metrics = MetricsWriter(folder, plan.progress.steps, plan.progress.frames)
+        self._restarts: int = self._metrics.last_kept.get("restarts", 0)
+        self._values: dict[str, Any] = {}
+        self._arrivals = deque([(plan.progress.seconds, plan.progress.frames)])
+        self._busy: dict[str, deque[Busy]] = {}
+        self._stage_seconds: Counter[str] = Counter()
+        self._meter = ResourceMeter()
+        self._resources: dict[str, float | None] = {"cpu_percent": None, "memory_mib": None}
+        self._created_at = self._written_at = self._measured_at = time.monotonic()
+        self._updated = False
+        self._introduce()
+
+    def say(self, text: str) -> None:
+        self._write_log(text)
+        self._display.say(text)
+
+    def begin(self) -> None:
+        self._resources = self._meter.read()
+        self._written_at = self._measured_at = time.monotonic()
+        self.say(f"Training. The workers took {self._written_at - self._created_at:.1f} s to start.")
+
+    def report(self, values: dict[str, Any]) -> None:
+        self._values = values
+        if values["frames"] > self._arrivals[-1][1]:
+            self._arrivals.append((values["seconds"], values["frames"]))
+        while len(self._arrivals) > 2 and self._arrivals[1][0] < values["seconds"] - _FPS_WINDOW_SEC:
+            self._arrivals.popleft()
+        if not self._updated and values["trained_steps"] > self._plan.progress.trained_steps:
+            self._updated = True
+            self.say("First update done.")
+        self._display.refresh(self._current())
+
+    def busy(self, name: str, busy: Busy) -> None:
+        self._busy.setdefault(name, deque(maxlen=_BUSY_WINDOW)).append(busy)
+        self._stage_seconds.update(busy.seconds)
+
+    def restart(self, text: str) -> None:
+        self._restarts += 1
+        self._write_log(f"Rebuilding an env. In {text}")
+        lines = text.splitlines()
+        short = text if len(lines) == 1 else f"{lines[0].partition('Traceback')[0]}{lines[-1]} (see train.log)"
+        self._display.say(f"Rebuilding an env. In {short}")
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        if not self._values:
+            return
+        if now - self._measured_at >= _RESOURCES_EVERY_SEC:
+            self._resources, self._measured_at = self._meter.read(), now
+        # A little early, so that the gap stays within the interval though ticks come only now and then.
+        if now - self._written_at >= 0.97 * self._plan.config.experiment_summaries_interval:
+            self._written_at = now
+            self._write_line()
+
+    def finish(self, outcome: str, saved: bool, failure: Exception | None) -> None:
+        """`outcome` is the limit that was reached, "stopped" or "failed"."""
+        if self._values:
+            self._write_line()
+            self._write_summary(outcome)
+        self._display.close()
+        if failure:
+            self._write_log(str(failure))
+        if saved:
+            if not self._values["episodes"]:
+                self.say("No episode has ended, so there is no score, and the best checkpoint is the latest.")
+            reason = f"Reached {outcome}" if outcome in LIMITS else outcome.capitalize()
+            self.say(f"{reason}. Saved at {self._values['steps']:,} steps.")
+        self.say(f"Run folder: {self._folder.path}")
+        self._metrics.close()
+        self._log.close()
+
+    def _introduce(self) -> None:
+        plan, c = self._plan, self._plan.config
+        self.say(f"Run folder: {self._folder.path}")
+        for note in plan.notes:
+            self.say(note)
+        workers = "one process" if c.serial_mode else f"{c.num_workers} worker{'s' * (c.num_workers > 1)}"
+        self.say(
+            f"{c.algo} ({c.appo_form}) on {c.env}: {plan.parameters:,} parameters, {c.num_envs} envs in {workers}, "
+            f"{c.inference} inference, {c.device} in {c.precision}, seed {c.seed}."
+        )
+        limits = {name: getattr(c, name) for name in LIMITS if getattr(c, name) is not None}
+        self.say(
+            "Stops at "
+            + " or ".join(
+                f"{name}={value:,.12g}" + " (the default)" * (name in plan.auto) for name, value in limits.items()
+            )
+            + "."
+            if limits
+            else "No limit is set. Ctrl-C saves and stops."
+        )
+
+    def _current(self) -> dict[str, Any]:
+        (start, first), (end, last) = self._arrivals[0], self._arrivals[-1]
+        # Frames come in lumps, so the rate is taken between arrivals, unless they have dried up.
+        if self._values["seconds"] - end > _FPS_WINDOW_SEC:
+            end = self._values["seconds"]
+        fps = (last - first) / (end - start) if end > start else 0.0
+        busy = {f"busy_{stage}": self._busy_share(stage) for stage in _STAGES}
+        return {**self._values, "fps": fps, "restarts": self._restarts, **busy, **self._resources}
+
+    def _busy_share(self, stage: str) -> float | None:
+        shares = [
+            sum(busy.seconds.get(stage, 0.0) for busy in recent) / sum(busy.elapsed for busy in recent)
+            for recent in self._busy.values()
+            if stage in recent[-1].seconds
+        ]
+        return fmean(shares) if shares else None
+
+    def _write_line(self) -> None:
+        values = self._current()
+        self._metrics.write(values)
+        self._write_log(status_line(values))
+        self._display.record(values)
+
+    def _write_summary(self, outcome: str) -> None:
+        values, device = self._current(), self._plan.config.device
+        versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+        gpu = torch.cuda.get_device_name(device) if device.startswith("cuda") else None
+        self.summary = finite_or_none(values) | {
+            "fps": values["frames"] / values["seconds"] if values["seconds"] else 0.0,
+            "format_version": FORMAT_VERSION,
+            "outcome": outcome,
+            "parameters": self._plan.parameters,
+            "stage_seconds": dict(self._stage_seconds),
+            "versions": {"asyncrl": asyncrl.__version__, "python": platform.python_version(), **versions},
+            "hardware": {**machine.describe_hardware(), "gpu": gpu},
+        }
+        write_json(self._folder.summary, self.summary)
+
+    def _write_log(self, text: str) -> None:
+        self._log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")

@@ -1,0 +1,53 @@
+"""Turning signals into a request to stop."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from asyncrl.errors import Stopped
+from asyncrl.runner.child import STOP_SIGNALS
+
+
+class StopRequest:
+    """The first signal asks for a save and a stop. A second Ctrl-C forces the stop."""
+
+    def __init__(self) -> None:
+        self.signal: int | None = None
+        self.forced = False
+        self._interrupts: Callable[[], bool] | None = None
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Python delivers signals only to the main thread. In any other, this does nothing."""
+        before = {}
+        if threading.current_thread() is threading.main_thread():
+            for number in STOP_SIGNALS:
+                if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
+                    before[number] = signal.signal(number, self._on_signal)
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    @contextmanager
+    def interrupting(self, only_if_forced: bool = False) -> Iterator[None]:
+        """For code that blocks the loop: within, a signal raises at once."""
+        if threading.current_thread() is threading.main_thread():
+            self._interrupts = lambda: self.forced or not only_if_forced
+        try:
+            yield
+        finally:
+            self._interrupts = None
+
+    def raise_if_signalled(self) -> None:
+        if self.signal is not None:
+            raise KeyboardInterrupt if self.signal == signal.SIGINT else Stopped(self.signal)
+
+    def _on_signal(self, number: int, _: Any) -> None:
+        self.forced |= self.signal is not None and number == signal.SIGINT
+        self.signal = self.signal or number
+        if self._interrupts and self._interrupts():
+            self.raise_if_signalled()

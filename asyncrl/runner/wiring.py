@@ -1,0 +1,86 @@
+"""From a plan to jobs: share out the envs and the cores, and allocate what joins the components."""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from multiprocessing import Pipe
+from typing import Any
+
+from asyncrl import machine
+from asyncrl.config.settings import Config
+from asyncrl.runner import jobs
+from asyncrl.runner.jobs import Job
+from asyncrl.runner.plan import Plan
+from asyncrl.runs.folder import RunFolder
+from asyncrl.seeds import derive_seed
+from asyncrl.shared_mem.queues import Queue
+from asyncrl.shared_mem.slots import Slots
+from asyncrl.shared_mem.weights import Weights
+from asyncrl.workers.component import Component
+from asyncrl.workers.learner import LearnerWorker
+
+
+def wire(plan: Plan, folder: RunFolder, local_rollout: Callable[..., Component] = jobs.local_rollout) -> list[Job]:
+    """The jobs of a run, with the learner first."""
+    c, algorithm = plan.config, plan.algorithm
+    central = c.inference == "central"
+    ids = itertools.count()
+    groups_by_worker = [
+        {next(ids): group for group in share_out(envs, min(2, len(envs)) if central else 1)}
+        for envs in share_out(range(c.num_envs), c.num_workers)
+    ]
+    widths = [len(envs) for groups in groups_by_worker for envs in groups.values()]
+    slots, weights = Slots(plan.columns, c.rollout, widths, plan.state_size), Weights(plan.weights)
+    policy: dict[str, Any] = {"slots": slots, "weights": weights}
+    links = [Pipe() for _ in groups_by_worker]
+    worker_cores, other_cores = share_cores(c, machine.allowed_cores(), machine.usable_cores())
+    # A resumed run must not replay the episodes and action noise of its first start.
+    seed = derive_seed(c.seed, "sampling", plan.progress.steps)
+
+    learner = partial(
+        LearnerWorker,
+        algorithm,
+        plan.task.frame_skip,
+        plan.record(folder),
+        folder.checkpoints(c.keep_checkpoints),
+        plan.resume_from,
+    )
+    samplers = [learner_end for learner_end, _ in links]
+    wired = [Job("learner", learner, policy | {"samplers": samplers}, other_cores, c.learner_threads, saves=True)]
+
+    queues: list[dict[str, Queue]] = []
+    if central:
+        requests = Queue(len(widths))
+        queues = [{"requests": requests, "answers": Queue(len(groups))} for groups in groups_by_worker]
+        answers = [own["answers"] for own, groups in zip(queues, groups_by_worker, strict=True) for _ in groups]
+        for i in range(c.policy_workers_per_policy):
+            build = partial(jobs.central_inference, algorithm, derive_seed(seed, "actions", i))
+            wired.append(Job(f"inference {i}", build, policy | {"requests": requests, "answers": answers}, other_cores))
+
+    for i, groups in enumerate(groups_by_worker):
+        envs = {"task": plan.task, "spaces": algorithm.spaces, "groups": groups, "seed": seed}
+        if central:
+            build, handles = partial(jobs.central_rollout), {"slots": slots, **queues[i]}
+        else:
+            build, handles = partial(local_rollout, algorithm, derive_seed(seed, "actions", i)), policy
+        build = partial(build, **envs, reward_scale=c.reward_scale)
+        wired.append(Job(f"rollout {i}", build, handles | {"learner": links[i][1]}, worker_cores[i]))
+    return wired
+
+
+def share_out(items: range, parts: int) -> list[range]:
+    """Consecutive parts whose sizes differ by at most 1."""
+    return [items[len(items) * i // parts : len(items) * (i + 1) // parts] for i in range(parts)]
+
+
+def share_cores(config: Config, allowed: list[int], usable: int) -> tuple[list[list[int] | None], list[int] | None]:
+    """The cores of each rollout worker, and those of the other processes. None leaves it to the scheduler.
+
+    A worker and its engines hand over to each other on every step, which is much faster on one core.
+    """
+    # Under a quota the cores are shared with strangers, who would all pick the first ones too.
+    if not config.set_workers_cpu_affinity or usable < len(allowed):
+        return [None] * config.num_workers, None
+    spare = allowed[config.num_workers :]
+    needed = config.learner_threads + (config.policy_workers_per_policy if config.inference == "central" else 0)
+    return [[allowed[i % len(allowed)]] for i in range(config.num_workers)], spare if len(spare) >= needed else None

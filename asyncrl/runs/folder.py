@@ -1,0 +1,125 @@
+"""A run's folder: finding it, locking it and starting it afresh."""
+
+import fcntl
+import itertools
+import json
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from asyncrl.errors import SettingsError
+from asyncrl.runs.checkpoints import Checkpoints
+from asyncrl.runs.files import check_version
+from asyncrl.runs.record import Record
+
+_LOCK = ".lock"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def named(cls, train_dir: str, experiment: str) -> "RunFolder":
+        name = Path(experiment)
+        if name.is_absolute() or ".." in name.parts or not name.parts or not experiment.isprintable():
+            raise SettingsError(
+                f"--experiment={experiment!r} must name a folder inside train_dir. To put runs elsewhere, set --train_dir."
+            )
+        return cls(Path(train_dir).expanduser().absolute() / name)
+
+    @classmethod
+    def create_new(cls, train_dir: str, label: str) -> "RunFolder":
+        stem = f"{re.sub(r'[^A-Za-z0-9-]+', '_', label).strip('_')[:80]}_{time.strftime('%Y%m%d_%H%M%S')}"
+        for attempt in itertools.count(1):
+            folder = cls.named(train_dir, stem if attempt == 1 else f"{stem}_{attempt}")
+            with folder._explained():
+                folder.path.parent.mkdir(parents=True, exist_ok=True)
+                try:
+                    folder.path.mkdir()
+                except FileExistsError:
+                    continue
+            break
+        return folder
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.json"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def summary(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def log(self) -> Path:
+        return self.path / "train.log"
+
+    def checkpoints(self, keep: int = 1) -> Checkpoints:
+        return Checkpoints(self.path / "checkpoints", keep)
+
+    def is_used(self) -> bool:
+        with self._explained():
+            return self.path.exists() and any(path.name != _LOCK for path in self.path.iterdir())
+
+    def read_record(self) -> Record:
+        if not self.config.is_file():
+            raise SettingsError(f"{self.path} is not a run: it has no config.json. Choose another folder.")
+        try:
+            record = json.loads(self.config.read_bytes())
+        except (OSError, ValueError) as error:
+            raise SettingsError(f"Cannot read {self.config}: {error}. Restore it, or choose another folder.") from None
+        check_version(record, self.config)
+        if not {"env", "auto", "task_source"} <= record.keys():
+            raise SettingsError(f"{self.path} is not a run: asyncrl did not write its config.json.")
+        return record
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Create the folder if need be, and keep other runs out. The lock dies with this process."""
+        with self._explained():
+            self.path.mkdir(parents=True, exist_ok=True)
+            fd = os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            try:
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise SettingsError(f"Another run is using {self.path}. Stop it, or change --experiment.") from None
+            yield
+        finally:
+            os.close(fd)
+
+    def move_aside(self) -> Path:
+        """Move the contents to a new folder beside this one."""
+        names = (self.path.with_name(f"{self.path.name}_old{n}") for n in itertools.count(1))
+        aside = next(name for name in names if not name.exists())
+        aside.mkdir()
+        for path in self._contents():
+            shutil.move(path, aside / path.name)
+        return aside
+
+    def clear(self) -> None:
+        """Delete what the run wrote. Videos, notes and other runs that are kept inside stay."""
+        shutil.rmtree(self.checkpoints().folder, ignore_errors=True)
+        for path in (self.metrics, self.summary, self.log, *self.path.glob("events.out.tfevents.*"), self.config):
+            path.unlink(missing_ok=True)
+
+    def _contents(self) -> list[Path]:
+        return [path for path in self.path.iterdir() if path.name != _LOCK]
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise SettingsError(
+                f"Cannot use {self.path} as a run's folder: {error.strerror}. Change --train_dir or --experiment."
+            ) from None

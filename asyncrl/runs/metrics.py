@@ -1,0 +1,59 @@
+"""metrics.jsonl and the TensorBoard events."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+from asyncrl.runs.files import finite_or_none, replacing
+from asyncrl.runs.folder import RunFolder
+
+_SECTIONS = {
+    "episode": ("score_mean", "return_mean", "length_mean"),
+    "speed": ("fps", "busy_env", "busy_inference", "busy_learner", "cpu_percent", "memory_mib"),
+    "totals": ("steps", "episodes", "updates", "seconds", "trained_steps", "target_updates", "restarts", "progress"),
+}
+_TAGS = {name: f"{section}/{name}" for section, names in _SECTIONS.items() for name in names}
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """Every whole line. One that a kill cut short is left out."""
+    lines = []
+    for text in path.read_bytes().splitlines() if path.exists() else ():
+        try:
+            lines.append(json.loads(text))
+        except ValueError:
+            continue
+    return lines
+
+
+class MetricsWriter:
+    """Goes on from the checkpoint at `steps` and `frames`. What was written after it is of a lost future, and goes."""
+
+    def __init__(self, folder: RunFolder, steps: int, frames: int) -> None:
+        kept = [line for line in read_metrics(folder.metrics) if steps and line["steps"] <= steps]
+        self.last_kept = kept[-1] if kept else {}
+        with replacing(folder.metrics) as file:
+            file.writelines(json.dumps(line).encode() + b"\n" for line in kept)
+        self._file = folder.metrics.open("a", buffering=1)
+        self._events = EventFileWriter(str(folder.path), flush_secs=10)
+        restart = SessionLog(status=SessionLog.START)
+        self._events.add_event(Event(wall_time=time.time(), step=frames + 1, session_log=restart))
+
+    def write(self, values: dict[str, Any]) -> None:
+        values = finite_or_none(values)
+        self._file.write(json.dumps(values) + "\n")
+        scalars = [
+            Summary.Value(tag=_TAGS.get(name, f"train/{name}"), simple_value=value)
+            for name, value in values.items()
+            if value is not None and name not in ("frames", "policy")
+        ]
+        self._events.add_event(Event(wall_time=time.time(), step=values["frames"], summary=Summary(value=scalars)))
+
+    def close(self) -> None:
+        self._file.close()
+        self._events.close()

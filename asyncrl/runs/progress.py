@@ -1,0 +1,85 @@
+"""How far a run has come, counted across resumes."""
+
+from collections import deque
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from asyncrl.config.settings import RunSettings
+
+_WINDOW = 100
+_TOTALS = ("steps", "frames", "episodes", "seconds", "trained_steps", "skipped_updates")
+
+
+class Progress:
+    DATA_LIMITS = ("train_for_steps", "train_for_frames")
+
+    def __init__(self, settings: RunSettings, frame_skip: int) -> None:
+        self._settings, self._frame_skip = settings, frame_skip
+        self.steps = self.frames = self.episodes = self.trained_steps = self.skipped_updates = 0
+        self.seconds = 0.0
+        self._recent: dict[str, deque[float]] = {name: deque(maxlen=_WINDOW) for name in ("score", "return", "length")}
+        self._score: float | None = None
+        self._best: list[float] | None = None
+
+    def add(self, trajectory: Mapping[str, np.ndarray]) -> None:
+        steps = int(np.count_nonzero(trajectory["valid"][:-1]))
+        self.steps += steps
+        self.frames += steps * self._frame_skip
+        ended = trajectory["episode_length"][:-1] > 0
+        if count := int(np.count_nonzero(ended)):
+            self.episodes += count
+            for name, window in self._recent.items():
+                window.extend(trajectory[f"episode_{name}"][:-1][ended][-_WINDOW:].tolist())
+            self._score = fmean(self._recent["score"])
+
+    def reached(self) -> str | None:
+        """The name of a limit that has been reached."""
+        target = self._settings.stop_at_score
+        if target is not None and self._score is not None and self.episodes >= _WINDOW and self._score >= target:
+            return "stop_at_score"
+        return next((name for name, fraction in self._fractions().items() if fraction >= 1), None)
+
+    def fraction_done(self) -> float | None:
+        """The share done of the nearest limit on time or data. None if there is no such limit."""
+        fractions = self._fractions().values()
+        return min(max(fractions), 1.0) if fractions else None
+
+    def claim_best(self) -> bool:
+        """Whether the score is the best so far. A mean of more episodes beats a lucky one of a few."""
+        if self._score is None:
+            return False
+        rank = [min(self.episodes, _WINDOW), self._score]
+        if self._best is not None and rank <= self._best:
+            return False
+        self._best = rank
+        return True
+
+    def values(self) -> dict[str, Any]:
+        return {
+            **{name: getattr(self, name) for name in _TOTALS},
+            **{f"{name}_mean": fmean(window) if window else None for name, window in self._recent.items()},
+            "progress": self.fraction_done(),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        recent = {name: list(window) for name, window in self._recent.items()}
+        return {**{name: getattr(self, name) for name in _TOTALS}, "recent": recent, "best": self._best}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name in _TOTALS:
+            setattr(self, name, state[name])
+        self._recent = {name: deque(values, maxlen=_WINDOW) for name, values in state["recent"].items()}
+        self._score = fmean(self._recent["score"]) if self.episodes else None
+        self._best = state["best"]
+
+    def _fractions(self) -> dict[str, float]:
+        s = self._settings
+        limits = {
+            "train_for_seconds": (self.seconds, s.train_for_seconds),
+            "train_for_steps": (self.steps, s.train_for_steps),
+            "train_for_frames": (self.frames, s.train_for_frames),
+        }
+        return {name: done / limit for name, (done, limit) in limits.items() if limit is not None}

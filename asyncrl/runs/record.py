@@ -1,0 +1,22 @@
+"""A run's record: its settings as plain values, which config.json and every checkpoint hold."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from asyncrl.config.fields import coerce, defaults
+from asyncrl.config.files import RECORD_KEYS
+from asyncrl.config.settings import Config, chosen
+from asyncrl.runs.files import FORMAT_VERSION
+
+Record = dict[str, Any]
+
+
+def make_record(config: Config, auto: list[str], task_source: str) -> Record:
+    record = {"format_version": FORMAT_VERSION, **chosen(config), "task_source": task_source, "auto": auto}
+    return json.loads(json.dumps(record))
+
+
+def recorded_settings(record: Mapping[str, Any]) -> dict[str, Any]:
+    """The typed settings in a record. One that was added since takes its plain default, never a tuned one."""
+    return defaults(Config) | coerce(Config, {key: value for key, value in record.items() if key not in RECORD_KEYS})

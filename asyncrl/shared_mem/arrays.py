@@ -1,0 +1,51 @@
+"""Named arrays in shared memory that has no name, and so cannot outlive its processes or fill /dev/shm."""
+
+import math
+import mmap
+import os
+import tempfile
+import weakref
+from collections.abc import Mapping
+from multiprocessing.reduction import DupFd
+from typing import Any
+
+import numpy as np
+
+from asyncrl.trajectory import Column
+
+_CACHE_LINE = 64
+
+
+class SharedArrays:
+    """Zeroed arrays that a process receives as an argument when it starts."""
+
+    def __init__(self, layout: Mapping[str, Column], inherited: Any = None) -> None:
+        self._layout = dict(layout)
+        offsets, size = {}, 0
+        for name, column in layout.items():
+            offsets[name] = size
+            size += -(-column.nbytes // _CACHE_LINE) * _CACHE_LINE
+        self.fd: int = inherited.detach() if inherited else _nameless_file(size)
+        os.set_inheritable(self.fd, False)
+        weakref.finalize(self, os.close, self.fd)
+        memory = mmap.mmap(self.fd, size)
+        self.arrays = {
+            name: np.frombuffer(memory, column.dtype, math.prod(column.shape), offsets[name]).reshape(column.shape)
+            for name, column in layout.items()
+        }
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self.arrays[name]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SharedArrays, (self._layout, DupFd(self.fd))
+
+
+def _nameless_file(size: int) -> int:
+    if hasattr(os, "memfd_create"):
+        fd = os.memfd_create("asyncrl")
+    else:
+        with tempfile.TemporaryFile() as file:
+            fd = os.dup(file.fileno())
+    os.ftruncate(fd, size)
+    return fd

@@ -1,0 +1,83 @@
+"""Trajectory slots.
+
+Each group of envs has its own few slots. A slot belongs to the samplers (the group's rollout worker, and the
+inference that it is waiting for) until `submit`, and to the learner from then until `release`. Only a `Ticket`
+travels between them. A group with no free slot waits, which bounds both memory and policy lag.
+
+Owner and generation are in shared memory. A group's new worker can `reclaim` what the learner does not hold,
+and the learner then ignores tickets that the old worker had sent.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from asyncrl.shared_mem.arrays import SharedArrays
+from asyncrl.trajectory import STATE, Column
+
+SLOTS_PER_GROUP = 2
+_SAMPLER, _LEARNER = 0, 1
+
+
+class Ticket(NamedTuple):
+    slot: int
+    generation: int
+
+
+class Slots:
+    """The slots of one policy. `widths` is the number of envs in each group."""
+
+    def __init__(self, columns: Mapping[str, Column], rollout: int, widths: list[int], state_size: int) -> None:
+        self.rollout, self._widths, self._names = rollout, widths, list(columns)
+        self._shared = SharedArrays(self.layout(columns, rollout, widths, state_size))
+
+    @staticmethod
+    def layout(columns: Mapping[str, Column], rollout: int, widths: list[int], state_size: int) -> dict[str, Column]:
+        count, width = SLOTS_PER_GROUP * len(widths), max(widths)
+        return {name: Column((count, rollout + 1, width, *c.shape), c.dtype) for name, c in columns.items()} | {
+            STATE: Column((count, width, state_size)),
+            "live_state": Column((len(widths), width, state_size)),
+            "owner": Column((count,), "int8"),
+            "generation": Column((count,), "int64"),
+        }
+
+    @staticmethod
+    def group_of(slot: int) -> int:
+        return slot // SLOTS_PER_GROUP
+
+    def trajectory(self, slot: int) -> dict[str, np.ndarray]:
+        """Views of the slot: every column as [T+1, B, ...], and the state from before row 0."""
+        width = self._widths[self.group_of(slot)]
+        views = {name: self._shared[name][slot, :, :width] for name in self._names}
+        return views | {STATE: self._shared[STATE][slot, :width]}
+
+    def rows(self, slot: int) -> list[dict[str, np.ndarray]]:
+        """Views of the slot, row by row."""
+        views = self.trajectory(slot)
+        return [{name: views[name][t] for name in self._names} for t in range(self.rollout + 1)]
+
+    def live_state(self, group: int) -> np.ndarray:
+        """The group's recurrent state from before the row that it is about to act on."""
+        return self._shared["live_state"][group, : self._widths[group]]
+
+    def reclaim(self, group: int) -> list[int]:
+        """The group's slots that the learner does not hold. Tickets already sent for them become void."""
+        own = range(group * SLOTS_PER_GROUP, (group + 1) * SLOTS_PER_GROUP)
+        free = [slot for slot in own if self._shared["owner"][slot] == _SAMPLER]
+        self._shared["generation"][free] += 1
+        return free
+
+    def submit(self, slot: int) -> Ticket:
+        return Ticket(slot, int(self._shared["generation"][slot]))
+
+    def accept(self, ticket: Ticket) -> bool:
+        """Take the slot for the learner, unless the ticket is void."""
+        if self._shared["generation"][ticket.slot] != ticket.generation:
+            return False
+        self._shared["owner"][ticket.slot] = _LEARNER
+        return True
+
+    def release(self, ticket: Ticket) -> None:
+        self._shared["generation"][ticket.slot] += 1
+        self._shared["owner"][ticket.slot] = _SAMPLER

@@ -1,0 +1,52 @@
+"""The snapshot through which a policy's weights go from the learner to the actors.
+
+The lock is a POSIX record lock on the memory's own file, which the kernel frees if its holder dies.
+"""
+
+import fcntl
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import numpy as np
+
+from asyncrl.shared_mem.arrays import SharedArrays
+from asyncrl.trajectory import Column
+
+_VERSION = "/version"
+
+
+class Weights:
+    def __init__(self, layout: Mapping[str, Column]) -> None:
+        self._shared = SharedArrays({**layout, _VERSION: Column((1,), "int64")})
+        self._shared[_VERSION][0] = -1
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        """One array of the snapshot. Touch it only within `writing` or `reading`."""
+        return self._shared[name]
+
+    @property
+    def version(self) -> int:
+        """The number of updates behind the snapshot, or -1 before the first is published."""
+        return int(self._shared[_VERSION][0])
+
+    @contextmanager
+    def writing(self, version: int) -> Iterator[None]:
+        fcntl.lockf(self._shared.fd, fcntl.LOCK_EX)
+        try:
+            yield
+            self._shared[_VERSION][0] = version
+        finally:
+            fcntl.lockf(self._shared.fd, fcntl.LOCK_UN)
+
+    @contextmanager
+    def reading(self, wait: bool) -> Iterator[bool]:
+        """Gives False if the learner is writing and `wait` is off. The reader then keeps the weights it has."""
+        try:
+            fcntl.lockf(self._shared.fd, fcntl.LOCK_SH | (0 if wait else fcntl.LOCK_NB))
+        except (BlockingIOError, PermissionError):
+            yield False
+            return
+        try:
+            yield True
+        finally:
+            fcntl.lockf(self._shared.fd, fcntl.LOCK_UN)

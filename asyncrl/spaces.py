@@ -1,0 +1,253 @@
+"""An env's spaces as the pipeline sees them: flat observation leaves and one float32 action vector."""
+
+from collections.abc import Iterator, Mapping, MutableMapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+
+from asyncrl.errors import SettingsError
+
+MASK = "action_mask"
+_MIN_IMAGE_SIDE = 16
+
+
+class BadValue(ValueError):
+    """An env gave a value that its spaces do not allow."""
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One array inside a possibly nested space. `name` reads as the code that indexes it: obs['screen']."""
+
+    name: str
+    path: tuple[str | int, ...]
+    space: Space[Any]
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(int(side) for side in self.space.shape or ())
+
+    @cached_property
+    def size(self) -> int:
+        return int(np.prod(self.shape))
+
+    @cached_property
+    def choices(self) -> tuple[int, ...]:
+        """How many values each element can take. Empty for a Box."""
+        if isinstance(self.space, Discrete):
+            return (int(self.space.n),)
+        if isinstance(self.space, MultiDiscrete):
+            return tuple(self.space.nvec.ravel().tolist())
+        return (2,) * self.size if isinstance(self.space, MultiBinary) else ()
+
+    @cached_property
+    def start(self) -> np.ndarray:
+        return np.asarray(getattr(self.space, "start", 0), dtype=np.int64)
+
+    @cached_property
+    def dtype(self) -> str:
+        """How the leaf is stored as an observation."""
+        if self.choices:
+            return "int64"
+        return "uint8" if self.space.dtype == np.uint8 else "float32"
+
+    @cached_property
+    def channels_first(self) -> bool:
+        return len(self.shape) == 3 and self.shape[0] < self.shape[2]
+
+    @cached_property
+    def is_image(self) -> bool:
+        sides = self.shape[1:] if self.channels_first else self.shape[:2]
+        pictorial = len(self.shape) == 3 or (len(self.shape) == 2 and self.dtype == "uint8")
+        return not self.choices and pictorial and min(sides) >= _MIN_IMAGE_SIDE
+
+    def pick(self, obs: Any) -> np.ndarray:
+        """This leaf of an observation, with its shape and kind of number checked."""
+        try:
+            for key in self.path:
+                obs = obs[key]
+        except (KeyError, IndexError, TypeError):
+            raise BadValue(f"{self.name} is missing from the observation") from None
+        value = np.asarray(obs)
+        if value.shape != self.shape:
+            raise BadValue(f"{self.name} has shape {value.shape}, but its space has shape {self.shape}")
+        if value.dtype.kind not in ("biu" if self.dtype == "uint8" else "biuf"):
+            raise BadValue(f"{self.name} has dtype {value.dtype}, but its space has dtype {self.space.dtype}")
+        return value
+
+
+class Spaces:
+    """An env's observation and action spaces, and whether it masks actions.
+
+    The action vector holds the index chosen by every categorical head, then every Box element before it is
+    scaled and clipped. A mask has one entry for each choice of each head, in order.
+    """
+
+    def __init__(self, observation_space: Space[Any], action_space: Space[Any], masked: bool = False) -> None:
+        self.observation_space = observation_space
+        self.action_space = action_space
+        self.masked = masked
+        self.obs_leaves = list(_leaves(observation_space, "obs", ()))
+        self._action_leaves = sorted(_leaves(action_space, "action", ()), key=lambda leaf: not leaf.choices)
+        self.action_choices = tuple(n for leaf in self._action_leaves for n in leaf.choices)
+        self.action_size = sum(leaf.size for leaf in self._action_leaves)
+        self.continuous_size = self.action_size - len(self.action_choices)
+        self._bounds = {leaf.path: _Bounds(leaf.space) for leaf in self._action_leaves if isinstance(leaf.space, Box)}
+
+    @property
+    def has_images(self) -> bool:
+        return any(leaf.is_image for leaf in self.obs_leaves)
+
+    def find_mask(self, obs: Any, info: Mapping[str, Any]) -> Any:
+        """The action mask that came with an observation, or None."""
+        if not self.action_choices:
+            return None
+        return obs[MASK] if isinstance(obs, Mapping) and MASK in obs else info.get(MASK)
+
+    def read_mask(self, mask: Any) -> np.ndarray:
+        """A mask as one flat bool array. It may come as one array for each head."""
+        if mask is None:
+            raise BadValue(f"{MASK} is missing, though the first observation had one")
+        parts = mask if isinstance(mask, tuple | list) else [mask]
+        flat = np.concatenate([np.ravel(part) for part in parts]).astype(bool)
+        if flat.size != sum(self.action_choices):
+            raise BadValue(f"{MASK} has {flat.size} entries, but there are {sum(self.action_choices)} choices")
+        return flat
+
+    def write_obs(self, obs: Any, out: MutableMapping[str, np.ndarray], index: int) -> None:
+        """Copy an observation into `out[leaf name][index]`."""
+        for leaf in self.obs_leaves:
+            out[leaf.name][index] = leaf.pick(obs)
+
+    def bad_rows(self, rows: Mapping[str, np.ndarray]) -> dict[int, str]:
+        """What is wrong with each unusable observation in a batch, by index."""
+        problems: dict[int, str] = {}
+        for leaf in self.obs_leaves:
+            values = rows[leaf.name]
+            if leaf.choices:
+                index = (values - leaf.start).reshape(len(values), -1)
+                good, problem = (index >= 0) & (index < leaf.choices), "is outside its space"
+            elif leaf.dtype == "float32":
+                good, problem = np.isfinite(values), "holds NaN or infinity"
+            else:
+                continue
+            if not good.all():
+                bad = np.flatnonzero(~good.reshape(len(values), -1).all(axis=1))
+                problems |= {int(i): f"{leaf.name} {problem}" for i in bad}
+        return problems
+
+    def allows_action(self, masks: np.ndarray) -> np.ndarray:
+        """[B, choices] to [B]: whether the mask leaves every head a choice."""
+        starts = np.cumsum((0, *self.action_choices[:-1]))
+        return np.logical_or.reduceat(masks, starts, axis=1).all(axis=1)
+
+    def decode_actions(self, actions: np.ndarray) -> list[Any]:
+        """[B, action_size] to B actions in the env's own space."""
+        by_path: dict[tuple[str | int, ...], list[Any]] = {}
+        offset = 0
+        for leaf in self._action_leaves:
+            values = actions[:, offset : offset + leaf.size].reshape(len(actions), *leaf.shape)
+            offset += leaf.size
+            values = values.astype(np.int64) + leaf.start if leaf.choices else self._bounds[leaf.path].fit(values)
+            if isinstance(leaf.space, Discrete):
+                by_path[leaf.path] = values.tolist()
+            else:
+                values = values.astype(leaf.space.dtype, copy=False)
+                by_path[leaf.path] = [values[i, ...] for i in range(len(values))]
+        return _assemble(self.action_space, (), by_path)
+
+    def describe(self) -> dict[str, Any]:
+        """Plain values from which `from_description` rebuilds these spaces."""
+        return {
+            "observation": _describe(self.observation_space),
+            "action": _describe(self.action_space),
+            "masked": self.masked,
+        }
+
+    @classmethod
+    def from_description(cls, description: Mapping[str, Any]) -> "Spaces":
+        return cls(_rebuild(description["observation"]), _rebuild(description["action"]), description["masked"])
+
+    def mismatch(self, trained: "Spaces") -> str | None:
+        """Why a policy trained on `trained` cannot act here, or None if it can."""
+        ours, theirs = ([(x.name, x.shape, x.dtype, x.choices) for x in s.obs_leaves] for s in (self, trained))
+        if ours != theirs:
+            return f"it observes {self.observation_space}, and the policy was trained on {trained.observation_space}"
+        if _describe(self.action_space) != _describe(trained.action_space):
+            return f"its actions are {self.action_space}, and the policy was trained on {trained.action_space}"
+        return None
+
+
+class _Bounds:
+    """Maps [-1, 1] onto each bounded element of a Box. An unbounded element is only clipped."""
+
+    _UNBOUNDED = 1e30  # envs often write "no bound" as the largest float
+
+    def __init__(self, box: Box) -> None:
+        self._low, self._high = box.low.astype(np.float64), box.high.astype(np.float64)
+        bounded = (self._low > -self._UNBOUNDED) & (self._high < self._UNBOUNDED)
+        low, high = np.where(bounded, self._low, -1.0), np.where(bounded, self._high, 1.0)
+        self._middle, self._radius = (high + low) / 2, (high - low) / 2
+        self._whole = not np.issubdtype(box.low.dtype, np.floating)
+
+    def fit(self, values: np.ndarray) -> np.ndarray:
+        values = np.minimum(np.maximum(self._middle + self._radius * values, self._low), self._high)
+        return np.rint(values) if self._whole else values
+
+
+def _leaves(space: Space[Any], name: str, path: tuple[str | int, ...]) -> Iterator[Leaf]:
+    if isinstance(space, Dict | Tuple) and len(space):
+        for key, child in space.items() if isinstance(space, Dict) else enumerate(space):
+            yield from _leaves(child, f"{name}[{key!r}]", (*path, key))
+    elif isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary) and 0 not in (space.shape or ()):
+        yield Leaf(name, path, space)
+    else:
+        raise SettingsError(
+            f"{name} has the space {space}, which is not supported. Wrap the env so that it uses Box, Discrete, "
+            "MultiDiscrete or MultiBinary, alone or inside Dict and Tuple, none of them empty."
+        )
+
+
+def _assemble(space: Space[Any], path: tuple[str | int, ...], by_path: Mapping[Any, list[Any]]) -> list[Any]:
+    if isinstance(space, Dict):
+        parts = [_assemble(child, (*path, key), by_path) for key, child in space.items()]
+        return [dict(zip(space.keys(), values, strict=True)) for values in zip(*parts, strict=True)]
+    if isinstance(space, Tuple):
+        return list(zip(*(_assemble(child, (*path, i), by_path) for i, child in enumerate(space)), strict=True))
+    return by_path[path]
+
+
+def _describe(space: Space[Any]) -> dict[str, Any]:
+    if isinstance(space, Dict):
+        return {"type": "Dict", "items": [[key, _describe(child)] for key, child in space.items()]}
+    if isinstance(space, Tuple):
+        return {"type": "Tuple", "items": [_describe(child) for child in space]}
+    if isinstance(space, Discrete):
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+    shape, dtype = [int(side) for side in space.shape or ()], str(space.dtype)
+    if isinstance(space, MultiDiscrete):
+        return {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist(), "dtype": dtype}
+    if isinstance(space, Box):
+        low, high = (b.flat[0].item() if (b == b.flat[0]).all() else b.tolist() for b in (space.low, space.high))
+        return {"type": "Box", "low": low, "high": high, "shape": shape, "dtype": dtype}
+    return {"type": "MultiBinary", "shape": shape}
+
+
+def _rebuild(d: Mapping[str, Any]) -> Space[Any]:
+    match d["type"]:
+        case "Dict":
+            return Dict([(key, _rebuild(child)) for key, child in d["items"]])
+        case "Tuple":
+            return Tuple([_rebuild(child) for child in d["items"]])
+        case "Discrete":
+            return Discrete(d["n"], start=d["start"])
+        case "MultiDiscrete":
+            return MultiDiscrete(d["nvec"], dtype=d["dtype"], start=d["start"])
+        case "Box":
+            low, high = (np.full(d["shape"], d[side], dtype=d["dtype"]) for side in ("low", "high"))
+            return Box(low, high, dtype=d["dtype"])
+        case _:
+            return MultiBinary(d["shape"])

@@ -1,0 +1,61 @@
+"""The one trajectory format: named columns of shape [T+1, B, ...], a row for each step and B agents.
+
+- Row T is the next trajectory's row 0. It is there to bootstrap from, and has no loss.
+- Recurrent state clears on entering a `first` row, and nowhere else.
+- A row that is not `valid` has no loss, is not a step and stops every trace.
+- A `terminated` row is followed by a `first` row. A truncated episode is followed by an invalid row that holds
+  its final observation, so its last step bootstraps from the next row like any other.
+- When an env breaks, the last row it filled becomes the invalid final one.
+
+Beside the rows, `STATE` is the [B, S] recurrent state from before row 0.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from asyncrl.spaces import MASK, Spaces
+
+STATE = "state"
+
+
+class Column(NamedTuple):
+    shape: tuple[int, ...] = ()
+    dtype: str = "float32"
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+def input_columns(spaces: Spaces) -> dict[str, Column]:
+    """What a row holds before the policy acts."""
+    columns = {leaf.name: Column(leaf.shape, leaf.dtype) for leaf in spaces.obs_leaves}
+    if spaces.masked:
+        columns[MASK] = Column((sum(spaces.action_choices),), "bool")
+    return columns | {
+        "first": Column((), "bool"),
+        "prev_action": Column((spaces.action_size,)),
+        "prev_reward": Column(),
+    }
+
+
+def row_columns(spaces: Spaces) -> dict[str, Column]:
+    """A whole row, but for the columns that an algorithm adds."""
+    return input_columns(spaces) | {
+        "action": Column((spaces.action_size,)),
+        "policy_version": Column((), "int64"),
+        "reward": Column(),
+        "valid": Column((), "bool"),
+        "terminated": Column((), "bool"),
+        # Totals of the episode that this step ended. The length is 0 where none ended.
+        "episode_length": Column((), "int32"),
+        "episode_score": Column((), "float64"),
+        "episode_return": Column((), "float64"),
+    }
+
+
+def empty_row(columns: Mapping[str, Column], width: int) -> dict[str, np.ndarray]:
+    return {name: np.zeros((width, *column.shape), column.dtype) for name, column in columns.items()}

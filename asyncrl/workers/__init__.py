@@ -1,0 +1,1 @@
+"""The components of a run, which know nothing of processes. Private: the public names are in `asyncrl`."""

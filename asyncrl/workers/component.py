@@ -1,0 +1,79 @@
+"""What a component is, and what it tells the runner."""
+
+import time
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+_BUSY_EVERY_SEC = 1.0
+
+
+@dataclass(frozen=True)
+class Report:
+    """The learner's metrics. The last one of a run is `final`, and comes after its checkpoint."""
+
+    values: dict[str, Any]
+    final: bool = False
+    reached: str | None = None
+    """The limit that ended the run."""
+
+
+@dataclass(frozen=True)
+class Busy:
+    """How long each stage of one worker was at work, out of `elapsed` seconds."""
+
+    seconds: dict[str, float]
+    elapsed: float
+
+
+@dataclass(frozen=True)
+class Fault:
+    """An env broke and is being rebuilt."""
+
+    text: str
+
+
+Message = Report | Busy | Fault
+Emit = Callable[[Message], None]
+
+
+class Component(ABC):
+    """A plain object that does its work a step at a time, in a process of its own or in a loop with others."""
+
+    finished = False
+
+    @abstractmethod
+    def step(self, timeout: float) -> None:
+        """Do one piece of work, waiting up to `timeout` seconds for some."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Called after the last step, unless this component failed."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release what is held, whatever happened."""
+
+
+class Stopwatch:
+    """Adds up the time that a worker spends in each stage, and reports it now and then."""
+
+    def __init__(self, emit: Emit) -> None:
+        self._emit = emit
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._since: float | None = None
+
+    def add(self, stage: str, started: float) -> None:
+        """Count the time from `started`, a reading of `time.perf_counter`, until now."""
+        now = time.perf_counter()
+        self._seconds[stage] += now - started
+        if self._since is None:
+            self._since = started
+        elif now - self._since >= _BUSY_EVERY_SEC:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._since is not None:
+            now = time.perf_counter()
+            self._emit(Busy(dict(self._seconds), now - self._since))
+            self._seconds, self._since = defaultdict(float, dict.fromkeys(self._seconds, 0.0)), now

@@ -1,0 +1,75 @@
+"""Inference: chooses actions for rows that are waiting in the slots."""
+
+import time
+from typing import Any
+
+import numpy as np
+import torch
+
+from asyncrl.learners.base import Algorithm
+from asyncrl.shared_mem.queues import Queue, Request
+from asyncrl.shared_mem.slots import Slots
+from asyncrl.shared_mem.weights import Weights
+from asyncrl.trajectory import input_columns
+from asyncrl.workers.component import Component, Stopwatch
+from asyncrl.workers.snapshot import Snapshot
+
+
+class Actor:
+    """A copy of the policy that follows the learner's weights. Recurrent state is in the slots, not here."""
+
+    def __init__(
+        self, algorithm: Algorithm[Any], device: str, seed: int, slots: Slots, weights: Weights, stopwatch: Stopwatch
+    ) -> None:
+        self._algorithm, self._device, self._slots, self._stopwatch = algorithm, device, slots, stopwatch
+        self._model = algorithm.empty_model().place(device, algorithm.config.precision, trainable=False)
+        self._snapshot = Snapshot(self._model, weights)
+        self._generator = torch.Generator(device).manual_seed(seed)
+        self._inputs = list(input_columns(algorithm.spaces))
+        self._trajectories: dict[int, dict[str, np.ndarray]] = {}
+
+    def act(self, requests: list[Request]) -> None:
+        """One forward pass for all the requests. It fills in their rows and advances their groups' state."""
+        started = time.perf_counter()
+        self._snapshot.fetch()
+        places = [(self._trajectory(slot), t) for slot, t in requests]
+        states = [self._slots.live_state(Slots.group_of(slot)) for slot, _ in requests]
+        with torch.inference_mode():
+            rows = {name: self._gather([x[name][t : t + 1] for x, t in places], axis=1) for name in self._inputs}
+            outputs, state = self._algorithm.act(self._model, rows, self._gather(states, axis=0), self._generator)
+            columns = {name: x.cpu().numpy()[0] for name, x in outputs.items()}
+            next_state = state.cpu().numpy()
+        start = 0
+        for (trajectory, t), live_state in zip(places, states, strict=True):
+            own = slice(start, start + len(live_state))
+            for name, values in columns.items():
+                trajectory[name][t] = values[own]
+            trajectory["policy_version"][t] = self._snapshot.version
+            live_state[:] = next_state[own]
+            start = own.stop
+        self._stopwatch.add("inference", started)
+
+    def _trajectory(self, slot: int) -> dict[str, np.ndarray]:
+        if slot not in self._trajectories:
+            self._trajectories[slot] = self._slots.trajectory(slot)
+        return self._trajectories[slot]
+
+    def _gather(self, parts: list[np.ndarray], axis: int) -> torch.Tensor:
+        joined = torch.from_numpy(parts[0] if len(parts) == 1 else np.concatenate(parts, axis))
+        return joined if self._device == "cpu" else joined.to(self._device)
+
+
+class InferenceWorker(Component):
+    """Central inference: batches whatever requests are waiting. `answers` is the queue of each group's worker."""
+
+    def __init__(self, actor: Actor, requests: Queue, answers: list[Queue], stopwatch: Stopwatch) -> None:
+        self._actor, self._requests, self._answers, self._stopwatch = actor, requests, answers, stopwatch
+
+    def step(self, timeout: float) -> None:
+        if requests := self._requests.take_all(timeout):
+            self._actor.act(requests)
+            for slot, _ in requests:
+                self._answers[Slots.group_of(slot)].put(slot)
+
+    def finish(self) -> None:
+        self._stopwatch.flush()

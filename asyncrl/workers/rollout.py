@@ -1,0 +1,161 @@
+"""The rollout worker: steps groups of envs and fills their slots. It does not import torch."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from typing import Protocol
+
+from asyncrl.envs.task import Task
+from asyncrl.envs.vector import EnvGroup, Row
+from asyncrl.errors import RunError
+from asyncrl.shared_mem.queues import Queue, Request
+from asyncrl.shared_mem.slots import Slots
+from asyncrl.spaces import Spaces
+from asyncrl.trajectory import STATE, empty_row, input_columns
+from asyncrl.workers.component import Component, Emit, Fault, Stopwatch
+
+_MAX_FAULTS_IN_A_ROW = 5
+
+
+class InferenceClient(Protocol):
+    def ask(self, request: Request) -> None: ...
+
+    def answered(self, timeout: float) -> list[int]:
+        """The slots whose requests now have their actions written in."""
+
+
+class CentralInference:
+    """Asks the inference processes. While one group waits for them, the worker steps its other one."""
+
+    def __init__(self, requests: Queue, answers: Queue) -> None:
+        self._requests, self._answers = requests, answers
+
+    def ask(self, request: Request) -> None:
+        self._requests.put(tuple(request))
+
+    def answered(self, timeout: float) -> list[int]:
+        return self._answers.take_all(timeout)
+
+
+class LocalInference:
+    """Calls `act` in this process."""
+
+    def __init__(self, act: Callable[[list[Request]], None]) -> None:
+        self._act = act
+        self._requests: list[Request] = []
+
+    def ask(self, request: Request) -> None:
+        self._requests.append(request)
+
+    def answered(self, timeout: float) -> list[int]:
+        requests, self._requests = self._requests, []
+        self._act(requests)
+        return [request.slot for request in requests]
+
+
+@dataclass
+class _Group:
+    envs: EnvGroup
+    free: deque[int]
+    next_inputs: Row
+    """Row 0 of the next trajectory."""
+    slot: int | None = None
+    rows: list[Row] = field(default_factory=list)
+    t: int = 0
+    faults_at_start: int = 0
+
+
+class RolloutWorker(Component):
+    """`groups` gives each group's id and the indices of its envs. `learner` carries full and free slots."""
+
+    def __init__(
+        self,
+        task: Task,
+        spaces: Spaces,
+        groups: dict[int, range],
+        seed: int,
+        reward_scale: float,
+        slots: Slots,
+        learner: Connection,
+        inference: InferenceClient,
+        stopwatch: Stopwatch,
+        emit: Emit,
+    ) -> None:
+        self._slots, self._learner, self._inference = slots, learner, inference
+        self._stopwatch, self._emit = stopwatch, emit
+        self._faults = 0
+        self._faults_in_a_row: list[str] = []
+        self._rows: dict[int, list[Row]] = {}
+        self._groups: dict[int, _Group] = {}
+        try:
+            for group, indices in groups.items():
+                envs = EnvGroup(task, spaces, indices, seed, self._on_fault, reward_scale)
+                first_row = empty_row(input_columns(spaces), len(indices))
+                self._groups[group] = _Group(envs, deque(slots.reclaim(group)), first_row)
+                envs.reset(first_row)
+        except BaseException:
+            self.close()
+            raise
+
+    def step(self, timeout: float) -> None:
+        idle = [group for group in self._groups.values() if group.slot is None]
+        if idle:
+            stuck = len(idle) == len(self._groups) and not any(group.free for group in idle)
+            self._take_back_slots(timeout if stuck else 0)
+            for group in idle:
+                if group.free:
+                    self._begin_trajectory(group)
+            if all(group.slot is None for group in self._groups.values()):
+                return
+        for slot in self._inference.answered(timeout):
+            self._advance(self._groups[Slots.group_of(slot)], slot)
+
+    def finish(self) -> None:
+        self._stopwatch.flush()
+
+    def close(self) -> None:
+        for group in self._groups.values():
+            group.envs.close()
+
+    def _take_back_slots(self, timeout: float) -> None:
+        while self._learner.poll(timeout):
+            slot = self._learner.recv()
+            self._groups[Slots.group_of(slot)].free.append(slot)
+            timeout = 0
+
+    def _begin_trajectory(self, group: _Group) -> None:
+        slot = group.slot = group.free.popleft()
+        if slot not in self._rows:
+            self._rows[slot] = self._slots.rows(slot)
+        group.rows, group.t, group.faults_at_start = self._rows[slot], 0, self._faults
+        for name, values in group.next_inputs.items():
+            group.rows[0][name][:] = values
+        self._slots.trajectory(slot)[STATE][:] = self._slots.live_state(Slots.group_of(slot))
+        self._inference.ask(Request(slot, 0))
+
+    def _advance(self, group: _Group, slot: int) -> None:
+        started = time.perf_counter()
+        group.envs.step(group.rows[group.t], group.rows[group.t + 1])
+        group.t += 1
+        self._stopwatch.add("env", started)
+        if group.t < self._slots.rollout:
+            self._inference.ask(Request(slot, group.t))
+            return
+        # The learner only reads a slot, so its last row stays as it is until this group writes there again.
+        group.next_inputs = {name: group.rows[-1][name] for name in group.next_inputs}
+        group.slot = None
+        self._learner.send(self._slots.submit(slot))
+        if self._faults == group.faults_at_start:
+            self._faults_in_a_row.clear()
+
+    def _on_fault(self, text: str) -> None:
+        self._faults += 1
+        self._faults_in_a_row.append(text)
+        if len(self._faults_in_a_row) >= _MAX_FAULTS_IN_A_ROW:
+            raise RunError(
+                f"Envs broke {_MAX_FAULTS_IN_A_ROW} times with no whole trajectory in between. "
+                f"The first time, {self._faults_in_a_row[0]}"
+            )
+        self._emit(Fault(text))
