@@ -8,6 +8,19 @@ class SettingsError(ValueError):
     """Bad settings or input. The message names the cause and the fix. Commands exit with status 2."""
 
 
+class NeedsEnv(SettingsError):
+    """A run's files may come from anyone, so the code that they name runs only if the user names it too."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.cause = f"This run's env is code of its own ({name}), which runs only if you name it."
+        importable = not name.startswith("__main__:") and "<" not in name
+        self.env = name if importable else "path/to/file.py:factory"
+
+    def __str__(self) -> str:
+        return f"{self.cause} Pass env={self.env!r}, or the factory itself."
+
+
 class RunError(RuntimeError):
     """The run failed. The message holds the cause, with its traceback. Commands exit with status 1."""
 

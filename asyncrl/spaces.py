@@ -137,12 +137,11 @@ class Spaces:
             if not good.all():
                 bad = np.flatnonzero(~good.reshape(len(values), -1).all(axis=1))
                 problems |= {int(i): f"{leaf.name} {problem}" for i in bad}
+        if MASK in rows:
+            starts = np.cumsum((0, *self.action_choices[:-1]))
+            every_head_can_act = np.logical_or.reduceat(rows[MASK], starts, axis=1).all(axis=1)
+            problems |= {int(i): f"{MASK} allows no action" for i in np.flatnonzero(~every_head_can_act)}
         return problems
-
-    def allows_action(self, masks: np.ndarray) -> np.ndarray:
-        """[B, choices] to [B]: whether the mask leaves every head a choice."""
-        starts = np.cumsum((0, *self.action_choices[:-1]))
-        return np.logical_or.reduceat(masks, starts, axis=1).all(axis=1)
 
     def decode_actions(self, actions: np.ndarray) -> list[Any]:
         """[B, action_size] to B actions in the env's own space."""
@@ -233,7 +232,8 @@ def _describe(space: Space[Any]) -> dict[str, Any]:
     if isinstance(space, Box):
         low, high = (b.flat[0].item() if (b == b.flat[0]).all() else b.tolist() for b in (space.low, space.high))
         return {"type": "Box", "low": low, "high": high, "shape": shape, "dtype": dtype}
-    return {"type": "MultiBinary", "shape": shape}
+    assert isinstance(space, MultiBinary)
+    return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
 
 
 def _rebuild(d: Mapping[str, Any]) -> Space[Any]:
@@ -250,4 +250,4 @@ def _rebuild(d: Mapping[str, Any]) -> Space[Any]:
             low, high = (np.full(d["shape"], d[side], dtype=d["dtype"]) for side in ("low", "high"))
             return Box(low, high, dtype=d["dtype"])
         case _:
-            return MultiBinary(d["shape"])
+            return MultiBinary(d["n"])

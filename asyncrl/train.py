@@ -1,20 +1,11 @@
 """The `train` command."""
 
 import sys
-from dataclasses import dataclass
 from typing import Any
 
 import asyncrl
 from asyncrl.cli.command import Command
-from asyncrl.config.fields import setting
-from asyncrl.config.settings import GROUPS
-
-
-@dataclass(frozen=True)
-class _FileFlag:
-    """From a file"""
-
-    config: str | None = setting(None, "A YAML or JSON file of settings with these names. Flags win over it.")
+from asyncrl.config.settings import GROUPS, FileFlag
 
 
 def _train(flags: dict[str, Any]) -> None:
@@ -25,7 +16,7 @@ _COMMAND = Command(
     "train",
     "Train an agent. Only --env is needed: the rest is chosen for that kind of env and this machine, "
     "which replaces many of the defaults below. The run's config.json shows what was chosen.",
-    (_FileFlag, *GROUPS),
+    (FileFlag, *GROUPS),
     _train,
 )
 

@@ -1,18 +1,15 @@
 """What every command does around its own work: flags, help, messages and exit status."""
 
-import contextlib
-import json
-import os
+import shlex
 import signal
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from asyncrl.cli.flags import format_help, split_arguments
-from asyncrl.config.fields import canonical, specs
-from asyncrl.errors import RunError, SettingsError, Stopped
+from asyncrl.cli.flags import format_help, refuse_unknown, split_arguments
+from asyncrl.errors import NeedsEnv, RunError, SettingsError, Stopped
 
 
 @dataclass(frozen=True)
@@ -41,31 +38,18 @@ class Command:
                 )
             if len(words) < self.takes_run:
                 raise SettingsError(f"Name a run's folder. Usage: {usage}")
+            refuse_unknown(flags, self.groups)
             self.action(*words, flags)
+        except NeedsEnv as error:
+            command = shlex.join(["asyncrl", self.name, *arguments, "--env", error.env])
+            print(f"asyncrl {self.name}: {error.cause} If you trust it, run:\n  {command}", file=sys.stderr)
+            return 2
         except (SettingsError, RunError) as error:
             print(f"asyncrl {self.name}: {error}", file=sys.stderr)
             return 2 if isinstance(error, SettingsError) else 1
         except KeyboardInterrupt:
             return 128 + signal.SIGINT
         return 0
-
-
-def take_flags(flags: dict[str, Any], group: type) -> dict[str, Any]:
-    """Remove and return the flags that belong to one group."""
-    return {key: flags.pop(key) for key in list(flags) if canonical(key) in specs(group)}
-
-
-@contextlib.contextmanager
-def json_output(enabled: bool) -> Iterator[Callable[[Any], None]]:
-    """Gives a function that prints JSON. All other output, of any library or child, goes to standard error."""
-    if not enabled:
-        yield lambda _: None
-        return
-    sys.stdout.flush()
-    with os.fdopen(os.dup(1), "w") as real_stdout:
-        # Never undone: an env may still print as the program exits, or from a C buffer that is flushed then.
-        os.dup2(2, 1)
-        yield lambda value: print(json.dumps(value), file=real_stdout)
 
 
 def _terminate(number: int, _: Any) -> None:

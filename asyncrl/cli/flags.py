@@ -6,8 +6,8 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-from asyncrl.config.fields import AUTO, BOOLEANS, Spec, canonical, specs
-from asyncrl.errors import SettingsError
+from asyncrl.config.fields import AUTO, BOOLEANS, Spec, T, build, canonical, specs, unknown_setting
+from asyncrl.errors import SettingsError, refuse
 
 
 def split_arguments(arguments: Sequence[str], groups: Sequence[type]) -> tuple[list[str], dict[str, Any]]:
@@ -37,6 +37,16 @@ def split_arguments(arguments: Sequence[str], groups: Sequence[type]) -> tuple[l
         flags.pop(key, None)  # so that the last mention wins, however it is spelt
         flags[key] = " ".join(values)
     return words, flags
+
+
+def refuse_unknown(flags: dict[str, Any], groups: Sequence[type]) -> None:
+    known = [name for group in groups for name in specs(group)]
+    refuse([unknown_setting(key, known) for key in flags if canonical(key) not in known])
+
+
+def take_flags(flags: dict[str, Any], group: type[T]) -> T:
+    """Remove the flags that belong to one group, and read them."""
+    return build(group, {key: flags.pop(key) for key in list(flags) if canonical(key) in specs(group)})
 
 
 def format_help(usage: str, about: str, groups: Sequence[type]) -> str:

@@ -8,9 +8,8 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal, InvalidOperation
-from functools import cache
 from typing import Any
 
 from asyncrl.errors import nearest, refuse
@@ -22,6 +21,8 @@ class _Auto(enum.Enum):
     def __repr__(self) -> str:
         return "auto"
 
+
+T = typing.TypeVar("T")
 
 AUTO: Any = _Auto.AUTO
 """The value of a setting that the user left to asyncrl."""
@@ -48,7 +49,6 @@ def setting(default: Any, help: str, **rules: Any) -> Any:
     return dataclasses.field(default=AUTO, metadata={"spec": Spec(default, help, **rules)})
 
 
-@cache
 def specs(cls: type) -> dict[str, Spec]:
     """The settings of a dataclass, by name."""
     found = {}
@@ -69,14 +69,17 @@ def canonical(name: str) -> str:
     return _ALIASES.get(name, name)
 
 
+def unknown_setting(key: str, known: Iterable[str]) -> str:
+    return f"--{key} is not a setting.{nearest(canonical(key), known, '--') or ' --help lists them all.'}"
+
+
 def coerce(cls: type, raw: Mapping[str, Any]) -> dict[str, Any]:
     """Typed values for settings of `cls`. One error reports every bad name and value."""
     known, values, problems = specs(cls), {}, []
     for key, value in raw.items():
         name = canonical(key)
         if name not in known:
-            hint = nearest(name, [*known, *_ALIASES], "--") or " --help lists them all."
-            problems.append(f"--{key} is not a setting.{hint}")
+            problems.append(unknown_setting(key, known))
             continue
         try:
             values[name] = _convert(known[name], value)
@@ -84,6 +87,11 @@ def coerce(cls: type, raw: Mapping[str, Any]) -> dict[str, Any]:
             problems.append(f"--{key}={value!s:.80}: {error}")
     refuse(problems)
     return values
+
+
+def build(cls: type[T], raw: Mapping[str, Any]) -> T:
+    """An instance of `cls`, with its plain default for each setting that `raw` leaves open."""
+    return cls(**defaults(cls) | {name: value for name, value in coerce(cls, raw).items() if value is not AUTO})
 
 
 def _convert(spec: Spec, value: Any) -> Any:

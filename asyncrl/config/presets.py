@@ -25,7 +25,8 @@ _VECTORS: Settings = {
     "ppo_clip_ratio": 0.2,
 }
 _TUNED: dict[Kind, Settings] = {
-    "doom": _PIXELS | {"use_rnn": True, "gamma": 0.98, "gae_lambda": 0.9, "train_for_steps": 25_000_000},
+    "doom": _PIXELS
+    | {"use_rnn": True, "gamma": 0.98, "gae_lambda": 0.9, "value_loss_coeff": 1.0, "train_for_steps": 25_000_000},
     "pixels": _PIXELS,
     "discrete": _VECTORS | {"train_for_steps": 500_000},
     "continuous": _VECTORS | {"exploration_loss_coeff": 0.0, "train_for_steps": 1_000_000},

@@ -100,7 +100,8 @@ def _choose_workers(s: Settings, fixed: Mapping[str, Any], hardware: Hardware) -
 def _learner_threads(s: Settings, hardware: Hardware) -> int:
     if hardware.device != "cpu":
         return 1
-    return hardware.cores if s["serial_mode"] else max(hardware.cores - s["num_workers"], 1)
+    most_of_the_work = s["serial_mode"] or s["num_epochs"] > 1
+    return hardware.cores if most_of_the_work else max(hardware.cores - s["num_workers"], 1)
 
 
 def _fit_batch_to_rollout(s: Settings, fixed: Mapping[str, Any]) -> None:

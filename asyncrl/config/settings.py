@@ -191,6 +191,13 @@ class AppoSettings:
     )
 
 
+@dataclass(frozen=True)
+class FileFlag:
+    """From a file"""
+
+    config: str | None = setting(None, "A YAML or JSON file of settings with these names. Flags win over it.")
+
+
 GROUPS = (RunSettings, MachineSettings, ModelSettings, LearningSettings, AppoSettings)
 
 

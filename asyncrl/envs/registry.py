@@ -128,7 +128,8 @@ def _gymnasium_task(name: str, env_id: str, kwargs: Mapping[str, Any]) -> Task:
     # The spec travels to the workers, so an id that only this process has registered works there too.
     spec = gymnasium.spec(env_id)
     if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
-        spec = dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))
+        creator: Any = load_env_creator(spec.entry_point)
+        spec = dataclasses.replace(spec, entry_point=creator)
     skip = {**spec.kwargs, **kwargs}.get("frameskip")
     return Task(name, "gymnasium", functools.partial(_make_registered, spec), kwargs, skip if type(skip) is int else 1)
 

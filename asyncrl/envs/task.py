@@ -3,7 +3,7 @@
 import inspect
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -49,7 +49,7 @@ class Task:
 
     def probe(self, seed: int = 0) -> Spaces:
         """Build one env, check its spaces and first observation, and close it."""
-        with self.blamed(), self.make(seed=seed) as env:
+        with self.blamed(), closing(self.make(seed=seed)) as env:
             for name in ("observation_space", "action_space"):
                 if not isinstance(getattr(env, name, None), gymnasium.Space):
                     raise SettingsError(f"{self.name} needs an {name} that is a space from gymnasium.spaces.")

@@ -53,7 +53,7 @@ class EnvGroup:
         row["prev_reward"][:] = 0
         for i in range(len(self._envs)):
             self._begin_episode(i, row, self._env_seed(i))
-        for i, problem in self._problems(row).items():
+        for i, problem in self._spaces.bad_rows(row).items():
             raise BadValue(f"env {self._indices[i]}: {problem}")
 
     def step(self, row: Row, next_row: Row) -> None:
@@ -69,7 +69,7 @@ class EnvGroup:
                 self._step_one(i, action, row, next_row)
             except Exception:
                 self._rebuild(i, traceback.format_exc(), row, next_row)
-        while problems := self._problems(next_row):
+        while problems := self._spaces.bad_rows(next_row):
             for i, problem in problems.items():
                 self._rebuild(i, problem, row, next_row)
         if self._reward_scale != 1:
@@ -114,13 +114,6 @@ class EnvGroup:
         self._spaces.write_obs(obs, row, i)
         if self._spaces.masked:  # nothing is done on a final observation, so its mask may allow nothing
             row[MASK][i] = self._showing_final[i] or self._spaces.read_mask(self._spaces.find_mask(obs, info))
-
-    def _problems(self, row: Row) -> dict[int, str]:
-        problems = self._spaces.bad_rows(row)
-        if self._spaces.masked:
-            stuck = np.flatnonzero(~self._spaces.allows_action(row[MASK]))
-            problems |= {int(i): f"{MASK} allows no action" for i in stuck}
-        return problems
 
     def _rebuild(self, i: int, cause: str, row: Row, next_row: Row) -> None:
         for column in ("valid", "terminated", "reward", "episode_length"):

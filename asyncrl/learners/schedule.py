@@ -9,4 +9,5 @@ def learning_rate(settings: LearningSettings, steps: int, fraction_done: float) 
     schedule = settings.lr_schedule
     if isinstance(schedule, str):
         return settings.learning_rate * (1 - fraction_done if schedule == "linear_decay" else 1)
-    return float(np.interp(steps, *zip(*schedule, strict=True)))
+    at_steps, rates = zip(*schedule, strict=True)
+    return float(np.interp(steps, at_steps, rates))

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from asyncrl.config.settings import ModelSettings
 from asyncrl.models.layers import dense
+from asyncrl.models.reused import Layer, reused
 
 
 class Core(nn.Module):
@@ -30,13 +31,14 @@ class _Recurrent(Core):
 
     def forward(self, features: Tensor, first: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         projected = self.from_input(features).float()  # one large product for the whole sequence
+        from_state = reused(self.from_state) if torch.is_grad_enabled() else self.from_state
         outputs = []
         for x, keep in zip(projected.unbind(), (~first).unsqueeze(-1).float().unbind(), strict=True):
-            output, state = self._cell(x, state * keep)
+            output, state = self._cell(x, state * keep, from_state)
             outputs.append(output)
         return torch.stack(outputs), state
 
-    def _cell(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    def _cell(self, x: Tensor, state: Tensor, from_state: Layer) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
 
 
@@ -46,9 +48,9 @@ class GRU(_Recurrent):
     def __init__(self, inputs: int, size: int) -> None:
         super().__init__(inputs, size, gates=3, state_size=size)
 
-    def _cell(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    def _cell(self, x: Tensor, state: Tensor, from_state: Layer) -> tuple[Tensor, Tensor]:
         x_gates, x_new = x.split(2 * self.size, -1)
-        h_gates, h_new = self.from_state(state).float().split(2 * self.size, -1)
+        h_gates, h_new = from_state(state).float().split(2 * self.size, -1)
         reset, update = (x_gates + h_gates).sigmoid().chunk(2, -1)
         state = torch.lerp(torch.addcmul(x_new, reset, h_new).tanh(), state, update)
         return state, state
@@ -60,9 +62,9 @@ class LSTM(_Recurrent):
     def __init__(self, inputs: int, size: int) -> None:
         super().__init__(inputs, size, gates=4, state_size=2 * size)
 
-    def _cell(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    def _cell(self, x: Tensor, state: Tensor, from_state: Layer) -> tuple[Tensor, Tensor]:
         h, c = state.chunk(2, -1)
-        write, forget, new, read = (x + self.from_state(h).float()).chunk(4, -1)
+        write, forget, new, read = (x + from_state(h).float()).chunk(4, -1)
         c = torch.addcmul(forget.sigmoid() * c, write.sigmoid(), new.tanh())
         h = read.sigmoid() * c.tanh()
         return h, torch.cat((h, c), -1)

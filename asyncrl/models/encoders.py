@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from asyncrl.config.settings import ModelSettings
 from asyncrl.models.layers import activation, convolution, mlp
 from asyncrl.models.normalizer import Normalizer
+from asyncrl.models.pixels import convolve_pixels
 from asyncrl.ops.statistics import Total
 from asyncrl.spaces import Leaf, Spaces
 
@@ -81,29 +82,28 @@ class ImageEncoder(nn.Module):
         if min(height, width) < _SMALLEST_FOR_LARGE_KERNELS:
             plan = ((plan[0][0], 4, 2), (plan[1][0], 3, 2), (plan[2][0], 3, 1))
         layers: list[nn.Module] = []
-        self.floats_per_image = channels * height * width
+        self.floats_per_image = 0
         for filters, kernel, stride in plan:
             layers.append(convolution(channels, filters, kernel, stride, settings.policy_init_gain))
             layers.append(activation(settings.nonlinearity))
             channels, height, width = filters, (height - kernel) // stride + 1, (width - kernel) // stride + 1
             self.floats_per_image += channels * height * width
-        self.convolutions = nn.Sequential(*layers)
+        self.convolutions = nn.ModuleList(layers)
         sizes = (channels * height * width, *settings.encoder_conv_mlp_layers)
         self.dense = mlp(sizes[0], sizes[1:], settings.nonlinearity, settings.policy_init_gain)
         self.size = sizes[-1]
 
     def forward(self, images: Tensor) -> Tensor:
+        first, *rest = self.convolutions
+        assert isinstance(first, nn.Conv2d)
+        outputs = []
         # On a CPU, a chunk's activations stay in cache from one layer to the next.
-        chunks = images.split(_CPU_CHUNK) if images.is_cpu else (images,)
-        return self.dense(join([self._convolve(chunk) for chunk in chunks], dim=0))
-
-    def _convolve(self, images: Tensor) -> Tensor:
-        device = images.device.type
-        reduced = device != "meta" and torch.is_autocast_enabled(device)
-        x = images.to(torch.bfloat16 if reduced else torch.float32, memory_format=torch.channels_last, copy=True)
-        if self._mean:
-            x.sub_(self._mean)
-        return self.convolutions(x.mul_(1 / self._scale)).permute(0, 2, 3, 1).flatten(1)
+        for chunk in images.split(_CPU_CHUNK) if images.is_cpu else (images,):
+            x = convolve_pixels(chunk, first, self._mean, self._scale)
+            for layer in rest:
+                x = layer(x)
+            outputs.append(x.permute(0, 2, 3, 1).flatten(1))
+        return self.dense(join(outputs, dim=0))
 
 
 class Encoder(nn.Module):

@@ -49,6 +49,7 @@ def main(job: Job, sealed_build: bytes, control: Connection, runner_pid: int) ->
     if job.cores:
         machine.pin(job.cores)
     machine.keep_freed_memory()
+    os.nice(job.niceness)
     threading.Thread(target=_outlive_no_runner, args=(runner_pid,), daemon=True).start()
     stop = _Stop()
     for number in STOP_SIGNALS:
@@ -73,6 +74,7 @@ def _work(job: Job, sealed_build: bytes, control: Connection, stop: _Stop) -> No
     build = pickle.loads(sealed_build)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(job.threads)
+        torch.set_flush_denormal(job.saves)  # Adam's moments decay into them; a user's env may rely on them
     stop.interrupts = not job.saves
     if stop.requested:
         return

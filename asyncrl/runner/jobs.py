@@ -23,6 +23,7 @@ class Job:
     """Shared memory, queues and connections, which can travel only as a process starts."""
     cores: list[int] | None = None
     threads: int = 1
+    niceness: int = 0
     saves: bool = False
     """It has work to save, so it is asked to stop and never interrupted."""
 

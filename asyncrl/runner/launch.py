@@ -42,7 +42,7 @@ async def train(given: Mapping[str, Any], stop: StopRequest) -> tuple[Path, dict
             summary = json.loads(existing.summary.read_bytes()) if existing.summary.exists() else {}
             return existing.path, summary or plan.progress.values()
 
-        folder = folder or RunFolder.create_new(c.train_dir, f"{c.algo}_{c.env.rpartition(':')[2]}")
+        folder = folder or RunFolder.create_new(c.train_dir, f"{c.algo}_{plan.task.name.rpartition(':')[2]}")
         if not existing:
             stack.enter_context(folder.locked())
         elif c.restart_behavior == "restart":

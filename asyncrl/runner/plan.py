@@ -1,7 +1,6 @@
 """Everything that is decided and checked before a run starts. Making a plan writes nothing."""
 
 import dataclasses
-import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +15,7 @@ from asyncrl.config.resolve import carry_over, resolve
 from asyncrl.config.settings import Config, ModelSettings, chosen
 from asyncrl.envs.registry import find_task, names_code
 from asyncrl.envs.task import Task
-from asyncrl.errors import SettingsError, refuse
+from asyncrl.errors import NeedsEnv, SettingsError, refuse
 from asyncrl.learners.base import Algorithm
 from asyncrl.learners.registry import make_algorithm
 from asyncrl.runner.checks import check_memory, check_open_files, find_hardware
@@ -100,9 +99,7 @@ def _find_task(settings: Mapping[str, Any], env_was_given: bool) -> Task:
         raise SettingsError("Name an env, as in --env doom_battle. `asyncrl list` shows the built-in tasks.")
     env = settings["env"]
     if not env_was_given and names_code(env):
-        raise SettingsError(
-            f"This run's env is your own code, which runs only if you name it. Add --env {shlex.quote(env)}"
-        )
+        raise NeedsEnv(env)
     return find_task(env, settings.get("env_kwargs", {}))
 
 

@@ -145,8 +145,10 @@ def _describe_exit(status: int) -> str:
 def _inheritance(threads: int) -> Iterator[None]:
     """Set up what a process started within will inherit."""
     resource_tracker.ensure_running()  # starting it later would unblock the signals
-    before = {name: os.environ.get(name) for name in _THREAD_VARIABLES}
-    os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(threads)))
+    variables = dict.fromkeys(_THREAD_VARIABLES, str(threads))
+    variables["GOMP_SPINCOUNT"] = os.environ.get("GOMP_SPINCOUNT", "1000")  # an idle thread soon gives up its core
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
     # A script read from standard input names a file that does not exist, which the worker would try to import.
     main = vars(sys.modules["__main__"])
     hidden = {"__file__": main.pop("__file__")} if not Path(main.get("__file__") or ".").exists() else {}

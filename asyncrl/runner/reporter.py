@@ -22,7 +22,7 @@ from asyncrl.workers.component import Busy
 
 _STAGES = ("env", "inference", "learner")
 _FPS_WINDOW_SEC = 10.0
-_RESOURCES_EVERY_SEC = 10.0
+_FIRST_RESOURCES_SEC, _RESOURCES_EVERY_SEC = 2.0, 10.0
 _BUSY_WINDOW = 5
 _LIBRARIES = ("torch", "numpy", "gymnasium", "vizdoom", "ale-py")
 
@@ -79,7 +79,8 @@ class Reporter:
         now = time.monotonic()
         if not self._values:
             return
-        if now - self._measured_at >= _RESOURCES_EVERY_SEC:
+        unread = self._resources["cpu_percent"] is None
+        if now - self._measured_at >= (_FIRST_RESOURCES_SEC if unread else _RESOURCES_EVERY_SEC):
             self._resources, self._measured_at = self._meter.read(), now
         # A little early, so that the gap stays within the interval though ticks come only now and then.
         if now - self._written_at >= 0.97 * self._plan.config.experiment_summaries_interval:

@@ -16,6 +16,8 @@ class StopRequest:
     def __init__(self) -> None:
         self.signal: int | None = None
         self.forced = False
+        self.enough = False
+        """Set by the program itself, to end the run as a limit would."""
         self._interrupts: Callable[[], bool] | None = None
 
     @contextmanager

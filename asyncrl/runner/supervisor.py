@@ -29,7 +29,7 @@ class Supervisor:
     async def run(self) -> None:
         """Raises RunError if the run failed. However it ends, even by cancellation, it saves and cleans up first."""
         try:
-            while not (self._reached() or self._failure or self._stop.signal):
+            while not (self._reached() or self._failure or self._stop.signal or self._stop.enough):
                 await self._crew.work()
                 self._reporter.tick()
             if self._stop.signal:

@@ -19,6 +19,10 @@ from asyncrl.shared_mem.weights import Weights
 from asyncrl.workers.component import Component
 from asyncrl.workers.learner import LearnerWorker
 
+# On shared cores, a learner that is behind must get a whole one. Given equal shares, the workers fill their slots
+# and then leave a core idle while it catches up.
+_YIELDING = 6
+
 
 def wire(plan: Plan, folder: RunFolder, local_rollout: Callable[..., Component] = jobs.local_rollout) -> list[Job]:
     """The jobs of a run, with the learner first."""
@@ -57,6 +61,8 @@ def wire(plan: Plan, folder: RunFolder, local_rollout: Callable[..., Component] 
             build = partial(jobs.central_inference, algorithm, derive_seed(seed, "actions", i))
             wired.append(Job(f"inference {i}", build, policy | {"requests": requests, "answers": answers}, other_cores))
 
+    crowded = c.num_workers + c.learner_threads > machine.usable_cores()
+    niceness = _YIELDING if crowded else 0
     for i, groups in enumerate(groups_by_worker):
         envs = {"task": plan.task, "spaces": algorithm.spaces, "groups": groups, "seed": seed}
         if central:
@@ -64,7 +70,7 @@ def wire(plan: Plan, folder: RunFolder, local_rollout: Callable[..., Component] 
         else:
             build, handles = partial(local_rollout, algorithm, derive_seed(seed, "actions", i)), policy
         build = partial(build, **envs, reward_scale=c.reward_scale)
-        wired.append(Job(f"rollout {i}", build, handles | {"learner": links[i][1]}, worker_cores[i]))
+        wired.append(Job(f"rollout {i}", build, handles | {"learner": links[i][1]}, worker_cores[i], niceness=niceness))
     return wired
 
 

@@ -29,7 +29,7 @@ class RunFolder:
         name = Path(experiment)
         if name.is_absolute() or ".." in name.parts or not name.parts or not experiment.isprintable():
             raise SettingsError(
-                f"--experiment={experiment!r} must name a folder inside train_dir. To put runs elsewhere, set --train_dir."
+                f"--experiment={experiment!r} must name a folder inside train_dir. For another place, set --train_dir."
             )
         return cls(Path(train_dir).expanduser().absolute() / name)
 

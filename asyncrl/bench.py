@@ -1,0 +1,54 @@
+"""The `bench` command."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from asyncrl.cli.command import Command
+from asyncrl.cli.flags import take_flags
+from asyncrl.cli.output import OutputFlags, output
+from asyncrl.config.fields import setting
+from asyncrl.config.settings import GROUPS, FileFlag
+
+
+@dataclass(frozen=True)
+class _BenchFlags:
+    """Measuring"""
+
+    seconds: float = setting(10.0, "How long each of the four measurements runs, after its warm-up.", low=0.1)
+
+
+def _bench(flags: dict[str, Any]) -> None:
+    from asyncrl.runner.api import gather_settings
+
+    with output(flags, _describe) as show:
+        seconds = take_flags(flags, _BenchFlags).seconds
+        given = gather_settings(flags.pop("config", None), flags)
+        from asyncrl.runner.bench import bench
+
+        show(bench(given, seconds))
+
+
+def _describe(r: dict[str, Any]) -> str:
+    costs = ", ".join(f"{stage} {micros:,.1f}" for stage, micros in r["microseconds_per_step"].items())
+    return (
+        f"{r['env']}: {r['num_envs']} envs, {r['num_workers']} workers, {r['inference']} inference, "
+        f"{r['device']} in {r['precision']}, {r['cores']} cores\n"
+        f"  envs alone   {r['env_fps']:>12,.0f} FPS\n"
+        f"  sampling     {r['sample_fps']:>12,.0f} FPS\n"
+        f"  training     {r['train_fps']:>12,.0f} FPS\n"
+        f"  ceiling      {r['ceiling_fps']:>12,.0f} FPS  (microseconds a step: {costs})\n"
+        f"Bottleneck: {r['bottleneck']}. {r['advice']}"
+    )
+
+
+_COMMAND = Command(
+    "bench",
+    "Measure the frames per second of the envs alone, of sampling and of full training, and name the bottleneck. "
+    "It takes train's flags, and keeps no files.",
+    (_BenchFlags, OutputFlags, FileFlag, *GROUPS),
+    _bench,
+)
+
+if __name__ == "__main__":
+    sys.exit(_COMMAND.main())

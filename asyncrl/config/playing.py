@@ -1,0 +1,30 @@
+"""The settings of the commands that use a trained policy."""
+
+from dataclasses import dataclass
+
+from asyncrl.config.fields import setting
+from asyncrl.config.settings import EnvLike, parse_env
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlaySettings:
+    checkpoint: str = setting("latest", "latest, best or a checkpoint file.")
+    env: EnvLike | None = setting(None, "The env. Needed if it is your own code; else the run's.", parse=parse_env)
+    seed: int = setting(0, "Seeds the episodes and the sampled actions.", low=0, high=2**63)
+    deterministic: bool = setting(False, "Take the most likely action, in place of sampling.")
+    max_episode_steps: int = setting(27_000, "Cut an episode off after this many steps, and flag it.", low=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateSettings(PlaySettings):
+    """Scoring"""
+
+    episodes: int = setting(30, "How many episodes to play.", low=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnjoySettings(PlaySettings):
+    """Watching"""
+
+    episodes: int | None = setting(None, "How many to play. A video has 1, and a window plays until closed.", low=1)
+    video: str | None = setting(None, "Record to this .mp4 or .gif file, in place of opening a window.")

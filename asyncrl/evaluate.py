@@ -1,0 +1,36 @@
+"""The `evaluate` command."""
+
+import sys
+from typing import Any
+
+import asyncrl
+from asyncrl.cli.command import Command
+from asyncrl.cli.output import OutputFlags, output
+from asyncrl.config.fields import coerce
+from asyncrl.config.playing import EvaluateSettings
+
+
+def _evaluate(run: str, flags: dict[str, Any]) -> None:
+    with output(flags, _describe) as show:
+        settings = coerce(EvaluateSettings, flags)
+        show(asyncrl.evaluate_run(run, **settings))
+
+
+def _describe(result: dict[str, Any]) -> str:
+    figures = "  ".join(f"{name} {result[name]:.5g}" for name in ("mean", "median", "stdev", "min", "max"))
+    lines = [f"{result['env']} after {result['steps']:,} steps, {result['episodes']} episodes", figures]
+    if result["capped"]:
+        lines.append(f"{result['capped']} of them did not end, and were cut off by --max_episode_steps.")
+    return "\n".join(lines)
+
+
+_COMMAND = Command(
+    "evaluate",
+    "Score a checkpoint on fresh envs. RUN is a run's folder.",
+    (EvaluateSettings, OutputFlags),
+    _evaluate,
+    takes_run=True,
+)
+
+if __name__ == "__main__":
+    sys.exit(_COMMAND.main())

@@ -1,0 +1,44 @@
+"""The first convolution, which reads pixels as they are stored.
+
+Pixels as floats would be the largest activations by far. So they are never kept: the backward pass converts
+them again, which is cheaper than fetching four times the bytes from memory.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+def convolve_pixels(pixels: Tensor, layer: nn.Conv2d, mean: float, scale: float) -> Tensor:
+    """`layer((pixels - mean) / scale)`, in bf16 under autocast. `pixels` is [N, C, H, W] and gets no gradient."""
+    assert layer.bias is not None
+    device = pixels.device.type
+    dtype = torch.bfloat16 if device != "meta" and torch.is_autocast_enabled(device) else torch.float32
+    weight, bias = (layer.weight / scale).to(dtype), layer.bias.to(dtype)  # the weights are fewer than the pixels
+    if weight.requires_grad:
+        return _Convolution.apply(pixels, weight, bias, mean, layer.stride)
+    return functional.conv2d(_centred(pixels, mean, dtype), weight, bias, layer.stride)
+
+
+def _centred(pixels: Tensor, mean: float, dtype: torch.dtype) -> Tensor:
+    x = pixels.to(dtype, memory_format=torch.channels_last, copy=True)
+    return x.sub_(mean) if mean else x
+
+
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pixels: Tensor, weight: Tensor, bias: Tensor, mean: float, stride: tuple[int, ...]) -> Tensor:
+        ctx.save_for_backward(pixels, weight)
+        ctx.mean, ctx.stride = mean, stride
+        return functional.conv2d(_centred(pixels, mean, weight.dtype), weight, bias, stride)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        pixels, weight = ctx.saved_tensors
+        x, wanted = _centred(pixels, ctx.mean, weight.dtype), (False, True, True)
+        _, weight_grad, bias_grad = torch.ops.aten.convolution_backward(
+            grad, x, weight, [len(weight)], ctx.stride, (0, 0), (1, 1), False, (0, 0), 1, wanted
+        )
+        return None, weight_grad, bias_grad, None, None

@@ -1,0 +1,146 @@
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+
+from asyncrl.config.fields import coerce
+from asyncrl.config.resolve import Hardware, resolve
+from asyncrl.config.settings import Config
+from asyncrl.trajectory import STATE, row_columns
+
+ROOT = Path(__file__).resolve().parent.parent
+USER_ENVS = Path(__file__).resolve().parent / "user_envs.py"
+QUICK = {"serial_mode": True, "seed": 0, "num_envs": 4, "rollout": 8, "batch_size": 32, "device": "cpu"}
+TWO_CORES = Hardware(cores=2, device="cpu", bf16=False)
+
+
+def make_config(kind="discrete", hardware=TWO_CORES, **given):
+    return resolve(coerce(Config, {"env": "test", "seed": 0, **given}), {}, kind, hardware)
+
+
+def flags(**settings):
+    return [f"--{name}={json.dumps(v) if isinstance(v, dict) else v}" for name, v in settings.items()]
+
+
+def command(name, *arguments, **options):
+    """Run a command to its end."""
+    line = [sys.executable, "-m", f"asyncrl.{name}", *map(str, arguments)]
+    return subprocess.run(line, capture_output=True, text=True, timeout=240, **options)
+
+
+def script(text, *arguments):
+    Path("script.py").write_text(text)
+    return subprocess.run([sys.executable, "script.py", *arguments], capture_output=True, text=True, timeout=240)
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text())
+
+
+def read_lines(run_dir):
+    return [json.loads(line) for line in (Path(run_dir) / "metrics.jsonl").read_text().splitlines()]
+
+
+def load(run_dir):
+    return torch.load(sorted(Path(run_dir).glob("checkpoints/step_*.pt"))[-1], weights_only=True)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+    return result
+
+
+class Training:
+    """A train command in the background. A mark in its environment finds all its descendants, even orphans."""
+
+    def __init__(self, **settings):
+        self.run_dir = Path("train_dir/run").absolute()
+        self._mark = uuid.uuid4().hex
+        self._temp = Path("temp").absolute()
+        self._temp.mkdir(exist_ok=True)
+        self._shm_before = set(Path("/dev/shm").iterdir())
+        self._output = Path(f"output_{self._mark}.txt")
+        with self._output.open("w") as output:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "asyncrl.train", *flags(experiment="run", **settings)],
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                env=os.environ | {"ASYNCRL_TEST_MARK": self._mark, "TMPDIR": str(self._temp)},
+                start_new_session=True,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self.process.wait()
+
+    @property
+    def output(self):
+        return self._output.read_text()
+
+    def wait_for(self, text):
+        wait_until(lambda: self.process.poll() is not None or text in self.output)
+        assert text in self.output, self.output
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("ASYNCRL_TEST_MARK") == self._mark:
+                    found.append(process)
+        return found
+
+    def workers(self):
+        """The learner, then inference, then the rollout workers."""
+        children = psutil.Process(self.process.pid).children()
+        return sorted((p for p in children if "--multiprocessing-fork" in p.cmdline()), key=lambda p: p.pid)
+
+    def finish(self):
+        """The exit status, once it is checked that nothing is left behind."""
+        status = self.process.wait(120)
+        wait_until(lambda: not self.processes(), 30)
+        assert set(Path("/dev/shm").iterdir()) <= self._shm_before
+        assert not list(self._temp.iterdir())
+        return status
+
+
+def random_trajectory(algorithm, model, width, seed=0):
+    """A well-formed trajectory with terminations and truncations, acted by `model`."""
+    random, spaces, rows = np.random.default_rng(seed), algorithm.spaces, algorithm.config.rollout + 1
+    columns = row_columns(spaces) | algorithm.columns(model)
+    x = {name: np.zeros((rows, width, *c.shape), c.dtype) for name, c in columns.items()}
+    spaces.observation_space.seed(seed)
+    for t in range(rows):
+        for i in range(width):
+            spaces.write_obs(spaces.observation_space.sample(), {name: v[t] for name, v in x.items()}, i)
+    x["reward"][:] = random.normal(size=(rows, width))
+    x["valid"][:] = random.random((rows, width)) > 0.15
+    x["terminated"][:] = x["valid"] & (random.random((rows, width)) < 0.15)
+    x["first"][1:] = (x["terminated"] | ~x["valid"])[:-1]
+    if spaces.masked:
+        x["action_mask"][:] = random.random(x["action_mask"].shape) < 0.6
+        x["action_mask"][..., np.cumsum(spaces.action_choices) - 1] = True
+    start = random.normal(size=(width, model.state_size)).astype(np.float32)
+    state, generator = torch.from_numpy(start), torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for t in range(rows):
+            row = {name: torch.from_numpy(v[t : t + 1]) for name, v in x.items()}
+            outputs, state = algorithm.act(model, row, state, generator)
+            for name, value in outputs.items():
+                x[name][t] = value[0]
+    return x | {STATE: start}

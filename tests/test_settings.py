@@ -1,0 +1,220 @@
+import dataclasses
+import json
+from pathlib import Path
+
+import pytest
+from helpers import make_config
+from hypothesis import given
+from hypothesis import strategies as st
+
+import asyncrl
+from asyncrl import machine
+from asyncrl.cli.flags import split_arguments
+from asyncrl.config.fields import coerce, defaults
+from asyncrl.config.files import read_settings_file
+from asyncrl.config.presets import preset_settings
+from asyncrl.config.resolve import Hardware
+from asyncrl.config.settings import Config, chosen
+from asyncrl.errors import SettingsError
+from asyncrl.runner.wiring import share_cores, share_out
+
+KINDS = ["doom", "pixels", "discrete", "continuous"]
+
+
+def parse(line):
+    words, flags = split_arguments(line.split(), [Config])
+    assert not words
+    return coerce(Config, flags)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--train_for_steps 2000000", {"train_for_steps": 2_000_000}),
+        ("--train-for-steps=2e6", {"train_for_steps": 2_000_000}),
+        ("--train_for_steps 4.1M", {"train_for_steps": 4_100_000}),
+        ("--train_for_env_steps 4b", {"train_for_frames": 4_000_000_000}),
+        (
+            "--use_rnn --serial_mode=false --with_vtrace False",
+            {"use_rnn": True, "serial_mode": False, "with_vtrace": False},
+        ),
+        ("--algo=APPO --device gpu", {"algo": "appo", "device": "cuda"}),
+        ("--stop_at_score -1e3", {"stop_at_score": -1000}),
+        ("--encoder_mlp_layers 64 32 --gamma 1", {"encoder_mlp_layers": (64, 32), "gamma": 1}),
+        ("--encoder_mlp_layers=[64,32]", {"encoder_mlp_layers": (64, 32)}),
+        ("--lr_schedule [[0,1e-3],[1e6,0]]", {"lr_schedule": ((0, 1e-3), (1_000_000, 0))}),
+        ('--env_kwargs {"a":[1]}', {"env_kwargs": {"a": [1]}}),
+        ("--experiment auto --train_for_steps none", {"experiment": "auto", "train_for_steps": None}),
+        ("--num_envs 1 --num-envs 2 --num_envs 3", {"num_envs": 3}),
+    ],
+)
+def test_flags(line, expected):
+    assert parse(line) == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--lerning_rate 1", "Did you mean --learning_rate?"),
+        ("--algo apo", "Did you mean appo?"),
+        ("--gamma 1.5", "--gamma=1.5: must be at most 1"),
+        ("--gamma nan", "must be a number"),
+        ("--batch_size 1e999999999", "must be a number"),
+        ("--rollout 1.5", "whole number"),
+        ("--use_rnn=maybe", "true or false"),
+        ("--rollout", "needs a value"),
+        ("--env_kwargs {a:1}", "must be JSON"),
+        ("--lr_schedule [[5,1],[2,1]]", "rising order"),
+        ("--device tpu", "choose from"),
+        ("--rollout 0 --num_envs x", "(?s)2 problems.*rollout.*num_envs"),
+    ],
+)
+def test_bad_flags(line, message):
+    with pytest.raises(SettingsError, match=message):
+        parse(line)
+
+
+CLEAN = {
+    "learning_rate": 1e-4,
+    "train_for_steps": 10_000,
+    "use_rnn": True,
+    "experiment": "007",
+    "env_kwargs": {"g": 1e-4},
+}
+YAML = (
+    "learning-rate: 1e-4\ntrain_for_steps: 10_000\nuse_rnn: yes  # why not\nexperiment: 007\nenv_kwargs:\n  g: 1e-4\n"
+)
+
+
+@pytest.mark.parametrize("text", [YAML, YAML.replace("\n", "\r\n"), json.dumps(CLEAN, indent="\t")])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_files_as_people_save_them(text, encoding):
+    Path("settings").write_bytes(text.encode(encoding))
+    assert read_settings_file(Path("settings")) == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("num_envs: 1\nnum-envs: 2", "set twice"),
+        ('{"gamma": 1, "gamma": 0}', "set twice"),
+        ("- gamma", "names and values"),
+        ("gamma: [", "not valid YAML"),
+        ("gama: 1", "In settings: .*Did you mean --gamma"),
+        ("env_kwargs: !!python/object/apply:os.getcwd []", "not valid YAML"),
+    ],
+)
+def test_bad_files(text, message):
+    Path("settings").write_text(text)
+    with pytest.raises(SettingsError, match=message):
+        read_settings_file(Path("settings"))
+
+
+def test_a_config_holds_only_what_was_chosen():
+    assert chosen(dataclasses.replace(asyncrl.Config(gamma=0.99), seed=1)) == {"gamma": 0.99, "seed": 1}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("preset", [None, "reference", "benchmark"])
+def test_every_preset_is_made_of_valid_settings_and_resolves_whole(kind, preset):
+    assert coerce(Config, preset_settings(preset, kind)) == preset_settings(preset, kind)
+    config = make_config(kind, preset=preset)
+    assert chosen(config).keys() == defaults(Config).keys()
+    assert config.train_for_steps
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_bare_command_has_a_target_network_that_really_lags(kind):
+    config = make_config(kind)
+    assert (config.appo_form, config.with_vtrace) == ("impact", True)
+    assert config.target_update_every >= 8
+
+
+@given(cores=st.integers(1, 256), device=st.sampled_from(["cpu", "cuda"]))
+def test_a_preset_fixes_the_work_on_any_machine(cores, device):
+    c = make_config("doom", Hardware(cores, device, bf16=False), preset="benchmark")
+    assert (c.num_envs, c.rollout, c.batch_size, c.num_epochs, c.appo_form) == (32, 32, 1024, 1, "clipped")
+    assert 1 <= c.num_workers <= cores
+
+
+def test_choices_follow_the_machine():
+    small, gpu = make_config("doom"), make_config("doom", Hardware(16, "cuda", bf16=True))
+    assert (small.num_workers, small.inference, small.precision) == (2, "local", "fp32")
+    assert (gpu.num_workers, gpu.inference, gpu.precision) == (14, "central", "bf16")
+    assert make_config("doom", Hardware(2, "cpu", bf16=True)).precision == "bf16"
+    assert make_config("discrete", Hardware(2, "cpu", bf16=True)).precision == "fp32"
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"num_workers": 3, "num_envs_per_worker": 5}, {"num_envs": 15}),
+        ({"num_envs": 1}, {"num_workers": 1}),
+        ({"preset": "benchmark", "num_envs_per_worker": 4}, {"num_workers": 8, "num_envs": 32}),
+        ({"preset": "benchmark", "num_workers": 3}, {"num_envs": 32}),
+        ({"preset": "benchmark", "batch_size": 64}, {"batch_size": 64}),
+        ({"rollout": 50}, {"batch_size": 500}),
+        ({"batch_size": 500}, {"rollout": 25}),
+        ({"train_for_seconds": 5}, {"train_for_steps": None}),
+        ({"train_for_steps": None}, {"train_for_steps": None}),
+        ({"appo_form": "clipped"}, {"with_vtrace": False, "use_kl_loss": False}),
+        ({"kl_target": 0.04}, {"use_kl_loss": True}),
+        ({"circular_buffer_size": 16, "num_epochs": 32}, {"target_update_every": 512}),
+    ],
+)
+def test_automatic_settings_fit_the_given_ones(given, expected):
+    assert expected.items() <= chosen(make_config("doom", **given)).items()
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"batch_size": 100, "rollout": 32}, "multiple of --rollout=32, such as 96"),
+        ({"num_workers": 4, "num_envs": 2}, "more than the 2 envs"),
+        ({"num_envs": 7, "num_envs_per_worker": 2}, "only one of the two"),
+        ({"exploration_loss": "symmetric_kl"}, "needs discrete actions"),
+        ({"lr_schedule": "linear_decay", "stop_at_score": 1}, "needs an end"),
+    ],
+)
+def test_settings_that_clash(given, message):
+    with pytest.raises(SettingsError, match=message):
+        make_config("continuous", **given)
+
+
+@given(count=st.integers(1, 100), parts=st.integers(1, 20))
+def test_envs_are_shared_out_evenly(count, parts):
+    shares = share_out(range(count), parts)
+    assert [i for share in shares for i in share] == list(range(count))
+    assert max(map(len, shares)) - min(map(len, shares)) <= 1
+
+
+def test_pinning_keeps_to_the_allowed_cores():
+    assert share_cores(make_config("doom"), [2, 3], 2) == ([[2], [3]], None)
+    assert share_cores(make_config("doom"), [0, 1, 2, 3], 2) == ([None, None], None)
+    eight = make_config("doom", Hardware(8, "cpu", bf16=False))
+    assert share_cores(eight, list(range(8, 16)), 8) == ([[8], [9], [10], [11]], [12, 13, 14, 15])
+
+
+@pytest.mark.parametrize(
+    ("own", "files"),
+    [
+        ("0::/job/step", {"job/cpu.max": "50000 100000", "job/step/cpu.max": "max 100000", "job/memory.max": "1000"}),
+        (
+            "2:cpu,cpuacct:/job\n1:memory:/job",
+            {
+                "cpu,cpuacct/job/cpu.cfs_quota_us": "100000",
+                "cpu,cpuacct/job/cpu.cfs_period_us": "100000",
+                "memory/job/memory.limit_in_bytes": "1000",
+            },
+        ),
+    ],
+)
+def test_cgroup_limits_are_followed(own, files, tmp_path, monkeypatch):
+    for name, text in (files | {"own": own}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(machine, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(machine, "allowed_cores", lambda: list(range(64)))
+    assert machine.usable_cores() == 1
+    assert machine.available_memory() <= 1000

@@ -1,0 +1,158 @@
+"""Envs as users write them, well and badly."""
+
+import os
+import time
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
+
+
+class Counter(gymnasium.Env):
+    """Observes [episode, step] in one reused array, and pays 1 a step."""
+
+    observation_space = Box(0, np.inf, (2,))
+    action_space = Discrete(2)
+
+    def __init__(self, length=3, truncate=False):
+        self.length, self.truncate = length, truncate
+        self.obs = np.zeros(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.obs[:] = self.obs[0] + 1, 0
+        return self.obs, {}
+
+    def step(self, action):
+        self.obs[1] += 1
+        ended = self.obs[1] == self.length
+        return self.obs, 1.0, ended and not self.truncate, ended and self.truncate, {}
+
+
+class Forever(Counter):
+    """Always looks the same, and is cut off every `length` steps."""
+
+    def reset(self, *, seed=None, options=None):
+        return 0 * super().reset(seed=seed)[0], {}
+
+    def step(self, action):
+        obs, reward, terminated, truncated, info = super().step(action)
+        return 0 * obs, reward, False, terminated or truncated, info
+
+
+class Faulty(Counter):
+    """Env 0 goes wrong on step `at` of its life: once if there is a `marker` file to note that in, else always."""
+
+    def __init__(self, env_index, how="raise", at=2, marker=None, length=3):
+        super().__init__(length)
+        self.how, self.marker = how, marker and Path(marker)
+        self.countdown = at if env_index == 0 else -1
+
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        self.countdown -= 1
+        if self.countdown or (self.marker and self.marker.exists()):
+            return obs, reward, *rest
+        if self.marker:
+            self.marker.touch()
+        if self.how == "raise":
+            raise ValueError("the simulator blew up")
+        if self.how == "hang":
+            time.sleep(1000)
+        bad = {"nan_obs": (obs * np.nan, reward), "inf_reward": (obs, np.inf), "shape": (obs[:1], reward)}
+        return *bad[self.how], *rest
+
+
+def fails_in_a_worker(env_index):
+    if env_index == 1:
+        raise OSError("no licence for a second copy")
+    return Counter()
+
+
+def fails_at_once():
+    raise OSError("no licence at all")
+
+
+def text_observations():
+    env = Counter()
+    env.observation_space = Dict(fine=Discrete(2), words=Text(5))
+    return env
+
+
+def wrong_shape():
+    env = Counter()
+    env.observation_space = Box(0, 1, (3,))
+    return env
+
+
+def not_an_env():
+    return [Counter()]
+
+
+class Closing(Counter):
+    """Leaves a file when it is closed."""
+
+    def __init__(self, env_index, folder):
+        super().__init__()
+        self.file = Path(folder) / f"closed_{env_index}"
+
+    def close(self):
+        self.file.touch()
+
+
+class Chatty(Counter):
+    def step(self, action):
+        print("from Python")
+        os.write(1, b"from C\n")
+        return super().step(action)
+
+
+class Masked(gymnasium.Env):
+    """Raises on an illegal action, and allows none on its final observation."""
+
+    observation_space = Box(0, 1, (1,))
+    action_space = Discrete(4, start=-1)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.observe()
+
+    def observe(self):
+        self.mask = np.roll([1, 1, 0, 0], self.np_random.integers(4)) * (self.t < 3)
+        return np.zeros(1, np.float32), {"action_mask": self.mask}
+
+    def step(self, action):
+        assert self.mask[action + 1], "illegal action"
+        self.t += 1
+        obs, info = self.observe()
+        return obs, 1.0, False, self.t == 3, info
+
+
+class Nested(gymnasium.Env):
+    """Every kind of space. It raises on an action outside its own."""
+
+    observation_space = Dict(
+        camera=Box(0, 255, (3, 40, 48), np.uint8),
+        depth=Box(0, 1, (20, 20, 1)),
+        parts=Tuple([Discrete(3, start=-1), Dict(bits=MultiBinary(3), dials=MultiDiscrete([2, 4], start=[1, 0]))]),
+        grid=Box(-1, 1, (2, 3), np.float64),
+    )
+    action_space = Dict(
+        push=Box(np.float32([0, -np.inf]), np.float32([5, np.inf])),
+        rest=Tuple([Discrete(3, start=-1), MultiBinary(2)]),
+    )
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.t += 1
+        return self.observation_space.sample(), 1.0, self.t == 5, False, {}
+
+
+if "Counter-v0" not in gymnasium.registry:
+    gymnasium.register("Counter-v0", Counter, max_episode_steps=2)
