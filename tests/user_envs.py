@@ -108,6 +108,12 @@ class Chatty(Counter):
         return super().step(action)
 
 
+class Slow(Counter):
+    def step(self, action):
+        time.sleep(0.05)
+        return super().step(action)
+
+
 class Masked(gymnasium.Env):
     """Raises on an illegal action, and allows none on its final observation."""
 

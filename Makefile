@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+MINUTES ?= 5
+
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+DEMO := demo_$(shell date +%Y%m%d_%H%M%S)
+
+.PHONY: demo test test-full test-gpu lint bench docs
+
+demo: $(INSTALLED)
+	$(BIN)/python -m asyncrl.train --algo appo --env doom_battle --experiment $(DEMO) \
+		--train_for_seconds $$(awk -v minutes="$(MINUTES)" 'BEGIN { print 60 * minutes }')
+	$(BIN)/python -m asyncrl.enjoy train_dir/$(DEMO) --video train_dir/$(DEMO)/demo.mp4
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest -m "not full"
+
+test-full: $(INSTALLED)
+	$(BIN)/python -m pytest
+
+test-gpu: $(INSTALLED)
+	$(BIN)/python -m pytest -m gpu
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(INSTALLED)
+	$(BIN)/python benchmarks/doom_battle.py
+
+docs: $(INSTALLED)
+	$(BIN)/python docs/make_settings.py
+
+$(INSTALLED): setup.cfg constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@

@@ -1,0 +1,101 @@
+"""APPO learns each toy skill. `make test` runs a part of the matrix, and `make test-full` all of it."""
+
+import itertools
+
+import gymnasium
+import numpy as np
+import pytest
+from helpers import USER_ENVS
+
+import asyncrl
+
+SMALL = {"seed": 0, "device": "cpu", "num_envs": 16, "rollout": 8, "batch_size": 128, "learning_rate": 3e-3}
+SKILLS = {
+    "discrete": {"env": "toy_discrete", "train_for_steps": 8_000},
+    "multi_head": {"env": "toy_multi_head", "train_for_steps": 12_000},
+    "continuous": {"env": "toy_continuous", "train_for_steps": 25_000},
+    "image": {"env": "toy_image", "train_for_steps": 40_000, "learning_rate": 1e-3, "gamma": 0.5},
+    # The cue and its answer are further apart than a rollout often reaches, so state must carry between rollouts.
+    "gru": {"env": "toy_memory", "train_for_steps": 25_000, "use_rnn": True},
+    "lstm": {"env": "toy_memory", "train_for_steps": 25_000, "use_rnn": True, "rnn_type": "lstm"},
+    "time_limit": {"env": "toy_time_limit", "train_for_steps": 25_000, "gamma": 0.9},
+}
+FORMS = {
+    "impact": {},
+    "clipped": {"appo_form": "clipped"},
+    "impact_kl": {"use_kl_loss": True, "circular_buffer_size": 4, "num_epochs": 4},
+    "clipped_vtrace": {"appo_form": "clipped", "with_vtrace": True},
+}
+PLACEMENTS = {
+    "serial": {"serial_mode": True},
+    "local": {"inference": "local", "num_workers": 2},
+    "central": {"inference": "central", "num_workers": 2},
+}
+IN_CI = {
+    *((skill, "impact", "serial") for skill in SKILLS),
+    *(("discrete", form, "serial") for form in FORMS),
+    ("continuous", "clipped", "serial"),
+    ("gru", "impact", "local"),
+    ("gru", "impact", "central"),
+}
+MATRIX = [
+    pytest.param(*case, marks=() if case in IN_CI else pytest.mark.full)
+    for case in itertools.product(SKILLS, FORMS, PLACEMENTS)
+    if case[2] == "serial" or case[1] in ("impact", "clipped")
+]
+
+
+@pytest.mark.parametrize(("skill", "form", "placement"), MATRIX)
+def test_it_learns_the_toy_and_the_saved_policy_keeps_the_skill(skill, form, placement):
+    result = asyncrl.run(**SMALL | SKILLS[skill] | FORMS[form] | PLACEMENTS[placement])
+    scores = asyncrl.evaluate_run(result.run_dir, episodes=50, deterministic=True)
+    if skill == "time_limit":  # it stays for 3, though leaving would score 4 or more
+        assert scores["max"] == 3
+        assert result.summary["score_mean"] < 3.2
+    else:
+        assert scores["mean"] > 0.9
+        assert result.summary["score_mean"] > 0.8
+
+
+def test_without_a_core_the_memory_toy_cannot_be_solved():
+    result = asyncrl.run(**SMALL | SKILLS["gru"] | {"use_rnn": False, "serial_mode": True})
+    assert result.summary["score_mean"] < 0.45
+
+
+@pytest.mark.parametrize("settings", [{}, {"appo_form": "clipped", "normalize_returns": False}], ids=str)
+def test_under_a_time_limit_the_value_converges_to_that_of_going_on(settings):
+    result = asyncrl.run(
+        **SMALL | settings, env=f"{USER_ENVS}:Forever", gamma=0.9, train_for_steps=25_000, serial_mode=True
+    )
+    assert asyncrl.load_policy(result.run_dir).value(np.zeros(2)) == pytest.approx(10, abs=0.1)
+
+
+class PaidLast(gymnasium.Env):
+    """Pays only for the last of 8 steps, which is the last row of every rollout."""
+
+    observation_space, action_space = gymnasium.spaces.Discrete(9), gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return 0, {}
+
+    def step(self, action):
+        self.t += 1
+        return self.t, float(self.t == 8 and action == 1), self.t == 8, False, {}
+
+
+def test_a_reward_on_a_rollouts_last_row_is_learnt():
+    assert asyncrl.run(**SMALL, env=PaidLast, train_for_steps=10_000, serial_mode=True).summary["score_mean"] > 0.95
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("env", "score"), [("CartPole-v1", 475), ("Pendulum-v1", -250)])
+def test_the_bare_command_solves_classic_control(env, score):
+    result = asyncrl.run(env=env, seed=0)
+    assert asyncrl.evaluate_run(result.run_dir, episodes=30)["mean"] >= score
+
+
+@pytest.mark.full
+def test_it_learns_doom_basic():
+    result = asyncrl.run(env="doom_basic", seed=0, train_for_steps=150_000)
+    assert asyncrl.evaluate_run(result.run_dir, episodes=30)["mean"] > 0.5

@@ -1,0 +1,86 @@
+"""Serial mode, and each placement in real processes."""
+
+import os
+import sys
+
+import psutil
+import pytest
+import torch
+from helpers import QUICK, USER_ENVS, Training, load, read_json
+
+import asyncrl
+from asyncrl import machine
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"env": "CartPole-v1", "train_for_steps": 1500},
+        {"env": "Pendulum-v1", "train_for_steps": 1500, "inference": "central", "num_workers": 2, "use_rnn": True},
+        {"env": "doom_battle", "train_for_steps": 200},
+    ],
+    ids=lambda settings: settings["env"],
+)
+def test_serial_mode_repeats_exactly_from_a_seed(settings):
+    first, again, other = (load(asyncrl.run(**QUICK | settings | {"seed": seed}).run_dir) for seed in (1, 1, 2))
+    assert first["learner"]["updates"] >= 5
+    torch.testing.assert_close(first["model"], again["model"], rtol=0, atol=0)
+    assert not torch.equal(first["model"]["action_head.weight"], other["model"]["action_head.weight"])
+
+
+@pytest.mark.parametrize("inference", ["local", "central"])
+def test_doom_trains_in_pinned_processes_and_leaves_nothing(inference):
+    settings = {"num_workers": 2, "num_envs": 4, "batch_size": 64, "train_for_steps": 3000, "device": "cpu"}
+    with Training(env="doom_battle", inference=inference, **settings) as training:
+        training.wait_for("First update")
+        workers = training.workers()
+        assert len(workers) == 3 + (inference == "central")
+        for worker in workers[-2:]:
+            engines = worker.children()
+            assert len(engines) == 2
+            assert any("libtorch" in m.path for m in worker.memory_maps()) == (inference == "local")
+            if machine.usable_cores() == len(machine.allowed_cores()):
+                assert len({core for process in (worker, *engines) for core in process.cpu_affinity()}) == 1
+        assert training.finish() == 0
+    summary = read_json(training.run_dir / "summary.json")
+    assert summary["frames"] == 4 * summary["steps"] >= 12_000
+    assert summary["steps"] - summary["trained_steps"] < 64
+    assert summary["target_updates"] == -(-summary["updates"] // 8)
+
+
+def test_nested_spaces_with_several_inference_workers_and_an_odd_env_count():
+    settings = {"serial_mode": False, "inference": "central", "policy_workers_per_policy": 2, "num_envs": 3}
+    result = asyncrl.run(**QUICK | settings, env=f"{USER_ENVS}:Nested", num_workers=2, train_for_steps=500)
+    assert (result.summary["score_mean"], result.summary["restarts"]) == (5, 0)
+
+
+def test_masked_actions_are_never_taken():
+    result = asyncrl.run(**QUICK, env=f"{USER_ENVS}:Masked", train_for_steps=500)
+    assert (result.summary["score_mean"], result.summary["restarts"]) == (3, 0)
+    assert asyncrl.evaluate_run(result.run_dir, env=f"{USER_ENVS}:Masked", episodes=20)["mean"] == 3
+
+
+def test_a_run_leaves_its_callers_process_as_it_was():
+    def state():
+        process = psutil.Process()
+        children = [child for child in process.children() if "resource_tracker" not in " ".join(child.cmdline())]
+        return process.cpu_affinity(), process.nice(), children, torch.get_num_threads(), dict(os.environ), sys.stdout
+
+    before, random_before = state(), torch.get_rng_state()
+    for serial in (True, False):
+        asyncrl.run(**QUICK | {"serial_mode": serial}, env="toy_image", train_for_steps=100)
+        assert state() == before
+        assert torch.equal(torch.get_rng_state(), random_before)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("inference", ["central", "local"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_gpu_run_learns_resumes_and_plays_on_the_cpu(inference, precision):
+    settings = {"env": "toy_image", "experiment": "run", "num_envs": 16, "rollout": 8, "batch_size": 128, "seed": 0}
+    settings |= {"device": "cuda", "inference": inference, "precision": precision, "use_rnn": True, "gamma": 0.5}
+    asyncrl.run(**settings, learning_rate=1e-3, num_workers=2, train_for_steps=40_000)
+    result = asyncrl.run(experiment="run", train_for_steps=60_000)
+    assert result.summary["hardware"]["gpu"]
+    assert asyncrl.evaluate_run(result.run_dir, deterministic=True)["mean"] > 0.9
