@@ -13,7 +13,7 @@ SMALL = {"seed": 0, "device": "cpu", "num_envs": 16, "rollout": 8, "batch_size":
 SKILLS = {
     "discrete": {"env": "toy_discrete", "train_for_steps": 8_000},
     "multi_head": {"env": "toy_multi_head", "train_for_steps": 12_000},
-    "continuous": {"env": "toy_continuous", "train_for_steps": 25_000},
+    "continuous": {"env": "toy_continuous", "train_for_steps": 30_000, "initial_stddev": 0.4, "gamma": 0.5},
     "image": {"env": "toy_image", "train_for_steps": 40_000, "learning_rate": 1e-3, "gamma": 0.5},
     # The cue and its answer are further apart than a rollout often reaches, so state must carry between rollouts.
     "gru": {"env": "toy_memory", "train_for_steps": 25_000, "use_rnn": True},

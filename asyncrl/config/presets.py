@@ -28,7 +28,8 @@ _TUNED: dict[Kind, Settings] = {
     "doom": _PIXELS
     | {"use_rnn": True, "gamma": 0.98, "gae_lambda": 0.9, "value_loss_coeff": 1.0, "train_for_steps": 25_000_000},
     "pixels": _PIXELS,
-    "discrete": _VECTORS | {"train_for_steps": 500_000},
+    # Once a task is solved its advantages are noise. Standardised, that noise would walk the policy away again.
+    "discrete": _VECTORS | {"normalize_advantages": False, "train_for_steps": 500_000},
     "continuous": _VECTORS | {"exploration_loss_coeff": 0.0, "train_for_steps": 1_000_000},
 }
 

@@ -1,6 +1,8 @@
-"""Starting a ViZDoom engine so that it leaves no file behind, however it ends."""
+"""Starting a ViZDoom engine so that it leaves no file or process behind, however it ends."""
 
 import contextlib
+import fcntl
+import functools
 import os
 import signal
 import tempfile
@@ -8,6 +10,7 @@ import threading
 from pathlib import Path
 
 import envpool_assets
+import psutil
 import vizdoom
 
 from asyncrl.envs.doom_tasks import DoomTask
@@ -53,9 +56,34 @@ def _launch(game: vizdoom.DoomGame) -> None:
     try:
         # It writes into its working directory as it starts, and needs none of that later.
         with _CHDIR_LOCK, tempfile.TemporaryDirectory(prefix="asyncrl-doom-") as scratch, contextlib.chdir(scratch):
-            game.init()
+            _init_on_a_lifeline(game)
         # Both sides have mapped these by now. Without names, they cannot outlive the processes.
         for file in Path("/dev/shm").glob(f"ViZDoom*{game.get_instance_id()}"):
             file.unlink(missing_ok=True)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _init_on_a_lifeline(game: vizdoom.DoomGame) -> None:
+    """An engine whose parent is killed would wait for it for ever. So have the kernel kill the engine too.
+
+    The engine inherits the read end of a pipe, set to signal it when the write end, which only we hold, closes.
+    """
+    if not hasattr(fcntl, "F_SETSIG"):  # Linux only
+        game.init()
+        return
+    with Path(f"/proc/self/fd/{_lifeline()}").open("rb") as end:  # opened anew, as each opening has one owner
+        os.set_inheritable(end.fileno(), True)
+        others = set(psutil.Process().children())
+        game.init()
+        for child in set(psutil.Process().children()) - others:
+            with contextlib.suppress(psutil.Error):
+                if game.get_instance_id() in child.cmdline():
+                    fcntl.fcntl(end, fcntl.F_SETOWN, child.pid)
+                    fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+                    fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+
+
+@functools.cache
+def _lifeline() -> int:
+    return os.pipe()[0]

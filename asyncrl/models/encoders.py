@@ -111,10 +111,10 @@ class Encoder(nn.Module):
         super().__init__()
         images = [ImageEncoder(leaf, settings) for leaf in spaces.obs_leaves if leaf.is_image]
         self.images = nn.ModuleList(images)
-        self.size = sum(encoder.size for encoder in images)
+        self.sizes = [encoder.size for encoder in images]
         if inputs := sum(sum(leaf.choices) or leaf.size for leaf in spaces.obs_leaves if not leaf.is_image):
             self.vector = mlp(inputs, settings.encoder_mlp_layers, settings.nonlinearity, settings.policy_init_gain)
-            self.size += (inputs, *settings.encoder_mlp_layers)[-1]
+            self.sizes.append((inputs, *settings.encoder_mlp_layers)[-1])
 
     def forward(self, images: list[Tensor], vector: Tensor | None) -> Tensor:
         features = [encode(image) for encode, image in zip(self.images, images, strict=True)]

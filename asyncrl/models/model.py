@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from asyncrl.config.settings import ModelSettings
 from asyncrl.models.cores import make_core
 from asyncrl.models.encoders import Encoder, ImageEncoder, Inputs, OneHot, Rows, join
+from asyncrl.models.layers import mlp
 from asyncrl.spaces import Spaces
 
 
@@ -16,12 +17,17 @@ class Tower(nn.Module):
     def __init__(self, spaces: Spaces, settings: ModelSettings, extra_inputs: int) -> None:
         super().__init__()
         self.encoder = Encoder(spaces, settings)
-        self.core = make_core(self.encoder.size + extra_inputs, settings)
+        size = sum(self.encoder.sizes) + extra_inputs
+        # Heads are linear. With nothing in between, what to do about a picture could not depend on the other inputs.
+        unmixed = not settings.use_rnn and len(self.encoder.sizes) + bool(extra_inputs) > 1
+        mixed = (max(self.encoder.sizes),) if unmixed else ()
+        self.mixer = mlp(size, mixed, settings.nonlinearity, settings.policy_init_gain)
+        self.core = make_core((size, *mixed)[-1], settings)
 
     def forward(
         self, images: list[Tensor], vector: Tensor | None, extras: list[Tensor], first: Tensor, state: Tensor
     ) -> tuple[Tensor, Tensor]:
-        features = join([self.encoder(images, vector), *extras])
+        features = self.mixer(join([self.encoder(images, vector), *extras]))
         return self.core(features.unflatten(0, first.shape), first, state)
 
 

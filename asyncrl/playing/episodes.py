@@ -1,10 +1,12 @@
 """Playing whole episodes of a checkpoint, one after another, so that short ones are not favoured."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
+import torch
 
 from asyncrl.config.playing import PlaySettings
 from asyncrl.envs.vector import read_reward
@@ -23,6 +25,17 @@ class Episode:
     capped: bool
 
 
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """One observation is too little to share out, and idle threads would spin on the core that the env needs."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 class Player:
     def __init__(self, run: PathLike, settings: PlaySettings) -> None:
         self._settings = settings
@@ -38,6 +51,7 @@ class Player:
         with self.task.blamed():
             return self.task.make(seed=derive_seed(self._settings.seed, "playing env"), render_mode=render_mode)
 
+    @_one_thread()
     def play(self, env: gymnasium.Env[Any, Any], index: int, after_step: Callable[[], None] = lambda: None) -> Episode:
         """Play the episode that `index` and the seed pick. `after_step` is called after the reset too."""
         s = self._settings

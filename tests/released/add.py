@@ -1,0 +1,36 @@
+"""Writes sample runs in the current format: `python tests/released/add.py`. Existing ones are never rewritten."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+
+import asyncrl
+from asyncrl.runs.files import FORMAT_VERSION
+
+TINY = {"serial_mode": True, "seed": 0, "num_envs": 4, "rollout": 8, "batch_size": 32, "train_for_steps": 256}
+TINY |= {"encoder_mlp_layers": [8], "rnn_size": 8, "action_init_gain": 1, "device": "cpu"}
+SAMPLES = {
+    "appo_gru": {"env": "CartPole-v1", "use_rnn": True, "use_kl_loss": True},
+    "appo_continuous": {"env": "Pendulum-v1", "appo_form": "clipped"},
+}
+
+if __name__ == "__main__":
+    os.chdir(Path(__file__).parent)
+    for name, settings in SAMPLES.items():
+        folder = Path(f"v{FORMAT_VERSION}_{name}")
+        if folder.exists():
+            continue
+        asyncrl.run(**TINY | settings, train_dir=".", experiment=folder.name)
+        for pattern in ("events.*", "train.log", ".lock", "checkpoints/best.pt"):
+            for path in folder.glob(pattern):
+                path.unlink()
+        policy, env = asyncrl.load_policy(folder), asyncrl.make_env(folder)
+        (obs, _), state, expected = env.reset(seed=0), None, {"actions": [], "values": []}
+        for _ in range(5):
+            expected["values"].append(policy.value(obs, state))
+            action, state = policy.act(obs, state, deterministic=True)
+            expected["actions"].append(np.asarray(action).tolist())
+            obs = env.step(action)[0]
+        (folder / "expected.json").write_text(json.dumps(expected) + "\n")
