@@ -7,6 +7,7 @@ machine. The exit status is 1 if a ratio misses its target. docs/performance.md 
 import argparse
 import json
 import re
+import signal
 import statistics
 import subprocess
 import sys
@@ -87,6 +88,7 @@ def report(results: dict[str, list[dict[str, float]]]) -> bool:
 
 
 def main() -> int:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the trainers are ended too
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to asyncrl.train.")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=90, help="how long each trains after its first update")

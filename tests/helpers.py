@@ -108,7 +108,7 @@ class Training:
     def workers(self):
         """The learner, then inference, then the rollout workers."""
         children = psutil.Process(self.process.pid).children()
-        return sorted((p for p in children if "--multiprocessing-fork" in p.cmdline()), key=lambda p: p.pid)
+        return sorted((p for p in children if "resource_tracker" not in p.cmdline()[-1]), key=lambda p: p.pid)
 
     def finish(self):
         """The exit status, once it is checked that nothing is left behind."""

@@ -1,6 +1,7 @@
 """Serial mode, and each placement in real processes."""
 
 import os
+import shutil
 import sys
 
 import psutil
@@ -38,7 +39,6 @@ def test_doom_trains_in_pinned_processes_and_leaves_nothing(inference):
         for worker in workers[-2:]:
             engines = worker.children()
             assert len(engines) == 2
-            assert any("libtorch" in m.path for m in worker.memory_maps()) == (inference == "local")
             if machine.usable_cores() == len(machine.allowed_cores()):
                 assert len({core for process in (worker, *engines) for core in process.cpu_affinity()}) == 1
         assert training.finish() == 0
@@ -46,6 +46,16 @@ def test_doom_trains_in_pinned_processes_and_leaves_nothing(inference):
     assert summary["frames"] == 4 * summary["steps"] >= 12_000
     assert summary["steps"] - summary["trained_steps"] < 64
     assert summary["target_updates"] == -(-summary["updates"] // 8)
+
+
+def test_workers_are_forked_only_for_built_in_tasks_and_central_ones_never_import_torch():
+    for env, forked in (("toy_discrete", not torch.cuda.is_available()), (f"{USER_ENVS}:Counter", False)):
+        with Training(env=env, inference="central", num_workers=1, train_for_steps="1B") as training:
+            training.wait_for("First update")
+            rollout = training.workers()[-1]
+            assert ("--multiprocessing-fork" not in rollout.cmdline()) == forked
+            assert any("libtorch" in m.path for m in rollout.memory_maps()) == forked
+        shutil.rmtree(training.run_dir)
 
 
 def test_nested_spaces_with_several_inference_workers_and_an_odd_env_count():

@@ -72,7 +72,7 @@ def _init_on_a_lifeline(game: vizdoom.DoomGame) -> None:
     if not hasattr(fcntl, "F_SETSIG"):  # Linux only
         game.init()
         return
-    with Path(f"/proc/self/fd/{_lifeline()}").open("rb") as end:  # opened anew, as each opening has one owner
+    with Path(f"/proc/self/fd/{_lifeline()[0]}").open("rb") as end:  # opened anew, as each opening has one owner
         os.set_inheritable(end.fileno(), True)
         others = set(psutil.Process().children())
         game.init()
@@ -85,5 +85,14 @@ def _init_on_a_lifeline(game: vizdoom.DoomGame) -> None:
 
 
 @functools.cache
-def _lifeline() -> int:
-    return os.pipe()[0]
+def _lifeline() -> tuple[int, int]:
+    return os.pipe()
+
+
+def _let_go_of_the_parents_lifeline() -> None:
+    for fd in _lifeline():
+        os.close(fd)
+    _lifeline.cache_clear()
+
+
+os.register_at_fork(after_in_child=_let_go_of_the_parents_lifeline)

@@ -15,6 +15,7 @@ from asyncrl.config.files import read_settings_file
 from asyncrl.config.settings import Config, chosen
 from asyncrl.errors import SettingsError
 from asyncrl.runner.child import NO_MAIN_GUARD
+from asyncrl.runner.forking import importing_torch
 from asyncrl.runner.signals import StopRequest
 
 ConfigSource = Config | str | PathLike[str] | None
@@ -71,9 +72,10 @@ async def _train(given: Mapping[str, Any], stop: StopRequest) -> Result:
     process = multiprocessing.current_process()
     if getattr(process, "_inheriting", False) and process.name.startswith("asyncrl "):
         sys.exit(NO_MAIN_GUARD)
-    from asyncrl.runner.launch import train  # imports torch, which a refused setting need not wait for
+    with importing_torch():  # only now, since a refused setting need not wait for it
+        from asyncrl.runner.launch import train
 
-    return Result(*await train(given, stop))
+        return Result(*await train(given, stop))
 
 
 def _loop_is_running() -> bool:

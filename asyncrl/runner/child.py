@@ -5,6 +5,7 @@ in order, and one kill ends a worker together with every engine that it started.
 """
 
 import contextlib
+import gc
 import os
 import pickle
 import signal
@@ -45,6 +46,7 @@ class _Stop:
 def main(job: Job, sealed_build: bytes, control: Connection, runner_pid: int) -> None:
     """The stop signals are blocked on entry."""
     os.setpgid(0, 0)
+    gc.freeze()  # a collection would copy every page of objects that a fork shares
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     if job.cores:
         machine.pin(job.cores)

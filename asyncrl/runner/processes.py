@@ -14,6 +14,7 @@ from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import Any
 
 import cloudpickle
 
@@ -38,8 +39,9 @@ class _Worker:
 
 
 class ProcessCrew:
-    def __init__(self, jobs: list[Job], on_event: OnEvent) -> None:
+    def __init__(self, jobs: list[Job], on_event: OnEvent, fork: bool) -> None:
         self._jobs, self._on_event = jobs, on_event
+        self._context: Any = multiprocessing.get_context("fork" if fork else "spawn")
         self._workers: list[_Worker] = []
         self._stopping = False
 
@@ -71,10 +73,9 @@ class ProcessCrew:
         return [worker for worker in self._workers if not worker.gone]
 
     def _start(self, job: Job) -> None:
-        context = multiprocessing.get_context("spawn")
-        control, childs_end = context.Pipe()
+        control, childs_end = self._context.Pipe()
         arguments = dataclasses.replace(job, build=Component), cloudpickle.dumps(job.build), childs_end, os.getpid()
-        process = context.Process(target=child.main, args=arguments, name=f"asyncrl {job.name}")
+        process = self._context.Process(target=child.main, args=arguments, name=f"asyncrl {job.name}")
         with childs_end, _inheritance(job.threads):
             process.start()
         worker = _Worker(job, process, control)

@@ -6,6 +6,7 @@ from collections import deque
 
 from asyncrl.errors import RunError
 from asyncrl.runner.crew import Crew, Event, Failed, Ready
+from asyncrl.runner.forking import may_fork
 from asyncrl.runner.jobs import Job
 from asyncrl.runner.plan import Plan
 from asyncrl.runner.processes import ProcessCrew
@@ -20,8 +21,11 @@ _HOUR = 3600.0
 class Supervisor:
     def __init__(self, plan: Plan, jobs: list[Job], reporter: Reporter, stop: StopRequest) -> None:
         self._config, self._reporter, self._stop = plan.config, reporter, stop
-        serial = plan.config.serial_mode
-        self._crew: Crew = SerialCrew(jobs, self._on_event, stop) if serial else ProcessCrew(jobs, self._on_event)
+        self._crew: Crew
+        if plan.config.serial_mode:
+            self._crew = SerialCrew(jobs, self._on_event, stop)
+        else:
+            self._crew = ProcessCrew(jobs, self._on_event, may_fork(plan.task.source in ("doom", "atari", "toy")))
         self._faults: deque[tuple[float, str]] = deque()
         self._failure: RunError | None = None
         self._final: Report | None = None

@@ -21,7 +21,7 @@ from asyncrl.workers.learner import LearnerWorker
 
 # On shared cores, a learner that is behind must get a whole one. Given equal shares, the workers fill their slots
 # and then leave a core idle while it catches up.
-_YIELDING = 6
+_YIELDING = 12
 
 
 def wire(plan: Plan, folder: RunFolder, local_rollout: Callable[..., Component] = jobs.local_rollout) -> list[Job]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.event_file_writer import EventFileWriter
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from asyncrl.runs.files import finite_or_none, replacing
 from asyncrl.runs.folder import RunFolder
@@ -40,9 +40,10 @@ class MetricsWriter:
         with replacing(folder.metrics) as file:
             file.writelines(json.dumps(line).encode() + b"\n" for line in kept)
         self._file = folder.metrics.open("a", buffering=1)
-        self._events = EventFileWriter(str(folder.path), flush_secs=10)
-        restart = SessionLog(status=SessionLog.START)
-        self._events.add_event(Event(wall_time=time.time(), step=frames + 1, session_log=restart))
+        # TensorBoard's own writer would start a thread. It reads the files in the order of their names.
+        self._events = RecordWriter((folder.path / f"events.out.tfevents.{time.time():.6f}").open("ab"))
+        self._add_event(file_version="brain.Event:2")
+        self._add_event(step=frames + 1, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, values: dict[str, Any]) -> None:
         values = finite_or_none(values)
@@ -52,8 +53,12 @@ class MetricsWriter:
             for name, value in values.items()
             if value is not None and name not in ("frames", "policy")
         ]
-        self._events.add_event(Event(wall_time=time.time(), step=values["frames"], summary=Summary(value=scalars)))
+        self._add_event(step=values["frames"], summary=Summary(value=scalars))
 
     def close(self) -> None:
         self._file.close()
         self._events.close()
+
+    def _add_event(self, **fields: Any) -> None:
+        self._events.write(Event(wall_time=time.time(), **fields).SerializeToString())
+        self._events.flush()
