@@ -19,8 +19,12 @@ def _evaluate(run: str, flags: dict[str, Any]) -> None:
 def _describe(result: dict[str, Any]) -> str:
     figures = "  ".join(f"{name} {result[name]:.5g}" for name in ("mean", "median", "stdev", "min", "max"))
     lines = [f"{result['env']} after {result['steps']:,} steps, {result['episodes']} episodes", figures]
+    if protocol := result.get("protocol"):
+        lines.append("protocol: " + ", ".join(f"{name} {value}" for name, value in protocol.items()))
+    if result.get("human_normalized_score") is not None:
+        lines.append(f"human-normalised {result['human_normalized_score']:.1%}")
     if result["capped"]:
-        lines.append(f"{result['capped']} of them did not end, and were cut off by --max_episode_steps.")
+        lines.append(f"{result['capped']} of them did not end, and were cut off at the cap.")
     return "\n".join(lines)
 
 

@@ -64,16 +64,16 @@ class Leaf:
         pictorial = len(self.shape) == 3 or (len(self.shape) == 2 and self.dtype == "uint8")
         return not self.choices and pictorial and min(sides) >= _MIN_IMAGE_SIDE
 
-    def pick(self, obs: Any) -> np.ndarray:
-        """This leaf of an observation, with its shape and kind of number checked."""
+    def pick(self, obs: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
+        """This leaf of an observation, or of a batch of them, with its shape and kind of number checked."""
         try:
             for key in self.path:
                 obs = obs[key]
         except (KeyError, IndexError, TypeError):
             raise BadValue(f"{self.name} is missing from the observation") from None
         value = np.asarray(obs)
-        if value.shape != self.shape:
-            raise BadValue(f"{self.name} has shape {value.shape}, but its space has shape {self.shape}")
+        if value.shape != batch + self.shape:
+            raise BadValue(f"{self.name} has shape {value.shape}, but its space has shape {batch + self.shape}")
         if value.dtype.kind not in ("biu" if self.dtype == "uint8" else "biuf"):
             raise BadValue(f"{self.name} has dtype {value.dtype}, but its space has dtype {self.space.dtype}")
         return value
@@ -122,6 +122,11 @@ class Spaces:
         for leaf in self.obs_leaves:
             out[leaf.name][index] = leaf.pick(obs)
 
+    def write_batch(self, obs: Any, out: MutableMapping[str, np.ndarray], span: slice) -> None:
+        """Copy a vector env's observations into `out[leaf name][span]`."""
+        for leaf in self.obs_leaves:
+            out[leaf.name][span] = leaf.pick(obs, (span.stop - span.start,))
+
     def bad_rows(self, rows: Mapping[str, np.ndarray]) -> dict[int, str]:
         """What is wrong with each unusable observation in a batch, by index."""
         problems: dict[int, str] = {}
@@ -145,18 +150,30 @@ class Spaces:
 
     def decode_actions(self, actions: np.ndarray) -> list[Any]:
         """[B, action_size] to B actions in the env's own space."""
-        by_path: dict[tuple[str | int, ...], list[Any]] = {}
+        by_path = {
+            leaf.path: x.tolist() if isinstance(leaf.space, Discrete) else [x[i, ...] for i in range(len(x))]
+            for leaf, x in self._decode_leaves(actions)
+        }
+        return _assemble(self.action_space, (), by_path)
+
+    def decode_batch(self, actions: np.ndarray) -> Any:
+        """[B, action_size] to what a vector env of B takes."""
+        return _assemble(self.action_space, (), {leaf.path: [x] for leaf, x in self._decode_leaves(actions)})[0]
+
+    def random_actions(self, random: np.random.Generator, count: int, masks: np.ndarray | None = None) -> np.ndarray:
+        """[count, action_size] of legal actions."""
+        scores = random.random((count, sum(self.action_choices))) + (0 if masks is None else masks)
+        heads = np.split(scores, np.cumsum(self.action_choices, dtype=int), axis=1)[:-1]
+        boxes = random.uniform(-1, 1, (count, self.continuous_size))
+        return np.column_stack([*(head.argmax(axis=1) for head in heads), boxes]).astype(np.float32)
+
+    def _decode_leaves(self, actions: np.ndarray) -> Iterator[tuple[Leaf, np.ndarray]]:
         offset = 0
         for leaf in self._action_leaves:
             values = actions[:, offset : offset + leaf.size].reshape(len(actions), *leaf.shape)
             offset += leaf.size
             values = values.astype(np.int64) + leaf.start if leaf.choices else self._bounds[leaf.path].fit(values)
-            if isinstance(leaf.space, Discrete):
-                by_path[leaf.path] = values.tolist()
-            else:
-                values = values.astype(leaf.space.dtype, copy=False)
-                by_path[leaf.path] = [values[i, ...] for i in range(len(values))]
-        return _assemble(self.action_space, (), by_path)
+            yield leaf, values.astype(leaf.space.dtype, copy=False)
 
     def describe(self) -> dict[str, Any]:
         """Plain values from which `from_description` rebuilds these spaces."""
@@ -207,6 +224,8 @@ def _leaves(space: Space[Any], name: str, path: tuple[str | int, ...]) -> Iterat
         raise SettingsError(
             f"{name} has the space {space}, which is not supported. Wrap the env so that it uses Box, Discrete, "
             "MultiDiscrete or MultiBinary, alone or inside Dict and Tuple, none of them empty."
+            + " Or leave it out with --obs_keys."
+            * name.startswith("obs['")
         )
 
 

@@ -3,9 +3,10 @@
 - Row T is the next trajectory's row 0. It is there to bootstrap from, and has no loss.
 - Recurrent state clears on entering a `first` row, and nowhere else.
 - A row that is not `valid` has no loss, is not a step and stops every trace.
-- A `terminated` row is followed by a `first` row. A truncated episode is followed by an invalid row that holds
-  its final observation, so its last step bootstraps from the next row like any other.
-- When an env breaks, the last row it filled becomes the invalid final one.
+- A truncated episode is followed by an invalid row that holds its final observation, so its last step bootstraps
+  from the next row like any other. A `terminated` row needs no such row, so a lost life can be one.
+- Where the final observation cannot get a row (same-step autoreset, a broken env), the last row that was filled
+  becomes the invalid final one.
 
 Beside the rows, `STATE` is the [B, S] recurrent state from before row 0.
 """
@@ -42,7 +43,7 @@ def input_columns(spaces: Spaces) -> dict[str, Column]:
     }
 
 
-def row_columns(spaces: Spaces) -> dict[str, Column]:
+def row_columns(spaces: Spaces, info_keys: tuple[str, ...] = ()) -> dict[str, Column]:
     """A whole row, but for the columns that an algorithm adds."""
     return input_columns(spaces) | {
         "action": Column((spaces.action_size,)),
@@ -54,7 +55,12 @@ def row_columns(spaces: Spaces) -> dict[str, Column]:
         "episode_length": Column((), "int32"),
         "episode_score": Column((), "float64"),
         "episode_return": Column((), "float64"),
+        **{f"episode_info/{key}": Column((), "float64") for key in info_keys},
     }
+
+
+def agents_of(trajectory: Mapping[str, np.ndarray], span: slice) -> dict[str, np.ndarray]:
+    return {name: x[span] if name == STATE else x[:, span] for name, x in trajectory.items()}
 
 
 def empty_row(columns: Mapping[str, Column], width: int) -> dict[str, np.ndarray]:

@@ -12,7 +12,8 @@ import psutil
 import torch
 
 from asyncrl.config.fields import coerce
-from asyncrl.config.resolve import Hardware, resolve
+from asyncrl.config.kinds import EnvCosts, Hardware
+from asyncrl.config.resolve import resolve
 from asyncrl.config.settings import Config
 from asyncrl.trajectory import STATE, row_columns
 
@@ -22,8 +23,8 @@ QUICK = {"serial_mode": True, "seed": 0, "num_envs": 4, "rollout": 8, "batch_siz
 TWO_CORES = Hardware(cores=2, device="cpu", bf16=False)
 
 
-def make_config(kind="discrete", hardware=TWO_CORES, **given):
-    return resolve(coerce(Config, {"env": "test", "seed": 0, **given}), {}, kind, hardware)
+def make_config(kind="discrete", hardware=TWO_CORES, costs=EnvCosts(), **given):
+    return resolve(coerce(Config, {"env": "test", "seed": 0, **given}), {}, kind, hardware, costs)
 
 
 def flags(**settings):

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import sys
 
@@ -7,19 +8,21 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from helpers import USER_ENVS
 from user_envs import Counter, Faulty, Masked, Nested
 
+from asyncrl.envs.grouping import make_group
+from asyncrl.envs.probe import probe
 from asyncrl.envs.registry import find_task
-from asyncrl.envs.vector import EnvGroup
 from asyncrl.errors import RunError, SettingsError
 from asyncrl.spaces import BadValue, Spaces
 from asyncrl.trajectory import empty_row, row_columns
 
 
-def roll_out(env, steps, width=1, seed=0, reward_scale=1.0, action=lambda row: 1, **kwargs):
+def roll_out(env, steps, width=1, seed=0, reward_scale=1.0, action=lambda row: 1, settings=None, **kwargs):
     """The columns of a trajectory, and the faults on the way."""
-    task, faults = find_task(env, kwargs), []
-    spaces = task.probe()
-    group = EnvGroup(task, spaces, range(width), seed, faults.append, reward_scale)
-    rows = [empty_row(row_columns(spaces), width) for _ in range(steps + 1)]
+    task, faults = find_task(env, kwargs, settings or {}), []
+    found = probe(task)
+    spaces, task = found.spaces, dataclasses.replace(task, vector_width=found.vector_width)
+    group = make_group(task, spaces, range(width), seed, faults.append, reward_scale)
+    rows = [empty_row(row_columns(spaces, task.info_keys), width) for _ in range(steps + 1)]
     for row in rows:  # slots hold whatever was there before
         for values in row.values():
             values[:] = 1
@@ -158,7 +161,7 @@ def test_factories_and_ids_are_found_in_modules_and_files(where):
 )
 def test_a_bad_env_is_refused_by_name(env, kwargs, message):
     with pytest.raises(SettingsError, match=message):
-        find_task(env, kwargs).probe()
+        probe(find_task(env, kwargs))
 
 
 def test_a_files_own_error_keeps_its_traceback(tmp_path, monkeypatch):

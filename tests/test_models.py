@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributions import Categorical, Normal, kl_divergence
 from user_envs import Nested
 
+from asyncrl.envs.probe import probe
 from asyncrl.envs.registry import find_task
 from asyncrl.learners.appo import Appo
 from asyncrl.learners.optimizer import Adam
@@ -66,7 +67,7 @@ def test_the_chunked_image_encoder_matches_plain_layers(nonlinearity):
 
 
 def test_the_benchmark_networks_have_the_published_sizes():
-    doom = Appo(make_config("doom", preset="benchmark"), find_task("doom_battle", {}).probe())
+    doom = Appo(make_config("doom", preset="benchmark"), probe(find_task("doom_battle", {})).spaces)
     pong = Appo(make_config("pixels", preset="benchmark"), Spaces(Box(0, 255, (4, 84, 84), np.uint8), Discrete(6)))
     assert [sum(p.numel() for p in a.empty_model().parameters()) for a in (doom, pong)] == [3_096_438, 1_687_719]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import QUICK, USER_ENVS, load, read_json, read_lines
+from helpers import QUICK, USER_ENVS, load, make_config, read_json, read_lines
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import asyncrl
@@ -204,9 +204,9 @@ def test_the_best_score_is_never_a_lucky_few_and_survives_a_resume():
         progress.load_state_dict(progress.state_dict() | {"episodes": episodes, "recent": {"score": [score]}})
         return progress.claim_best()
 
-    progress = Progress(asyncrl.Config(), frame_skip=1)
+    progress = Progress(make_config(), frame_skip=1)
     assert [claims(progress, *case) for case in [(2, 9.0), (100, 5.0), (200, 4.0), (300, 6.0)]] == [1, 1, 0, 1]
-    resumed = Progress(asyncrl.Config(), frame_skip=1)
+    resumed = Progress(make_config(), frame_skip=1)
     resumed.load_state_dict(progress.state_dict())
     assert not claims(resumed, 400, 5.5)
 

@@ -12,13 +12,11 @@ from asyncrl import machine
 from asyncrl.cli.flags import split_arguments
 from asyncrl.config.fields import coerce, defaults
 from asyncrl.config.files import read_settings_file
+from asyncrl.config.kinds import KINDS, EnvCosts, Hardware
 from asyncrl.config.presets import preset_settings
-from asyncrl.config.resolve import Hardware
-from asyncrl.config.settings import Config, chosen
+from asyncrl.config.settings import ALGORITHMS, Config, chosen
 from asyncrl.errors import SettingsError
 from asyncrl.runner.wiring import share_cores, share_out
-
-KINDS = ["doom", "pixels", "discrete", "continuous"]
 
 
 def parse(line):
@@ -116,9 +114,10 @@ def test_a_config_holds_only_what_was_chosen():
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("preset", [None, "reference", "benchmark"])
-def test_every_preset_is_made_of_valid_settings_and_resolves_whole(kind, preset):
-    assert coerce(Config, preset_settings(preset, kind)) == preset_settings(preset, kind)
-    config = make_config(kind, preset=preset)
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_every_preset_is_made_of_valid_settings_and_resolves_whole(kind, preset, algo):
+    assert coerce(Config, preset_settings(preset, algo, kind)) == preset_settings(preset, algo, kind)
+    config = make_config(kind, preset=preset, algo=algo)
     assert chosen(config).keys() == defaults(Config).keys()
     assert config.train_for_steps
 

@@ -20,6 +20,7 @@ class EvaluateSettings(PlaySettings):
     """Scoring"""
 
     episodes: int = setting(30, "How many episodes to play.", low=1)
+    frames: int | None = setting(None, "In place of a count, play whole episodes until this many frames.", low=1)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,13 @@ from typing import Any
 from asyncrl.config.fields import AUTO, parse_float, parse_int, parse_json, parse_text, setting
 from asyncrl.errors import nearest
 
-ALGORITHMS = {"appo": "Asynchronous PPO: IMPACT, with its target network, or Sample Factory's clipped form"}
+ALGORITHMS = {
+    "appo": "Asynchronous PPO: IMPACT, with its target network, or Sample Factory's clipped form",
+    "impala": "Asynchronous actor-critic, corrected by V-trace",
+    "ppo": "Synchronous, with epochs of clipped minibatch updates",
+    "a2c": "Synchronous, with one update for each short rollout",
+    "a3c": "Replicas that apply their own gradients to shared weights, without a lock",
+}
 PRESETS = {
     "reference": "The published network and settings",
     "benchmark": "The fixed work on which speed is compared",
@@ -37,6 +43,13 @@ def parse_device(value: Any) -> str:
     if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", name):
         raise ValueError("choose from auto, cpu, cuda, cuda:N, mps.")
     return name
+
+
+def _parse_names(value: Any) -> tuple[str, ...]:
+    names = value.strip("[] ").replace(",", " ").split() if isinstance(value, str) else value
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) and name for name in names):
+        raise ValueError("must be a list of names, such as: position velocity.")
+    return tuple(dict.fromkeys(name.strip("\"'") if isinstance(value, str) else name for name in names))
 
 
 def _parse_schedule(value: Any) -> Schedule:
@@ -88,6 +101,47 @@ class RunSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class EnvSettings:
+    """The env"""
+
+    obs_keys: tuple[str, ...] = setting(
+        (), "The entries of a Dict observation to use, as a.b if nested. All by default.", parse=_parse_names
+    )
+    info_keys: tuple[str, ...] = setting(
+        (),
+        "Numbers in info to report, as a.b if nested. Each counts as it last stood in an episode.",
+        parse=_parse_names,
+    )
+    atari_sticky_actions: float | None = setting(
+        None, "The chance that a frame repeats the last action. 0.25 for ALE/...-v5, else 0.", low=0, high=1
+    )
+    atari_noop_max: int | None = setting(
+        None, "Start each game with up to this many idle frames. 0 for ALE/...-v5, else 30.", low=0, high=10_000
+    )
+    atari_episodic_life: bool | None = setting(None, "A lost life ends the training episode, not the game. On.")
+    atari_clip_rewards: bool | None = setting(None, "Train on rewards clipped to -1 and 1. On.")
+    atari_frame_size: int | None = setting(None, "The side of the grey frames. 84.", low=16, high=210)
+    atari_frame_stack: int | None = setting(None, "Frames in an observation. 4.", low=1, high=15)
+    atari_max_frames: int | None = setting(None, "Cut a game off after this many frames. 108,000.", low=4, high=2**30)
+    atari_flicker: float | None = setting(None, "The chance that a frame is blanked. 0.", low=0, high=1)
+    atari_full_action_space: bool | None = setting(None, "All 18 actions, not only those that the game uses. Off.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalSettings:
+    """Evaluation during training"""
+
+    eval_every_steps: int | None = setting(
+        None, "Score the policy on separate envs this often, and at the end. 0 or none is off.", low=0
+    )
+    eval_episodes: int = setting(10, "Episodes in each evaluation.", low=1)
+    eval_frames: int | None = setting(None, "In place of a count, play whole episodes until this many frames.", low=1)
+    eval_deterministic: bool = setting(False, "Take the most likely action, in place of sampling.")
+    eval_max_episode_steps: int = setting(27_000, "Cut an episode off after this many steps, and flag it.", low=1)
+    eval_video: bool = setting(False, "Record the first episode of each evaluation in the run's videos folder.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class MachineSettings:
     """The machine"""
 
@@ -108,6 +162,10 @@ class MachineSettings:
     policy_workers_per_policy: int = setting(1, "Processes for central inference.", low=1, high=64)
     learner_threads: int = setting(AUTO, "Compute threads of the learner.", low=1, high=1024)
     set_workers_cpu_affinity: bool = setting(True, "Pin each rollout worker, and its engines, to one core.")
+    native_vector_env: bool = setting(
+        AUTO, "Step a worker's envs as one vector env. auto is on for Atari and for ids that register one."
+    )
+    async_rl: bool = setting(AUTO, "Keep sampling while the learner trains. auto is off for ppo and a2c.")
     serial_mode: bool = setting(False, "Run everything in one process. Repeats exactly and suits a debugger.")
 
 
@@ -117,8 +175,8 @@ class ModelSettings:
 
     encoder_conv_architecture: str = setting(
         "convnet_small",
-        "Convolutions for images: 16-32-64 filters, the published Doom net's 32-64-128, or NatureCNN.",
-        choices=("convnet_small", "convnet_simple", "convnet_atari"),
+        "For images: 16-32-64 filters, the Doom net's 32-64-128, NatureCNN, the 42x42 net, or IMPALA's ResNet.",
+        choices=("convnet_small", "convnet_simple", "convnet_atari", "convnet_42", "resnet_impala"),
     )
     encoder_conv_mlp_layers: tuple[int, ...] = setting(
         (256,), "Dense layers after the convolutions.", low=1, high=2**16
@@ -144,12 +202,13 @@ class LearningSettings:
     """Learning"""
 
     rollout: int = setting(32, "Rows per env in a trajectory, and how far gradients go back.", low=1, high=2**16)
-    batch_size: int = setting(512, "Rows in one update. A multiple of rollout.", low=1, high=2**24)
+    batch_size: int = setting(512, "Rows in one update: a multiple of rollout, or ppo's minibatch.", low=1, high=2**24)
     num_epochs: int = setting(1, "How many updates each batch is used for (IMPACT's K).", low=1)
     gamma: float = setting(0.99, "The discount.", low=0, high=1)
     gae_lambda: float = setting(0.95, "The trace's lambda, in GAE and in V-trace.", low=0, high=1)
     reward_scale: float = setting(1.0, "Multiplies the reward that is trained on. Scores are not scaled.")
-    learning_rate: float = setting(4e-4, "Adam's learning rate.", low=0)
+    optimizer: str = setting("adam", "The optimiser.", choices=("adam", "rmsprop"))
+    learning_rate: float = setting(4e-4, "The learning rate.", low=0)
     lr_schedule: Schedule = setting(
         "constant",
         "constant, linear_decay (to 0 at the run's limit) or [[step, rate], ...], interpolated linearly.",
@@ -158,24 +217,26 @@ class LearningSettings:
     adam_beta1: float = setting(0.9, "Decay of Adam's first moment.", low=0, high=0.999999)
     adam_beta2: float = setting(0.999, "Decay of Adam's second moment.", low=0, high=0.999999)
     adam_eps: float = setting(1e-6, "Adam's epsilon.", low=1e-16)
+    rmsprop_decay: float = setting(0.99, "Decay of RMSProp's mean square.", low=0, high=0.999999)
+    rmsprop_eps: float = setting(1e-5, "RMSProp's epsilon, inside the square root as in the papers.", low=1e-16)
     max_grad_norm: float = setting(4.0, "Clip the gradient to this norm. 0 is off.", low=0)
-    max_policy_lag: int = setting(1000, "Steps this many updates old, or more, are not trained on.", low=1)
+    max_policy_lag: int = setting(1000, "With async_rl, steps this many updates old are not trained on.", low=1)
 
 
 @dataclass(frozen=True, kw_only=True)
-class AppoSettings:
-    """APPO"""
+class ActorCriticSettings:
+    """Actor-critics"""
 
     appo_form: str = setting(
         "impact",
-        "impact takes the ratio against a target network; clipped against the policy that acted.",
+        "For appo: impact takes the ratio against a target network; clipped against the policy that acted.",
         choices=("impact", "clipped"),
     )
     target_update_every: int = setting(
         AUTO, "Updates between refreshes of the target. auto is the buffer's size times num_epochs, at least 8.", low=1
     )
     circular_buffer_size: int = setting(1, "Batches that are held and visited in turn (IMPACT's N).", low=1)
-    with_vtrace: bool = setting(AUTO, "V-trace in place of GAE. auto is on for impact and off for clipped.")
+    with_vtrace: bool = setting(AUTO, "V-trace in place of GAE. auto is on for impala and for appo's impact form.")
     ppo_clip_ratio: float = setting(0.3, "How far the ratio may go from 1 before it is clipped.", low=1e-6)
     ppo_clip_value: float = setting(0.0, "How far the value may go from the one at acting time. 0 is off.", low=0)
     normalize_advantages: bool = setting(True, "Standardise the advantages of each batch.")
@@ -198,11 +259,13 @@ class FileFlag:
     config: str | None = setting(None, "A YAML or JSON file of settings with these names. Flags win over it.")
 
 
-GROUPS = (RunSettings, MachineSettings, ModelSettings, LearningSettings, AppoSettings)
+GROUPS = (RunSettings, EnvSettings, EvalSettings, MachineSettings, ModelSettings, LearningSettings, ActorCriticSettings)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Config(AppoSettings, LearningSettings, ModelSettings, MachineSettings, RunSettings):
+class Config(
+    ActorCriticSettings, LearningSettings, ModelSettings, MachineSettings, EvalSettings, EnvSettings, RunSettings
+):
     """The settings of a run, named as the flags are. Those left out are chosen for the env and the machine."""
 
     def __repr__(self) -> str:

@@ -15,27 +15,61 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from asyncrl.envs import atari_protocol
+from asyncrl.envs.atari_protocol import named_protocol
+from asyncrl.envs.atari_scores import RANDOM_AND_HUMAN
 from asyncrl.envs.doom_tasks import DOOM_TASKS
 from asyncrl.envs.task import Task
 from asyncrl.envs.toys import TOY_TASKS
 from asyncrl.errors import RunError, SettingsError, nearest
 
-_DOOM_ENGINE_BYTES = 8 << 20
+_DOOM_ENGINE_BYTES, _EMULATOR_BYTES = 8 << 20, 1 << 20
 
 
 def built_in_tasks() -> dict[str, str]:
     """Each built-in task's name and what it is."""
-    return {name: task.about for name, task in DOOM_TASKS.items()} | {
-        name: str(toy.__doc__) for name, toy in TOY_TASKS.items()
+    return {
+        **{name: task.about for name, task in DOOM_TASKS.items()},
+        **{f"atari_{game}": game.replace("_", " ").title() for game in RANDOM_AND_HUMAN},
+        "atari_pong_flicker": "Pong with one frame, blanked half the time. Any game takes this ending",
+        **{name: str(toy.__doc__) for name, toy in TOY_TASKS.items()},
     }
 
 
 def names_code(name: str) -> bool:
     """Whether finding this env would import or run something that the name picks."""
-    return ":" in name
+    return ":" in name and not named_protocol(name)
 
 
-def find_task(env: str | Callable[..., Any], kwargs: Mapping[str, Any]) -> Task:
+def find_task(env: str | Callable[..., Any], kwargs: Mapping[str, Any], settings: Mapping[str, Any] = {}) -> Task:
+    """`settings` are those of the run, or any of them."""
+    if isinstance(env, str) and (protocol := named_protocol(env)):
+        task = _atari_task(env, protocol.changed(kwargs, settings))
+    else:
+        task = _other_task(env, kwargs)
+        if atari := [name for name, value in settings.items() if name.startswith("atari_") and value is not None]:
+            raise SettingsError(f"--{atari[0]} is for Atari's fast path, and {task.name} is not on it. Leave it out.")
+    return dataclasses.replace(task, obs_keys=settings.get("obs_keys", ()), info_keys=settings.get("info_keys", ()))
+
+
+def _atari_task(name: str, protocol: atari_protocol.Protocol) -> Task:
+    from asyncrl.envs.atari import AtariGames
+
+    games = functools.partial(AtariGames, protocol)
+    return Task(
+        name,
+        "atari",
+        games,
+        frame_skip=atari_protocol.FRAME_SKIP,
+        env_bytes=_EMULATOR_BYTES,
+        native=games,
+        protocol=protocol,
+        clip_rewards=protocol.clip_rewards,
+        cut_key="life_lost",
+    )
+
+
+def _other_task(env: str | Callable[..., Any], kwargs: Mapping[str, Any]) -> Task:
     if callable(env):
         inner = env.func if isinstance(env, functools.partial) else env
         name = f"{getattr(inner, '__module__', None)}:{getattr(inner, '__qualname__', type(inner).__name__)}"
@@ -59,7 +93,7 @@ def _code_task(env: str, kwargs: Mapping[str, Any]) -> Task:
     name = f"{where}:{attribute}"
     if attribute in gymnasium.registry:
         task = _gymnasium_task(name, attribute, kwargs)
-        return dataclasses.replace(task, source="code", factory=_Located(where, attribute))
+        return dataclasses.replace(task, source="code", factory=_Located(where, attribute), native=None)
     if not callable(getattr(module, attribute, None)):
         known = [*(key for key, value in vars(module).items() if callable(value)), *gymnasium.registry]
         raise SettingsError(f"{where} has no function, class or env id named {attribute!r}.{nearest(attribute, known)}")
@@ -131,7 +165,11 @@ def _gymnasium_task(name: str, env_id: str, kwargs: Mapping[str, Any]) -> Task:
         creator: Any = load_env_creator(spec.entry_point)
         spec = dataclasses.replace(spec, entry_point=creator)
     skip = {**spec.kwargs, **kwargs}.get("frameskip")
-    return Task(name, "gymnasium", functools.partial(_make_registered, spec), kwargs, skip if type(skip) is int else 1)
+    # Keyword arguments and wrappers are written for the single env, and its vector form may not take them.
+    has_vector = spec.vector_entry_point and not (kwargs or spec.additional_wrappers)
+    native = functools.partial(gymnasium.make_vec, spec) if has_vector else None
+    factory = functools.partial(_make_registered, spec)
+    return Task(name, "gymnasium", factory, kwargs, skip if type(skip) is int else 1, native=native)
 
 
 def _make_registered(spec: EnvSpec, /, render_mode: str | None = None, **kwargs: Any) -> gymnasium.Env[Any, Any]:

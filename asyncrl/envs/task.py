@@ -1,19 +1,20 @@
-"""A task: the recipe by which any process builds one env."""
+"""A task: the recipe by which any process builds its envs."""
 
 import inspect
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import gymnasium
+from gymnasium.vector import VectorEnv
 
+from asyncrl.envs.atari_protocol import Protocol
+from asyncrl.envs.one_of import OneOf
 from asyncrl.errors import RunError, SettingsError
-from asyncrl.spaces import BadValue, Spaces
-from asyncrl.trajectory import empty_row, input_columns
 
-Source = Literal["doom", "toy", "gymnasium", "code"]
+Source = Literal["doom", "atari", "toy", "gymnasium", "code"]
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,22 @@ class Task:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     frame_skip: int = 1
     score_key: str | None = None
-    """The entry of `info` that is the episode's score so far. Without one, the score is the return."""
+    """The entry of `info` that is the episode's score so far. Without one, the score is the sum of the rewards."""
     env_bytes: int = 0
     """Memory that one env is known to take."""
+    obs_keys: tuple[str, ...] = ()
+    info_keys: tuple[str, ...] = ()
+    native: Callable[[int], VectorEnv[Any, Any, Any]] | None = None
+    """Builds a vector env of any width."""
+    vector_width: int | None = None
+    """The width of the vector env that the factory returns, once a probe has found that it returns one."""
+    protocol: Protocol | None = None
+    clip_rewards: bool = False
+    cut_key: str | None = None
+    """The entry of a vector env's `info` that ends the training episode, while the game and its score go on."""
 
-    def make(self, index: int = 0, seed: int = 0, render_mode: str | None = None) -> gymnasium.Env[Any, Any]:
-        """Build an env. The factory gets `env_index`, `seed` and `render_mode` only if it names them."""
+    def build(self, index: int = 0, seed: int = 0, render_mode: str | None = None) -> Any:
+        """An env or a vector env. The factory gets `env_index`, `seed` and `render_mode` only if it names them."""
         offered = {"env_index": index, "seed": seed, "render_mode": render_mode}
         signature = inspect.signature(self.factory)
         kwargs = {name: value for name, value in offered.items() if name in signature.parameters and value is not None}
@@ -41,32 +52,20 @@ class Task:
         except TypeError as error:
             raise SettingsError(f"--env_kwargs do not fit {self.name}: {error}.") from None
         env = self.factory(**kwargs)
-        if not isinstance(env, gymnasium.Env):
+        if not isinstance(env, gymnasium.Env | VectorEnv):
             raise SettingsError(
-                f"{self.name} returned a {type(env).__name__}. It must return one env, a subclass of gymnasium.Env."
+                f"{self.name} returned a {type(env).__name__}. It must return a gymnasium.Env or VectorEnv."
             )
         return env
 
-    def probe(self, seed: int = 0) -> Spaces:
-        """Build one env, check its spaces and first observation, and close it."""
-        with self.blamed(), closing(self.make(seed=seed)) as env:
-            for name in ("observation_space", "action_space"):
-                if not isinstance(getattr(env, name, None), gymnasium.Space):
-                    raise SettingsError(f"{self.name} needs an {name} that is a space from gymnasium.spaces.")
-            spaces = Spaces(env.observation_space, env.action_space)
-            first = env.reset(seed=seed)
-            if not (isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], Mapping)):
-                raise SettingsError(f"reset() of {self.name} must return (observation, info), as in Gymnasium.")
-            try:
-                row = empty_row(input_columns(spaces), 1)
-                spaces.write_obs(first[0], row, 0)
-                for problem in spaces.bad_rows(row).values():
-                    raise BadValue(problem)
-                if (mask := spaces.find_mask(*first)) is not None:
-                    spaces.read_mask(mask)
-            except BadValue as error:
-                raise SettingsError(f"After a reset of {self.name}, {error}. Mend the env or its space.") from None
-            return Spaces(env.observation_space, env.action_space, masked=mask is not None)
+    def make(self, index: int = 0, seed: int = 0, render_mode: str | None = None) -> gymnasium.Env[Any, Any]:
+        """One env, whatever the factory returns."""
+        env = self.build(index, seed, render_mode)
+        return OneOf(env) if isinstance(env, VectorEnv) else env
+
+    def score_facts(self, score: float | None) -> dict[str, float | None]:
+        """What is reported beside a score."""
+        return self.protocol.score_facts(score) if self.protocol else {}
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -76,6 +75,7 @@ class Task:
         except (SettingsError, RunError):
             raise
         except gymnasium.error.DependencyNotInstalled as error:
-            raise SettingsError(f"{self.name} needs a package: {error}") from None
+            extra = " asyncrl's own extra has it too: pip install '.[mujoco]'." * ("mujoco" in str(error).lower())
+            raise SettingsError(f"{self.name} needs a package: {str(error).rstrip('.')}.{extra}") from None
         except Exception as error:
             raise RunError(f"The env {self.name} failed:\n{traceback.format_exc()}") from error

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -26,6 +26,10 @@ class Learner(ABC):
 
     @abstractmethod
     def ready(self) -> bool: ...
+
+    @abstractmethod
+    def room(self) -> int:
+        """How many agents' trajectories it wants next."""
 
     @abstractmethod
     def add(self, trajectory: Mapping[str, np.ndarray]) -> None:
@@ -53,6 +57,9 @@ class Learner(ABC):
 
 class Algorithm(ABC, Generic[M]):
     """A small, picklable description from which each process builds the part that it needs."""
+
+    hogwild: ClassVar[bool] = False
+    """Every rollout worker trains on its own trajectories, and they share the weights."""
 
     def __init__(self, config: Config, spaces: Spaces) -> None:
         self.config, self.spaces = config, spaces

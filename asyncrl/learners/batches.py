@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -18,6 +19,13 @@ class Batch:
     uses: int = 0
     cache: dict[str, Tensor] = field(default_factory=dict)
     """What the learner worked out on an earlier visit."""
+    bootstraps: bool = True
+    """The last row is only there to bootstrap from."""
+
+    @cached_property
+    def steps(self) -> dict[str, Tensor]:
+        """The rows that can have a loss."""
+        return {name: x[:-1] for name, x in self.rows.items()} if self.bootstraps else self.rows
 
 
 class Batcher:
@@ -28,6 +36,10 @@ class Batcher:
         self._width, self._device = width, device
         self._filling: dict[str, Tensor] = {}
         self._filled = 0
+
+    @property
+    def room(self) -> int:
+        return self._width - self._filled
 
     def add(self, trajectory: Mapping[str, np.ndarray]) -> None:
         # With a leading axis of 1 on the state, agents are axis 1 of everything.
@@ -40,7 +52,7 @@ class Batcher:
                     name: torch.empty((len(x), self._width, *x.shape[2:]), dtype=x.dtype, pin_memory=pinned)
                     for name, x in columns.items()
                 }
-            count = min(agents - taken, self._width - self._filled)
+            count = min(agents - taken, self.room)
             for name, x in columns.items():
                 self._filling[name].narrow(1, self._filled, count).copy_(x.narrow(1, taken, count))
             taken += count

@@ -6,6 +6,7 @@ from torch import Tensor
 from asyncrl.errors import RunError
 
 _MAX_SKIPS_IN_A_ROW = 10
+_AVERAGED = {"mean_value": "value_mean", "mean_loss": "loss"}
 
 
 class UpdateLog:
@@ -13,6 +14,7 @@ class UpdateLog:
         self._names: list[str] = []
         self._pending: list[Tensor] = []
         self._skips_in_a_row = 0
+        self._sums, self._count = dict.fromkeys(_AVERAGED, 0.0), 0
 
     def add(self, metrics: dict[str, Tensor]) -> None:
         self._names = list(metrics)
@@ -34,4 +36,13 @@ class UpdateLog:
                 )
         trained = int(table.pop("trained_steps")[~skipped].sum())
         means = {} if skipped.all() else {name: float(values[~skipped].mean()) for name, values in table.items()}
+        applied = int((~skipped).sum())
+        self._sums = {name: x + applied * means.get(_AVERAGED[name], 0.0) for name, x in self._sums.items()}
+        self._count += applied
         return means, trained, int(skipped.sum())
+
+    def take_means(self) -> dict[str, float | None]:
+        """The mean value and loss of the updates that were read since the last call."""
+        means = {name: total / self._count if self._count else None for name, total in self._sums.items()}
+        self._sums, self._count = dict.fromkeys(_AVERAGED, 0.0), 0
+        return means

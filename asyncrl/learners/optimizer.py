@@ -1,5 +1,6 @@
-"""Adam over one flat buffer."""
+"""Optimisers over one flat buffer."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,39 +11,74 @@ from torch.optim.adam import adam
 from asyncrl.config.settings import LearningSettings
 
 
-class Adam:
+class Optimizer(ABC):
     """Makes the model's parameters and gradients views of two flat tensors, so a step is a few large operations.
 
-    It calls torch's functional Adam. The class would import torch's compiler, which takes seconds and 100 MB.
+    torch's optimiser classes would import its compiler, which takes seconds and 100 MB.
     """
+
+    MOMENTS: tuple[str, ...]
 
     def __init__(self, model: nn.Module, settings: LearningSettings) -> None:
         self._settings = settings
         self._parameters = dict(model.named_parameters())
         device = next(model.parameters()).device
         size = sum(p.numel() for p in self._parameters.values())
-        self.weights, self.gradient, self._first, self._second = (torch.zeros(size, device=device) for _ in range(4))
-        self._steps = torch.zeros((), device=device)
+        self.weights, self.gradient = torch.zeros(size, device=device), torch.zeros(size, device=device)
+        self.statistics = {name: torch.zeros(size, device=device) for name in self.MOMENTS}
+        self.statistics["steps"] = torch.zeros((), device=device)
         weights, gradients = self._views(self.weights), self._views(self.gradient)
         for name, parameter in self._parameters.items():
             parameter.data = weights[name].copy_(parameter.data)
             parameter.grad = gradients[name]
 
-    def step(self, learning_rate: float) -> Tensor:
-        """Clip, apply and clear the gradient, and return its norm. If that is not finite, nothing else changes."""
-        s = self._settings
+    def step(self, learning_rate: float, weights: Tensor | None = None) -> Tensor:
+        """Clip, apply and clear the gradient, and return its norm. If that is not finite, nothing else changes.
+
+        It is applied to `weights`, if given, in place of the model's own.
+        """
         norm = self.gradient.dot(self.gradient).sqrt()
-        if s.max_grad_norm:
-            self.gradient.mul_((s.max_grad_norm / (norm + 1e-6)).clamp(max=1))
+        if most := self._settings.max_grad_norm:
+            self.gradient.mul_((most / (norm + 1e-6)).clamp(max=1))
+        self._apply(self.weights if weights is None else weights, learning_rate, norm.isfinite())
+        self.gradient.zero_()
+        return norm
+
+    @abstractmethod
+    def _apply(self, weights: Tensor, learning_rate: float, finite: Tensor) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]:
+        """Moments by parameter name, so that a checkpoint does not depend on the flat layout."""
+        return {"steps": self.statistics["steps"], **{key: self._views(self.statistics[key]) for key in self.MOMENTS}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.statistics["steps"].copy_(state["steps"])
+        for key in self.MOMENTS:
+            for name, view in self._views(self.statistics[key]).items():
+                view.copy_(state[key][name])
+
+    def _views(self, flat: Tensor) -> dict[str, Tensor]:
+        views, offset = {}, flat.storage_offset()
+        for name, parameter in self._parameters.items():
+            views[name] = flat.as_strided(parameter.shape, parameter.stride(), offset)
+            offset += parameter.numel()
+        return views
+
+
+class Adam(Optimizer):
+    MOMENTS = ("first", "second")
+
+    def _apply(self, weights: Tensor, learning_rate: float, finite: Tensor) -> None:
+        s = self._settings
         adam(
-            [self.weights],
+            [weights],
             [self.gradient],
-            [self._first],
-            [self._second],
+            [self.statistics["first"]],
+            [self.statistics["second"]],
             [],
-            [self._steps],
+            [self.statistics["steps"]],
             fused=True,
-            found_inf=(~norm.isfinite()).float(),
+            found_inf=(~finite).float(),
             amsgrad=False,
             beta1=s.adam_beta1,
             beta2=s.adam_beta2,
@@ -51,22 +87,22 @@ class Adam:
             eps=s.adam_eps,
             maximize=False,
         )
-        self.gradient.zero_()
-        return norm
 
-    def state_dict(self) -> dict[str, Any]:
-        """Moments by parameter name, so that a checkpoint does not depend on the flat layout."""
-        return {"steps": self._steps, "first": self._views(self._first), "second": self._views(self._second)}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._steps.copy_(state["steps"])
-        for key, flat in (("first", self._first), ("second", self._second)):
-            for name, view in self._views(flat).items():
-                view.copy_(state[key][name])
+class RmsProp(Optimizer):
+    """With epsilon inside the square root (Mnih et al. 2016). torch's has it outside."""
 
-    def _views(self, flat: Tensor) -> dict[str, Tensor]:
-        views, offset = {}, 0
-        for name, parameter in self._parameters.items():
-            views[name] = flat.as_strided(parameter.shape, parameter.stride(), offset)
-            offset += parameter.numel()
-        return views
+    MOMENTS = ("second",)
+
+    def _apply(self, weights: Tensor, learning_rate: float, finite: Tensor) -> None:
+        s, second = self._settings, self.statistics["second"]
+        gradient = self.gradient.nan_to_num_(0, 0, 0).mul_(finite)
+        # The floor keeps the statistic of an idle weight from decaying into denormals, which are very slow.
+        scratch = gradient.square().clamp_(min=1e-30)
+        second.lerp_(scratch, (1 - s.rmsprop_decay) * finite.float())
+        weights.addcmul_(gradient, torch.add(second, s.rmsprop_eps, out=scratch).rsqrt_(), value=-learning_rate)
+        self.statistics["steps"].add_(finite)
+
+
+def make_optimizer(model: nn.Module, settings: LearningSettings) -> Optimizer:
+    return Adam(model, settings) if settings.optimizer == "adam" else RmsProp(model, settings)

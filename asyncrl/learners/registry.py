@@ -3,11 +3,14 @@
 from typing import Any
 
 from asyncrl.config.settings import Config
+from asyncrl.learners.a3c import A3c
+from asyncrl.learners.actor_critic import ActorCriticAlgorithm
 from asyncrl.learners.appo import Appo
 from asyncrl.learners.base import Algorithm
+from asyncrl.learners.ppo import Ppo
 from asyncrl.spaces import Spaces
 
-_ALGORITHMS = {"appo": Appo}
+_ALGORITHMS = {"appo": Appo, "impala": ActorCriticAlgorithm, "ppo": Ppo, "a2c": ActorCriticAlgorithm, "a3c": A3c}
 
 
 def make_algorithm(config: Config, spaces: Spaces) -> Algorithm[Any]:

@@ -1,21 +1,69 @@
 """Who a learner trains with."""
 
-from torch import Tensor
+from collections.abc import Mapping
 
-from asyncrl.learners.optimizer import Adam
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from asyncrl.learners.optimizer import Adam, Optimizer
+from asyncrl.trajectory import Column
 
 
 class Team:
     """A learner on its own.
 
     Every statistic of a batch and every gradient passes through here, so that learners which share a policy
-    need only another implementation of these two methods.
+    need only another implementation of these methods.
     """
+
+    def join(self, model: nn.Module, optimizer: Optimizer) -> None:
+        """Called once, by the learner as it is built."""
 
     def total(self, x: Tensor) -> Tensor:
         """x summed over the team."""
         return x
 
-    def apply(self, optimizer: Adam, learning_rate: float) -> Tensor:
+    def apply(self, optimizer: Optimizer, learning_rate: float) -> Tensor:
         """Apply the gradient that is in `optimizer`, and return its norm before clipping."""
         return optimizer.step(learning_rate)
+
+
+class Hogwild(Team):
+    """Learners that apply their own gradients to the same weights, with no lock (Mnih et al. 2016).
+
+    Each works on its own copy of the weights. The optimiser's and the normalisers' statistics are the shared ones
+    themselves. The `founder`'s values are those that all start from.
+    """
+
+    def __init__(self, shared: Mapping[str, np.ndarray], founder: bool) -> None:
+        self._shared, self._founder = shared, founder
+        self._weights = torch.from_numpy(shared["weights"])
+
+    @staticmethod
+    def layout(model: nn.Module) -> dict[str, Column]:
+        flat = Column((sum(p.numel() for p in model.parameters()),))
+        buffers = {
+            name: Column(tuple(x.shape), str(x.dtype).removeprefix("torch.")) for name, x in _statistics(model).items()
+        }
+        return {"weights": flat, **dict.fromkeys(Adam.MOMENTS, flat), "steps": Column(), **buffers}
+
+    def join(self, model: nn.Module, optimizer: Optimizer) -> None:
+        self._own_weights = optimizer.weights
+        if self._founder:
+            self._weights.copy_(optimizer.weights)
+        for name, own in (optimizer.statistics | _statistics(model)).items():
+            shared = torch.from_numpy(self._shared[name])
+            own.data = shared.copy_(own) if self._founder else shared
+
+    def apply(self, optimizer: Optimizer, learning_rate: float) -> Tensor:
+        return optimizer.step(learning_rate, self._weights)
+
+    def pull(self) -> None:
+        """Copy the shared weights into this learner's model."""
+        self._own_weights.copy_(self._weights)
+
+
+def _statistics(model: nn.Module) -> dict[str, Tensor]:
+    saved = model.state_dict()
+    return {name: buffer for name, buffer in model.named_buffers() if name in saved}

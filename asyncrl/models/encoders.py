@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from asyncrl.config.settings import ModelSettings
-from asyncrl.models.layers import activation, convolution, mlp
+from asyncrl.models.convnets import make_convnet
+from asyncrl.models.layers import mlp
 from asyncrl.models.normalizer import Normalizer
 from asyncrl.models.pixels import convolve_pixels
 from asyncrl.ops.statistics import Total
@@ -15,13 +16,6 @@ from asyncrl.spaces import Leaf, Spaces
 Rows = Mapping[str, Tensor]
 """Trajectory columns, each [T, B, ...]."""
 
-# Each layer is (filters, kernel, stride).
-_ARCHITECTURES = {
-    "convnet_small": ((16, 8, 4), (32, 4, 2), (64, 3, 2)),
-    "convnet_simple": ((32, 8, 4), (64, 4, 2), (128, 3, 2)),
-    "convnet_atari": ((32, 8, 4), (64, 4, 2), (64, 3, 1)),
-}
-_SMALLEST_FOR_LARGE_KERNELS = 36
 _CPU_CHUNK = 64
 
 
@@ -78,18 +72,9 @@ class ImageEncoder(nn.Module):
         super().__init__()
         channels, height, width = leaf.shape if leaf.channels_first else ((*leaf.shape, 1)[2], *leaf.shape[:2])
         self._mean, self._scale = (settings.pixel_mean, settings.pixel_scale) if _is_pixels(leaf) else (0.0, 1.0)
-        plan = _ARCHITECTURES[settings.encoder_conv_architecture]
-        if min(height, width) < _SMALLEST_FOR_LARGE_KERNELS:
-            plan = ((plan[0][0], 4, 2), (plan[1][0], 3, 2), (plan[2][0], 3, 1))
-        layers: list[nn.Module] = []
-        self.floats_per_image = 0
-        for filters, kernel, stride in plan:
-            layers.append(convolution(channels, filters, kernel, stride, settings.policy_init_gain))
-            layers.append(activation(settings.nonlinearity))
-            channels, height, width = filters, (height - kernel) // stride + 1, (width - kernel) // stride + 1
-            self.floats_per_image += channels * height * width
-        self.convolutions = nn.ModuleList(layers)
-        sizes = (channels * height * width, *settings.encoder_conv_mlp_layers)
+        layers, activations = make_convnet(channels, height, width, settings)
+        self.convolutions, self.floats_per_image = nn.ModuleList(layers), sum(activations)
+        sizes = (activations[-1], *settings.encoder_conv_mlp_layers)
         self.dense = mlp(sizes[0], sizes[1:], settings.nonlinearity, settings.policy_init_gain)
         self.size = sizes[-1]
 

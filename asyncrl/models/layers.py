@@ -7,7 +7,6 @@ from contextvars import ContextVar
 import torch
 from torch import nn
 
-_ACTIVATIONS = {"relu": lambda: nn.ReLU(inplace=True), "elu": lambda: nn.ELU(inplace=True), "tanh": nn.Tanh}
 _STARTING = ContextVar("starting", default=True)
 
 
@@ -22,8 +21,8 @@ def unstarted() -> Iterator[None]:
         _STARTING.reset(token)
 
 
-def activation(name: str) -> nn.Module:
-    return _ACTIVATIONS[name]()
+def activation(name: str, inplace: bool = True) -> nn.Module:
+    return {"relu": nn.ReLU(inplace), "elu": nn.ELU(inplace=inplace), "tanh": nn.Tanh()}[name]
 
 
 def dense(inputs: int, outputs: int, gain: float) -> nn.Linear:
@@ -34,8 +33,8 @@ def dense(inputs: int, outputs: int, gain: float) -> nn.Linear:
     return layer
 
 
-def convolution(inputs: int, outputs: int, kernel: int, stride: int, gain: float) -> nn.Conv2d:
-    layer = nn.Conv2d(inputs, outputs, kernel, stride)
+def convolution(inputs: int, outputs: int, kernel: int, stride: int, padding: int, gain: float) -> nn.Conv2d:
+    layer = nn.Conv2d(inputs, outputs, kernel, stride, padding)
     _start(layer, gain)
     layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
     return layer

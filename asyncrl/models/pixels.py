@@ -18,8 +18,8 @@ def convolve_pixels(pixels: Tensor, layer: nn.Conv2d, mean: float, scale: float)
     dtype = torch.bfloat16 if device != "meta" and torch.is_autocast_enabled(device) else torch.float32
     weight, bias = (layer.weight / scale).to(dtype), layer.bias.to(dtype)  # the weights are fewer than the pixels
     if weight.requires_grad:
-        return _Convolution.apply(pixels, weight, bias, mean, layer.stride)
-    return functional.conv2d(_centred(pixels, mean, dtype), weight, bias, layer.stride)
+        return _Convolution.apply(pixels, weight, bias, mean, layer.stride, layer.padding)
+    return functional.conv2d(_centred(pixels, mean, dtype), weight, bias, layer.stride, layer.padding)
 
 
 def _centred(pixels: Tensor, mean: float, dtype: torch.dtype) -> Tensor:
@@ -29,16 +29,18 @@ def _centred(pixels: Tensor, mean: float, dtype: torch.dtype) -> Tensor:
 
 class _Convolution(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, pixels: Tensor, weight: Tensor, bias: Tensor, mean: float, stride: tuple[int, ...]) -> Tensor:
+    def forward(
+        ctx: Any, pixels: Tensor, weight: Tensor, bias: Tensor, mean: float, stride: Any, padding: Any
+    ) -> Tensor:
         ctx.save_for_backward(pixels, weight)
-        ctx.mean, ctx.stride = mean, stride
-        return functional.conv2d(_centred(pixels, mean, weight.dtype), weight, bias, stride)
+        ctx.mean, ctx.stride, ctx.padding = mean, stride, padding
+        return functional.conv2d(_centred(pixels, mean, weight.dtype), weight, bias, stride, padding)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         pixels, weight = ctx.saved_tensors
         x, wanted = _centred(pixels, ctx.mean, weight.dtype), (False, True, True)
         _, weight_grad, bias_grad = torch.ops.aten.convolution_backward(
-            grad, x, weight, [len(weight)], ctx.stride, (0, 0), (1, 1), False, (0, 0), 1, wanted
+            grad, x, weight, [len(weight)], ctx.stride, ctx.padding, (1, 1), False, (0, 0), 1, wanted
         )
-        return None, weight_grad, bias_grad, None, None
+        return None, weight_grad, bias_grad, None, None, None

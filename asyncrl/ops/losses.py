@@ -14,15 +14,21 @@ def impact_ratio(log_prob: Tensor, target_log_prob: Tensor, acting_log_prob: Ten
     return (log_prob - reference).clamp(max=_MAX_LOG_RATIO).exp()
 
 
-def bounded_ratio(log_prob: Tensor, acting_log_prob: Tensor) -> Tensor:
-    """pi / mu, kept within [0.05, 20] (Petrenko et al. 2020). Only `log_prob` gets a gradient."""
-    return (log_prob - acting_log_prob.detach()).clamp(math.log(0.05), math.log(20)).exp()
+def plain_ratio(log_prob: Tensor, acting_log_prob: Tensor) -> Tensor:
+    """pi / mu. Only `log_prob` gets a gradient."""
+    return (log_prob - acting_log_prob.detach()).clamp(max=_MAX_LOG_RATIO).exp()
 
 
-def clipped_surrogate(ratio: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
-    """PPO's loss (Schulman et al. 2017). `advantages` get no gradient."""
-    advantages = advantages.detach()
-    return -torch.minimum(ratio * advantages, ratio.clamp(low, high) * advantages)
+def policy_gradient(log_prob: Tensor, advantages: Tensor) -> Tensor:
+    """The loss whose gradient is the policy gradient. `advantages` get no gradient."""
+    return -log_prob * advantages.detach()
+
+
+def clipped_terms(ratio: Tensor, advantages: Tensor, low: float, high: float) -> dict[str, Tensor]:
+    """PPO's loss (Schulman et al. 2017), and 1 where the ratio is out of range. `advantages` get no gradient."""
+    advantages, clipped = advantages.detach(), ratio.clamp(low, high)
+    loss = -torch.minimum(ratio * advantages, clipped * advantages)
+    return {"policy_loss": loss, "clip_fraction": (clipped != ratio).float()}
 
 
 def value_loss(values: Tensor, targets: Tensor, old_values: Tensor, clip: float) -> Tensor:

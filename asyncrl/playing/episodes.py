@@ -1,19 +1,25 @@
 """Playing whole episodes of a checkpoint, one after another, so that short ones are not favoured."""
 
+import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import gymnasium
 import torch
 
 from asyncrl.config.playing import PlaySettings
-from asyncrl.envs.vector import read_reward
+from asyncrl.envs.one_of import OneOf
+from asyncrl.envs.probe import probe
+from asyncrl.envs.task import Task
+from asyncrl.envs.values import read_reward
 from asyncrl.errors import SettingsError
 from asyncrl.playing.policy import Policy
 from asyncrl.playing.rebuild import task_of
 from asyncrl.playing.source import PathLike, open_checkpoint
+from asyncrl.runs.checkpoints import Contents
 from asyncrl.seeds import derive_seed
 from asyncrl.spaces import Spaces
 
@@ -23,6 +29,8 @@ class Episode:
     score: float
     steps: int
     capped: bool
+    fingerprint: bytes
+    """Equal for episodes in which all that was seen and paid is equal."""
 
 
 @contextmanager
@@ -37,33 +45,48 @@ def _one_thread() -> Iterator[None]:
 
 
 class Player:
-    def __init__(self, run: PathLike, settings: PlaySettings) -> None:
-        self._settings = settings
-        self.checkpoint_path, checkpoint = open_checkpoint(run, settings.checkpoint)
+    def __init__(self, checkpoint: Contents, task: Task, settings: PlaySettings, env_index: int = 0) -> None:
+        self.task, self._settings, self._env_index = task, settings, env_index
         self.trained_steps: int = checkpoint["progress"]["steps"]
-        self.task = task_of(checkpoint["config"], settings.env)
-        self._spaces = self.task.probe()
-        if mismatch := self._spaces.mismatch(Spaces.from_description(checkpoint["spaces"])):
-            raise SettingsError(f"{self.task.name} does not fit this policy: {mismatch}. Check --env.")
+        self._spaces = Spaces.from_description(checkpoint["spaces"])
         self._policy = Policy(checkpoint, derive_seed(settings.seed, "playing actions"))
 
     def make_env(self, render_mode: str | None = None) -> gymnasium.Env[Any, Any]:
         with self.task.blamed():
-            return self.task.make(seed=derive_seed(self._settings.seed, "playing env"), render_mode=render_mode)
+            return self.task.make(self._env_index, derive_seed(self._settings.seed, "playing env"), render_mode)
 
     @_one_thread()
     def play(self, env: gymnasium.Env[Any, Any], index: int, after_step: Callable[[], None] = lambda: None) -> Episode:
         """Play the episode that `index` and the seed pick. `after_step` is called after the reset too."""
-        s = self._settings
-        with self.task.blamed():
+        s, task = self._settings, self.task
+        if isinstance(env, OneOf):  # a vector's envs may differ, so they take turns
+            env.followed = index % env.envs.num_envs
+        with task.blamed():
             obs, info = env.reset(seed=derive_seed(s.seed, "playing episode", index))
         after_step()
-        state, reward, total, steps, ended = None, 0.0, 0.0, 0, False
-        while not ended and steps < s.max_episode_steps:
-            with self.task.blamed():
+        seen = hashlib.sha1(usedforsecurity=False)
+        state, reward, total, steps, terminated, truncated = None, 0.0, 0.0, 0, False, False
+        while not (terminated or truncated) and steps < s.max_episode_steps:
+            with task.blamed():
+                for leaf in self._spaces.obs_leaves:
+                    seen.update(leaf.pick(obs).tobytes())
                 action, state = self._policy.act(obs, state, s.deterministic, reward, self._spaces.find_mask(obs, info))
                 obs, paid, terminated, truncated, info = env.step(action)
                 reward = read_reward(paid)
-            total, steps, ended = total + reward, steps + 1, terminated or truncated
+            if task.cut_key and info[task.cut_key]:  # as in training
+                state = None
+            seen.update(reward.hex().encode())
+            total, steps = total + reward, steps + 1
             after_step()
-        return Episode(float(info[self.task.score_key]) if self.task.score_key else total, steps, not ended)
+        # An Atari game has no time limit of its own, so its truncation is a cap too.
+        capped = not terminated and (not truncated or task.protocol is not None)
+        return Episode(float(info[task.score_key]) if task.score_key else total, steps, capped, seen.digest())
+
+
+def open_player(run: PathLike, settings: PlaySettings) -> tuple[Path, Player]:
+    """The checkpoint that the settings pick, and a player of it whose env is known to fit."""
+    path, checkpoint = open_checkpoint(run, settings.checkpoint)
+    task = task_of(checkpoint["config"], settings.env)
+    if mismatch := probe(task).spaces.mismatch(Spaces.from_description(checkpoint["spaces"])):
+        raise SettingsError(f"{task.name} does not fit this policy: {mismatch}. Check --env.")
+    return path, Player(checkpoint, task, settings)

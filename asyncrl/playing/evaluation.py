@@ -1,24 +1,55 @@
 """Scoring a checkpoint on fresh envs."""
 
+import contextlib
+import itertools
 import statistics
+import sys
+from collections.abc import Generator
+from pathlib import Path
 from typing import Any
 
 from asyncrl.config.fields import build
 from asyncrl.config.playing import EvaluateSettings
-from asyncrl.playing.episodes import Player
+from asyncrl.envs.task import Task
+from asyncrl.playing.episodes import Episode, Player, open_player
+from asyncrl.playing.screens import Video
 from asyncrl.playing.source import PathLike
+from asyncrl.playing.watching import show_episodes
 
 
 def evaluate_run(run_dir: PathLike, **settings: Any) -> dict[str, Any]:
     """Score a run, and return what `evaluate --json` prints.
 
-    The keywords are that command's flags: env, episodes, deterministic, checkpoint, seed and max_episode_steps.
+    The keywords are that command's flags: env, episodes, frames, deterministic, checkpoint, seed and
+    max_episode_steps.
     """
     options = build(EvaluateSettings, settings)
-    player = Player(run_dir, options)
-    with player.make_env() as env:
-        episodes = [player.play(env, index) for index in range(options.episodes)]
-    scores = [episode.score for episode in episodes]
+    path, player = open_player(run_dir, options)
+    result = summarize(list(play_sample(player, options)), player.task, options.deterministic)
+    if result["warning"]:
+        print(result["warning"], file=sys.stderr)
+    return result | {"env": player.task.name, "checkpoint": str(path), "steps": player.trained_steps}
+
+
+def play_sample(player: Player, settings: EvaluateSettings, video: Path | None = None) -> Generator[Episode]:
+    """The episode that passes a budget of frames is played to its end. Dropping it would favour short ones."""
+    frames = 0
+    with contextlib.closing(_episodes(player, video)) as episodes:
+        for count, episode in enumerate(episodes, 1):
+            yield episode
+            frames += episode.steps * player.task.frame_skip
+            if frames >= settings.frames if settings.frames else count == settings.episodes:
+                return
+
+
+def summarize(episodes: list[Episode], task: Task, deterministic: bool) -> dict[str, Any]:
+    scores, distinct = [episode.score for episode in episodes], len({episode.fingerprint for episode in episodes})
+    warning = None
+    if distinct < len(scores) and (deterministic or distinct == 1):
+        warning = (
+            f"Only {distinct} of these {len(scores)} episodes {'is' if distinct == 1 else 'are'} distinct, and the "
+            "rest are exact repeats. For a real sample, sample the actions or let the env's start vary with its seed."
+        )
     return {
         "episodes": len(scores),
         "scores": scores,
@@ -28,7 +59,19 @@ def evaluate_run(run_dir: PathLike, **settings: Any) -> dict[str, Any]:
         "min": min(scores),
         "max": max(scores),
         "capped": sum(episode.capped for episode in episodes),
-        "env": player.task.name,
-        "checkpoint": str(player.checkpoint_path),
-        "steps": player.trained_steps,
+        "distinct": distinct,
+        "warning": warning,
+        "frames": sum(episode.steps for episode in episodes) * task.frame_skip,
+        **task.score_facts(statistics.fmean(scores)),
+        **({"protocol": task.protocol.describe()} if task.protocol else {}),
     }
+
+
+def _episodes(player: Player, video: Path | None) -> Generator[Episode]:
+    if video:
+        with contextlib.closing(Video(video)) as screen:
+            [recorded] = show_episodes(player, screen, 1)
+        yield recorded
+    with player.make_env() as env:
+        for index in itertools.count(1 if video else 0):
+            yield player.play(env, index)

@@ -1,33 +1,51 @@
 """Building the env that a run was trained on."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import gymnasium
 
-from asyncrl.config.settings import EnvLike
+from asyncrl.config.fields import coerce, specs
+from asyncrl.config.resolve import SET_BY_THE_ENVS_NAME
+from asyncrl.config.settings import EnvLike, EnvSettings
+from asyncrl.envs.atari_protocol import named_protocol
 from asyncrl.envs.registry import built_in_tasks, find_task, names_code
 from asyncrl.envs.task import Task
 from asyncrl.errors import NeedsEnv, SettingsError
 from asyncrl.playing.source import PathLike
 from asyncrl.runs.folder import RunFolder
-from asyncrl.runs.record import Record
+from asyncrl.runs.record import Record, recorded_settings
 
 
-def task_of(record: Record, env: EnvLike | None) -> Task:
-    """The run's task, or `env` with the run's `env_kwargs`."""
+def task_of(record: Record, env: EnvLike | None, changes: Mapping[str, Any] = {}) -> Task:
+    """The run's task, or `env` with the run's `env_kwargs` and settings."""
     if env is None and names_code(record["env"]):
         raise NeedsEnv(record["env"])
-    return find_task(record["env"] if env is None else env, record["env_kwargs"])
+    kwargs, settings = _split(changes)
+    saved = {name: value for name, value in recorded_settings(record).items() if name in specs(EnvSettings)}
+    if env not in (None, record["env"]):
+        saved |= dict.fromkeys(name for name in SET_BY_THE_ENVS_NAME if name in record["auto"])
+        if not (isinstance(env, str) and named_protocol(env)):
+            saved = {name: value for name, value in saved.items() if not name.startswith("atari_")}
+    return find_task(record["env"] if env is None else env, record["env_kwargs"] | kwargs, saved | settings)
 
 
 def make_env(name_or_run_dir: PathLike, render_mode: str | None = None, **env_kwargs: Any) -> gymnasium.Env[Any, Any]:
-    """One env, just as a policy sees it in training: by any name that `--env` takes, or from a run's folder."""
+    """One env, just as a policy sees it in training: by any name that `--env` takes, or from a run's folder.
+
+    Keywords that begin with `atari_` are those settings. An Atari env plays whole games and pays raw rewards.
+    """
     name, folder = str(name_or_run_dir), RunFolder(Path(name_or_run_dir).expanduser())
     known = isinstance(name_or_run_dir, str) and (name in built_in_tasks() or name in gymnasium.registry)
     if known or not folder.path.is_dir():
-        return find_task(name, env_kwargs).make(render_mode=render_mode)
+        return find_task(name, *_split(env_kwargs)).make(render_mode=render_mode)
     record = folder.read_record()
     if names_code(record["env"]):
         raise SettingsError(f"This run's env is code of its own ({record['env']}). Build it yourself, or name it here.")
-    return find_task(record["env"], record["env_kwargs"] | env_kwargs).make(render_mode=render_mode)
+    return task_of(record, None, env_kwargs).make(render_mode=render_mode)
+
+
+def _split(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    settings = {name: value for name, value in keywords.items() if name.startswith("atari_")}
+    return {name: value for name, value in keywords.items() if name not in settings}, coerce(EnvSettings, settings)

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from asyncrl.config.playing import EnjoySettings
 from asyncrl.envs.task import Task
 from asyncrl.errors import SettingsError
-from asyncrl.playing.episodes import Player
+from asyncrl.playing.episodes import Episode, Player, open_player
 from asyncrl.playing.screens import Closed, Screen, Video, Window
 from asyncrl.playing.source import PathLike
 
@@ -20,24 +21,41 @@ _DEFAULT_FPS = 30
 
 
 def watch(run: PathLike, settings: EnjoySettings) -> None:
-    player = Player(run, settings)
+    _, player = open_player(run, settings)
     screen: Screen = Video(Path(settings.video)) if settings.video else Window(f"asyncrl: {player.task.name}")
-    episodes = settings.episodes or (1 if settings.video else None)
-    with contextlib.closing(screen), contextlib.suppress(Closed), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message=".*render_mode")  # _render has a clearer word on that
-        # Doom draws several frames in a step, and showing them all is far smoother.
-        with player.make_env("rgb_array_list" if player.task.source == "doom" else "rgb_array") as env:
-
-            def show() -> None:
-                for frame in _render(env, player.task):
-                    screen.show(frame, env.metadata.get("render_fps") or _DEFAULT_FPS)
-
-            for index in itertools.islice(itertools.count(), episodes):
-                episode = player.play(env, index, show)
-                note = ", cut off by --max_episode_steps" * episode.capped
-                print(f"Episode {index + 1}: score {episode.score:g} in {episode.steps} steps{note}", flush=True)
+    count = settings.episodes or (1 if settings.video else None)
+    with contextlib.closing(screen), contextlib.suppress(Closed):
+        for number, episode in enumerate(show_episodes(player, screen, count), 1):
+            note = ", cut off" * episode.capped
+            print(f"Episode {number}: score {episode.score:g} in {episode.steps} steps{note}", flush=True)
     if isinstance(screen, Video):
         print(f"Wrote {screen.path}")
+
+
+def show_episodes(player: Player, screen: Screen, count: int | None) -> Iterator[Episode]:
+    with _rendering(player.task, player.make_env) as env:
+
+        def show() -> None:
+            for frame in _render(env, player.task):
+                screen.show(frame, env.metadata.get("render_fps") or _DEFAULT_FPS)
+
+        for index in itertools.islice(itertools.count(), count):
+            yield player.play(env, index, show)
+
+
+def check_renders(task: Task) -> None:
+    with task.blamed(), _rendering(task, lambda mode: task.make(render_mode=mode)) as env:
+        env.reset(seed=0)
+        _render(env, task)
+
+
+@contextlib.contextmanager
+def _rendering(task: Task, make: Callable[[str], gymnasium.Env[Any, Any]]) -> Iterator[gymnasium.Env[Any, Any]]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*render_mode")  # _render has a clearer word on that
+        # Doom draws several frames in a step, and showing them all is far smoother.
+        with make("rgb_array_list" if task.source == "doom" else "rgb_array") as env:
+            yield env
 
 
 def _render(env: gymnasium.Env[Any, Any], task: Task) -> list[np.ndarray]:
@@ -50,6 +68,6 @@ def _render(env: gymnasium.Env[Any, Any], task: Task) -> list[np.ndarray]:
     if not all(isinstance(f, np.ndarray) and f.ndim == 3 and f.shape[2] in (3, 4) for f in frames):
         raise SettingsError(
             f"{task.name} cannot render. Its factory must take render_mode, and with 'rgb_array' its render() must "
-            "return a height x width x 3 array. To see scores without pictures, use evaluate."
+            "return a height x width x 3 array. Scores need no pictures: use evaluate, or leave out --eval_video."
         )
     return [frame[..., :3].astype(np.uint8, copy=False) for frame in frames]

@@ -51,13 +51,14 @@ class _Timer(Display):
 def bench(given: Mapping[str, Any], seconds: float) -> dict[str, Any]:
     # A limit that is never reached, since a schedule may need one.
     given = {**given, **dict.fromkeys(LIMITS), "train_for_steps": 10**15, "save_every_sec": 1e9}
+    given |= {"eval_every_steps": None, "eval_video": False}
     plan = make_plan(given, None)
     c, cores = plan.config, machine.usable_cores()
 
     def measure(title: str, plan: Plan, trains: bool, rollout: Any = jobs.local_rollout) -> tuple[float, Values]:
         print(f"Measuring {title}...", file=sys.stderr)
         if not trains:
-            plan = dataclasses.replace(plan, algorithm=without_learning(plan.algorithm))
+            plan = without_learning(plan)
         stop = StopRequest()
         timer = _Timer(seconds, trains, stop)
         with tempfile.TemporaryDirectory(prefix="asyncrl-bench-") as scratch, stop.listening():

@@ -9,7 +9,7 @@ import torch
 
 from asyncrl import machine
 from asyncrl.config.fields import AUTO
-from asyncrl.config.resolve import Hardware
+from asyncrl.config.kinds import Hardware
 from asyncrl.config.settings import Config
 from asyncrl.envs.task import Task
 from asyncrl.errors import SettingsError
@@ -35,7 +35,7 @@ def find_hardware(device: str) -> Hardware:
         bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
     elif device == "mps" and not torch.backends.mps.is_available():
         raise SettingsError("--device=mps: PyTorch finds no Apple GPU. Use --device=auto.")
-    return Hardware(machine.usable_cores(), device, bf16)
+    return Hardware(machine.usable_cores(), device, bf16, machine.available_memory())
 
 
 def check_memory(algorithm: Algorithm[Any], model: Model, columns: Mapping[str, Column], task: Task) -> None:
@@ -46,13 +46,15 @@ def check_memory(algorithm: Algorithm[Any], model: Model, columns: Mapping[str, 
     local = c.inference == "local"
     actors = c.num_workers if local else c.policy_workers_per_policy
     on_host = c.device == "cpu"
+    learners = c.num_workers if algorithm.hogwild else 1
+    batch = min(c.batch_size, algorithm.held_rows())
     needs = {
         "envs and their trajectories (lower --num_envs or --rollout)": c.num_envs
         * (task.env_bytes + SLOTS_PER_GROUP * (c.rollout + 1) * row),
-        "batches (lower --batch_size or --circular_buffer_size)": (
-            algorithm.held_rows() * row + 4 * c.batch_size * model.floats_per_row() if on_host else c.batch_size * row
-        ),
-        "copies of the network (use smaller layers)": weights * ((_LEARNER_COPIES if on_host else 2) + actors),
+        "batches (lower --batch_size or --circular_buffer_size)": learners
+        * (algorithm.held_rows() * row + 4 * batch * model.floats_per_row() if on_host else batch * row),
+        "copies of the network (use smaller layers)": weights
+        * (learners * (_LEARNER_COPIES if on_host else 2) + actors),
         "processes (lower --num_workers)": 0
         if c.serial_mode
         else (actors + 1) * _PROCESS_BYTES["torch"] + (0 if local else c.num_workers * _PROCESS_BYTES["plain"]),
@@ -68,7 +70,7 @@ def check_memory(algorithm: Algorithm[Any], model: Model, columns: Mapping[str, 
 
 def check_open_files(config: Config) -> None:
     """Raise the limit on open files if the workers need it, and refuse the run if that is not allowed."""
-    workers = config.num_workers + config.policy_workers_per_policy + 1
+    workers = config.num_workers + config.policy_workers_per_policy + 2
     needed = psutil.Process().num_fds() + _OTHER_FILES + _FILES_PER_WORKER * workers
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft == resource.RLIM_INFINITY or needed <= soft:

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
+from asyncrl.shared_mem.arrays import SharedArrays
 from asyncrl.shared_mem.queues import Queue
 from asyncrl.shared_mem.slots import Slots
 from asyncrl.shared_mem.weights import Weights
@@ -31,11 +33,29 @@ class Job:
 def local_rollout(
     algorithm: "Algorithm[Any]", action_seed: int, slots: Slots, weights: Weights, emit: Emit, **rollout: Any
 ) -> Component:
-    from asyncrl.workers.inference import Actor
+    from asyncrl.workers.inference import Actor, follow
 
     stopwatch = Stopwatch(emit)
-    actor = Actor(algorithm, "cpu", action_seed, slots, weights, stopwatch)
+    actor = Actor(algorithm, *follow(algorithm, "cpu", weights), action_seed, slots, stopwatch)
     return RolloutWorker(slots=slots, inference=LocalInference(actor.act), stopwatch=stopwatch, emit=emit, **rollout)
+
+
+def replica(
+    algorithm: "Algorithm[Any]",
+    action_seed: int,
+    slots: Slots,
+    shared: SharedArrays,
+    learner: Connection,
+    emit: Emit,
+    **rollout: Any,
+) -> Component:
+    from asyncrl.workers.hogwild import Replica
+    from asyncrl.workers.inference import Actor
+
+    stopwatch, [envs] = Stopwatch(emit), rollout["groups"].values()
+    own = Replica(algorithm, len(envs), shared, slots, learner, stopwatch)
+    inference = LocalInference(Actor(algorithm, own.model, own, action_seed, slots, stopwatch).act)
+    return RolloutWorker(slots=slots, learner=own, inference=inference, stopwatch=stopwatch, emit=emit, **rollout)
 
 
 def central_rollout(requests: Queue, answers: Queue, emit: Emit, **rollout: Any) -> Component:
@@ -51,8 +71,8 @@ def central_inference(
     answers: list[Queue],
     emit: Emit,
 ) -> Component:
-    from asyncrl.workers.inference import Actor, InferenceWorker
+    from asyncrl.workers.inference import Actor, InferenceWorker, follow
 
     stopwatch = Stopwatch(emit)
-    actor = Actor(algorithm, algorithm.config.device, action_seed, slots, weights, stopwatch)
+    actor = Actor(algorithm, *follow(algorithm, algorithm.config.device, weights), action_seed, slots, stopwatch)
     return InferenceWorker(actor, requests, answers, stopwatch)

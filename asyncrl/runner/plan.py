@@ -10,14 +10,17 @@ import cloudpickle
 
 from asyncrl.config.fields import AUTO, specs
 from asyncrl.config.files import PLACE_SETTINGS
-from asyncrl.config.presets import Kind
-from asyncrl.config.resolve import carry_over, resolve
+from asyncrl.config.kinds import EnvCosts, Kind
+from asyncrl.config.resolve import carry_over, resolve, with_preset
 from asyncrl.config.settings import Config, ModelSettings, chosen
+from asyncrl.envs.atari_protocol import named_protocol
+from asyncrl.envs.probe import probe
 from asyncrl.envs.registry import find_task, names_code
 from asyncrl.envs.task import Task
 from asyncrl.errors import NeedsEnv, SettingsError, refuse
 from asyncrl.learners.base import Algorithm
 from asyncrl.learners.registry import make_algorithm
+from asyncrl.playing.watching import check_renders
 from asyncrl.runner.checks import check_memory, check_open_files, find_hardware
 from asyncrl.runs.checkpoints import Contents
 from asyncrl.runs.folder import RunFolder
@@ -25,7 +28,14 @@ from asyncrl.runs.progress import Progress
 from asyncrl.runs.record import Record, make_record, recorded_settings
 from asyncrl.spaces import Spaces
 from asyncrl.trajectory import Column, row_columns
+from asyncrl.workers.hogwild import hogwild_layout
 from asyncrl.workers.snapshot import snapshot_layout
+
+_OVERRULED = {
+    "num_envs": "the factory's vector envs cannot be split",
+    "num_envs_per_worker": "the factory's vector envs cannot be split",
+    "batch_size": "each a3c replica trains on one rollout of its own envs",
+}
 
 
 @dataclass(frozen=True)
@@ -35,13 +45,15 @@ class Plan:
     auto: list[str]
     """The settings that the user left to us."""
     columns: dict[str, Column]
-    weights: dict[str, Column]
+    shared: dict[str, Column]
+    """The layout of the weights in shared memory."""
     state_size: int
     parameters: int
     progress: Progress
     """Where the run starts from."""
     resume_from: Path | None
     notes: list[str]
+    costs: EnvCosts
 
     @property
     def config(self) -> Config:
@@ -61,15 +73,26 @@ def make_plan(given: Mapping[str, Any], resumed: RunFolder | None) -> Plan:
     kept = {name: value for name, value in kept.items() if name not in PLACE_SETTINGS}
     fixed = {name: value for name, value in {**kept, **given}.items() if value is not AUTO}
 
-    hardware = find_hardware(fixed.get("device", AUTO))
+    hardware = find_hardware(fixed.get("device", "cpu" if fixed.get("algo") == "a3c" else AUTO))
     task = _find_task(fixed, env_was_given="env" in given)
-    spaces = task.probe()
-    config = resolve({**given, "env": task.name}, kept, _kind(task, spaces), hardware)
+    found = probe(task, timed=True)
+    spaces, task = found.spaces, _with_vector_form(task, found.vector_width, fixed)
+    by_task = {"env": task.name, "native_vector_env": bool(task.native)} | (
+        task.protocol.settings() if task.protocol else {}
+    )
+    config = resolve({**given, **by_task}, kept, _kind(task, spaces), hardware, found.costs)
+    notes += [
+        f"Using {name}={getattr(config, name)}, not {given[name]}: {reason}."
+        for name, reason in _OVERRULED.items()
+        if given.get(name, AUTO) not in (AUTO, getattr(config, name))
+    ]
+    if config.eval_video:
+        check_renders(task)
     if not config.serial_mode:
         _check_travels(task)
     algorithm = make_algorithm(config, spaces)
     model = algorithm.empty_model()
-    columns = row_columns(spaces) | algorithm.columns(model)
+    columns = row_columns(spaces, config.info_keys) | algorithm.columns(model)
 
     progress, resume_from = Progress(config, task.frame_skip), None
     if resumed and (latest := resumed.checkpoints().read_latest(notes.append)):
@@ -82,7 +105,7 @@ def make_plan(given: Mapping[str, Any], resumed: RunFolder | None) -> Plan:
     notes += [
         f"Changed {name} from {saved[name]} to {value}."
         for name, value in chosen(config).items()
-        if saved and name not in PLACE_SETTINGS and value != saved[name]
+        if saved and name not in PLACE_SETTINGS and saved[name] not in (AUTO, value)
     ]
     check_memory(algorithm, model, columns, task)
     check_open_files(config)
@@ -90,8 +113,10 @@ def make_plan(given: Mapping[str, Any], resumed: RunFolder | None) -> Plan:
     was_auto = record["auto"] if record else specs(Config)
     auto = [name for name in specs(Config) if (given[name] is AUTO if name in given else name in was_auto)]
     parameters = sum(p.numel() for p in model.parameters())
-    layout = snapshot_layout(model)
-    return Plan(algorithm, task, auto, columns, layout, model.state_size, parameters, progress, resume_from, notes)
+    shared = hogwild_layout(model) if algorithm.hogwild else snapshot_layout(model)
+    return Plan(
+        algorithm, task, auto, columns, shared, model.state_size, parameters, progress, resume_from, notes, found.costs
+    )
 
 
 def _find_task(settings: Mapping[str, Any], env_was_given: bool) -> Task:
@@ -100,12 +125,24 @@ def _find_task(settings: Mapping[str, Any], env_was_given: bool) -> Task:
     env = settings["env"]
     if not env_was_given and names_code(env):
         raise NeedsEnv(env)
-    return find_task(env, settings.get("env_kwargs", {}))
+    if isinstance(env, str) and named_protocol(env):  # a preset may set the size of the frames
+        settings = with_preset(settings, "atari")
+    return find_task(env, settings.get("env_kwargs", {}), settings)
+
+
+def _with_vector_form(task: Task, vector_width: int | None, settings: Mapping[str, Any]) -> Task:
+    wanted = settings.get("native_vector_env", AUTO)
+    if wanted is True and not (task.native or vector_width):
+        raise SettingsError(
+            f"{task.name} has no native vector env{' that takes --env_kwargs' * bool(task.kwargs)}. "
+            "Leave out --native_vector_env, or return a vector env from a factory."
+        )
+    return dataclasses.replace(task, vector_width=vector_width, native=task.native if wanted else None)
 
 
 def _kind(task: Task, spaces: Spaces) -> Kind:
-    if task.source == "doom":
-        return "doom"
+    if task.source == "doom" or task.source == "atari":
+        return task.source
     if spaces.has_images:
         return "pixels"
     return "continuous" if spaces.continuous_size else "discrete"
@@ -126,7 +163,7 @@ def _check_fits(config: Config, spaces: Spaces, checkpoint: Contents) -> None:
     fix = "Leave it out, or start another --experiment."
     problems = [
         f"--{name}={getattr(config, name)} does not fit the checkpoint, which has {trained[name]}. {fix}"
-        for name in ("algo", "preset", *specs(ModelSettings))
+        for name in ("algo", "preset", "optimizer", *specs(ModelSettings))
         if getattr(config, name) != trained[name]
     ]
     if mismatch := spaces.mismatch(Spaces.from_description(checkpoint["spaces"])):

@@ -13,12 +13,14 @@ import asyncrl
 from asyncrl import machine
 from asyncrl.config.settings import LIMITS
 from asyncrl.runner.display import Display, status_line
+from asyncrl.runner.introduction import introduce
 from asyncrl.runner.plan import Plan
 from asyncrl.runner.resources import ResourceMeter
 from asyncrl.runs.files import FORMAT_VERSION, finite_or_none, write_json
 from asyncrl.runs.folder import RunFolder
 from asyncrl.runs.metrics import MetricsWriter
-from asyncrl.workers.component import Busy
+from asyncrl.runs.scores import ScoresTable
+from asyncrl.workers.component import Busy, Evaluated
 
 _STAGES = ("env", "inference", "learner")
 _FPS_WINDOW_SEC = 10.0
@@ -33,6 +35,7 @@ class Reporter:
         self._plan, self._folder, self._display = plan, folder, display
         self._log = folder.log.open("a", encoding="utf-8", errors="backslashreplace", buffering=1)
         self._metrics = MetricsWriter(folder, plan.progress.steps, plan.progress.frames)
+        self._scores = ScoresTable(folder.scores, plan.progress.steps)
         self._restarts: int = self._metrics.last_kept.get("restarts", 0)
         self._values: dict[str, Any] = {}
         self._arrivals = deque([(plan.progress.seconds, plan.progress.frames)])
@@ -42,7 +45,8 @@ class Reporter:
         self._resources: dict[str, float | None] = {"cpu_percent": None, "memory_mib": None}
         self._created_at = self._written_at = self._measured_at = time.monotonic()
         self._updated = False
-        self._introduce()
+        for line in (f"Run folder: {folder.path}", *introduce(plan)):
+            self.say(line)
 
     def say(self, text: str) -> None:
         self._write_log(text)
@@ -75,6 +79,15 @@ class Reporter:
         short = text if len(lines) == 1 else f"{lines[0].partition('Traceback')[0]}{lines[-1]} (see train.log)"
         self._display.say(f"Rebuilding an env. In {short}")
 
+    def evaluated(self, result: Evaluated) -> None:
+        s = result.scores
+        self._scores.add(result.training, s)
+        self.say(
+            f"Evaluation at {result.training['steps']:,} steps: mean {s['mean']:.5g} over {s['episodes']} episodes"
+            + (f", {s['capped']} of them cut off at the cap." if s["capped"] else ".")
+            + (f" {s['warning']}" if s["warning"] else "")
+        )
+
     def tick(self) -> None:
         now = time.monotonic()
         if not self._values:
@@ -97,33 +110,15 @@ class Reporter:
             self._write_log(str(failure))
         if saved:
             if not self._values["episodes"]:
-                self.say("No episode has ended, so there is no score, and the best checkpoint is the latest.")
+                best = "" if self._plan.config.eval_every_steps else ", and the best checkpoint is the latest"
+                self.say(f"No episode has ended in training, so it has no score{best}.")
+            elif unseen := [key for key in self._plan.config.info_keys if self._values[f"info/{key}"] is None]:
+                self.say(f"No episode's info had a number at {', '.join(map(repr, unseen))}. Check --info_keys.")
             reason = f"Reached {outcome}" if outcome in LIMITS else outcome.capitalize()
             self.say(f"{reason}. Saved at {self._values['steps']:,} steps.")
         self.say(f"Run folder: {self._folder.path}")
         self._metrics.close()
         self._log.close()
-
-    def _introduce(self) -> None:
-        plan, c = self._plan, self._plan.config
-        self.say(f"Run folder: {self._folder.path}")
-        for note in plan.notes:
-            self.say(note)
-        workers = "one process" if c.serial_mode else f"{c.num_workers} worker{'s' * (c.num_workers > 1)}"
-        self.say(
-            f"{c.algo} ({c.appo_form}) on {c.env}: {plan.parameters:,} parameters, {c.num_envs} envs in {workers}, "
-            f"{c.inference} inference, {c.device} in {c.precision}, seed {c.seed}."
-        )
-        limits = {name: getattr(c, name) for name in LIMITS if getattr(c, name) is not None}
-        self.say(
-            "Stops at "
-            + " or ".join(
-                f"{name}={value:,.12g}" + " (the default)" * (name in plan.auto) for name, value in limits.items()
-            )
-            + "."
-            if limits
-            else "No limit is set. Ctrl-C saves and stops."
-        )
 
     def _current(self) -> dict[str, Any]:
         (start, first), (end, last) = self._arrivals[0], self._arrivals[-1]
@@ -132,7 +127,8 @@ class Reporter:
             end = self._values["seconds"]
         fps = (last - first) / (end - start) if end > start else 0.0
         busy = {f"busy_{stage}": self._busy_share(stage) for stage in _STAGES}
-        return {**self._values, "fps": fps, "restarts": self._restarts, **busy, **self._resources}
+        facts = self._plan.task.score_facts(self._values["score_mean"])
+        return {**self._values, **facts, "fps": fps, "restarts": self._restarts, **busy, **self._resources}
 
     def _busy_share(self, stage: str) -> float | None:
         shares = [
@@ -161,6 +157,8 @@ class Reporter:
             "versions": {"asyncrl": asyncrl.__version__, "python": platform.python_version(), **versions},
             "hardware": {**machine.describe_hardware(), "gpu": gpu},
         }
+        if protocol := self._plan.task.protocol:
+            self.summary["protocol"] = protocol.describe()
         write_json(self._folder.summary, self.summary)
 
     def _write_log(self, text: str) -> None:

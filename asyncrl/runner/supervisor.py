@@ -13,7 +13,7 @@ from asyncrl.runner.processes import ProcessCrew
 from asyncrl.runner.reporter import Reporter
 from asyncrl.runner.serial import SerialCrew
 from asyncrl.runner.signals import StopRequest
-from asyncrl.workers.component import Busy, Fault, Report
+from asyncrl.workers.component import Busy, Evaluated, Fault, Notice, Report
 
 _HOUR = 3600.0
 
@@ -60,6 +60,10 @@ class Supervisor:
                 self._final = event if event.final else self._final
             case Busy():
                 self._reporter.busy(name, event)
+            case Notice():
+                self._reporter.say(event.text)
+            case Evaluated():
+                self._reporter.evaluated(event)
             case Fault():
                 self._on_fault(f"{name}: {event.text}")
             case Failed():

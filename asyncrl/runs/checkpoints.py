@@ -28,6 +28,11 @@ class Checkpoints:
     def best(self) -> Path:
         return self.folder / "best.pt"
 
+    @property
+    def candidate(self) -> Path:
+        """The weights that are being evaluated."""
+        return self.folder / ".candidate"
+
     def newest_first(self) -> list[Path]:
         names = (re.fullmatch(r"step_(\d+)\.pt", path.name) for path in self.folder.glob("*.pt"))
         return [self.folder / name[0] for name in sorted(filter(None, names), key=lambda name: -int(name[1]))]
@@ -39,6 +44,9 @@ class Checkpoints:
 
     def save_best(self, contents: Contents) -> None:
         self._write(self.best, contents)
+
+    def save_candidate(self, contents: Contents) -> None:
+        self._write(self.candidate, contents)
 
     def read_latest(self, warn: Callable[[str], None]) -> tuple[Path, Contents] | None:
         """The newest whole checkpoint, or None if there are none. It is an error if all are damaged."""

@@ -63,6 +63,14 @@ class RunFolder:
     def log(self) -> Path:
         return self.path / "train.log"
 
+    @property
+    def scores(self) -> Path:
+        return self.path / "scores.csv"
+
+    @property
+    def videos(self) -> Path:
+        return self.path / "videos"
+
     def checkpoints(self, keep: int = 1) -> Checkpoints:
         return Checkpoints(self.path / "checkpoints", keep)
 
@@ -107,9 +115,10 @@ class RunFolder:
         return aside
 
     def clear(self) -> None:
-        """Delete what the run wrote. Videos, notes and other runs that are kept inside stay."""
+        """Delete what the run wrote. Whatever else is kept inside stays."""
         shutil.rmtree(self.checkpoints().folder, ignore_errors=True)
-        for path in (self.metrics, self.summary, self.log, *self.path.glob("events.out.tfevents.*"), self.config):
+        many = *self.path.glob("events.out.tfevents.*"), *self.videos.glob("step_*.mp4")
+        for path in (self.metrics, self.summary, self.log, self.scores, *many, self.config):
             path.unlink(missing_ok=True)
 
     def _contents(self) -> list[Path]:

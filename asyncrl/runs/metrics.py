@@ -13,7 +13,7 @@ from asyncrl.runs.files import finite_or_none, replacing
 from asyncrl.runs.folder import RunFolder
 
 _SECTIONS = {
-    "episode": ("score_mean", "return_mean", "length_mean"),
+    "episode": ("score_mean", "return_mean", "length_mean", "human_normalized_score", "eval_score_mean"),
     "speed": ("fps", "busy_env", "busy_inference", "busy_learner", "cpu_percent", "memory_mib"),
     "totals": ("steps", "episodes", "updates", "seconds", "trained_steps", "target_updates", "restarts", "progress"),
 }
@@ -49,7 +49,7 @@ class MetricsWriter:
         values = finite_or_none(values)
         self._file.write(json.dumps(values) + "\n")
         scalars = [
-            Summary.Value(tag=_TAGS.get(name, f"train/{name}"), simple_value=value)
+            Summary.Value(tag=name if "/" in name else _TAGS.get(name, f"train/{name}"), simple_value=value)
             for name, value in values.items()
             if value is not None and name not in ("frames", "policy")
         ]

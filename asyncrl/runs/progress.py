@@ -7,20 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from asyncrl.config.settings import RunSettings
+from asyncrl.config.settings import Config
 
 _WINDOW = 100
 _TOTALS = ("steps", "frames", "episodes", "seconds", "trained_steps", "skipped_updates")
 
 
 class Progress:
-    DATA_LIMITS = ("train_for_steps", "train_for_frames")
-
-    def __init__(self, settings: RunSettings, frame_skip: int) -> None:
+    def __init__(self, settings: Config, frame_skip: int) -> None:
         self._settings, self._frame_skip = settings, frame_skip
         self.steps = self.frames = self.episodes = self.trained_steps = self.skipped_updates = 0
         self.seconds = 0.0
-        self._recent: dict[str, deque[float]] = {name: deque(maxlen=_WINDOW) for name in ("score", "return", "length")}
+        names = "score", "return", "length", *(f"info/{key}" for key in settings.info_keys)
+        self._recent: dict[str, deque[float]] = {name: deque(maxlen=_WINDOW) for name in names}
         self._score: float | None = None
         self._best: list[float] | None = None
 
@@ -32,7 +31,8 @@ class Progress:
         if count := int(np.count_nonzero(ended)):
             self.episodes += count
             for name, window in self._recent.items():
-                window.extend(trajectory[f"episode_{name}"][:-1][ended][-_WINDOW:].tolist())
+                totals = trajectory[f"episode_{name}"][:-1][ended]
+                window.extend(totals[np.isfinite(totals)][-_WINDOW:].tolist())
             self._score = fmean(self._recent["score"])
 
     def reached(self) -> str | None:
@@ -47,11 +47,17 @@ class Progress:
         fractions = self._fractions().values()
         return min(max(fractions), 1.0) if fractions else None
 
-    def claim_best(self) -> bool:
-        """Whether the score is the best so far. A mean of more episodes beats a lucky one of a few."""
-        if self._score is None:
+    def claim_best(self, evaluated: float | None = None) -> bool:
+        """Whether an evaluation's score, or else training's, is the best so far.
+
+        A mean of more episodes beats a lucky one of a few, and any evaluation beats them all.
+        """
+        if evaluated is not None:
+            rank = [_WINDOW + 1, evaluated]
+        elif self._score is not None:
+            rank = [min(self.episodes, _WINDOW), self._score]
+        else:
             return False
-        rank = [min(self.episodes, _WINDOW), self._score]
         if self._best is not None and rank <= self._best:
             return False
         self._best = rank
@@ -60,7 +66,7 @@ class Progress:
     def values(self) -> dict[str, Any]:
         return {
             **{name: getattr(self, name) for name in _TOTALS},
-            **{f"{name}_mean": fmean(window) if window else None for name, window in self._recent.items()},
+            **{name if "/" in name else f"{name}_mean": fmean(x) if x else None for name, x in self._recent.items()},
             "progress": self.fraction_done(),
         }
 
@@ -71,7 +77,7 @@ class Progress:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name in _TOTALS:
             setattr(self, name, state[name])
-        self._recent = {name: deque(values, maxlen=_WINDOW) for name, values in state["recent"].items()}
+        self._recent = {name: deque(state["recent"].get(name, ()), maxlen=_WINDOW) for name in self._recent}
         self._score = fmean(self._recent["score"]) if self.episodes else None
         self._best = state["best"]
 

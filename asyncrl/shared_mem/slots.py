@@ -29,7 +29,7 @@ class Slots:
     """The slots of one policy. `widths` is the number of envs in each group."""
 
     def __init__(self, columns: Mapping[str, Column], rollout: int, widths: list[int], state_size: int) -> None:
-        self.rollout, self._widths, self._names = rollout, widths, list(columns)
+        self.rollout, self.groups, self._widths, self._names = rollout, len(widths), widths, list(columns)
         self._shared = SharedArrays(self.layout(columns, rollout, widths, state_size))
 
     @staticmethod
@@ -68,8 +68,11 @@ class Slots:
         self._shared["generation"][free] += 1
         return free
 
+    def generation(self, slot: int) -> int:
+        return int(self._shared["generation"][slot])
+
     def submit(self, slot: int) -> Ticket:
-        return Ticket(slot, int(self._shared["generation"][slot]))
+        return Ticket(slot, self.generation(slot))
 
     def accept(self, ticket: Ticket) -> bool:
         """Take the slot for the learner, unless the ticket is void."""

@@ -35,7 +35,22 @@ class Fault:
     text: str
 
 
-Message = Report | Busy | Fault
+@dataclass(frozen=True)
+class Notice:
+    """Something to tell the user."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    """The scores of some weights, and the state of training when they were taken."""
+
+    training: dict[str, Any]
+    scores: dict[str, Any]
+
+
+Message = Report | Busy | Fault | Notice | Evaluated
 Emit = Callable[[Message], None]
 
 

@@ -1,12 +1,13 @@
 """Inference: chooses actions for rows that are waiting in the slots."""
 
 import time
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from asyncrl.learners.base import Algorithm
+from asyncrl.models.model import Model
 from asyncrl.shared_mem.queues import Queue, Request
 from asyncrl.shared_mem.slots import Slots
 from asyncrl.shared_mem.weights import Weights
@@ -15,23 +16,51 @@ from asyncrl.workers.component import Component, Stopwatch
 from asyncrl.workers.snapshot import Snapshot
 
 
+class WeightSource(Protocol):
+    version: int
+
+    def fetch(self) -> None:
+        """Bring the model up to date, if that can be done now."""
+
+
+def follow(algorithm: Algorithm[Any], device: str, weights: Weights) -> tuple[Model, WeightSource]:
+    """A copy of the policy that follows the learner's snapshot."""
+    model = algorithm.empty_model().place(device, algorithm.config.precision, trainable=False)
+    return model, Snapshot(model, weights)
+
+
 class Actor:
-    """A copy of the policy that follows the learner's weights. Recurrent state is in the slots, not here."""
+    """Runs the policy. Recurrent state is in the slots, not here."""
 
     def __init__(
-        self, algorithm: Algorithm[Any], device: str, seed: int, slots: Slots, weights: Weights, stopwatch: Stopwatch
+        self,
+        algorithm: Algorithm[Any],
+        model: Model,
+        source: WeightSource,
+        seed: int,
+        slots: Slots,
+        stopwatch: Stopwatch,
     ) -> None:
-        self._algorithm, self._device, self._slots, self._stopwatch = algorithm, device, slots, stopwatch
-        self._model = algorithm.empty_model().place(device, algorithm.config.precision, trainable=False)
-        self._snapshot = Snapshot(self._model, weights)
-        self._generator = torch.Generator(device).manual_seed(seed)
+        self._algorithm, self._model, self._source = algorithm, model, source
+        self._seed, self._slots, self._stopwatch = seed, slots, stopwatch
+        self._device = next(model.parameters()).device
+        self._generator = torch.Generator(self._device).manual_seed(seed)
         self._inputs = list(input_columns(algorithm.spaces))
         self._trajectories: dict[int, dict[str, np.ndarray]] = {}
 
     def act(self, requests: list[Request]) -> None:
-        """One forward pass for all the requests. It fills in their rows and advances their groups' state."""
+        """Fill in the requests' rows, and advance their groups' state."""
         started = time.perf_counter()
-        self._snapshot.fetch()
+        self._source.fetch()
+        if self._algorithm.config.async_rl:
+            self._act_together(requests)
+        else:  # neither a row's batch nor its noise may depend on which process met it, or when
+            for slot, t in requests:
+                self._generator.manual_seed(hash((self._seed, slot, self._slots.generation(slot), t)))
+                self._act_together([Request(slot, t)])
+        self._stopwatch.add("inference", started)
+
+    def _act_together(self, requests: list[Request]) -> None:
         places = [(self._trajectory(slot), t) for slot, t in requests]
         states = [self._slots.live_state(Slots.group_of(slot)) for slot, _ in requests]
         with torch.inference_mode():
@@ -44,10 +73,9 @@ class Actor:
             own = slice(start, start + len(live_state))
             for name, values in columns.items():
                 trajectory[name][t] = values[own]
-            trajectory["policy_version"][t] = self._snapshot.version
+            trajectory["policy_version"][t] = self._source.version
             live_state[:] = next_state[own]
             start = own.stop
-        self._stopwatch.add("inference", started)
 
     def _trajectory(self, slot: int) -> dict[str, np.ndarray]:
         if slot not in self._trajectories:
@@ -56,7 +84,7 @@ class Actor:
 
     def _gather(self, parts: list[np.ndarray], axis: int) -> torch.Tensor:
         joined = torch.from_numpy(parts[0] if len(parts) == 1 else np.concatenate(parts, axis))
-        return joined if self._device == "cpu" else joined.to(self._device)
+        return joined if self._device.type == "cpu" else joined.to(self._device)
 
 
 class InferenceWorker(Component):

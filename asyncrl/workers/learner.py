@@ -1,8 +1,6 @@
 """The learner worker: takes full slots, trains, publishes weights, saves, and decides when the run is done."""
 
-import selectors
 import time
-from collections import deque
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -16,9 +14,11 @@ from asyncrl.learners.team import Team
 from asyncrl.runs.checkpoints import Checkpoints, Contents, read_checkpoint
 from asyncrl.runs.progress import Progress
 from asyncrl.seeds import derive_seed
-from asyncrl.shared_mem.slots import Slots, Ticket
+from asyncrl.shared_mem.slots import Slots
 from asyncrl.shared_mem.weights import Weights
 from asyncrl.workers.component import Component, Emit, Report, Stopwatch
+from asyncrl.workers.evaluations import Evaluations
+from asyncrl.workers.intake import Intake, Trajectory
 from asyncrl.workers.snapshot import Snapshot
 
 _REPORT_EVERY_SEC = 0.5
@@ -36,13 +36,15 @@ class LearnerWorker(Component):
         checkpoints: Checkpoints,
         resume_from: Path | None,
         slots: Slots,
-        weights: Weights,
+        weights: Weights | None,
         samplers: list[Connection],
+        evaluator: Connection | None,
         emit: Emit,
+        team: Team | None = None,
     ) -> None:
         config = self._config = algorithm.config
         self._header = {"config": record, "spaces": algorithm.spaces.describe()}
-        self._checkpoints, self._slots, self._samplers, self._emit = checkpoints, slots, samplers, emit
+        self._checkpoints, self._emit = checkpoints, emit
         self._progress = Progress(config, frame_skip)
         saved = read_checkpoint(resume_from) if resume_from else None
         with torch.random.fork_rng(devices=[]):
@@ -50,41 +52,28 @@ class LearnerWorker(Component):
             self._model = algorithm.empty_model() if saved else algorithm.build_model()
         if saved:
             self._model.load_state_dict(saved["model"])
-        self._learner = algorithm.build_learner(self._model.place(config.device, config.precision, True), Team())
+        self._model.place(config.device, config.precision, trainable=True)
+        self._learner = algorithm.build_learner(self._model, team or Team())
         if saved:
             self._learner.load_state_dict(saved["learner"])
             self._progress.load_state_dict(saved["progress"])
-        self._snapshot = Snapshot(self._model, weights)
-        self._snapshot.publish(self._learner.updates)
+        self._snapshot = Snapshot(self._model, weights) if weights else None
+        self._publish()
 
-        self._selector = selectors.DefaultSelector()
-        for index, sampler in enumerate(samplers):
-            self._selector.register(sampler, selectors.EVENT_READ, index)
-        self._waiting: deque[tuple[Connection, Ticket]] = deque()
+        self._intake = Intake(slots, samplers, not config.async_rl, self._progress.add, self._hear)
         self._stopwatch, self._log = Stopwatch(emit), UpdateLog()
+        self._evaluations = evaluator and Evaluations(config, evaluator, checkpoints, self._progress, emit)
         self._metrics: dict[str, float] = {}
         self._last_tick: float | None = None
         self._reported_at = self._saved_at = self._best_checked_at = self._progress.seconds
+        self._updates_at_start, self._rate, self._trained_enough = self._learner.updates, self._learning_rate(), False
 
     def step(self, timeout: float) -> None:
-        self._tick()
-        progress, updating = self._progress, self._learner.ready()
-        if updating:
-            self._update()
-        else:
-            self._take_slot(timeout)
-        self._tick()
-
-        first_update = updating and not self._metrics
-        if first_update or progress.seconds - self._reported_at >= _REPORT_EVERY_SEC:
-            self._emit(Report(self._values()))
-        if progress.seconds - self._best_checked_at >= min(_BEST_EVERY_SEC, self._config.save_every_sec):
-            self._save_if_best()
-        if progress.seconds - self._saved_at >= self._config.save_every_sec:
-            self._save()
-        # At a limit on data, what was collected is still trained on.
-        reached = progress.reached()
-        self.finished = reached is not None and not (reached in progress.DATA_LIMITS and self._learner.ready())
+        if not self._trained_enough:
+            self._train(timeout)
+        if self._evaluations:
+            self._evaluate(self._evaluations, timeout)
+        self.finished = self._trained_enough and not (self._evaluations and self._evaluations.under_way)
 
     def finish(self) -> None:
         self._save_if_best()
@@ -93,33 +82,61 @@ class LearnerWorker(Component):
         self._emit(Report(self._values(), final=True, reached=self._progress.reached()))
 
     def close(self) -> None:
-        self._selector.close()
+        self._intake.close()
+        self._checkpoints.candidate.unlink(missing_ok=True)
+
+    def _train(self, timeout: float) -> None:
+        self._tick()
+        progress = self._progress
+        if self._learner.ready():
+            started = time.perf_counter()
+            self._log.add(self._learner.update(self._rate))
+            if self._config.async_rl or not self._learner.ready():
+                self._publish()
+            self._stopwatch.add("learner", started)
+        elif self._intake.wait(timeout):
+            started = time.perf_counter()
+            if not self._intake.midway:  # before the new steps count, so that the last ones still get a rate above 0
+                self._rate = self._learning_rate()
+            self._intake.hand_out(self._learner.room(), self._take)
+            self._stopwatch.add("learner", started)
+        self._tick()
+
+        first_update = self._learner.updates > self._updates_at_start and not self._metrics
+        if first_update or progress.seconds - self._reported_at >= _REPORT_EVERY_SEC:
+            self._emit(Report(self._values()))
+        if progress.seconds - self._best_checked_at >= min(_BEST_EVERY_SEC, self._config.save_every_sec):
+            self._save_if_best()
+        if progress.seconds - self._saved_at >= self._config.save_every_sec:
+            self._save()
+        # At any limit but that on time, what was collected is still trained on.
+        reached = progress.reached()
+        self._trained_enough = reached is not None and (reached == "train_for_seconds" or self._settled())
+        if self._trained_enough and self._evaluations:
+            self._save()
+
+    def _evaluate(self, evaluations: Evaluations, timeout: float) -> None:
+        evaluations.collect(timeout if self._trained_enough else 0)
+        if (self._trained_enough or self._settled()) and evaluations.due(final=self._trained_enough):
+            evaluations.start(self._contents(), {"updates": self._learner.updates, **self._log.take_means()})
+
+    def _settled(self) -> bool:
+        return not (self._learner.ready() or self._intake.midway)
+
+    def _take(self, trajectory: Trajectory) -> None:
+        self._learner.add(trajectory)
+
+    def _hear(self, message: Any) -> None:
+        raise TypeError(f"a sampler sent {message!r}")
+
+    def _publish(self) -> None:
+        if self._snapshot:
+            self._snapshot.publish(self._learner.updates)
 
     def _tick(self) -> None:
         now = time.monotonic()
         self._progress.seconds += now - (self._last_tick or now)
         self._last_tick = now
-
-    def _take_slot(self, timeout: float) -> None:
-        for index in sorted(key.data for key, _ in self._selector.select(0 if self._waiting else timeout)):
-            ticket = self._samplers[index].recv()
-            if self._slots.accept(ticket):
-                self._waiting.append((self._samplers[index], ticket))
-        if self._waiting:
-            started = time.perf_counter()
-            sampler, ticket = self._waiting.popleft()
-            trajectory = self._slots.trajectory(ticket.slot)
-            self._progress.add(trajectory)
-            self._learner.add(trajectory)
-            self._slots.release(ticket)
-            sampler.send(ticket.slot)
-            self._stopwatch.add("learner", started)
-
-    def _update(self) -> None:
-        started = time.perf_counter()
-        self._log.add(self._learner.update(self._learning_rate()))
-        self._snapshot.publish(self._learner.updates)
-        self._stopwatch.add("learner", started)
 
     def _learning_rate(self) -> float:
         return learning_rate(self._config, self._progress.steps, self._progress.fraction_done() or 0.0)
@@ -133,8 +150,10 @@ class LearnerWorker(Component):
     def _values(self) -> dict[str, Any]:
         self._read_updates()
         self._reported_at = self._progress.seconds
-        rate = {"learning_rate": self._learning_rate(), "policy_lag_mean": None}
-        return {"policy": 0, **self._progress.values(), **self._learner.counters(), **rate, **self._metrics}
+        current = {"learning_rate": self._learning_rate(), "policy_lag_mean": None}
+        if self._evaluations:
+            current["eval_score_mean"] = self._evaluations.score
+        return {"policy": 0, **self._progress.values(), **self._learner.counters(), **current, **self._metrics}
 
     def _contents(self) -> Contents:
         self._read_updates()
@@ -146,6 +165,6 @@ class LearnerWorker(Component):
         self._saved_at = self._progress.seconds
 
     def _save_if_best(self) -> None:
-        if self._progress.claim_best():
+        if not self._evaluations and self._progress.claim_best():
             self._checkpoints.save_best(self._contents())
         self._best_checked_at = self._progress.seconds

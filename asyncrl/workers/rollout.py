@@ -4,19 +4,29 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from multiprocessing.connection import Connection
 from typing import Protocol
 
+from asyncrl.envs.group import EnvGroup, Row
+from asyncrl.envs.grouping import make_group
 from asyncrl.envs.task import Task
-from asyncrl.envs.vector import EnvGroup, Row
 from asyncrl.errors import RunError
 from asyncrl.shared_mem.queues import Queue, Request
-from asyncrl.shared_mem.slots import Slots
+from asyncrl.shared_mem.slots import Slots, Ticket
 from asyncrl.spaces import Spaces
 from asyncrl.trajectory import STATE, empty_row, input_columns
 from asyncrl.workers.component import Component, Emit, Fault, Stopwatch
 
 _MAX_FAULTS_IN_A_ROW = 5
+
+
+class LearnerLink(Protocol):
+    """Takes full slots and gives back free ones."""
+
+    def send(self, ticket: Ticket, /) -> None: ...
+
+    def poll(self, timeout: float, /) -> bool: ...
+
+    def recv(self) -> int: ...
 
 
 class InferenceClient(Protocol):
@@ -68,7 +78,10 @@ class _Group:
 
 
 class RolloutWorker(Component):
-    """`groups` gives each group's id and the indices of its envs. `learner` carries full and free slots."""
+    """`groups` gives each group's id and the indices of its envs.
+
+    In `lock_step` a group uses one slot only, so it cannot go on until the learner has trained on it.
+    """
 
     def __init__(
         self,
@@ -78,7 +91,8 @@ class RolloutWorker(Component):
         seed: int,
         reward_scale: float,
         slots: Slots,
-        learner: Connection,
+        lock_step: bool,
+        learner: LearnerLink,
         inference: InferenceClient,
         stopwatch: Stopwatch,
         emit: Emit,
@@ -91,9 +105,9 @@ class RolloutWorker(Component):
         self._groups: dict[int, _Group] = {}
         try:
             for group, indices in groups.items():
-                envs = EnvGroup(task, spaces, indices, seed, self._on_fault, reward_scale)
+                envs = make_group(task, spaces, indices, seed, self._on_fault, reward_scale)
                 first_row = empty_row(input_columns(spaces), len(indices))
-                self._groups[group] = _Group(envs, deque(slots.reclaim(group)), first_row)
+                self._groups[group] = _Group(envs, deque(slots.reclaim(group)[: 1 if lock_step else None]), first_row)
                 envs.reset(first_row)
         except BaseException:
             self.close()

@@ -1,0 +1,28 @@
+"""What the choice of settings needs to know of the env and of the machine."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+Kind = Literal["doom", "atari", "pixels", "continuous", "discrete"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+IMAGE_KINDS = ("doom", "atari", "pixels")
+Settings = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """`bf16` is true if the device has it natively."""
+
+    cores: int
+    device: str
+    bf16: bool
+    free_bytes: int = 2**62
+
+
+@dataclass(frozen=True)
+class EnvCosts:
+    """Of one env, as measured. A factory that returns a vector env makes `width` at a time."""
+
+    width: int = 1
+    step_seconds: float = 0.0
+    nbytes: int = 0

@@ -1,0 +1,93 @@
+"""How many workers, envs, threads and rows a run gets, where the user has not said."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from asyncrl.config.fields import AUTO, choose
+from asyncrl.config.kinds import EnvCosts, Hardware, Settings
+
+_FEW_CORES = 4
+_MIN_ENVS_PER_WORKER = 8
+_MAX_BATCH_GROWTH = 8
+_TRAJECTORY_SEC = 5.0
+_SHORT_ROLLOUT = 8
+
+
+def choose_sizes(s: Settings, fixed: Mapping[str, Any], hardware: Hardware, costs: EnvCosts, images: bool) -> None:
+    """Fill in `s`. `fixed` is what the user chose, now or before a resume."""
+    usual_envs = s["num_envs"]
+    # A run that repeats from its seed must not depend on a measurement.
+    if s["serial_mode"] or not s["async_rl"] or s["preset"]:
+        costs = EnvCosts(costs.width)
+    slow = costs.step_seconds * s["rollout"] > _TRAJECTORY_SEC
+    if slow and "rollout" not in fixed and "batch_size" not in fixed:
+        s["rollout"] = min(s["rollout"], _SHORT_ROLLOUT)
+    _choose_workers(s, fixed, hardware, costs)
+    choose(s, "learner_threads", _learner_threads(s, hardware) if images else 1)
+
+    one_round = s["num_envs"] * s["rollout"]
+    if s["algo"] == "a3c":
+        s["batch_size"] = s["num_envs_per_worker"] * s["rollout"]
+    elif "batch_size" not in fixed and s["algo"] == "a2c":
+        s["batch_size"] = one_round
+    elif "batch_size" not in fixed and not s["preset"]:
+        # More envs fill more batches at a time, which would age the data. Larger batches keep the lag as it is.
+        s["batch_size"] *= min(max(s["num_envs"] // usual_envs, 1), _MAX_BATCH_GROWTH)
+        if costs.step_seconds * s["batch_size"] / s["num_workers"] > _TRAJECTORY_SEC:
+            s["batch_size"] = min(s["batch_size"], one_round)
+    if s["algo"] != "ppo":
+        _fit_batch_to_rollout(s, fixed)
+
+
+def _choose_workers(s: Settings, fixed: Mapping[str, Any], hardware: Hardware, costs: EnvCosts) -> None:
+    most = _most_workers(s, hardware)
+    if "num_workers" not in fixed and s["num_workers"] is not AUTO:  # a preset's count holds if there are envs for it
+        most, s["num_workers"] = s["num_workers"], AUTO
+    width = costs.width
+    total_is_set = "num_envs" in fixed or s["preset"] is not None
+    if s["num_envs_per_worker"] is not AUTO:
+        each = _round_up(s["num_envs_per_worker"], width)
+        choose(s, "num_workers", max(s["num_envs"] // each, 1) if total_is_set else most)
+        s["num_envs"] = s["num_workers"] * each
+    elif total_is_set:
+        s["num_envs"] = _round_up(s["num_envs"], width)
+        choose(s, "num_workers", min(most, s["num_envs"] // width))
+    else:
+        fitting = max(hardware.free_bytes // 2 // max(costs.nbytes * width, 1), 1) * width
+        choose(s, "num_workers", min(most, fitting // width))
+        each = min(max(s["num_envs"] // s["num_workers"], _MIN_ENVS_PER_WORKER), fitting // s["num_workers"])
+        while each > 1 and each * s["rollout"] * costs.step_seconds > _TRAJECTORY_SEC:
+            each //= 2
+        s["num_envs"] = s["num_workers"] * max(each // width, 1) * width
+    s["num_envs_per_worker"] = _round_up(-(-s["num_envs"] // s["num_workers"]), width)
+
+
+def _most_workers(s: Settings, hardware: Hardware) -> int:
+    if s["serial_mode"]:
+        return 1
+    if hardware.device != "cpu":
+        return max(hardware.cores - 1 - s["policy_workers_per_policy"], 1)
+    # A learner that trains while they sample is about half of the work. With few cores, it fills the gaps.
+    beside_a_learner = s["async_rl"] and s["algo"] != "a3c" and hardware.cores > _FEW_CORES
+    return (hardware.cores + 1) // 2 if beside_a_learner else hardware.cores
+
+
+def _learner_threads(s: Settings, hardware: Hardware) -> int:
+    if hardware.device != "cpu" or s["algo"] == "a3c":
+        return 1
+    has_every_core = s["serial_mode"] or not s["async_rl"] or s["num_epochs"] > 1
+    return hardware.cores if has_every_core else max(hardware.cores - s["num_workers"], 1)
+
+
+def _fit_batch_to_rollout(s: Settings, fixed: Mapping[str, Any]) -> None:
+    if "batch_size" not in fixed:
+        s["batch_size"] = max(round(s["batch_size"] / s["rollout"]), 1) * s["rollout"]
+    elif "rollout" not in fixed:
+        shorter = range(s["rollout"], s["rollout"] // 4, -1)
+        s["rollout"] = next(
+            (rows for rows in shorter if s["batch_size"] % rows == 0), min(s["rollout"], s["batch_size"])
+        )
+
+
+def _round_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit

@@ -1,0 +1,78 @@
+"""Building one env to learn its spaces and what it costs. It is closed before any other is built."""
+
+import contextlib
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+import numpy as np
+import psutil
+
+from asyncrl.config.kinds import EnvCosts
+from asyncrl.envs.one_of import OneOf
+from asyncrl.envs.task import Task
+from asyncrl.envs.values import select_keys
+from asyncrl.errors import SettingsError
+from asyncrl.spaces import BadValue, Spaces
+from asyncrl.trajectory import empty_row, input_columns
+
+_MAX_STEPS, _ENOUGH_SEC = 5, 0.2
+
+
+@dataclass(frozen=True)
+class Probe:
+    spaces: Spaces
+    vector_width: int | None
+    costs: EnvCosts
+
+
+def probe(task: Task, timed: bool = False) -> Probe:
+    memory = _memory()
+    with task.blamed(), contextlib.closing(task.make()) as env:
+        for name in ("observation_space", "action_space"):
+            if not isinstance(getattr(env, name, None), gymnasium.Space):
+                raise SettingsError(f"{task.name} needs an {name} that is a space from gymnasium.spaces.")
+        spaces = Spaces(select_keys(env.observation_space, task.obs_keys), env.action_space)
+        first = env.reset(seed=0)
+        if not (isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], Mapping)):
+            raise SettingsError(f"reset() of {task.name} must return (observation, info), as in Gymnasium.")
+        try:
+            row = empty_row(input_columns(spaces), 1)
+            spaces.write_obs(first[0], row, 0)
+            for problem in spaces.bad_rows(row).values():
+                raise BadValue(problem)
+            if (mask := spaces.find_mask(*first)) is not None:
+                spaces.read_mask(mask)
+        except BadValue as error:
+            raise SettingsError(f"After a reset of {task.name}, {error}. Mend the env or its space.") from None
+        spaces = Spaces(spaces.observation_space, env.action_space, masked=mask is not None)
+        vector_width = env.envs.num_envs if isinstance(env, OneOf) else None
+        step, width = _time_a_step(env, spaces, *first) if timed else 0.0, vector_width or 1
+        costs = EnvCosts(width, step / width, task.env_bytes or max(_memory() - memory, 0) // width)
+        return Probe(spaces, vector_width, costs)
+
+
+def _time_a_step(env: gymnasium.Env[Any, Any], spaces: Spaces, obs: Any, info: Mapping[str, Any]) -> float:
+    """The fastest of a few, and of at least two, since a first step often loads or compiles something."""
+    times: list[float] = []
+    random = np.random.default_rng(0)
+    with contextlib.suppress(Exception):  # a step that fails is for the workers to report and survive
+        while len(times) < 2 or (len(times) < _MAX_STEPS and sum(times) < _ENOUGH_SEC):
+            mask = spaces.read_mask(spaces.find_mask(obs, info))[None] if spaces.masked else None
+            action = spaces.decode_actions(spaces.random_actions(random, 1, mask))[0]
+            started = time.perf_counter()
+            obs, _, terminated, truncated, info = env.step(action)
+            times.append(time.perf_counter() - started)
+            if terminated or truncated:
+                obs, info = env.reset()
+    return min(times, default=0.0)
+
+
+def _memory() -> int:
+    own, total = psutil.Process(), 0
+    for process in (own, *own.children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            total += process.memory_info().rss
+    return total

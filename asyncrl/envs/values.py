@@ -1,0 +1,76 @@
+"""Reading what envs return."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Dict, Space
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from asyncrl.errors import SettingsError, nearest
+from asyncrl.spaces import BadValue
+
+LARGEST_REWARD = 3e38
+
+
+def read_reward(reward: Any) -> float:
+    """A reward as a float that stays finite in float32."""
+    value = float(reward.item() if isinstance(reward, np.ndarray) else reward)
+    if not math.fabs(value) < LARGEST_REWARD:
+        raise BadValue(f"the reward is {value}")
+    return value
+
+
+def read_info(info: Any, key: str) -> float | None:
+    """The number at `key`, which is a.b for a nested entry. None if it is not there."""
+    value = info.get(key) if isinstance(info, Mapping) else None
+    if value is None:
+        outer, _, inner = key.partition(".")
+        return read_info(info.get(outer), inner) if inner and isinstance(info, Mapping) else None
+    try:
+        return float(value.item() if isinstance(value, np.ndarray) else value)
+    except (TypeError, ValueError):
+        raise BadValue(f"info[{key!r}] is not one number. Take it out of --info_keys") from None
+
+
+def unbatch(batch: Any, i: int) -> Any:
+    """Env i's part of a vector env's observations or info. An entry `_name` says which envs have a `name`."""
+    if isinstance(batch, Mapping):
+        return {
+            key: unbatch(value, i)
+            for key, value in batch.items()
+            if not (str(key).startswith("_") and key[1:] in batch) and (f"_{key}" not in batch or batch[f"_{key}"][i])
+        }
+    if isinstance(batch, tuple):
+        return tuple(unbatch(part, i) for part in batch)
+    per_env = (isinstance(batch, list) or np.ndim(batch) > 0) and i < len(batch)
+    return batch[i] if per_env else batch
+
+
+def autoreset_mode(envs: VectorEnv[Any, Any, Any]) -> AutoresetMode:
+    # The attribute comes first, because vector envs of one env class can share one metadata dict.
+    declared = getattr(envs.unwrapped, "autoreset_mode", None) or envs.metadata.get("autoreset_mode")
+    return AutoresetMode(declared or AutoresetMode.NEXT_STEP)
+
+
+def select_keys(space: Space[Any], keys: tuple[str, ...], name: str = "obs") -> Space[Any]:
+    """The part of a Dict space that `--obs_keys` names. With no keys, all of it."""
+    if not keys:
+        return space
+    if not isinstance(space, Dict):
+        raise SettingsError(f"--obs_keys picks entries of a Dict, and {name} is {space}. Leave {keys[0]!r} out.")
+    inside: dict[str, list[str]] = {}
+    for key in keys:
+        outer, _, inner = (key, "", "") if key in space.spaces else key.partition(".")
+        if outer not in space.spaces:
+            known = [str(entry) for entry in space.spaces]
+            raise SettingsError(f"--obs_keys: {name} has no {outer!r}.{nearest(outer, known)} It has {known}.")
+        inside.setdefault(outer, []).append(inner)
+    return Dict(
+        [
+            (key, select_keys(child, () if "" in inside[key] else tuple(inside[key]), f"{name}[{key!r}]"))
+            for key, child in space.items()
+            if key in inside
+        ]
+    )

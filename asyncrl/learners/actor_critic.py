@@ -1,0 +1,190 @@
+"""The actor-critic learner. As it stands it is IMPALA with V-trace, and A2C without. docs/algorithms.md has the loss.
+
+The rest of the family changes the policy that an update is measured against, the policy loss, or the batches.
+"""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from asyncrl.config.settings import Config
+from asyncrl.learners.base import Algorithm, Learner
+from asyncrl.learners.batches import Batch, Batcher, CircularBuffer
+from asyncrl.learners.optimizer import make_optimizer
+from asyncrl.learners.team import Team
+from asyncrl.models.actor_critic import ActorCritic
+from asyncrl.models.distributions import Distribution
+from asyncrl.models.encoders import Rows
+from asyncrl.ops import losses
+from asyncrl.ops.returns import gae, vtrace
+from asyncrl.ops.statistics import explained_variance, standardize
+from asyncrl.spaces import MASK
+from asyncrl.trajectory import Column
+
+_MAX_SYMMETRIC_KL = 30.0
+
+
+class Comparison(NamedTuple):
+    """The live policy against the one that it should stay close to, for each step."""
+
+    ratio: Tensor
+    kl: Tensor
+    valued_log_prob: Tensor
+    """Under the policy whose value V-trace estimates."""
+
+
+class ActorCriticLearner(Learner):
+    def __init__(self, model: ActorCritic, team: Team, config: Config) -> None:
+        self.config = config
+        self._model, self._team = model, team
+        self._optimizer = make_optimizer(model, config)
+        team.join(model, self._optimizer)
+        device = self._optimizer.weights.device
+        self._batcher = Batcher(self._batch_width(), device)
+        self._buffer = CircularBuffer(config.circular_buffer_size, config.num_epochs, self._batcher.full)
+        self._kl_weight = torch.tensor(config.kl_loss_coeff, device=device)
+
+    def ready(self) -> bool:
+        return self._buffer.ready()
+
+    def room(self) -> int:
+        return self._batcher.room
+
+    def add(self, trajectory: Mapping[str, np.ndarray]) -> None:
+        self._batcher.add({name: x for name, x in trajectory.items() if not name.startswith("episode_")})
+
+    def update(self, learning_rate: float) -> dict[str, Tensor]:
+        c = self.config
+        loss, metrics = self.loss(self._next_batch())
+        loss.backward()
+        norm = self._team.apply(self._optimizer, learning_rate)
+        self.updates += 1
+        if c.use_kl_loss and c.kl_target and self.updates % c.target_update_every == 0:
+            self._kl_weight = losses.adapt_kl_weight(self._kl_weight, self._team.total(metrics["kl"]), c.kl_target)
+        return metrics | {"grad_norm": norm, "skipped": ~norm.isfinite()}
+
+    def loss(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        """The loss of one visit to a batch, and metrics. The first visit also updates the normalisers."""
+        c, model, total, steps = self.config, self._model, self._team.total, batch.steps
+        length, lag = len(steps["valid"]), self.updates - steps["policy_version"]
+        valid = steps["valid"] & (lag < c.max_policy_lag) if c.async_rl else steps["valid"]
+        count = total(valid.sum())
+        divisor = count.clamp(min=1)
+
+        def mean(x: Tensor) -> Tensor:
+            return torch.where(valid, x, 0).sum() / divisor
+
+        if batch.uses == 1:
+            model.inputs.update_statistics(steps, steps["valid"], total)
+        parameters, values, _ = model(batch.rows, batch.state)
+        policy = model.distribution(parameters[:length], steps.get(MASK))
+        log_prob = policy.log_prob(steps["action"])
+        against = self._compare(batch, parameters[:length], policy, log_prob)
+
+        live_values = model.returns.undo(values.detach())
+        returns, advantages = self._returns(batch, live_values, valid, against.valued_log_prob)
+        if batch.uses == 1:
+            model.returns.update(returns, valid, total)
+        if c.normalize_advantages:
+            advantages = standardize(advantages, valid, total)
+        else:
+            advantages = model.returns.scale_down(advantages)
+
+        old_values = model.returns(steps["value"])
+        terms = self._policy_terms(log_prob, against.ratio, advantages) | {
+            "value_loss": losses.value_loss(values[:length], model.returns(returns), old_values, c.ppo_clip_value),
+            "entropy": policy.entropy(),
+            "kl": against.kl,
+            "value_mean": live_values[:length],
+        }
+        m = {name: mean(x) for name, x in terms.items()}
+        if c.exploration_loss == "entropy":
+            exploration_loss = -m["entropy"]
+        else:
+            exploration_loss = mean(policy.symmetric_kl_from_uniform()).clamp(max=_MAX_SYMMETRIC_KL)
+        loss = m["policy_loss"] + c.value_loss_coeff * m["value_loss"] + c.exploration_loss_coeff * exploration_loss
+        if c.use_kl_loss:
+            loss = loss + self._kl_weight * m["kl"]
+            m["kl_weight"] = self._kl_weight
+
+        collected = steps["valid"].sum().clamp(min=1)
+        m |= {
+            "loss": loss,
+            "explained_variance": explained_variance(live_values[:length], returns, valid, total),
+            "policy_lag_mean": (lag * steps["valid"]).sum() / collected,
+            "stale_fraction": (steps["valid"] & ~valid).sum() / collected,
+            "trained_steps": count,
+        }
+        return loss, {name: x.detach() for name, x in m.items()}
+
+    def _batch_width(self) -> int:
+        return self.config.batch_size // self.config.rollout
+
+    def _next_batch(self) -> Batch:
+        return self._buffer.next()
+
+    def _compare(self, batch: Batch, parameters: Tensor, policy: Distribution, log_prob: Tensor) -> Comparison:
+        """Against the policy that acted."""
+        steps = batch.steps
+        acted = self._model.distribution(steps["distribution"], steps.get(MASK))
+        return Comparison(losses.plain_ratio(log_prob, steps["log_prob"]), policy.kl(acted), log_prob)
+
+    def _returns(self, batch: Batch, values: Tensor, valid: Tensor, valued_log_prob: Tensor) -> tuple[Tensor, Tensor]:
+        """Value targets and advantages, in the units of the reward."""
+        c, steps = self.config, batch.steps
+        rest = steps["reward"], c.gamma * ~steps["terminated"], valid, c.gae_lambda
+        return vtrace(values, *rest, valued_log_prob - steps["log_prob"]) if c.with_vtrace else gae(values, *rest)
+
+    def _policy_terms(self, log_prob: Tensor, ratio: Tensor, advantages: Tensor) -> dict[str, Tensor]:
+        """`policy_loss` for each step, and anything else to report the mean of."""
+        return {"policy_loss": losses.policy_gradient(log_prob, advantages)}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "updates": self.updates,
+            "optimizer": self._optimizer.state_dict(),
+            "batches": self._buffer.admitted,
+            "kl_weight": self._kl_weight,
+            "kl_loss_coeff": self.config.kl_loss_coeff,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.updates, self._buffer.admitted = state["updates"], state["batches"]
+        self._optimizer.load_state_dict(state["optimizer"])
+        if state["kl_loss_coeff"] == self.config.kl_loss_coeff:  # a weight given on resuming wins over the adapted one
+            self._kl_weight.copy_(state["kl_weight"])
+
+
+class ActorCriticAlgorithm(Algorithm[ActorCritic]):
+    learner: ClassVar[type[ActorCriticLearner]] = ActorCriticLearner
+
+    def build_model(self) -> ActorCritic:
+        return ActorCritic(self.spaces, self.config)
+
+    def build_learner(self, model: ActorCritic, team: Team) -> ActorCriticLearner:
+        return self.learner(model, team, self.config)
+
+    def columns(self, model: ActorCritic) -> dict[str, Column]:
+        return {"log_prob": Column(), "value": Column(), "distribution": Column((model.distribution.size,))}
+
+    def act(
+        self, model: ActorCritic, rows: Rows, state: Tensor, generator: torch.Generator | None
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        parameters, values, state = model(rows, state)
+        policy = model.distribution(parameters, rows.get(MASK))
+        action = policy.mode() if generator is None else policy.sample(generator)
+        recorded = {
+            "log_prob": policy.log_prob(action),
+            "value": model.returns.undo(values),
+            "distribution": parameters,
+        }
+        return {"action": action, **recorded}, state
+
+    def value(self, model: ActorCritic, rows: Rows, state: Tensor) -> Tensor:
+        return model.returns.undo(model(rows, state)[1])
+
+    def held_rows(self) -> int:
+        return (self.config.circular_buffer_size + 1) * self.config.batch_size

@@ -1,0 +1,51 @@
+"""The stacks of convolutions that `encoder_conv_architecture` names. Each begins with a plain convolution."""
+
+from torch import Tensor, nn
+
+from asyncrl.config.settings import ModelSettings
+from asyncrl.models.layers import activation, convolution
+
+# Each layer is (filters, kernel, stride, padding).
+_PLAIN = {
+    "convnet_small": ((16, 8, 4, 0), (32, 4, 2, 0), (64, 3, 2, 0)),
+    "convnet_simple": ((32, 8, 4, 0), (64, 4, 2, 0), (128, 3, 2, 0)),
+    "convnet_atari": ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)),
+    "convnet_42": ((16, 4, 2, 1), (32, 4, 2, 2)),  # 42 to 21 to 11; its last layer, 256/11/1, is the dense one
+}
+_SMALLEST_FOR_LARGE_KERNELS = 36
+_SMALL_KERNELS = ((4, 2, 0), (3, 2, 0), (3, 1, 0))
+_RESNET_FILTERS = (16, 32, 32)
+
+
+class _Residual(nn.Module):
+    def __init__(self, filters: int, settings: ModelSettings) -> None:
+        super().__init__()
+        first, second = (convolution(filters, filters, 3, 1, 1, settings.policy_init_gain) for _ in range(2))
+        kind = settings.nonlinearity
+        self.branch = nn.Sequential(activation(kind, inplace=False), first, activation(kind), second)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.branch(x)
+
+
+def make_convnet(channels: int, height: int, width: int, settings: ModelSettings) -> tuple[list[nn.Module], list[int]]:
+    """The layers, and how many values each convolution or block gives for one image. The last is the output."""
+    name, gain = settings.encoder_conv_architecture, settings.policy_init_gain
+    layers: list[nn.Module] = []
+    sizes = []
+    if name == "resnet_impala":  # Espeholt et al. 2018
+        for filters in _RESNET_FILTERS:
+            layers += [convolution(channels, filters, 3, 1, 1, gain), nn.MaxPool2d(3, 2, 1)]
+            layers += [_Residual(filters, settings), _Residual(filters, settings)]
+            sizes.append(filters * height * width)
+            channels, height, width = filters, (height + 1) // 2, (width + 1) // 2
+            sizes += [filters * height * width] * 8
+        return [*layers, activation(settings.nonlinearity)], sizes
+    plan: tuple[tuple[int, ...], ...] = _PLAIN[name]
+    if plan[0][1] > 4 and min(height, width) < _SMALLEST_FOR_LARGE_KERNELS:
+        plan = tuple((layer[0], *small) for layer, small in zip(plan, _SMALL_KERNELS, strict=True))
+    for filters, kernel, stride, padding in plan:
+        layers += [convolution(channels, filters, kernel, stride, padding, gain), activation(settings.nonlinearity)]
+        channels, height, width = filters, *((side + 2 * padding - kernel) // stride + 1 for side in (height, width))
+        sizes.append(channels * height * width)
+    return layers, sizes

@@ -1,0 +1,57 @@
+"""The evaluator: scores the checkpoints that the learner sends it, on envs of its own."""
+
+from collections.abc import Generator
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from asyncrl.config.playing import EvaluateSettings
+from asyncrl.config.settings import Config
+from asyncrl.envs.task import Task
+from asyncrl.errors import RunError, SettingsError
+from asyncrl.playing.episodes import Episode, Player
+from asyncrl.playing.evaluation import play_sample, summarize
+from asyncrl.runs.checkpoints import read_checkpoint
+from asyncrl.seeds import derive_seed
+from asyncrl.workers.component import Component, Emit, Notice
+
+
+class Evaluator(Component):
+    """A step is one episode. The learner gets a summary for each checkpoint, or None if the env failed."""
+
+    def __init__(self, config: Config, task: Task, videos: Path, learner: Connection, emit: Emit) -> None:
+        self._config, self._task, self._videos, self._learner, self._emit = config, task, videos, learner, emit
+        self._playing: Generator[Episode] | None = None
+        self._episodes: list[Episode] = []
+
+    def step(self, timeout: float) -> None:
+        if not self._playing:
+            if self._learner.poll(timeout):
+                self._playing, self._episodes = self._play(self._learner.recv()), []
+            return
+        try:
+            self._episodes.append(next(self._playing))
+            return
+        except StopIteration:
+            self._learner.send(summarize(self._episodes, self._task, self._config.eval_deterministic))
+        except (RunError, SettingsError) as error:
+            self._emit(Notice(f"An evaluation failed, and has no score. {error}"))
+            self._learner.send(None)
+        self._playing = None
+
+    def close(self) -> None:
+        if self._playing:
+            self._playing.close()
+
+    def _play(self, path: Path) -> Generator[Episode]:
+        c, checkpoint = self._config, read_checkpoint(path)
+        steps = checkpoint["progress"]["steps"]
+        settings = EvaluateSettings(
+            seed=derive_seed(c.seed, "evaluation", steps),
+            deterministic=c.eval_deterministic,
+            max_episode_steps=c.eval_max_episode_steps,
+            episodes=c.eval_episodes,
+            frames=c.eval_frames,
+        )
+        # Its index follows those of the training envs, since an env may take a port or a folder from it.
+        player = Player(checkpoint, self._task, settings, env_index=c.num_envs // (self._task.vector_width or 1))
+        yield from play_sample(player, settings, self._videos / f"step_{steps:012d}.mp4" if c.eval_video else None)

@@ -1,0 +1,85 @@
+"""Hogwild placement: each rollout worker trains on its own trajectories, and the learner only keeps the books."""
+
+import dataclasses
+import time
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from asyncrl.learners.base import Algorithm
+from asyncrl.learners.team import Hogwild
+from asyncrl.models.model import Model
+from asyncrl.runs.checkpoints import Contents
+from asyncrl.shared_mem.arrays import SharedArrays
+from asyncrl.shared_mem.slots import Slots, Ticket
+from asyncrl.trajectory import Column
+from asyncrl.workers.component import Stopwatch
+from asyncrl.workers.intake import Trajectory
+from asyncrl.workers.learner import LearnerWorker
+
+
+def hogwild_layout(model: Model) -> dict[str, Column]:
+    return Hogwild.layout(model) | {"learning_rate": Column((), "float64"), "version": Column((), "int64")}
+
+
+class Replica:
+    """Stands in for a rollout worker's link to the learner, and trains on each slot before passing it on.
+
+    It is also where the worker's actor gets its weights: they are copied once for each rollout.
+    """
+
+    def __init__(
+        self,
+        algorithm: Algorithm[Any],
+        envs: int,
+        shared: SharedArrays,
+        slots: Slots,
+        keeper: Connection,
+        stopwatch: Stopwatch,
+    ) -> None:
+        c = dataclasses.replace(algorithm.config, batch_size=envs * algorithm.config.rollout)
+        self._shared, self._slots, self._keeper, self._stopwatch = shared, slots, keeper, stopwatch
+        self.poll, self.recv = keeper.poll, keeper.recv
+        self.model = algorithm.empty_model().place("cpu", c.precision, trainable=True)
+        self._team = Hogwild(shared.arrays, founder=False)
+        self._learner = type(algorithm)(c, algorithm.spaces).build_learner(self.model, self._team)
+        self.version, self._stale = -1, True
+
+    def fetch(self) -> None:
+        if self._stale:
+            self.version, self._stale = int(self._shared["version"]), False
+            self._team.pull()
+
+    def send(self, ticket: Ticket) -> None:
+        started = time.perf_counter()
+        self._learner.add(self._slots.trajectory(ticket.slot))
+        while self._learner.ready():
+            self._learner.updates = int(self._shared["version"])
+            metrics = self._learner.update(float(self._shared["learning_rate"]))
+            self._shared["version"][...] += 1  # a lost count only blurs the policy lag; the keeper's count is exact
+            self._keeper.send({name: float(value) for name, value in metrics.items()})
+        self._stale = True
+        self._keeper.send(ticket)
+        self._stopwatch.add("learner", started)
+
+
+class Keeper(LearnerWorker):
+    """Counts the replicas' steps and updates, sets their learning rate, and saves what they share."""
+
+    def __init__(self, *arguments: Any, shared: SharedArrays, **keywords: Any) -> None:
+        self._shared, self._team = shared, Hogwild(shared.arrays, founder=True)
+        super().__init__(*arguments, weights=None, team=self._team, **keywords)  # type: ignore[misc]
+        self._stopwatch = Stopwatch(lambda _: None)  # the learner's stage is timed in the replicas
+        shared["version"][...], shared["learning_rate"][...] = self._learner.updates, self._rate
+
+    def _take(self, trajectory: Trajectory) -> None:
+        self._shared["learning_rate"][...] = self._learning_rate()
+
+    def _hear(self, message: dict[str, float]) -> None:
+        self._log.add(dict(zip(message, torch.tensor(list(message.values())), strict=True)))
+        self._learner.updates += 1
+
+    def _contents(self) -> Contents:
+        self._team.pull()
+        return super()._contents()

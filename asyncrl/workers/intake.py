@@ -1,0 +1,83 @@
+"""How full slots reach the learner, and when they go back."""
+
+import selectors
+from collections import deque
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+
+from asyncrl.shared_mem.slots import Slots, Ticket
+from asyncrl.trajectory import STATE, agents_of
+
+Trajectory = dict[str, np.ndarray]
+
+
+class Intake:
+    """Hands out trajectories no faster than they are asked for, so the learner never holds a second copy of a slot.
+
+    In `lock_step`, a round is one slot from every group. It is handed out in the order of the groups, not of their
+    arrival, and goes back only when more is asked for, by which time the learner has published its new weights.
+    """
+
+    def __init__(
+        self,
+        slots: Slots,
+        samplers: list[Connection],
+        lock_step: bool,
+        on_slot: Callable[[Trajectory], None],
+        on_other: Callable[[Any], None],
+    ) -> None:
+        self._slots, self._samplers, self._lock_step = slots, samplers, lock_step
+        self._on_slot, self._on_other = on_slot, on_other
+        self._selector = selectors.DefaultSelector()
+        for index, sampler in enumerate(samplers):
+            self._selector.register(sampler, selectors.EVENT_READ, index)
+        self._waiting: deque[tuple[Ticket, Connection]] = deque()
+        self._spent: list[tuple[Ticket, Connection]] = []
+        self._taken = 0
+
+    @property
+    def midway(self) -> bool:
+        """Whether part of a slot, or of a round, has been handed out and the rest has not."""
+        return bool(self._taken or (self._spent and self._waiting))
+
+    def wait(self, timeout: float) -> bool:
+        """Whether there is something to hand out."""
+        if self.midway:
+            return True
+        self._give_back()
+        needed = self._slots.groups if self._lock_step else 1
+        for index in sorted(key.data for key, _ in self._selector.select(timeout * (len(self._waiting) < needed))):
+            message = self._samplers[index].recv()
+            if not isinstance(message, Ticket):
+                self._on_other(message)
+            elif self._slots.accept(message):
+                self._waiting.append((message, self._samplers[index]))
+        if self._lock_step:
+            self._waiting = deque(sorted(self._waiting, key=lambda entry: entry[0].slot))
+        return len(self._waiting) >= needed
+
+    def hand_out(self, agents: int, take: Callable[[Trajectory], None]) -> None:
+        """Call `take` with the trajectories of up to this many agents."""
+        trajectory = self._slots.trajectory(self._waiting[0][0].slot)
+        if not self._taken:
+            self._on_slot(trajectory)
+        width = len(trajectory[STATE])
+        span = slice(self._taken, min(self._taken + agents, width))
+        take(agents_of(trajectory, span))
+        self._taken = span.stop % width
+        if not self._taken:
+            self._spent.append(self._waiting.popleft())
+            if not self._lock_step:
+                self._give_back()
+
+    def close(self) -> None:
+        self._selector.close()
+
+    def _give_back(self) -> None:
+        for ticket, sampler in self._spent:
+            self._slots.release(ticket)
+            sampler.send(ticket.slot)
+        self._spent.clear()
