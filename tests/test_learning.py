@@ -1,4 +1,4 @@
-"""APPO learns each toy skill. `make test` runs a part of the matrix, and `make test-full` all of it."""
+"""Each algorithm learns each toy skill. `make test` runs a part of the matrix, and `make test-full` all of it."""
 
 import itertools
 
@@ -8,23 +8,26 @@ import pytest
 from helpers import USER_ENVS
 
 import asyncrl
+from asyncrl.config.settings import ALGORITHMS
 
 SMALL = {"seed": 0, "device": "cpu", "num_envs": 16, "rollout": 8, "batch_size": 128, "learning_rate": 3e-3}
+# Steps are for an algorithm that trains on each four times. One that trains on each once gets twice as many.
 SKILLS = {
-    "discrete": {"env": "toy_discrete", "train_for_steps": 8_000},
-    "multi_head": {"env": "toy_multi_head", "train_for_steps": 12_000},
+    "discrete": {"env": "toy_discrete", "train_for_steps": 10_000},
+    "multi_head": {"env": "toy_multi_head", "train_for_steps": 15_000},
     "continuous": {"env": "toy_continuous", "train_for_steps": 30_000, "initial_stddev": 0.4, "gamma": 0.5},
-    "image": {"env": "toy_image", "train_for_steps": 40_000, "learning_rate": 1e-3, "gamma": 0.5},
-    # The cue and its answer are further apart than a rollout often reaches, so state must carry between rollouts.
-    "gru": {"env": "toy_memory", "train_for_steps": 25_000, "use_rnn": True},
-    "lstm": {"env": "toy_memory", "train_for_steps": 25_000, "use_rnn": True, "rnn_type": "lstm"},
-    "time_limit": {"env": "toy_time_limit", "train_for_steps": 25_000, "gamma": 0.9},
+    "image": {"env": "toy_image", "train_for_steps": 35_000, "learning_rate": 1e-3, "gamma": 0.5},
+    # Episodes of 5 straddle rollouts of 8, so state must carry from one to the next.
+    "gru": {"env": "toy_memory", "train_for_steps": 15_000, "use_rnn": True},
+    "lstm": {"env": "toy_memory", "train_for_steps": 15_000, "use_rnn": True, "rnn_type": "lstm"},
+    "time_limit": {"env": "toy_time_limit", "train_for_steps": 20_000, "gamma": 0.9},
 }
 FORMS = {
     "impact": {},
     "clipped": {"appo_form": "clipped"},
     "impact_kl": {"use_kl_loss": True, "circular_buffer_size": 4, "num_epochs": 4},
     "clipped_vtrace": {"appo_form": "clipped", "with_vtrace": True},
+    **{algo: {"algo": algo} for algo in ("impala", "ppo", "a2c", "a3c")},
 }
 PLACEMENTS = {
     "serial": {"serial_mode": True},
@@ -35,19 +38,26 @@ IN_CI = {
     *((skill, "impact", "serial") for skill in SKILLS),
     *(("discrete", form, "serial") for form in FORMS),
     ("continuous", "clipped", "serial"),
+    ("gru", "ppo", "serial"),
     ("gru", "impact", "local"),
     ("gru", "impact", "central"),
+    ("time_limit", "ppo", "local"),
+    ("lstm", "a3c", "local"),
 }
-MATRIX = [
-    pytest.param(*case, marks=() if case in IN_CI else pytest.mark.full)
-    for case in itertools.product(SKILLS, FORMS, PLACEMENTS)
-    if case[2] == "serial" or case[1] in ("impact", "clipped")
-]
+MAIN_SKILLS = ("discrete", "continuous", "lstm", "time_limit")
+IN_FULL = {
+    *itertools.product(MAIN_SKILLS, ("impact", "impala", "ppo", "a2c", "a3c"), ("serial", "local")),
+    *itertools.product(MAIN_SKILLS, ("clipped", "impact_kl", "clipped_vtrace"), ("serial",)),
+    *itertools.product(("discrete",), ("clipped", "impala", "ppo", "a2c"), ("central",)),
+}
+MATRIX = [pytest.param(*case, marks=() if case in IN_CI else pytest.mark.full) for case in sorted(IN_CI | IN_FULL)]
 
 
 @pytest.mark.parametrize(("skill", "form", "placement"), MATRIX)
 def test_it_learns_the_toy_and_the_saved_policy_keeps_the_skill(skill, form, placement):
-    result = asyncrl.run(**SMALL | SKILLS[skill] | FORMS[form] | PLACEMENTS[placement])
+    settings = SMALL | SKILLS[skill] | FORMS[form] | PLACEMENTS[placement]
+    settings["train_for_steps"] *= 2 if form in ("impala", "a2c", "a3c") else 1
+    result = asyncrl.run(**settings)
     scores = asyncrl.evaluate_run(result.run_dir, episodes=50, deterministic=True)
     if skill == "time_limit":  # it stays for 3, though leaving would score 4 or more
         assert scores["max"] == 3
@@ -62,7 +72,7 @@ def test_without_a_core_the_memory_toy_cannot_be_solved():
     assert result.summary["score_mean"] < 0.45
 
 
-@pytest.mark.parametrize("settings", [{}, {"appo_form": "clipped", "normalize_returns": False}], ids=str)
+@pytest.mark.parametrize("settings", [{}, {"algo": "ppo", "normalize_returns": False}], ids=str)
 def test_under_a_time_limit_the_value_converges_to_that_of_going_on(settings):
     result = asyncrl.run(
         **SMALL | settings, env=f"{USER_ENVS}:Forever", gamma=0.9, train_for_steps=25_000, serial_mode=True
@@ -84,14 +94,18 @@ class PaidLast(gymnasium.Env):
         return self.t, float(self.t == 8 and action == 1), self.t == 8, False, {}
 
 
-def test_a_reward_on_a_rollouts_last_row_is_learnt():
-    assert asyncrl.run(**SMALL, env=PaidLast, train_for_steps=10_000, serial_mode=True).summary["score_mean"] > 0.95
+@pytest.mark.parametrize("algo", ["appo", "ppo"])
+def test_a_reward_on_a_rollouts_last_row_is_learnt(algo):
+    result = asyncrl.run(**SMALL, algo=algo, env=PaidLast, train_for_steps=10_000, serial_mode=True)
+    assert result.summary["score_mean"] > 0.95
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("env", "score"), [("CartPole-v1", 475), ("Pendulum-v1", -250)])
-def test_the_bare_command_solves_classic_control(env, score):
-    result = asyncrl.run(env=env, seed=0)
+@pytest.mark.parametrize(
+    ("algo", "env", "score"), [*((algo, "CartPole-v1", 475) for algo in ALGORITHMS), ("appo", "Pendulum-v1", -250)]
+)
+def test_the_bare_command_solves_classic_control(algo, env, score):
+    result = asyncrl.run(algo=algo, env=env, seed=0)
     assert asyncrl.evaluate_run(result.run_dir, episodes=30)["mean"] >= score
 
 

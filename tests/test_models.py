@@ -159,7 +159,7 @@ def test_explained_variance():
 
 @pytest.mark.parametrize("max_grad_norm", [0, 0.5])
 def test_flat_adam_matches_torchs(max_grad_norm):
-    model = nn.Sequential(convolution(3, 4, 3, 1, 1.0), nn.Flatten(), dense(16, 2, 1.0))
+    model = nn.Sequential(convolution(3, 4, 3, 1, 0, 1.0), nn.Flatten(), dense(16, 2, 1.0))
     twin = copy.deepcopy(model)
     ours = Adam(model, make_config(max_grad_norm=max_grad_norm, adam_eps=1e-3, adam_beta1=0.8))
     theirs = torch.optim.Adam(twin.parameters(), lr=0.01, eps=1e-3, betas=(0.8, 0.999))

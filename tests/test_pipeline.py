@@ -1,6 +1,7 @@
 """The components together, turn by turn, with the trajectories that reach the learner laid open."""
 
 import contextlib
+import copy
 import itertools
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from helpers import QUICK, USER_ENVS
 
 from asyncrl.config.fields import coerce
 from asyncrl.config.settings import Config
-from asyncrl.learners.appo import AppoLearner
+from asyncrl.learners.actor_critic import ActorCriticLearner
 from asyncrl.runner.plan import make_plan
 from asyncrl.runner.wiring import wire
 from asyncrl.runs.folder import RunFolder
@@ -22,13 +23,13 @@ from asyncrl.workers.component import Report
 class Pipeline:
     def __init__(self, stack, monkeypatch, settings):
         self.trajectories, self.messages = [], []
-        add = AppoLearner.add
+        add = ActorCriticLearner.add
 
         def record(learner, trajectory):
             self.trajectories.append({name: x.copy() for name, x in trajectory.items()})
             add(learner, trajectory)
 
-        monkeypatch.setattr(AppoLearner, "add", record)
+        monkeypatch.setattr(ActorCriticLearner, "add", record)
         self.plan = make_plan(coerce(Config, QUICK | settings), None)
         jobs = wire(self.plan, RunFolder(Path()))
         built = [job.build(emit=self.messages.append, **job.handles) for job in jobs]
@@ -69,7 +70,7 @@ def test_the_learner_computes_what_the_actors_did_and_state_carries_on(pipeline,
     )
     p.run(120)
     model = p.learner._model
-    starts = [x[STATE] for x in p.trajectories]
+    starts = np.concatenate([x[STATE] for x in p.trajectories])
     carried = 0
     for x in p.trajectories:
         rows = {name: torch.from_numpy(v[:-1]) for name, v in x.items() if name != STATE}
@@ -77,9 +78,8 @@ def test_the_learner_computes_what_the_actors_did_and_state_carries_on(pipeline,
             parameters, values, after = model(rows, torch.from_numpy(x[STATE]))
         torch.testing.assert_close(values, rows["value"])
         torch.testing.assert_close(model.distribution(parameters, None).log_prob(rows["action"]), rows["log_prob"])
-        carried += any(s.shape == after.shape and np.allclose(s, after, atol=1e-5) for s in starts)
-    groups = 4 if inference == "central" else 2
-    assert carried >= len(p.trajectories) - groups > 10
+        carried += sum(np.abs(starts - own).max(axis=1).min() < 1e-5 for own in after.numpy())
+    assert carried >= len(starts) - 7 > 50  # all but each env's last
 
 
 def test_trajectories_join_up_and_every_step_is_counted_and_trained_on_once(pipeline):
@@ -108,3 +108,52 @@ def test_sampling_waits_for_a_slow_learner_so_lag_is_bounded(pipeline, inference
     versions = [int(x["policy_version"][0, 0]) for x in p.trajectories]
     assert versions[: 2 * groups] == [0] * 2 * groups
     assert versions[-1] >= p.report()["updates"] - 3 > 5
+
+
+@pytest.mark.parametrize("algo", ["ppo", "a2c", "impala"])
+@pytest.mark.parametrize("inference", ["local", "central"])
+def test_in_lock_step_every_step_is_acted_by_the_newest_weights_whoever_finishes_first(pipeline, algo, inference):
+    settings = {"env": "CartPole-v1", "num_workers": 2, "num_envs": 6, "batch_size": 48, "async_rl": False}
+    runs = []
+    for reverse in (False, True):
+        p = pipeline(algo=algo, inference=inference, **settings)
+        if reverse:
+            p.samplers.reverse()
+        while p.learner._learner.updates < 12:
+            p.run(30 * reverse, learner=False)
+            p.run(1)
+        runs.append(list(p.trajectories))
+        versions = np.concatenate([x["policy_version"][:-1] for x in runs[-1]], axis=1)
+        assert (versions == np.arange(versions.shape[1]) // 6 * p.plan.config.num_epochs).all()
+    np.testing.assert_equal(*runs)
+
+
+def test_a_wide_slot_reaches_the_learner_a_batch_at_a_time(pipeline):
+    p = pipeline(env="toy_discrete", num_envs=10, num_epochs=1, circular_buffer_size=1)
+    p.run(22)
+    assert [len(x[STATE]) for x in p.trajectories[:6]] == [4, 4, 2, 2, 4, 4]
+
+
+def test_a3c_replicas_apply_their_own_gradients_to_shared_weights_and_statistics(pipeline):
+    p = pipeline(algo="a3c", env="CartPole-v1", num_workers=2, num_envs=3, native_vector_env=False)
+    first, second = p.samplers
+
+    def saved():
+        contents = copy.deepcopy(p.learner._contents())
+        return contents["model"], contents["learner"]["optimizer"]
+
+    start, _ = saved()
+    for _ in range(8):
+        second.step(0)
+    after_one, statistics = saved()
+    assert not torch.equal(start["value_head.weight"], after_one["value_head.weight"])  # with no step of the keeper
+    assert (statistics["steps"], after_one["returns.count"]) == (1, 16)
+    for _ in range(8):
+        first.step(0)
+    torch.testing.assert_close(first._learner.model.value_head.weight, after_one["value_head.weight"], rtol=0, atol=0)
+    after_two, statistics = saved()
+    assert (statistics["steps"], after_two["returns.count"]) == (2, 24)
+    p.samplers.clear()
+    p.run(6)
+    values = p.report()
+    assert (values["updates"], values["steps"], values["trained_steps"]) == (2, 24, 24)

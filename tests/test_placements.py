@@ -1,16 +1,19 @@
 """Serial mode, and each placement in real processes."""
 
+import json
 import os
 import shutil
 import sys
 
+import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import QUICK, USER_ENVS, Training, load, read_json
+from helpers import QUICK, USER_ENVS, Training, load, read_json, script
 
 import asyncrl
 from asyncrl import machine
+from asyncrl.config.settings import ALGORITHMS
 
 
 @pytest.mark.parametrize(
@@ -27,6 +30,44 @@ def test_serial_mode_repeats_exactly_from_a_seed(settings):
     assert first["learner"]["updates"] >= 5
     torch.testing.assert_close(first["model"], again["model"], rtol=0, atol=0)
     assert not torch.equal(first["model"]["action_head.weight"], other["model"]["action_head.weight"])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"algo": "ppo", "env": "Pendulum-v1", "use_rnn": True, "inference": "local"},
+        {"algo": "a2c", "env": "CartPole-v1", "inference": "central", "policy_workers_per_policy": 2},
+    ],
+    ids=lambda settings: settings["algo"],
+)
+def test_a_synchronous_run_repeats_exactly_across_processes_and_matches_serial_mode(settings):
+    settings = QUICK | settings | {"num_workers": 2, "num_envs": 5, "batch_size": 40, "train_for_steps": 2000}
+    serial, first, again = (load(asyncrl.run(**settings | {"serial_mode": s}).run_dir) for s in (True, False, False))
+    assert first["learner"]["updates"] >= 50
+    for other in (again, serial):
+        torch.testing.assert_close(other["model"], first["model"], rtol=0, atol=0)
+        assert other["progress"]["recent"] == first["progress"]["recent"]
+
+
+def test_every_algorithm_resumes_and_gives_the_same_greedy_actions_in_a_new_process():
+    observations = np.random.default_rng(0).normal(size=(8, 3))
+    np.save("observations.npy", observations)
+    actions = {}
+    for algo in ALGORITHMS:
+        before = asyncrl.run(**QUICK, algo=algo, env="Pendulum-v1", use_rnn=True, experiment=algo, train_for_steps=200)
+        after = asyncrl.run(experiment=algo, train_for_steps=400)
+        assert load(after.run_dir)["learner"]["optimizer"]["steps"] == after.summary["updates"]
+        assert after.summary["updates"] > before.summary["updates"] > 0
+        policy = asyncrl.load_policy(after.run_dir)
+        actions[algo] = [policy.act(obs, deterministic=True)[0].tolist() for obs in observations]
+    result = script(
+        "import asyncrl, json, sys, numpy\n"
+        "policies = {algo: asyncrl.load_policy('train_dir/' + algo) for algo in sys.argv[1:]}\n"
+        "act = lambda p: [p.act(obs, deterministic=True)[0].tolist() for obs in numpy.load('observations.npy')]\n"
+        "print(json.dumps({algo: act(policy) for algo, policy in policies.items()}))",
+        *ALGORITHMS,
+    )
+    assert json.loads(result.stdout) == actions
 
 
 @pytest.mark.parametrize("inference", ["local", "central"])
@@ -64,8 +105,9 @@ def test_nested_spaces_with_several_inference_workers_and_an_odd_env_count():
     assert (result.summary["score_mean"], result.summary["restarts"]) == (5, 0)
 
 
-def test_masked_actions_are_never_taken():
-    result = asyncrl.run(**QUICK, env=f"{USER_ENVS}:Masked", train_for_steps=500)
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_masked_actions_are_never_taken(algo):
+    result = asyncrl.run(**QUICK, algo=algo, env=f"{USER_ENVS}:Masked", train_for_steps=500)
     assert (result.summary["score_mean"], result.summary["restarts"]) == (3, 0)
     assert asyncrl.evaluate_run(result.run_dir, env=f"{USER_ENVS}:Masked", episodes=20)["mean"] == 3
 
@@ -87,10 +129,11 @@ def test_a_run_leaves_its_callers_process_as_it_was():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 @pytest.mark.parametrize("inference", ["central", "local"])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_a_gpu_run_learns_resumes_and_plays_on_the_cpu(inference, precision):
+@pytest.mark.parametrize("algo", ["appo", "ppo"])
+def test_a_gpu_run_learns_resumes_and_plays_on_the_cpu(inference, precision, algo):
     settings = {"env": "toy_image", "experiment": "run", "num_envs": 16, "rollout": 8, "batch_size": 128, "seed": 0}
     settings |= {"device": "cuda", "inference": inference, "precision": precision, "use_rnn": True, "gamma": 0.5}
-    asyncrl.run(**settings, learning_rate=1e-3, num_workers=2, train_for_steps=40_000)
+    asyncrl.run(**settings, algo=algo, learning_rate=1e-3, num_workers=2, train_for_steps=40_000)
     result = asyncrl.run(experiment="run", train_for_steps=60_000)
     assert result.summary["hardware"]["gpu"]
     assert asyncrl.evaluate_run(result.run_dir, deterministic=True)["mean"] > 0.9

@@ -217,3 +217,52 @@ def test_cgroup_limits_are_followed(own, files, tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "allowed_cores", lambda: list(range(64)))
     assert machine.usable_cores() == 1
     assert machine.available_memory() <= 1000
+
+
+@pytest.mark.parametrize(
+    ("given", "costs", "expected"),
+    [
+        ({}, EnvCosts(step_seconds=1e-3), (32, 32, 512)),
+        ({}, EnvCosts(step_seconds=0.03), (8, 32, 256)),
+        ({}, EnvCosts(step_seconds=20), (2, 8, 16)),
+        ({"num_envs": 6, "batch_size": 64}, EnvCosts(step_seconds=20), (6, 32, 64)),
+        ({}, EnvCosts(nbytes=2**30), (4, 32, 512)),
+        ({}, EnvCosts(nbytes=2**33), (1, 32, 512)),
+        ({}, EnvCosts(width=6), (24, 32, 512)),
+        ({"num_envs": 7}, EnvCosts(width=6), (12, 32, 512)),
+        ({"num_envs_per_worker": 1}, EnvCosts(width=6), (12, 32, 512)),
+        ({"algo": "a2c", "num_envs": 3}, EnvCosts(), (3, 16, 48)),
+        ({"algo": "a3c", "num_envs": 3}, EnvCosts(), (3, 16, 32)),
+    ],
+)
+def test_sizes_follow_the_envs_costs(given, costs, expected):
+    c = make_config(hardware=Hardware(2, "cpu", False, free_bytes=2**33), costs=costs, **given)
+    assert (c.num_envs, c.rollout, c.batch_size) == expected
+
+
+@pytest.mark.parametrize(
+    "given", [{"algo": "ppo"}, {"async_rl": False}, {"serial_mode": True}, {"preset": "reference"}]
+)
+def test_a_run_that_repeats_depends_on_no_measurement(given):
+    hardware = Hardware(2, "cpu", False, free_bytes=2**33)
+    assert make_config("discrete", hardware, EnvCosts(1, 20, 2**33), **given) == make_config(**given)
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_rollout_is_per_env_whatever_the_env_count(algo):
+    assert {make_config(algo=algo, rollout=20, num_envs=count).rollout for count in (1, 7, 320)} == {20}
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"algo": "ppo", "async_rl": True}, "use --algo appo"),
+        ({"algo": "a3c", "async_rl": False}, "use --algo a2c"),
+        ({"algo": "a3c", "inference": "central"}, "acts and trains on a CPU core"),
+        ({"algo": "ppo", "with_vtrace": True}, "fresh data only"),
+        ({"eval_video": True}, "Add --eval_every_steps"),
+    ],
+)
+def test_an_algorithm_refuses_what_it_is_not(given, message):
+    with pytest.raises(SettingsError, match=message):
+        make_config(**given)

@@ -18,8 +18,9 @@ PROCESSES = {"num_workers": 2, "num_envs": 4, "batch_size": 64, "device": "cpu"}
         (signal.SIGTERM, "runner", {"inference": "central"}),
         (signal.SIGTERM, "everyone", {"inference": "local"}),
         (signal.SIGINT, "group", {"serial_mode": True}),
+        (signal.SIGTERM, "everyone", {"algo": "a3c", "eval_every_steps": 1}),
     ],
-    ids=["ctrl-c", "sigterm", "scheduler", "serial"],
+    ids=["ctrl-c", "sigterm", "scheduler", "serial", "a3c while evaluating"],
 )
 def test_a_signal_saves_and_exits(number, whom, settings):
     with Training(env="doom_battle", **PROCESSES, **settings) as training:

@@ -1,6 +1,7 @@
 """Envs as users write them, well and badly."""
 
 import os
+import threading
 import time
 from pathlib import Path
 
@@ -112,6 +113,24 @@ class Slow(Counter):
     def step(self, action):
         time.sleep(0.05)
         return super().step(action)
+
+
+class Telling(gymnasium.Env):
+    """Observes and reports more than can be used."""
+
+    observation_space = Dict(body=Dict(position=Box(0, 1, (2,)), speed=Box(0, 1, (1,))), words=Text(5))
+    action_space = Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        self.t += 1
+        info = {"step": self.t, "lock": threading.Lock(), "map": np.zeros(10**4)}
+        if self.t == 1:
+            info["stats"] = {"early": np.float32(7)}
+        return self.observation_space.sample(), 1.0, self.t == 3, False, info
 
 
 class Masked(gymnasium.Env):
