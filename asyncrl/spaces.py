@@ -56,13 +56,17 @@ class Leaf:
 
     @cached_property
     def channels_first(self) -> bool:
-        return len(self.shape) == 3 and self.shape[0] < self.shape[2]
+        return len(self.shape) >= 3 and self.shape[-3] < self.shape[-1]
+
+    @cached_property
+    def sides(self) -> tuple[int, ...]:
+        """Height and width, if it is an image. With four axes, the first is a stack of frames."""
+        return self.shape[-2:] if self.channels_first or len(self.shape) < 3 else self.shape[-3:-1]
 
     @cached_property
     def is_image(self) -> bool:
-        sides = self.shape[1:] if self.channels_first else self.shape[:2]
-        pictorial = len(self.shape) == 3 or (len(self.shape) == 2 and self.dtype == "uint8")
-        return not self.choices and pictorial and min(sides) >= _MIN_IMAGE_SIDE
+        pictorial = len(self.shape) in (3, 4) or (len(self.shape) == 2 and self.dtype == "uint8")
+        return not self.choices and pictorial and min(self.sides) >= _MIN_IMAGE_SIDE
 
     def pick(self, obs: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
         """This leaf of an observation, or of a batch of them, with its shape and kind of number checked."""

@@ -1,13 +1,13 @@
 """Writes settings.md from the settings themselves. `make docs` runs it."""
 
 from pathlib import Path
-from typing import get_args
 
 from asyncrl.cli.flags import format_value
 from asyncrl.config.fields import defaults, specs
+from asyncrl.config.kinds import KINDS, Settings
 from asyncrl.config.playing import EnjoySettings, EvaluateSettings
-from asyncrl.config.presets import Kind, preset_settings
-from asyncrl.config.settings import GROUPS, PRESETS, Config
+from asyncrl.config.presets import preset_settings
+from asyncrl.config.settings import ALGORITHMS, GROUPS, PRESETS, Config
 
 INTRO = """# Settings
 
@@ -17,9 +17,9 @@ Each setting is a flag of `train` and `bench`, an entry in a `--config` file and
 [Commands](commands.md#flags-and-files) has the syntax. Later wins: the base values below, those for the kind of
 env or the preset, a resumed run's saved settings, the file, the flags.
 """
-KINDS = """
-These replace the base values. An env is `doom` if it is a built-in Doom task, else `pixels` if it observes an image,
-else `continuous` if any action is a Box, else `discrete`. An empty cell keeps the base value.
+BY_KIND = """
+These replace the base values. An env is `doom` or `atari` if it is one of those built-in tasks, else `pixels` if it
+observes an image, else `continuous` if any action is a Box, else `discrete`. An empty cell changes nothing.
 """
 
 
@@ -35,14 +35,27 @@ def group_table(group: type) -> str:
     return table(["setting", "base value", "meaning"], rows)
 
 
-def preset_table(preset: str | None) -> str:
-    by_kind = {kind: preset_settings(preset, kind) for kind in get_args(Kind)}
+def preset_table(columns: dict[str, Settings]) -> str:
     rows = [
-        [f"`{name}`", *(f"`{format_value(s[name])}`" if name in s else "" for s in by_kind.values())]
+        [f"`{name}`", *(f"`{format_value(s[name])}`" if name in s else "" for s in columns.values())]
         for name in defaults(Config)
-        if any(name in s for s in by_kind.values())
+        if any(name in s for s in columns.values())
     ]
-    return table(["setting", *by_kind], rows)
+    return table(["setting", *columns], rows)
+
+
+def preset_tables(preset: str | None) -> str:
+    """What every algorithm has for each kind of env, then what each one adds."""
+    settings = {algo: {kind: preset_settings(preset, algo, kind) for kind in KINDS} for algo in ALGORITHMS}
+    common = {
+        kind: {name: value for name, value in s.items() if all(o[kind].get(name) == value for o in settings.values())}
+        for kind, s in settings["appo"].items()
+    }
+    sections = {"Every algorithm": common} | {
+        f"`{algo}`": {kind: {name: s[name] for name in s.keys() - common[kind].keys()} for kind, s in by_kind.items()}
+        for algo, by_kind in settings.items()
+    }
+    return "\n".join(f"### {title}\n\n{preset_table(s)}" for title, s in sections.items() if any(s.values()))
 
 
 def page() -> str:
@@ -50,8 +63,8 @@ def page() -> str:
         [
             INTRO,
             *(f"## {group.__doc__}\n\n{group_table(group)}" for group in GROUPS),
-            f"## Defaults by kind of env\n{KINDS}\n{preset_table(None)}",
-            *(f"## `--preset {name}`\n\n{about}.\n\n{preset_table(name)}" for name, about in PRESETS.items()),
+            f"## Defaults by kind of env\n{BY_KIND}\n{preset_tables(None)}",
+            *(f"## `--preset {name}`\n\n{about}.\n\n{preset_tables(name)}" for name, about in PRESETS.items()),
             f"## Flags of `evaluate`\n\n{group_table(EvaluateSettings)}",
             f"## Flags of `enjoy`\n\n{group_table(EnjoySettings)}",
         ]

@@ -55,6 +55,7 @@ def assert_refused(result, message):
         ("train --env doom_battle --num_envs 1M", "lower --num_envs"),
         (f"train --env '{USER_ENVS}:text_observations'", "obs['words']"),
         ("train --config missing.yaml", "missing.yaml"),
+        ("train --env Pendulum-v1 --exploration_loss symmetric_kl", "needs discrete actions"),
         ("train doom_battle", "Unexpected 'doom_battle'"),
         ("evaluate", "Name a run's folder"),
         ("evaluate nowhere --json", "There is no run at nowhere"),

@@ -153,3 +153,13 @@ def test_impalas_resnet_matches_plain_layers():
     torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-4)
     gradients = (torch.autograd.grad(y, list(m.parameters())) for y, m in ((result, encoder), (expected, twin)))
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("shape", [(2, 20, 24, 3), (2, 3, 20, 24)])
+def test_a_stack_of_colour_frames_is_one_image_with_more_channels(shape):
+    spaces = Spaces(Box(0, 255, shape, np.uint8), Discrete(2))
+    model = make_algorithm(make_config("pixels"), spaces).build_model()
+    frames = torch.randint(256, (2, 3, 20, 24), dtype=torch.uint8)
+    [image], _ = model.inputs({"obs": (frames if shape[1] == 3 else frames.movedim(1, 3))[None, None]})
+    assert torch.equal(image[0], frames.flatten(0, 1))
+    assert model.towers[0].encoder([image], None).shape == (1, 256)

@@ -15,6 +15,7 @@ from helpers import QUICK, ROOT, command, flags, read_lines
 
 import asyncrl
 from asyncrl.cli.flags import refuse_unknown, split_arguments
+from asyncrl.runs.scores import COLUMNS
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -51,9 +52,10 @@ def test_the_settings_page_is_current():
 
 
 def test_every_metric_is_explained():
-    result = asyncrl.run(**QUICK, env="toy_discrete", use_kl_loss=True, train_for_steps=64)
-    text = (ROOT / "docs/runs.md").read_text() + (ROOT / "docs/appo.md").read_text()
-    assert not [name for name in read_lines(result.run_dir)[-1] | result.summary if f"`{name}`" not in text]
+    result = asyncrl.run(**QUICK, env="toy_discrete", use_kl_loss=True, eval_every_steps=32, train_for_steps=64)
+    text = (ROOT / "docs/runs.md").read_text() + (ROOT / "docs/algorithms.md").read_text()
+    names = [*read_lines(result.run_dir)[-1], *result.summary, *COLUMNS]
+    assert not [name for name in names if f"`{name}`" not in text]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -261,3 +261,24 @@ def test_a_released_run_plays_as_it_did_and_resumes(name):
     assert after["updates"] > before["updates"]
     assert load(RUN)["learner"]["optimizer"]["steps"] == after["updates"]
     assert read_lines(RUN)[0] == read_lines(RELEASED / name)[0]
+
+
+def test_flags_beside_a_runs_config_still_change_what_follows_from_them():
+    train(algo="ppo", train_for_steps=None, stop_at_score=0.01)
+    changed = asyncrl.run(RUN / "config.json", algo="impala", kl_target=0.02, num_envs_per_worker=8)
+    config = load(changed.run_dir)["config"]
+    assert (config["async_rl"], config["with_vtrace"], config["use_kl_loss"], config["num_envs"]) == (1, 1, 1, 8)
+
+
+def test_a_new_learning_rate_replaces_a_presets_schedule_on_resuming():
+    train(env="Pendulum-v1", preset="reference", num_epochs=1, train_for_steps=32)
+    assert resume(learning_rate=1e-5, train_for_steps=64).summary["learning_rate"] == 1e-5
+
+
+def test_a_best_checkpoint_newer_than_the_latest_is_kept_after_a_kill():
+    train()
+    best = load(RUN)
+    best["progress"]["best"] = [100, 5.0]
+    torch.save(best, RUN / "checkpoints/best.pt")
+    resume(train_for_steps=640)
+    assert torch.load(RUN / "checkpoints/best.pt", weights_only=True)["progress"]["steps"] == 320

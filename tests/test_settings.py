@@ -171,7 +171,6 @@ def test_automatic_settings_fit_the_given_ones(given, expected):
         ({"batch_size": 100, "rollout": 32}, "multiple of --rollout=32, such as 96"),
         ({"num_workers": 4, "num_envs": 2}, "more than the 2 envs"),
         ({"num_envs": 7, "num_envs_per_worker": 2}, "only one of the two"),
-        ({"exploration_loss": "symmetric_kl"}, "needs discrete actions"),
         ({"lr_schedule": "linear_decay", "stop_at_score": 1}, "needs an end"),
     ],
 )
@@ -231,7 +230,9 @@ def test_cgroup_limits_are_followed(own, files, tmp_path, monkeypatch):
         ({}, EnvCosts(width=6), (24, 32, 512)),
         ({"num_envs": 7}, EnvCosts(width=6), (12, 32, 512)),
         ({"num_envs_per_worker": 1}, EnvCosts(width=6), (12, 32, 512)),
-        ({"algo": "a2c", "num_envs": 3}, EnvCosts(), (3, 16, 48)),
+        ({"algo": "a2c", "num_envs": 3, "batch_size": 16}, EnvCosts(), (3, 16, 48)),
+        ({"num_envs": 256}, EnvCosts(), (256, 32, 4096)),
+        ({"num_envs_per_worker": 128}, EnvCosts(), (256, 32, 4096)),
         ({"algo": "a3c", "num_envs": 3}, EnvCosts(), (3, 16, 32)),
     ],
 )
@@ -260,9 +261,16 @@ def test_rollout_is_per_env_whatever_the_env_count(algo):
         ({"algo": "a3c", "async_rl": False}, "use --algo a2c"),
         ({"algo": "a3c", "inference": "central"}, "acts and trains on a CPU core"),
         ({"algo": "ppo", "with_vtrace": True}, "fresh data only"),
+        ({"algo": "a2c", "num_epochs": 2}, "each step once"),
         ({"eval_video": True}, "Add --eval_every_steps"),
     ],
 )
 def test_an_algorithm_refuses_what_it_is_not(given, message):
     with pytest.raises(SettingsError, match=message):
         make_config(**given)
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("cores", [1, 3, 16, 64])
+def test_a_cheap_env_gets_as_many_updates_on_any_machine(algo, cores):
+    assert 28 <= make_config(hardware=Hardware(cores, "cpu", False), algo=algo).num_envs <= 32

@@ -152,3 +152,12 @@ def test_a_slow_env_gets_fewer_copies_and_says_how_long_to_wait(capsys):
     assert config["batch_size"] == config["num_envs"] * config["rollout"]
     expected = int(re.search(r"first update about (\d+) s", capsys.readouterr().out)[1])
     assert expected >= 0.05 * config["batch_size"]
+
+
+def test_a_mask_that_reset_leaves_out_is_refused():
+    class LateMask(Counter):
+        def step(self, action):
+            return *super().step(action)[:4], {"action_mask": np.ones(2)}
+
+    with pytest.raises(asyncrl.SettingsError, match="Return it from both"):
+        asyncrl.run(env=LateMask)

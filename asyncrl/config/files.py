@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from asyncrl.config.fields import canonical, coerce
+from asyncrl.config.resolve import SET_BY_THE_ENVS_NAME
 from asyncrl.config.settings import Config
 from asyncrl.errors import SettingsError
 
@@ -16,6 +17,12 @@ RECORD_KEYS = ("format_version", "auto", "task_source")
 
 PLACE_SETTINGS = ("experiment", "train_dir", "restart_behavior")
 """Settings that say where one run lives, and so never carry over from its config.json."""
+
+_DERIVED = (
+    *("async_rl", "with_vtrace", "native_vector_env", "target_update_every"),
+    *("use_kl_loss", "kl_loss_coeff", "kl_target", *SET_BY_THE_ENVS_NAME),
+)
+"""Settings that follow from others. Left out of a config.json, they come out the same, or follow a changed flag."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -39,7 +46,9 @@ def read_settings_file(path: Path) -> dict[str, Any]:
                 raise SettingsError(f"{key} is set twice. Keep one.")
             raw[canonical(key)] = value
         if "format_version" in raw:
-            raw = {key: value for key, value in raw.items() if key not in RECORD_KEYS + PLACE_SETTINGS}
+            auto = raw["auto"] if isinstance(raw.get("auto"), list) else []
+            left_out = *RECORD_KEYS, *PLACE_SETTINGS, *(name for name in _DERIVED if name in auto)
+            raw = {key: value for key, value in raw.items() if key not in left_out}
             raw.pop("num_envs_per_worker", None)  # num_envs says the same, and also when the shares are uneven
         return coerce(Config, raw)
     except OSError as error:

@@ -27,7 +27,7 @@ _TUNED: dict[Kind, Settings] = {
     "pixels": _PIXELS,
     # Once a task is solved its advantages are noise. Standardised, that noise would walk the policy away again.
     "discrete": _VECTORS | {"normalize_advantages": False, "exploration_loss_coeff": 0.001, "train_for_steps": 500_000},
-    "continuous": _VECTORS | {"exploration_loss_coeff": 0.0, "train_for_steps": 1_000_000},
+    "continuous": _VECTORS | {"initial_stddev": 0.4, "exploration_loss_coeff": 0.0, "train_for_steps": 1_000_000},
 }
 
 _SHORT_ROLLOUTS: Settings = {"rollout": 8, "gae_lambda": 1.0, "optimizer": "rmsprop", "learning_rate": 7e-4}

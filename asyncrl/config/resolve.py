@@ -25,6 +25,7 @@ def carry_over(saved: Mapping[str, Any], was_auto: list[str], given: Mapping[str
         afresh.add("batch_size")
     follows = {
         "env": SET_BY_THE_ENVS_NAME,
+        "learning_rate": ["lr_schedule"],
         "appo_form": ["with_vtrace", "kl_target"],
         "num_epochs": ["target_update_every"],
         "circular_buffer_size": ["target_update_every"],
@@ -47,7 +48,14 @@ def with_preset(fixed: Mapping[str, Any], kind: Kind) -> Settings:
         del preset["train_for_steps"]
     if "learning_rate" in fixed and isinstance(preset.get("lr_schedule"), tuple):
         del preset["lr_schedule"]
-    return base | preset | dict(fixed)
+    settings = base | preset | dict(fixed)
+    if "lr_schedule" not in fixed and settings["lr_schedule"] == "linear_decay" and not _has_horizon(settings):
+        settings["lr_schedule"] = "constant"
+    return settings
+
+
+def _has_horizon(settings: Mapping[str, Any]) -> bool:
+    return any(settings[limit] for limit in LIMITS if limit != "stop_at_score")
 
 
 def resolve(
@@ -66,7 +74,7 @@ def resolve(
     choose_sizes(s, fixed, hardware, costs, images)
     _choose_loss(s, given)
     config = Config(**s)
-    refuse([*_size_problems(config, given, costs.width), *_algorithm_problems(config, given, kind)])
+    refuse([*_size_problems(config, given, costs.width), *_algorithm_problems(config, given)])
     return config
 
 
@@ -94,8 +102,8 @@ def _size_problems(c: Config, given: Mapping[str, Any], width: int) -> list[str]
     return problems
 
 
-def _algorithm_problems(c: Config, given: Mapping[str, Any], kind: Kind) -> list[str]:
-    a3c, horizon = c.algo == "a3c", c.train_for_steps or c.train_for_frames or c.train_for_seconds
+def _algorithm_problems(c: Config, given: Mapping[str, Any]) -> list[str]:
+    a3c = c.algo == "a3c"
     faults = {
         f"{c.algo} is synchronous, so --async_rl must be off. Or use --algo {_SYNCHRONOUS.get(c.algo)}.": (
             c.algo in _SYNCHRONOUS and c.async_rl
@@ -107,12 +115,12 @@ def _algorithm_problems(c: Config, given: Mapping[str, Any], kind: Kind) -> list
         "ppo trains on fresh data only. Leave out --with_vtrace and --circular_buffer_size, or use --algo appo.": (
             c.algo == "ppo" and (c.with_vtrace or c.circular_buffer_size > 1)
         ),
-        "--exploration_loss=symmetric_kl needs discrete actions. Use entropy.": (
-            c.exploration_loss == "symmetric_kl" and kind == "continuous"
+        f"{c.algo} trains on each step once. Leave out --num_epochs and --circular_buffer_size, or use --algo ppo.": (
+            c.algo in ("a2c", "a3c") and (c.num_epochs > 1 or c.circular_buffer_size > 1)
         ),
         "--lr_schedule=linear_decay needs an end to decay towards. "
         "Add --train_for_steps, --train_for_frames or --train_for_seconds.": (
-            given.get("lr_schedule") == "linear_decay" and not horizon
+            given.get("lr_schedule") == "linear_decay" and not _has_horizon(vars(c))
         ),
         "--eval_video records evaluations. Add --eval_every_steps.": c.eval_video and not c.eval_every_steps,
     }

@@ -3,43 +3,46 @@
 from collections.abc import Mapping
 from typing import Any
 
-from asyncrl.config.fields import AUTO, choose
+from asyncrl.config.fields import AUTO, choose, defaults
 from asyncrl.config.kinds import EnvCosts, Hardware, Settings
+from asyncrl.config.settings import Config
 
 _FEW_CORES = 4
 _MIN_ENVS_PER_WORKER = 8
 _MAX_BATCH_GROWTH = 8
 _TRAJECTORY_SEC = 5.0
 _SHORT_ROLLOUT = 8
+_CHEAP_STEP_SEC, _MAX_CHEAP_WORKERS = 1e-3, 8
 
 
 def choose_sizes(s: Settings, fixed: Mapping[str, Any], hardware: Hardware, costs: EnvCosts, images: bool) -> None:
     """Fill in `s`. `fixed` is what the user chose, now or before a resume."""
-    usual_envs = s["num_envs"]
     # A run that repeats from its seed must not depend on a measurement.
     if s["serial_mode"] or not s["async_rl"] or s["preset"]:
         costs = EnvCosts(costs.width)
     slow = costs.step_seconds * s["rollout"] > _TRAJECTORY_SEC
     if slow and "rollout" not in fixed and "batch_size" not in fixed:
         s["rollout"] = min(s["rollout"], _SHORT_ROLLOUT)
-    _choose_workers(s, fixed, hardware, costs)
+    _choose_workers(s, fixed, hardware, costs, cheap=not images and costs.step_seconds < _CHEAP_STEP_SEC)
     choose(s, "learner_threads", _learner_threads(s, hardware) if images else 1)
 
     one_round = s["num_envs"] * s["rollout"]
     if s["algo"] == "a3c":
         s["batch_size"] = s["num_envs_per_worker"] * s["rollout"]
-    elif "batch_size" not in fixed and s["algo"] == "a2c":
+    elif s["algo"] == "a2c":
         s["batch_size"] = one_round
     elif "batch_size" not in fixed and not s["preset"]:
         # More envs fill more batches at a time, which would age the data. Larger batches keep the lag as it is.
-        s["batch_size"] *= min(max(s["num_envs"] // usual_envs, 1), _MAX_BATCH_GROWTH)
+        # A large batch of images takes much memory, so there it follows only the machine.
+        envs = min(s["num_envs"], _MIN_ENVS_PER_WORKER * s["num_workers"]) if images else s["num_envs"]
+        s["batch_size"] *= min(max(envs // defaults(Config)["num_envs"], 1), _MAX_BATCH_GROWTH)
         if costs.step_seconds * s["batch_size"] / s["num_workers"] > _TRAJECTORY_SEC:
             s["batch_size"] = min(s["batch_size"], one_round)
-    if s["algo"] != "ppo":
+    if s["algo"] not in ("ppo", "a2c", "a3c"):
         _fit_batch_to_rollout(s, fixed)
 
 
-def _choose_workers(s: Settings, fixed: Mapping[str, Any], hardware: Hardware, costs: EnvCosts) -> None:
+def _choose_workers(s: Settings, fixed: Mapping[str, Any], hardware: Hardware, costs: EnvCosts, cheap: bool) -> None:
     most = _most_workers(s, hardware)
     if "num_workers" not in fixed and s["num_workers"] is not AUTO:  # a preset's count holds if there are envs for it
         most, s["num_workers"] = s["num_workers"], AUTO
@@ -54,8 +57,11 @@ def _choose_workers(s: Settings, fixed: Mapping[str, Any], hardware: Hardware, c
         choose(s, "num_workers", min(most, s["num_envs"] // width))
     else:
         fitting = max(hardware.free_bytes // 2 // max(costs.nbytes * width, 1), 1) * width
-        choose(s, "num_workers", min(most, fitting // width))
-        each = min(max(s["num_envs"] // s["num_workers"], _MIN_ENVS_PER_WORKER), fitting // s["num_workers"])
+        # More copies of a cheap env would spend the default budget in fewer updates, and save little time.
+        choose(s, "num_workers", min(most, fitting // width, _MAX_CHEAP_WORKERS if cheap else most))
+        each = min(
+            max(s["num_envs"] // s["num_workers"], 1 if cheap else _MIN_ENVS_PER_WORKER), fitting // s["num_workers"]
+        )
         while each > 1 and each * s["rollout"] * costs.step_seconds > _TRAJECTORY_SEC:
             each //= 2
         s["num_envs"] = s["num_workers"] * max(each // width, 1) * width

@@ -57,6 +57,7 @@ def probe(task: Task, timed: bool = False) -> Probe:
 def _time_a_step(env: gymnasium.Env[Any, Any], spaces: Spaces, obs: Any, info: Mapping[str, Any]) -> float:
     """The fastest of a few, and of at least two, since a first step often loads or compiles something."""
     times: list[float] = []
+    late_mask = False
     random = np.random.default_rng(0)
     with contextlib.suppress(Exception):  # a step that fails is for the workers to report and survive
         while len(times) < 2 or (len(times) < _MAX_STEPS and sum(times) < _ENOUGH_SEC):
@@ -65,8 +66,11 @@ def _time_a_step(env: gymnasium.Env[Any, Any], spaces: Spaces, obs: Any, info: M
             started = time.perf_counter()
             obs, _, terminated, truncated, info = env.step(action)
             times.append(time.perf_counter() - started)
+            late_mask |= not spaces.masked and spaces.find_mask(obs, info) is not None
             if terminated or truncated:
                 obs, info = env.reset()
+    if late_mask:
+        raise SettingsError("The env gives an action_mask from step() but not from reset(). Return it from both.")
     return min(times, default=0.0)
 
 

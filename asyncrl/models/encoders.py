@@ -38,8 +38,7 @@ class Inputs(nn.Module):
         for leaf, prepare in zip(self.leaves, self.per_leaf, strict=True):
             x = rows[leaf.name].flatten(0, 1)
             if leaf.is_image:
-                x = prepare(x)
-                images.append(x if leaf.channels_first else x.reshape(*x.shape[:3], -1).permute(0, 3, 1, 2))
+                images.append(_as_channels(prepare(x), leaf))
             else:
                 vectors.append(prepare(x if leaf.choices else x.float()).reshape(len(x), -1))
         return images, join(vectors) if vectors else None
@@ -70,9 +69,9 @@ class OneHot(nn.Module):
 class ImageEncoder(nn.Module):
     def __init__(self, leaf: Leaf, settings: ModelSettings) -> None:
         super().__init__()
-        channels, height, width = leaf.shape if leaf.channels_first else ((*leaf.shape, 1)[2], *leaf.shape[:2])
+        height, width = leaf.sides
         self._mean, self._scale = (settings.pixel_mean, settings.pixel_scale) if _is_pixels(leaf) else (0.0, 1.0)
-        layers, activations = make_convnet(channels, height, width, settings)
+        layers, activations = make_convnet(leaf.size // (height * width), height, width, settings)
         self.convolutions, self.floats_per_image = nn.ModuleList(layers), sum(activations)
         sizes = (activations[-1], *settings.encoder_conv_mlp_layers)
         self.dense = mlp(sizes[0], sizes[1:], settings.nonlinearity, settings.policy_init_gain)
@@ -109,6 +108,13 @@ class Encoder(nn.Module):
 def join(parts: list[Tensor], dim: int = -1) -> Tensor:
     """`torch.cat`, without the copy when there is one part."""
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+
+def _as_channels(x: Tensor, leaf: Leaf) -> Tensor:
+    """[N, ...] images as [N, C, H, W]. The frames of a stack become further channels."""
+    if leaf.channels_first:
+        return x.reshape(len(x), -1, *leaf.sides)
+    return (x.movedim(1, 3) if x.dim() == 5 else x).reshape(len(x), *leaf.sides, -1).permute(0, 3, 1, 2)
 
 
 def _is_pixels(leaf: Leaf) -> bool:

@@ -1,6 +1,7 @@
 """`asyncrl.run` and `asyncrl.run_async`."""
 
 import asyncio
+import itertools
 import multiprocessing
 import sys
 from collections.abc import Mapping
@@ -65,7 +66,11 @@ def gather_settings(config: ConfigSource, settings: Mapping[str, Any]) -> dict[s
         base = {}
     else:
         raise SettingsError("config must be an asyncrl.Config or the path of a file. Pass a dict as run(**settings).")
-    return base | coerce(Config, settings)
+    winning = coerce(Config, settings)
+    for name, other in itertools.permutations(("num_envs", "num_envs_per_worker")):  # two ways to say one thing
+        if name in winning:
+            base.pop(other, None)
+    return base | winning
 
 
 async def _train(given: Mapping[str, Any], stop: StopRequest) -> Result:

@@ -34,7 +34,7 @@ from asyncrl.workers.snapshot import snapshot_layout
 _OVERRULED = {
     "num_envs": "the factory's vector envs cannot be split",
     "num_envs_per_worker": "the factory's vector envs cannot be split",
-    "batch_size": "each a3c replica trains on one rollout of its own envs",
+    "batch_size": "an update of a2c, or of an a3c replica, is one rollout of all its envs",
 }
 
 
@@ -86,6 +86,13 @@ def make_plan(given: Mapping[str, Any], resumed: RunFolder | None) -> Plan:
         for name, reason in _OVERRULED.items()
         if given.get(name, AUTO) not in (AUTO, getattr(config, name))
     ]
+    if config.num_envs * found.costs.nbytes > hardware.free_bytes and not task.env_bytes:
+        notes.append(  # not a refusal, since the first env's cost includes its imports
+            f"One env took {found.costs.nbytes / 2**20:,.0f} MiB, and {hardware.free_bytes / 2**20:,.0f} MiB is free. "
+            f"If {config.num_envs} do not fit, lower --num_envs."
+        )
+    if config.exploration_loss == "symmetric_kl" and not spaces.action_choices:
+        raise SettingsError("--exploration_loss=symmetric_kl needs discrete actions. Use entropy.")
     if config.eval_video:
         check_renders(task)
     if not config.serial_mode:

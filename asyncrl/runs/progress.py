@@ -63,6 +63,9 @@ class Progress:
         self._best = rank
         return True
 
+    def keep_best_of(self, state: Mapping[str, Any]) -> None:
+        self._best = max(filter(None, (self._best, state["best"])), default=None)
+
     def values(self) -> dict[str, Any]:
         return {
             **{name: getattr(self, name) for name in _TOTALS},

@@ -50,11 +50,14 @@ class Evaluations:
         self._started_at, self._skipping = p.steps, False
         self.under_way = {"steps": p.steps, "frames": p.frames, "episodes": p.episodes, "elapsed": p.seconds, **figures}
 
-    def collect(self, timeout: float) -> None:
+    def collect(self, timeout: float) -> bool:
+        """Take in a result, if there is one, and say whether it is a new best."""
+        best = False
         if self.under_way and self._evaluator.poll(timeout):
             if scores := self._evaluator.recv():
                 self.score = scores["mean"]
-                if self._progress.claim_best(evaluated=scores["mean"]):
+                if best := self._progress.claim_best(evaluated=scores["mean"]):
                     self._checkpoints.candidate.replace(self._checkpoints.best)
                 self._emit(Evaluated(self.under_way, scores))
             self.under_way = None
+        return best

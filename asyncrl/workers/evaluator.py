@@ -32,7 +32,9 @@ class Evaluator(Component):
             self._episodes.append(next(self._playing))
             return
         except StopIteration:
-            self._learner.send(summarize(self._episodes, self._task, self._config.eval_deterministic))
+            summary = summarize(self._episodes, self._task, self._config.eval_deterministic)
+            del summary["scores"]  # they could fill the pipe, which in serial mode nobody would empty
+            self._learner.send(summary)
         except (RunError, SettingsError) as error:
             self._emit(Notice(f"An evaluation failed, and has no score. {error}"))
             self._learner.send(None)

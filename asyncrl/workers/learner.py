@@ -1,5 +1,6 @@
 """The learner worker: takes full slots, trains, publishes weights, saves, and decides when the run is done."""
 
+import contextlib
 import time
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 
+from asyncrl.errors import SettingsError
 from asyncrl.learners.base import Algorithm
 from asyncrl.learners.metrics import UpdateLog
 from asyncrl.learners.schedule import learning_rate
@@ -57,6 +59,8 @@ class LearnerWorker(Component):
         if saved:
             self._learner.load_state_dict(saved["learner"])
             self._progress.load_state_dict(saved["progress"])
+            with contextlib.suppress(SettingsError):  # after a kill, the best checkpoint may be the newer one
+                self._progress.keep_best_of(read_checkpoint(checkpoints.best)["progress"])
         self._snapshot = Snapshot(self._model, weights) if weights else None
         self._publish()
 
@@ -116,7 +120,8 @@ class LearnerWorker(Component):
             self._save()
 
     def _evaluate(self, evaluations: Evaluations, timeout: float) -> None:
-        evaluations.collect(timeout if self._trained_enough else 0)
+        if evaluations.collect(timeout if self._trained_enough else 0):
+            self._save()  # so that a resume after a kill knows the score to beat
         if (self._trained_enough or self._settled()) and evaluations.due(final=self._trained_enough):
             evaluations.start(self._contents(), {"updates": self._learner.updates, **self._log.take_means()})
 
