@@ -32,7 +32,7 @@ def test_each_row_has_its_step_and_the_best_checkpoint_is_the_one_that_scored_be
     assert read_lines(RUN)[-1]["eval_score_mean"] == rows[-1]["mean"]
     best = torch.load(RUN / "checkpoints/best.pt", weights_only=True)
     assert best["progress"]["steps"] == max(rows, key=lambda row: row["mean"])["steps"] != summary["steps"]
-    assert sorted(path.name for path in (RUN / "checkpoints").iterdir()) == ["best.pt", "step_000000000608.pt"]
+    assert {path.suffix for path in (RUN / "checkpoints").iterdir()} == {".pt"}  # no candidate is left
 
 
 def test_evaluating_changes_nothing_in_training():

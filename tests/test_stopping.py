@@ -88,7 +88,7 @@ def test_an_env_that_cannot_start_or_keeps_failing_ends_the_run_with_its_traceba
 
 
 def test_one_fault_is_counted_and_survived(tmp_path):
-    kwargs = {"marker": str(tmp_path / "once")}
+    kwargs = {"at": 10, "marker": str(tmp_path / "once")}  # later than the few steps that time the env
     result = asyncrl.run(**QUICK, env=f"{USER_ENVS}:Faulty", env_kwargs=kwargs, train_for_steps=200)
     assert (result.summary["restarts"], result.summary["score_mean"]) == (1, 3)
 

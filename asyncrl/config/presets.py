@@ -27,7 +27,13 @@ _TUNED: dict[Kind, Settings] = {
     "pixels": _PIXELS,
     # Once a task is solved its advantages are noise. Standardised, that noise would walk the policy away again.
     "discrete": _VECTORS | {"normalize_advantages": False, "exploration_loss_coeff": 0.001, "train_for_steps": 500_000},
-    "continuous": _VECTORS | {"initial_stddev": 0.4, "exploration_loss_coeff": 0.0, "train_for_steps": 1_000_000},
+    "continuous": _VECTORS
+    | {
+        "encoder_mlp_layers": (128, 128),
+        "initial_stddev": 0.6,
+        "exploration_loss_coeff": 0.0,
+        "train_for_steps": 1_000_000,
+    },
 }
 
 _SHORT_ROLLOUTS: Settings = {"rollout": 8, "gae_lambda": 1.0, "optimizer": "rmsprop", "learning_rate": 7e-4}
@@ -47,6 +53,12 @@ _FOR_VECTORS: dict[str, Settings] = {
     "a2c": _SHORT_ROLLOUTS | {"rollout": 16, "learning_rate": 2e-3},
     "a3c": _REPLICAS | {"rollout": 16, "learning_rate": 2e-3},
 }
+# A simulator's step is dear, and a critic that sees each one only a few times stays too poor to walk by.
+_MUCH_REUSE: Settings = {"num_envs": 16, "batch_size": 512, "num_epochs": 8, "learning_rate": 5e-4}
+_FOR_CONTINUOUS: dict[str, Settings] = _FOR_VECTORS | {
+    "appo": _MUCH_REUSE | {"rollout": 64, "circular_buffer_size": 4},
+    "ppo": _MUCH_REUSE | {"rollout": 128},
+}
 _BENCHMARK_NETWORKS: dict[Kind, Settings] = {"doom": SAMPLE_FACTORY_DOOM, "atari": NATURE_CNN, "pixels": NATURE_CNN}
 
 
@@ -56,4 +68,5 @@ def preset_settings(preset: str | None, algo: str, kind: Kind) -> Settings:
         return dict(PUBLISHED[algo][kind])
     if preset == "benchmark":
         return SAMPLE_FACTORY | _BENCHMARK_NETWORKS.get(kind, {}) | {"train_for_steps": 1_000_000}
-    return _TUNED[kind] | (_FOR_IMAGES if kind in IMAGE_KINDS else _FOR_VECTORS)[algo]
+    by_algo = _FOR_IMAGES if kind in IMAGE_KINDS else _FOR_CONTINUOUS if kind == "continuous" else _FOR_VECTORS
+    return _TUNED[kind] | by_algo[algo]

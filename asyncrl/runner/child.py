@@ -51,7 +51,6 @@ def main(job: Job, sealed_build: bytes, control: Connection, runner_pid: int) ->
     if job.cores:
         machine.pin(job.cores)
     machine.keep_freed_memory()
-    os.nice(job.niceness)
     threading.Thread(target=_outlive_no_runner, args=(runner_pid,), daemon=True).start()
     stop = _Stop()
     for number in STOP_SIGNALS:
@@ -80,6 +79,7 @@ def _work(job: Job, sealed_build: bytes, control: Connection, stop: _Stop) -> No
     stop.interrupts = not job.saves
     if stop.requested:
         return
+    os.nice(job.niceness)  # after the imports, which need not yield, and before the engines and threads that inherit it
     component = build(emit=control.send, **job.handles)
     try:
         control.send(Ready())

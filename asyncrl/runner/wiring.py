@@ -58,7 +58,8 @@ def wire(plan: Plan, folder: RunFolder, local_rollout: Callable[..., Component] 
     handles = policy | {"samplers": [learner_end for learner_end, _ in links], "evaluator": to_evaluator}
     wired = [Job("learner", learner, handles, other_cores, c.learner_threads, saves=True)]
     if to_learner:
-        wired.append(Job("evaluator", partial(Evaluator, c, plan.task, folder.videos), {"learner": to_learner}))
+        evaluator = partial(Evaluator, c, plan.task, folder.videos)
+        wired.append(Job("evaluator", evaluator, {"learner": to_learner}, niceness=niceness))
 
     queues: list[dict[str, Queue]] = []
     if central:
