@@ -18,8 +18,8 @@ SKILLS = {
     "continuous": {"env": "toy_continuous", "train_for_steps": 30_000, "initial_stddev": 0.4, "gamma": 0.5},
     "image": {"env": "toy_image", "train_for_steps": 35_000, "learning_rate": 1e-3, "gamma": 0.5},
     # Episodes of 5 straddle rollouts of 8, so state must carry from one to the next.
-    "gru": {"env": "toy_memory", "train_for_steps": 15_000, "use_rnn": True},
-    "lstm": {"env": "toy_memory", "train_for_steps": 15_000, "use_rnn": True, "rnn_type": "lstm"},
+    "gru": {"env": "toy_memory", "train_for_steps": 25_000, "use_rnn": True},
+    "lstm": {"env": "toy_memory", "train_for_steps": 25_000, "use_rnn": True, "rnn_type": "lstm"},
     "time_limit": {"env": "toy_time_limit", "train_for_steps": 20_000, "gamma": 0.9},
 }
 FORMS = {
@@ -27,6 +27,7 @@ FORMS = {
     "clipped": {"appo_form": "clipped"},
     "impact_kl": {"use_kl_loss": True, "circular_buffer_size": 4, "num_epochs": 4},
     "clipped_vtrace": {"appo_form": "clipped", "with_vtrace": True},
+    "a3c_rmsprop": {"algo": "a3c", "optimizer": "rmsprop", "num_workers": 2},
     **{algo: {"algo": algo} for algo in ("impala", "ppo", "a2c", "a3c")},
 }
 PLACEMENTS = {
@@ -56,7 +57,7 @@ MATRIX = [pytest.param(*case, marks=() if case in IN_CI else pytest.mark.full) f
 @pytest.mark.parametrize(("skill", "form", "placement"), MATRIX)
 def test_it_learns_the_toy_and_the_saved_policy_keeps_the_skill(skill, form, placement):
     settings = SMALL | SKILLS[skill] | FORMS[form] | PLACEMENTS[placement]
-    settings["train_for_steps"] *= 2 if form in ("impala", "a2c", "a3c") else 1
+    settings["train_for_steps"] *= 2 if settings.get("algo") in ("impala", "a2c", "a3c") else 1
     result = asyncrl.run(**settings)
     scores = asyncrl.evaluate_run(result.run_dir, episodes=50, deterministic=True)
     if skill == "time_limit":  # it stays for 3, though leaving would score 4 or more

@@ -36,22 +36,24 @@ _TUNED: dict[Kind, Settings] = {
     },
 }
 
-_SHORT_ROLLOUTS: Settings = {"rollout": 8, "gae_lambda": 1.0, "optimizer": "rmsprop", "learning_rate": 7e-4}
+_A2C_IMAGES: Settings = {"rollout": 8, "gae_lambda": 1.0, "optimizer": "rmsprop", "learning_rate": 7e-4}
+# Without Adam's momentum, a core did not learn to remember from batches this small.
+_A2C_VECTORS: Settings = {"rollout": 16, "gae_lambda": 1.0, "learning_rate": 2e-3}
 # A3C's loss is summed over time, so its gradients are larger.
-_REPLICAS: Settings = _SHORT_ROLLOUTS | {"max_grad_norm": 10.0, "rmsprop_eps": 1e-4}
+_SUMMED: Settings = {"max_grad_norm": 10.0}
 _FOR_IMAGES: dict[str, Settings] = {
     "appo": {},
     "impala": {},
     "ppo": {"batch_size": 256, "num_epochs": 2, "ppo_clip_ratio": 0.2},
-    "a2c": _SHORT_ROLLOUTS,
-    "a3c": _REPLICAS,
+    "a2c": _A2C_IMAGES,
+    "a3c": _A2C_IMAGES | _SUMMED | {"rmsprop_eps": 1e-4},
 }
 _FOR_VECTORS: dict[str, Settings] = {
     "appo": {"circular_buffer_size": 2, "num_epochs": 4},
     "impala": {"batch_size": 256, "learning_rate": 2e-3},
     "ppo": {"batch_size": 256, "num_epochs": 4},
-    "a2c": _SHORT_ROLLOUTS | {"rollout": 16, "learning_rate": 2e-3},
-    "a3c": _REPLICAS | {"rollout": 16, "learning_rate": 2e-3},
+    "a2c": _A2C_VECTORS,
+    "a3c": _A2C_VECTORS | _SUMMED,
 }
 # A simulator's step is dear, and a critic that sees each one only a few times stays too poor to walk by.
 _MUCH_REUSE: Settings = {"num_envs": 16, "batch_size": 512, "num_epochs": 8, "learning_rate": 5e-4}
