@@ -24,7 +24,9 @@ def table():
 
 
 def test_each_row_has_its_step_and_the_best_checkpoint_is_the_one_that_scored_best():
-    summary = train(algo="ppo", env="Pendulum-v1", eval_every_steps=128, train_for_steps=600, eval_episodes=1).summary
+    summary = train(
+        algo="ppo", num_epochs=4, env="Pendulum-v1", eval_every_steps=128, train_for_steps=600, eval_episodes=1
+    ).summary
     rows = table()
     assert [row["steps"] for row in rows] == [128, 256, 384, 512, summary["steps"]]
     assert [row["updates"] for row in rows[:2]] == [16, 32]

@@ -230,10 +230,10 @@ def test_cgroup_limits_are_followed(own, files, tmp_path, monkeypatch):
         ({}, EnvCosts(width=6), (24, 32, 512)),
         ({"num_envs": 7}, EnvCosts(width=6), (12, 32, 512)),
         ({"num_envs_per_worker": 1}, EnvCosts(width=6), (12, 32, 512)),
-        ({"algo": "a2c", "num_envs": 3, "batch_size": 16}, EnvCosts(), (3, 16, 48)),
+        ({"algo": "a2c", "num_envs": 3, "batch_size": 16}, EnvCosts(), (3, 32, 96)),
         ({"num_envs": 256}, EnvCosts(), (256, 32, 4096)),
         ({"num_envs_per_worker": 128}, EnvCosts(), (256, 32, 4096)),
-        ({"algo": "a3c", "num_envs": 3}, EnvCosts(), (3, 16, 32)),
+        ({"algo": "a3c", "num_envs": 3}, EnvCosts(), (3, 32, 64)),
     ],
 )
 def test_sizes_follow_the_envs_costs(given, costs, expected):
