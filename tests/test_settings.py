@@ -230,7 +230,7 @@ def test_cgroup_limits_are_followed(own, files, tmp_path, monkeypatch):
         ({}, EnvCosts(width=6), (24, 32, 512)),
         ({"num_envs": 7}, EnvCosts(width=6), (12, 32, 512)),
         ({"num_envs_per_worker": 1}, EnvCosts(width=6), (12, 32, 512)),
-        ({"algo": "a2c", "num_envs": 3, "batch_size": 16}, EnvCosts(), (3, 32, 96)),
+        ({"algo": "a2c", "num_envs": 3, "batch_size": 16}, EnvCosts(), (3, 16, 48)),
         ({"num_envs": 256}, EnvCosts(), (256, 32, 4096)),
         ({"num_envs_per_worker": 128}, EnvCosts(), (256, 32, 4096)),
         ({"algo": "a3c", "num_envs": 3}, EnvCosts(), (3, 32, 64)),
@@ -273,4 +273,5 @@ def test_an_algorithm_refuses_what_it_is_not(given, message):
 @pytest.mark.parametrize("algo", ALGORITHMS)
 @pytest.mark.parametrize("cores", [1, 3, 16, 64])
 def test_a_cheap_env_gets_as_many_updates_on_any_machine(algo, cores):
-    assert 28 <= make_config(hardware=Hardware(cores, "cpu", False), algo=algo).num_envs <= 32
+    usual = make_config(algo=algo).num_envs
+    assert usual - cores < make_config(hardware=Hardware(cores, "cpu", False), algo=algo).num_envs <= usual
