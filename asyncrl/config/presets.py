@@ -37,6 +37,8 @@ _TUNED: dict[Kind, Settings] = {
 }
 
 _A2C_IMAGES: Settings = {"rollout": 8, "gae_lambda": 1.0, "optimizer": "rmsprop", "learning_rate": 7e-4}
+# With Adam, CartPole stalls on some seeds.
+_A2C_VECTORS: Settings = _A2C_IMAGES | {"rollout": 16, "learning_rate": 2e-3}
 # A3C's loss is summed over time, so its gradients are larger.
 _SUMMED: Settings = {"max_grad_norm": 10.0}
 _FOR_IMAGES: dict[str, Settings] = {
@@ -50,14 +52,14 @@ _FOR_VECTORS: dict[str, Settings] = {
     "appo": {"circular_buffer_size": 2, "num_epochs": 4},
     "impala": {"batch_size": 256, "learning_rate": 2e-3},
     "ppo": {"batch_size": 256, "num_epochs": 4},
-    # Both use Adam: without momentum, a core did not learn to remember from batches this small.
-    "a2c": {"num_envs": 16, "rollout": 16, "gae_lambda": 1.0, "learning_rate": 2e-3},
+    "a2c": _A2C_VECTORS | {"exploration_loss_coeff": 0.003},
     "a3c": _SUMMED | {"gae_lambda": 1.0, "learning_rate": 1e-3},
 }
 # A simulator's step is dear, and a critic that sees each one only a few times stays too poor to walk by.
 _MUCH_REUSE: Settings = {"num_envs": 16, "batch_size": 512, "num_epochs": 8, "learning_rate": 5e-4}
 _FOR_CONTINUOUS: dict[str, Settings] = _FOR_VECTORS | {
     "appo": _MUCH_REUSE | {"rollout": 64, "circular_buffer_size": 4},
+    "a2c": _A2C_VECTORS,
     "ppo": _MUCH_REUSE | {"rollout": 128},
 }
 _BENCHMARK_NETWORKS: dict[Kind, Settings] = {"doom": SAMPLE_FACTORY_DOOM, "atari": NATURE_CNN, "pixels": NATURE_CNN}

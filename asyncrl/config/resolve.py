@@ -48,6 +48,8 @@ def with_preset(fixed: Mapping[str, Any], kind: Kind) -> Settings:
         del preset["train_for_steps"]
     if "learning_rate" in fixed and isinstance(preset.get("lr_schedule"), tuple):
         del preset["lr_schedule"]
+    if fixed.get("use_rnn") and not fixed.get("preset") and kind not in IMAGE_KINDS:
+        preset["optimizer"] = "adam"  # without momentum, a core does not learn to remember from small batches
     settings = base | preset | dict(fixed)
     if "lr_schedule" not in fixed and settings["lr_schedule"] == "linear_decay" and not _has_horizon(settings):
         settings["lr_schedule"] = "constant"
