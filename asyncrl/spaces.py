@@ -88,12 +88,15 @@ class Spaces:
 
     The action vector holds the index chosen by every categorical head, then every Box element before it is
     scaled and clipped. A mask has one entry for each choice of each head, in order.
+    If `stacked`, the observation is one array of frames, which each step shifts by one along its first axis.
     """
 
-    def __init__(self, observation_space: Space[Any], action_space: Space[Any], masked: bool = False) -> None:
+    def __init__(
+        self, observation_space: Space[Any], action_space: Space[Any], masked: bool = False, stacked: bool = False
+    ) -> None:
         self.observation_space = observation_space
         self.action_space = action_space
-        self.masked = masked
+        self.masked, self.stacked = masked, stacked
         self.obs_leaves = list(_leaves(observation_space, "obs", ()))
         self._action_leaves = sorted(_leaves(action_space, "action", ()), key=lambda leaf: not leaf.choices)
         self.action_choices = tuple(n for leaf in self._action_leaves for n in leaf.choices)

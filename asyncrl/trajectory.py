@@ -20,6 +20,8 @@ import numpy as np
 from asyncrl.spaces import MASK, Spaces
 
 STATE = "state"
+ENV = "env"
+"""The column with each env's index in the run."""
 
 
 class Column(NamedTuple):
@@ -37,6 +39,7 @@ def input_columns(spaces: Spaces) -> dict[str, Column]:
     if spaces.masked:
         columns[MASK] = Column((sum(spaces.action_choices),), "bool")
     return columns | {
+        ENV: Column((), "int32"),
         "first": Column((), "bool"),
         "prev_action": Column((spaces.action_size,)),
         "prev_reward": Column(),

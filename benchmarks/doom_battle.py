@@ -9,4 +9,4 @@ PEERS = {"sample-factory": f"{SAMPLE_FACTORY} {SAMPLE_FACTORY_WORK}".split()}
 TARGETS = {"fps": ("at least", 2.0), "memory_gib": ("at most", 0.8), "first_update_sec": ("at most", 0.5)}
 
 if __name__ == "__main__":
-    sys.exit(compare(__doc__, "doom_battle", PEERS, TARGETS))
+    sys.exit(compare(__doc__, "--algo appo --env doom_battle", PEERS, TARGETS))

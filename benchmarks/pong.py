@@ -14,4 +14,4 @@ PEERS = {
 }
 
 if __name__ == "__main__":
-    sys.exit(compare(__doc__, "atari_pong", PEERS, {"fps": ("at least", 1.8)}))
+    sys.exit(compare(__doc__, "--algo appo --env atari_pong", PEERS, {"fps": ("at least", 1.8)}))

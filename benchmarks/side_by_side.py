@@ -57,15 +57,16 @@ def run_peer(command: list[str], folder: Path, seconds: float) -> Measures:
 
 
 def run_asyncrl(flags: list[str], folder: Path, seconds: float) -> Measures:
-    work = "--algo appo --preset benchmark --device cpu --train_dir . --experiment run"
+    work = "--preset benchmark --device cpu --train_dir . --experiment run"
     command = [sys.executable, "-m", "asyncrl.train", *work.split(), *flags]
     watched = watch(command, folder, lambda line: line.startswith("First update"), seconds)
     # The last line is written while it stops.
     lines = [json.loads(line) for line in (folder / "run" / "metrics.jsonl").read_text().splitlines()[:-1]]
     config = json.loads((folder / "run" / "config.json").read_text())
     # Like the peers' counters, this one has only frames that were trained on.
-    frames = [(line["seconds"], line["trained_steps"] * line["frames"] // max(line["steps"], 1)) for line in lines]
-    share = lines[-1]["trained_steps"] / lines[-1]["steps"]
+    reuse, start = (config["replay_ratio"], config["replay_start"]) if "replay_size" in lines[-1] else (1, 0)
+    frames = [(x["seconds"], x["trained_steps"] / reuse * x["frames"] / max(x["steps"], 1)) for x in lines]
+    share = lines[-1]["trained_steps"] / reuse / (lines[-1]["steps"] - start)
     print(f"  {config['precision']}, {config['inference']} inference", file=sys.stderr)
     return measures(watched, frames, warm_at=WARM_UP_SEC) | {"trained_share": share}
 
@@ -89,12 +90,12 @@ def report(results: dict[str, list[Measures]], targets: Targets) -> bool:
                 met, target = met and hit, f"{side} {bound}{'' if hit else ': MISSED'}"
             figures = f"{median:{style}} ({values[0]:{style}} to {values[-1]:{style}})"
             print(f"| {measure} | {name} | {figures} | {ratio} | {target} |")
-    print(f"\nasyncrl trained on at least {share:.1%} of the steps that it collected.")
+    print(f"\nasyncrl did at least {share:.1%} of the training that its collected steps called for.")
     return met
 
 
-def compare(about: str | None, env: str, peers: dict[str, list[str]], targets: Targets) -> int:
-    """`peers` has the arguments for each one's Python. The result is 1 if a ratio misses its target."""
+def compare(about: str | None, work: str, peers: dict[str, list[str]], targets: Targets) -> int:
+    """`work` is asyncrl's flags, and `peers` each one's arguments for Python. The result is 1 if a target is missed."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the trainers are ended too
     parser = argparse.ArgumentParser(description=about, epilog="Other flags go to asyncrl.train.")
     parser.add_argument("--rounds", type=int, default=3)
@@ -109,7 +110,7 @@ def compare(about: str | None, env: str, peers: dict[str, list[str]], targets: T
         for name, runs in results.items():
             with tempfile.TemporaryDirectory() as folder:
                 if name == "asyncrl":
-                    runs.append(run_asyncrl(["--env", env, *extra], Path(folder), args.seconds))
+                    runs.append(run_asyncrl([*work.split(), *extra], Path(folder), args.seconds))
                 else:
                     runs.append(run_peer(commands[name], Path(folder), args.seconds))
             print(f"round {round_}, {name}: {runs[-1]}", file=sys.stderr)

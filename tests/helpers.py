@@ -120,15 +120,23 @@ class Training:
         return status
 
 
-def random_trajectory(algorithm, model, width, seed=0):
+def rollouts_of(stream, rollout, states=None):
+    """A long trajectory as the slots that would bring it."""
+    for i, start in enumerate(range(0, len(stream["valid"]) - 1, rollout)):
+        slot = {name: x[start : start + rollout + 1].copy() for name, x in stream.items() if name != STATE}
+        yield slot | {STATE: stream[STATE] if states is None else states[i]}
+
+
+def random_trajectory(algorithm, model, width, seed=0, rollouts=1):
     """A well-formed trajectory with terminations and truncations, acted by `model`."""
-    random, spaces, rows = np.random.default_rng(seed), algorithm.spaces, algorithm.config.rollout + 1
+    random, spaces, rows = np.random.default_rng(seed), algorithm.spaces, rollouts * algorithm.config.rollout + 1
     columns = row_columns(spaces) | algorithm.columns(model)
     x = {name: np.zeros((rows, width, *c.shape), c.dtype) for name, c in columns.items()}
     spaces.observation_space.seed(seed)
     for t in range(rows):
         for i in range(width):
             spaces.write_obs(spaces.observation_space.sample(), {name: v[t] for name, v in x.items()}, i)
+    x["env"][:] = range(width)
     x["reward"][:] = random.normal(size=(rows, width))
     x["valid"][:] = random.random((rows, width)) > 0.15
     x["terminated"][:] = x["valid"] & (random.random((rows, width)) < 0.15)

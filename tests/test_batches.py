@@ -14,7 +14,8 @@ from asyncrl.learners.schedule import learning_rate
 @given(widths=st.lists(st.integers(1, 7), min_size=1, max_size=8), batch_width=st.integers(1, 7))
 def test_every_agent_lands_in_one_batch_with_its_state(widths, batch_width):
     batcher, count = Batcher(batch_width, torch.device("cpu")), 0
-    for width in widths:
+    for wanted in widths:
+        width = min(wanted, batcher.room)
         ids = np.arange(count, count + width, dtype=np.float32)
         trajectory = {"x": np.stack([ids, -ids]), "state": ids[:, None].copy()}
         batcher.add(trajectory)

@@ -49,13 +49,12 @@ def test_training_goes_on_through_a_long_evaluation_which_skips_the_next_and_say
 
         def __init__(self, env_index):
             super().__init__()
-            self.index, self.steps = env_index, 0
+            self.index = env_index
 
         def step(self, action):
-            self.steps += 1
-            if self.steps == 200:
-                (tmp_path / "ahead").touch()
-            while self.index == 4 and not (tmp_path / "ahead").exists():
+            with (tmp_path / "steps").open("a") as tally:  # of all envs, since one worker may run far ahead
+                tally.write("." * (self.index < 4))
+            while self.index == 4 and (tmp_path / "steps").stat().st_size < 800:
                 time.sleep(0.01)
             return super().step(action)
 

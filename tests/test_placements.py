@@ -13,6 +13,7 @@ from helpers import QUICK, USER_ENVS, Training, load, read_json, script
 
 import asyncrl
 from asyncrl import machine
+from asyncrl.config.q_settings import Q_ALGORITHMS, REPLAY_ALGORITHMS
 from asyncrl.config.settings import ALGORITHMS
 
 
@@ -50,20 +51,24 @@ def test_a_synchronous_run_repeats_exactly_across_processes_and_matches_serial_m
 
 
 def test_every_algorithm_resumes_and_gives_the_same_greedy_actions_in_a_new_process():
-    observations = np.random.default_rng(0).normal(size=(8, 3))
+    observations = np.random.default_rng(0).normal(size=(8, 4))
     np.save("observations.npy", observations)
     actions = {}
     for algo in ALGORITHMS:
-        before = asyncrl.run(**QUICK, algo=algo, env="Pendulum-v1", use_rnn=True, experiment=algo, train_for_steps=200)
+        own = {"env": "CartPole-v1"} if algo in Q_ALGORITHMS else {"env": "Pendulum-v1"}
+        own |= {"replay_ratio": 1} if algo in REPLAY_ALGORITHMS else {}
+        before = asyncrl.run(**QUICK, **own, algo=algo, use_rnn=True, experiment=algo, train_for_steps=200)
         after = asyncrl.run(experiment=algo, train_for_steps=400)
         assert load(after.run_dir)["learner"]["optimizer"]["steps"] == after.summary["updates"]
         assert after.summary["updates"] > before.summary["updates"] > 0
         policy = asyncrl.load_policy(after.run_dir)
-        actions[algo] = [policy.act(obs, deterministic=True)[0].tolist() for obs in observations]
+        cut = observations[:, : policy.observation_space.shape[0]]
+        actions[algo] = [np.array(policy.act(obs, deterministic=True)[0]).tolist() for obs in cut]
     result = script(
         "import asyncrl, json, sys, numpy\n"
         "policies = {algo: asyncrl.load_policy('train_dir/' + algo) for algo in sys.argv[1:]}\n"
-        "act = lambda p: [p.act(obs, deterministic=True)[0].tolist() for obs in numpy.load('observations.npy')]\n"
+        "cut = lambda p: numpy.load('observations.npy')[:, : p.observation_space.shape[0]]\n"
+        "act = lambda p: [numpy.array(p.act(obs, deterministic=True)[0]).tolist() for obs in cut(p)]\n"
         "print(json.dumps({algo: act(policy) for algo, policy in policies.items()}))",
         *ALGORITHMS,
     )
@@ -107,7 +112,8 @@ def test_nested_spaces_with_several_inference_workers_and_an_odd_env_count():
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_masked_actions_are_never_taken(algo):
-    result = asyncrl.run(**QUICK, algo=algo, env=f"{USER_ENVS}:Masked", train_for_steps=500)
+    own = {"replay_ratio": 1} if algo in REPLAY_ALGORITHMS else {}
+    result = asyncrl.run(**QUICK, **own, algo=algo, env=f"{USER_ENVS}:Masked", train_for_steps=500)
     assert (result.summary["score_mean"], result.summary["restarts"]) == (3, 0)
     assert asyncrl.evaluate_run(result.run_dir, env=f"{USER_ENVS}:Masked", episodes=20)["mean"] == 3
 

@@ -14,6 +14,7 @@ from asyncrl.config.fields import coerce, defaults
 from asyncrl.config.files import read_settings_file
 from asyncrl.config.kinds import KINDS, EnvCosts, Hardware
 from asyncrl.config.presets import preset_settings
+from asyncrl.config.q_settings import REPLAY_ALGORITHMS
 from asyncrl.config.settings import ALGORITHMS, Config, chosen
 from asyncrl.errors import SettingsError
 from asyncrl.runner.wiring import share_cores, share_out
@@ -116,6 +117,10 @@ def test_a_config_holds_only_what_was_chosen():
 @pytest.mark.parametrize("preset", [None, "reference", "benchmark"])
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_every_preset_is_made_of_valid_settings_and_resolves_whole(kind, preset, algo):
+    if preset == "data_efficient" and algo not in REPLAY_ALGORITHMS:
+        with pytest.raises(SettingsError, match="Use --algo rainbow"):
+            make_config(kind, preset=preset, algo=algo)
+        return
     assert coerce(Config, preset_settings(preset, algo, kind)) == preset_settings(preset, algo, kind)
     config = make_config(kind, preset=preset, algo=algo)
     assert chosen(config).keys() == defaults(Config).keys()

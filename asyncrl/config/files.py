@@ -8,6 +8,8 @@ from typing import Any
 import yaml
 
 from asyncrl.config.fields import canonical, coerce
+from asyncrl.config.q_presets import FOLLOW_THE_ALGORITHM
+from asyncrl.config.q_settings import Q_ALGORITHMS
 from asyncrl.config.resolve import SET_BY_THE_ENVS_NAME
 from asyncrl.config.settings import Config
 from asyncrl.errors import SettingsError
@@ -47,7 +49,8 @@ def read_settings_file(path: Path) -> dict[str, Any]:
             raw[canonical(key)] = value
         if "format_version" in raw:
             auto = raw["auto"] if isinstance(raw.get("auto"), list) else []
-            left_out = *RECORD_KEYS, *PLACE_SETTINGS, *(name for name in _DERIVED if name in auto)
+            derived = *_DERIVED, *(FOLLOW_THE_ALGORITHM if str(raw.get("algo")) in Q_ALGORITHMS else ())
+            left_out = *RECORD_KEYS, *PLACE_SETTINGS, *(name for name in derived if name in auto)
             raw = {key: value for key, value in raw.items() if key not in left_out}
             raw.pop("num_envs_per_worker", None)  # num_envs says the same, and also when the shares are uneven
         return coerce(Config, raw)

@@ -2,6 +2,9 @@
 
 from asyncrl.config.kinds import IMAGE_KINDS, Kind, Settings
 from asyncrl.config.published import NATURE_CNN, PUBLISHED, SAMPLE_FACTORY, SAMPLE_FACTORY_DOOM
+from asyncrl.config.q_presets import q_preset
+from asyncrl.config.q_settings import Q_ALGORITHMS, REPLAY_ALGORITHMS
+from asyncrl.errors import SettingsError
 
 _PIXELS: Settings = {
     "nonlinearity": "relu",
@@ -65,11 +68,18 @@ _FOR_CONTINUOUS: dict[str, Settings] = _FOR_VECTORS | {
 _BENCHMARK_NETWORKS: dict[Kind, Settings] = {"doom": SAMPLE_FACTORY_DOOM, "atari": NATURE_CNN, "pixels": NATURE_CNN}
 
 
-def preset_settings(preset: str | None, algo: str, kind: Kind) -> Settings:
+def preset_settings(preset: str | None, algo: str, kind: Kind, use_rnn: bool | None = None) -> Settings:
     """What a preset changes from the plain defaults. With no preset, the tuned settings."""
+    if preset == "data_efficient" and algo not in REPLAY_ALGORITHMS:
+        raise SettingsError(
+            f"--preset=data_efficient reuses steps from a replay, and {algo} has none. Use --algo rainbow."
+        )
+    if algo in Q_ALGORITHMS:
+        return q_preset(preset, algo, kind, use_rnn)
     if preset == "reference":
         return dict(PUBLISHED[algo][kind])
     if preset == "benchmark":
         return SAMPLE_FACTORY | _BENCHMARK_NETWORKS.get(kind, {}) | {"train_for_steps": 1_000_000}
     by_algo = _FOR_IMAGES if kind in IMAGE_KINDS else _FOR_CONTINUOUS if kind == "continuous" else _FOR_VECTORS
-    return _TUNED[kind] | by_algo[algo]
+    # Without momentum, a core does not learn to remember from small batches.
+    return _TUNED[kind] | by_algo[algo] | ({"optimizer": "adam"} if use_rnn and kind not in IMAGE_KINDS else {})

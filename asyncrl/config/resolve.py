@@ -7,12 +7,14 @@ from typing import Any
 from asyncrl.config.fields import AUTO, choose, defaults
 from asyncrl.config.kinds import IMAGE_KINDS, EnvCosts, Hardware, Kind, Settings
 from asyncrl.config.presets import preset_settings
+from asyncrl.config.q_rules import choose_q_settings, foreign_settings, q_problems
+from asyncrl.config.q_settings import Q_ALGORITHMS
 from asyncrl.config.settings import LIMITS, Config
 from asyncrl.config.sizing import choose_sizes
 from asyncrl.errors import refuse
 
 _MIN_TARGET_PERIOD = 8
-_SYNCHRONOUS = {"ppo": "appo", "a2c": "impala"}
+_SYNCHRONOUS = {"ppo": "appo", "a2c": "impala", "pqn": "dqn"}
 """Each algorithm that needs lock step, and its asynchronous relative."""
 
 SET_BY_THE_ENVS_NAME = ("atari_sticky_actions", "atari_noop_max", "atari_flicker")
@@ -23,8 +25,10 @@ def carry_over(saved: Mapping[str, Any], was_auto: list[str], given: Mapping[str
     afresh = {"device", "precision", "inference", "num_workers", "learner_threads", "native_vector_env"}
     if saved["algo"] in ("a2c", "a3c"):
         afresh.add("batch_size")
+    sequences = "sequence_length", "sequence_overlap", "batch_size"
     follows = {
         "env": SET_BY_THE_ENVS_NAME,
+        **dict.fromkeys(sequences, sequences if saved["algo"] in Q_ALGORITHMS else ()),
         "learning_rate": ["lr_schedule"],
         "appo_form": ["with_vtrace", "kl_target"],
         "num_epochs": ["target_update_every"],
@@ -43,13 +47,11 @@ def carry_over(saved: Mapping[str, Any], was_auto: list[str], given: Mapping[str
 def with_preset(fixed: Mapping[str, Any], kind: Kind) -> Settings:
     """Later wins: the plain defaults, the preset or the tuned settings, what is fixed."""
     base = defaults(Config)
-    preset = preset_settings(fixed.get("preset"), fixed.get("algo", base["algo"]), kind)
+    preset = preset_settings(fixed.get("preset"), fixed.get("algo", base["algo"]), kind, fixed.get("use_rnn"))
     if any(fixed.get(limit) is not None for limit in LIMITS):
         del preset["train_for_steps"]
     if "learning_rate" in fixed and isinstance(preset.get("lr_schedule"), tuple):
         del preset["lr_schedule"]
-    if fixed.get("use_rnn") and not fixed.get("preset") and kind not in IMAGE_KINDS:
-        preset["optimizer"] = "adam"  # without momentum, a core does not learn to remember from small batches
     settings = base | preset | dict(fixed)
     if "lr_schedule" not in fixed and settings["lr_schedule"] == "linear_decay" and not _has_horizon(settings):
         settings["lr_schedule"] = "constant"
@@ -73,10 +75,13 @@ def resolve(
     choose(s, "inference", "local" if hardware.device == "cpu" else "central")
     choose(s, "async_rl", s["algo"] not in _SYNCHRONOUS)
     choose(s, "native_vector_env", False)
+    if s["algo"] in Q_ALGORITHMS:
+        choose_q_settings(s, fixed)
     choose_sizes(s, fixed, hardware, costs, images)
     _choose_loss(s, given)
     config = Config(**s)
-    refuse([*_size_problems(config, given, costs.width), *_algorithm_problems(config, given)])
+    problems = foreign_settings(config.algo, given) or (q_problems(config) if config.algo in Q_ALGORITHMS else [])
+    refuse([*problems, *_size_problems(config, given, costs.width), *_algorithm_problems(config, given)])
     return config
 
 
@@ -90,7 +95,7 @@ def _choose_loss(s: Settings, given: Mapping[str, Any]) -> None:
 
 def _size_problems(c: Config, given: Mapping[str, Any], width: int) -> list[str]:
     problems = []
-    if c.batch_size % c.rollout and c.algo != "ppo":
+    if c.batch_size % c.rollout and c.algo != "ppo" and c.algo not in Q_ALGORITHMS:
         fitting = max(round(c.batch_size / c.rollout), 1) * c.rollout
         problems.append(f"--batch_size={c.batch_size} must be a multiple of --rollout={c.rollout}, such as {fitting}.")
     if given.get("num_envs", AUTO) is not AUTO and not 0 <= c.num_envs - given["num_envs"] < width:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncrl.config.fields import AUTO, parse_float, parse_int, parse_json, parse_text, setting
+from asyncrl.config.q_settings import Q_ALGORITHMS, QLearningSettings, QNetworkSettings, ReplaySettings, TargetSettings
 from asyncrl.errors import nearest
 
 ALGORITHMS = {
@@ -19,10 +20,12 @@ ALGORITHMS = {
     "ppo": "Synchronous, with epochs of clipped minibatch updates",
     "a2c": "Synchronous, with one update for each short rollout",
     "a3c": "Replicas that apply their own gradients to shared weights, without a lock",
+    **Q_ALGORITHMS,
 }
 PRESETS = {
     "reference": "The published network and settings",
     "benchmark": "The fixed work on which speed is compared",
+    "data_efficient": "Rainbow's settings for 100K steps, which the other replay algorithms can take too",
 }
 LIMITS = ("train_for_steps", "train_for_frames", "train_for_seconds", "stop_at_score")
 
@@ -165,7 +168,7 @@ class MachineSettings:
     native_vector_env: bool = setting(
         AUTO, "Step a worker's envs as one vector env. auto is on for Atari and for ids that register one."
     )
-    async_rl: bool = setting(AUTO, "Keep sampling while the learner trains. auto is off for ppo and a2c.")
+    async_rl: bool = setting(AUTO, "Keep sampling while the learner trains. auto is off for ppo, a2c and pqn.")
     serial_mode: bool = setting(False, "Run everything in one process. Repeats exactly and suits a debugger.")
 
 
@@ -175,20 +178,30 @@ class ModelSettings:
 
     encoder_conv_architecture: str = setting(
         "convnet_small",
-        "For images: 16-32-64 filters, the Doom net's 32-64-128, NatureCNN, the 42x42 net, or IMPALA's ResNet.",
-        choices=("convnet_small", "convnet_simple", "convnet_atari", "convnet_42", "resnet_impala"),
+        "For images: 16-32-64 filters, the Doom net's 32-64-128, NatureCNN, the 42x42 net, data-efficient "
+        "Rainbow's, or IMPALA's ResNet.",
+        choices=(
+            "convnet_small",
+            "convnet_simple",
+            "convnet_atari",
+            "convnet_42",
+            "convnet_data_efficient",
+            "resnet_impala",
+        ),
     )
     encoder_conv_mlp_layers: tuple[int, ...] = setting(
         (256,), "Dense layers after the convolutions.", low=1, high=2**16
     )
     encoder_mlp_layers: tuple[int, ...] = setting((64, 64), "Dense layers for other observations.", low=1, high=2**16)
     nonlinearity: str = setting("tanh", "The encoder's activation.", choices=("relu", "elu", "tanh"))
+    layer_norm: bool = setting(False, "Normalise each layer before its activation.")
     policy_init_gain: float = setting(1.0, "Gain of the encoder's orthogonal starting weights.", low=1e-3)
     action_init_gain: float = setting(0.01, "Gain of the action head's starting weights.", low=0)
     initial_stddev: float = setting(1.0, "Starting spread of Box actions, whose bounds count as -1 and 1.", low=1e-3)
     use_rnn: bool = setting(False, "Put a recurrent core after the encoder.")
     rnn_type: str = setting("gru", "The recurrent core.", choices=("gru", "lstm"))
     rnn_size: int = setting(64, "Units in the recurrent core.", low=1, high=2**14)
+    match_rnn_parameters: bool = setting(False, "Without use_rnn, dense layers with as many parameters take its place.")
     use_prev_action_reward: bool = setting(False, "Give the core the previous action and reward as well.")
     actor_critic_share_weights: bool = setting(True, "One encoder and core for policy and value, not one each.")
     normalize_input: bool = setting(True, "Standardise Box observations, but for pixels, by running statistics.")
@@ -202,12 +215,12 @@ class LearningSettings:
     """Learning"""
 
     rollout: int = setting(32, "Rows per env in a trajectory, and how far gradients go back.", low=1, high=2**16)
-    batch_size: int = setting(512, "Rows in one update: a multiple of rollout, or ppo's minibatch.", low=1, high=2**24)
+    batch_size: int = setting(512, "Rows in one update. For appo and impala, a multiple of rollout.", low=1, high=2**24)
     num_epochs: int = setting(1, "How many updates each batch is used for (IMPACT's K).", low=1)
     gamma: float = setting(0.99, "The discount.", low=0, high=1)
-    gae_lambda: float = setting(0.95, "The trace's lambda, in GAE and in V-trace.", low=0, high=1)
+    gae_lambda: float = setting(0.95, "The trace's lambda, in GAE, V-trace and pqn's returns.", low=0, high=1)
     reward_scale: float = setting(1.0, "Multiplies the reward that is trained on. Scores are not scaled.")
-    optimizer: str = setting("adam", "The optimiser.", choices=("adam", "rmsprop"))
+    optimizer: str = setting("adam", "The optimiser.", choices=("adam", "radam", "rmsprop", "centered_rmsprop"))
     learning_rate: float = setting(4e-4, "The learning rate.", low=0)
     lr_schedule: Schedule = setting(
         "constant",
@@ -220,7 +233,12 @@ class LearningSettings:
     rmsprop_decay: float = setting(0.99, "Decay of RMSProp's mean square.", low=0, high=0.999999)
     rmsprop_eps: float = setting(1e-5, "RMSProp's epsilon, inside the square root as in the papers.", low=1e-16)
     max_grad_norm: float = setting(4.0, "Clip the gradient to this norm. 0 is off.", low=0)
-    max_policy_lag: int = setting(1000, "With async_rl, steps this many updates old are not trained on.", low=1)
+    target_update_every: int = setting(
+        AUTO,
+        "Updates between refreshes of the target. For appo, auto is the buffer's size times num_epochs, at least 8.",
+        low=1,
+    )
+    max_policy_lag: int = setting(1000, "Asynchronous actor-critics skip steps this many updates old.", low=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -231,9 +249,6 @@ class ActorCriticSettings:
         "impact",
         "For appo: impact takes the ratio against a target network; clipped against the policy that acted.",
         choices=("impact", "clipped"),
-    )
-    target_update_every: int = setting(
-        AUTO, "Updates between refreshes of the target. auto is the buffer's size times num_epochs, at least 8.", low=1
     )
     circular_buffer_size: int = setting(1, "Batches that are held and visited in turn (IMPACT's N).", low=1)
     with_vtrace: bool = setting(AUTO, "V-trace in place of GAE. auto is on for impala and for appo's impact form.")
@@ -259,12 +274,34 @@ class FileFlag:
     config: str | None = setting(None, "A YAML or JSON file of settings with these names. Flags win over it.")
 
 
-GROUPS = (RunSettings, EnvSettings, EvalSettings, MachineSettings, ModelSettings, LearningSettings, ActorCriticSettings)
+GROUPS = (
+    RunSettings,
+    EnvSettings,
+    EvalSettings,
+    MachineSettings,
+    ModelSettings,
+    LearningSettings,
+    ActorCriticSettings,
+    QNetworkSettings,
+    QLearningSettings,
+    TargetSettings,
+    ReplaySettings,
+)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Config(
-    ActorCriticSettings, LearningSettings, ModelSettings, MachineSettings, EvalSettings, EnvSettings, RunSettings
+    ReplaySettings,
+    TargetSettings,
+    QLearningSettings,
+    QNetworkSettings,
+    ActorCriticSettings,
+    LearningSettings,
+    ModelSettings,
+    MachineSettings,
+    EvalSettings,
+    EnvSettings,
+    RunSettings,
 ):
     """The settings of a run, named as the flags are. Those left out are chosen for the env and the machine."""
 

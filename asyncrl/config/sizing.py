@@ -5,6 +5,7 @@ from typing import Any
 
 from asyncrl.config.fields import AUTO, choose, defaults
 from asyncrl.config.kinds import EnvCosts, Hardware, Settings
+from asyncrl.config.q_settings import REPLAY_ALGORITHMS
 from asyncrl.config.settings import Config
 
 _FEW_CORES = 4
@@ -21,7 +22,8 @@ def choose_sizes(s: Settings, fixed: Mapping[str, Any], hardware: Hardware, cost
     if s["serial_mode"] or not s["async_rl"] or s["preset"]:
         costs = EnvCosts(costs.width)
     slow = costs.step_seconds * s["rollout"] > _TRAJECTORY_SEC
-    if slow and "rollout" not in fixed and "batch_size" not in fixed:
+    replays = s["algo"] in REPLAY_ALGORITHMS  # its batch and its sequences have nothing to do with the machine
+    if slow and not replays and "rollout" not in fixed and "batch_size" not in fixed:
         s["rollout"] = min(s["rollout"], _SHORT_ROLLOUT)
     _choose_workers(s, fixed, hardware, costs, cheap=not images and costs.step_seconds < _CHEAP_STEP_SEC)
     choose(s, "learner_threads", _learner_threads(s, hardware) if images else 1)
@@ -31,14 +33,14 @@ def choose_sizes(s: Settings, fixed: Mapping[str, Any], hardware: Hardware, cost
         s["batch_size"] = s["num_envs_per_worker"] * s["rollout"]
     elif s["algo"] == "a2c":
         s["batch_size"] = one_round
-    elif "batch_size" not in fixed and not s["preset"]:
+    elif "batch_size" not in fixed and not s["preset"] and not replays:
         # More envs fill more batches at a time, which would age the data. Larger batches keep the lag as it is.
         # A large batch of images takes much memory, so there it follows only the machine.
         envs = min(s["num_envs"], _MIN_ENVS_PER_WORKER * s["num_workers"]) if images else s["num_envs"]
         s["batch_size"] *= min(max(envs // defaults(Config)["num_envs"], 1), _MAX_BATCH_GROWTH)
         if costs.step_seconds * s["batch_size"] / s["num_workers"] > _TRAJECTORY_SEC:
             s["batch_size"] = min(s["batch_size"], one_round)
-    if s["algo"] not in ("ppo", "a2c", "a3c"):
+    if s["algo"] in ("appo", "impala"):
         _fit_batch_to_rollout(s, fixed)
 
 
@@ -81,7 +83,7 @@ def _most_workers(s: Settings, hardware: Hardware) -> int:
 def _learner_threads(s: Settings, hardware: Hardware) -> int:
     if hardware.device != "cpu" or s["algo"] == "a3c":
         return 1
-    has_every_core = s["serial_mode"] or not s["async_rl"] or s["num_epochs"] > 1
+    has_every_core = s["serial_mode"] or not s["async_rl"] or s["num_epochs"] > 1 or s["algo"] in REPLAY_ALGORITHMS
     return hardware.cores if has_every_core else max(hardware.cores - s["num_workers"], 1)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from asyncrl.envs.task import Task
 from asyncrl.seeds import derive_seed
 from asyncrl.spaces import BadValue, Spaces
+from asyncrl.trajectory import ENV
 
 Row = dict[str, np.ndarray]
 """One row of a trajectory: for each column, an array with an entry for each env."""
@@ -48,6 +49,7 @@ class EnvGroup(ABC):
 
     def reset(self, row: Row) -> None:
         """Start every env's first episode, in `row`."""
+        row[ENV][:] = self._indices
         row["prev_action"][:] = 0
         row["prev_reward"][:] = 0
         for i in range(len(self._members)):
@@ -63,6 +65,7 @@ class EnvGroup(ABC):
         row["terminated"][:] = False
         row["episode_length"][:] = 0
         next_row["first"][:] = False
+        next_row[ENV][:] = row[ENV]
         for i, action in enumerate(actions):
             try:
                 self._step_member(i, action, row, next_row)

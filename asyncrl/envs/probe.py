@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 import psutil
+from gymnasium.wrappers import FrameStackObservation
 
 from asyncrl.config.kinds import EnvCosts
 from asyncrl.envs.one_of import OneOf
@@ -47,11 +48,18 @@ def probe(task: Task, timed: bool = False) -> Probe:
                 spaces.read_mask(mask)
         except BadValue as error:
             raise SettingsError(f"After a reset of {task.name}, {error}. Mend the env or its space.") from None
-        spaces = Spaces(spaces.observation_space, env.action_space, masked=mask is not None)
+        spaces = Spaces(spaces.observation_space, env.action_space, mask is not None, _is_stacked(task, env))
         vector_width = env.envs.num_envs if isinstance(env, OneOf) else None
         step, width = _time_a_step(env, spaces, *first) if timed else 0.0, vector_width or 1
         costs = EnvCosts(width, step / width, task.env_bytes or max(_memory() - memory, 0) // width)
         return Probe(spaces, vector_width, costs)
+
+
+def _is_stacked(task: Task, env: gymnasium.Env[Any, Any]) -> bool:
+    """Only where it is certain, since another wrapper may change the older frames."""
+    if type(env) is FrameStackObservation:
+        return env.padding_type in ("reset", "zero") and isinstance(env.observation_space, gymnasium.spaces.Box)
+    return task.protocol is not None
 
 
 def _time_a_step(env: gymnasium.Env[Any, Any], spaces: Spaces, obs: Any, info: Mapping[str, Any]) -> float:

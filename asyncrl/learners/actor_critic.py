@@ -54,7 +54,7 @@ class ActorCriticLearner(Learner):
         return self._batcher.room
 
     def add(self, trajectory: Mapping[str, np.ndarray]) -> None:
-        self._batcher.add({name: x for name, x in trajectory.items() if not name.startswith("episode_")})
+        self._batcher.add(trajectory)
 
     def update(self, learning_rate: float) -> dict[str, Tensor]:
         c = self.config

@@ -63,7 +63,7 @@ class AppoLearner(ActorCriticLearner):
         e = self.config.ppo_clip_ratio
         return losses.clipped_terms(ratio, advantages, 1 / (1 + e) if self._target is None else 1 - e, 1 + e)
 
-    def counters(self) -> dict[str, int]:
+    def counters(self) -> dict[str, Any]:
         return super().counters() | ({} if self._target is None else {"target_updates": self._target_updates})
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """What the pipeline asks of an algorithm."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
@@ -22,7 +23,11 @@ M = TypeVar("M", bound=Model)
 class Learner(ABC):
     """Trains a model. Its owner calls `update` while it is `ready`, and otherwise `add`s a trajectory."""
 
+    publishes_each_update: ClassVar[bool] = True
+    """Otherwise the actors get its weights only once it is no longer `ready`, as in lock step."""
     updates = 0
+    fraction_done = 0.0
+    """Of the run, for schedules. The owner sets it."""
 
     @abstractmethod
     def ready(self) -> bool: ...
@@ -43,8 +48,8 @@ class Learner(ABC):
         finite and so was not applied.
         """
 
-    def counters(self) -> dict[str, int]:
-        """Totals to report."""
+    def counters(self) -> dict[str, Any]:
+        """Totals and current figures to report."""
         return {"updates": self.updates}
 
     @abstractmethod
@@ -53,6 +58,20 @@ class Learner(ABC):
 
     @abstractmethod
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+    def open_data(self, folder: Path, resume: bool) -> float:
+        """Keep in `folder` what is too large for a checkpoint. The result is the seconds between saves, or 0."""
+        return 0.0
+
+    def save_data(self, wait: bool) -> None:  # noqa: B027
+        """Save that data: in the background, or with `wait` before returning."""
+
+    def take_notices(self) -> list[str]:
+        """What there is to tell the user since the last call."""
+        return []
+
+    def close(self) -> None:  # noqa: B027
+        pass
 
 
 class Algorithm(ABC, Generic[M]):
@@ -87,6 +106,13 @@ class Algorithm(ABC, Generic[M]):
     @abstractmethod
     def held_rows(self) -> int:
         """How many rows the learner holds at most, for the check of memory."""
+
+    def check_room(self, model: M, free_memory: int, folder: Path, resume: bool) -> None:
+        """Refuse the run if the learner's data does not fit in the memory that is left, or in its folder."""
+
+    def remarks(self) -> Iterable[str]:
+        """What to tell the user at the start."""
+        return ()
 
     def empty_model(self) -> M:
         """A model whose weights are about to be loaded. It skips the starting weights, which are slow to draw."""

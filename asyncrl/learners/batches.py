@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from asyncrl.config.settings import Config
+from asyncrl.seeds import derive_seed
 from asyncrl.trajectory import STATE
 
 
@@ -29,7 +31,7 @@ class Batch:
 
 
 class Batcher:
-    """Regroups the agents of trajectories, of any width, into batches of `width` agents on the device."""
+    """Regroups the agents of trajectories into batches of `width` agents on the device."""
 
     def __init__(self, width: int, device: torch.device) -> None:
         self.full: deque[Batch] = deque()
@@ -42,25 +44,58 @@ class Batcher:
         return self._width - self._filled
 
     def add(self, trajectory: Mapping[str, np.ndarray]) -> None:
+        """Take up to `room` agents."""
         # With a leading axis of 1 on the state, agents are axis 1 of everything.
-        columns = {name: torch.from_numpy(x[None] if name == STATE else x) for name, x in trajectory.items()}
-        taken, agents = 0, len(trajectory[STATE])
-        while taken < agents:
-            if not self._filling:
-                pinned = self._device.type == "cuda"
-                self._filling = {
-                    name: torch.empty((len(x), self._width, *x.shape[2:]), dtype=x.dtype, pin_memory=pinned)
-                    for name, x in columns.items()
-                }
-            count = min(agents - taken, self.room)
-            for name, x in columns.items():
-                self._filling[name].narrow(1, self._filled, count).copy_(x.narrow(1, taken, count))
-            taken += count
-            self._filled += count
-            if self._filled == self._width:
-                rows = {name: x.to(self._device, non_blocking=x.is_pinned()) for name, x in self._filling.items()}
-                self.full.append(Batch(rows, rows.pop(STATE)[0]))
-                self._filling, self._filled = {}, 0
+        columns = {
+            name: torch.from_numpy(x[None] if name == STATE else x)
+            for name, x in trajectory.items()
+            if not name.startswith("episode_")
+        }
+        if not self._filling:
+            pinned = self._device.type == "cuda"
+            self._filling = {
+                name: torch.empty((len(x), self._width, *x.shape[2:]), dtype=x.dtype, pin_memory=pinned)
+                for name, x in columns.items()
+            }
+        agents = len(trajectory[STATE])
+        for name, x in columns.items():
+            self._filling[name].narrow(1, self._filled, agents).copy_(x)
+        self._filled += agents
+        if not self.room:
+            rows = {name: x.to(self._device, non_blocking=x.is_pinned()) for name, x in self._filling.items()}
+            self.full.append(Batch(rows, rows.pop(STATE)[0]))
+            self._filling, self._filled = {}, 0
+
+
+def last_rows(batch: Batch, recurrent: bool) -> dict[str, Tensor]:
+    """What a network needs for row T, which was not acted on and so has no value yet."""
+    return batch.rows if recurrent else {name: x[-1:] for name, x in batch.rows.items()}
+
+
+class Epochs:
+    """Shuffled minibatches of one round: steps for a feed-forward network, whole trajectories for a recurrent one."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self.left: deque[Tensor] = deque()
+
+    def begin(self, steps: dict[str, Tensor], state: Tensor, updates: int) -> None:
+        c = self._config
+        self._rows, self._state = steps, state
+        if not c.use_rnn:
+            self._rows = {name: x.flatten(0, 1)[None] for name, x in steps.items()}
+            self._state = state.repeat(c.rollout, 1)
+        parts = min(-(-c.num_envs * c.rollout // c.batch_size), len(self._state))
+        generator = torch.Generator().manual_seed(derive_seed(c.seed, "minibatches", updates))
+        for _ in range(c.num_epochs):
+            self.left += torch.randperm(len(self._state), generator=generator).to(state.device).tensor_split(parts)
+
+    def next(self) -> Batch:
+        chosen = self.left.popleft()
+        rows = {name: x.index_select(1, chosen) for name, x in self._rows.items()}
+        if not self.left:
+            del self._rows
+        return Batch(rows, self._state.index_select(0, chosen), bootstraps=False)
 
 
 class CircularBuffer:

@@ -1,5 +1,6 @@
 """Optimisers over one flat buffer."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 from torch.optim.adam import adam
 
 from asyncrl.config.settings import LearningSettings
+
+_LEAST_SQUARE = 1e-30  # keeps the statistic of an idle weight from decaying into denormals, which are very slow
 
 
 class Optimizer(ABC):
@@ -57,6 +60,9 @@ class Optimizer(ABC):
             for name, view in self._views(self.statistics[key]).items():
                 view.copy_(state[key][name])
 
+    def _finite_gradient(self, finite: Tensor) -> Tensor:
+        return self.gradient.nan_to_num_(0, 0, 0).mul_(finite)
+
     def _views(self, flat: Tensor) -> dict[str, Tensor]:
         views, offset = {}, flat.storage_offset()
         for name, parameter in self._parameters.items():
@@ -89,20 +95,55 @@ class Adam(Optimizer):
         )
 
 
+class RAdam(Optimizer):
+    """Adam that is plain momentum until its second moment can be trusted (Liu et al. 2020)."""
+
+    MOMENTS = ("first", "second")
+
+    def _apply(self, weights: Tensor, learning_rate: float, finite: Tensor) -> None:
+        s, first, second = self._settings, self.statistics["first"], self.statistics["second"]
+        gradient, on = self._finite_gradient(finite), finite.float()
+        first.lerp_(gradient, (1 - s.adam_beta1) * on)
+        second.lerp_(gradient.square_().clamp_(min=_LEAST_SQUARE), (1 - s.adam_beta2) * on)
+        steps = self.statistics["steps"].add_(on).clamp(min=1)
+        trust = -torch.expm1(steps * math.log(max(s.adam_beta2, 1e-30)))
+        most = 2 / (1 - s.adam_beta2) - 1
+        rho = most - 2 * steps * (1 - trust) / trust
+        rectified = ((rho - 4) * (rho - 2) * most / ((most - 4) * (most - 2) * rho) * trust).sqrt()
+        scale = torch.where(rho > 5, rectified / second.sqrt().add_(s.adam_eps), 1)
+        weights.addcmul_(first, scale.mul_(on / (1 - s.adam_beta1**steps)), value=-learning_rate)
+
+
 class RmsProp(Optimizer):
     """With epsilon inside the square root (Mnih et al. 2016). torch's has it outside."""
 
-    MOMENTS = ("second",)
+    MOMENTS: tuple[str, ...] = ("second",)
 
     def _apply(self, weights: Tensor, learning_rate: float, finite: Tensor) -> None:
         s, second = self._settings, self.statistics["second"]
-        gradient = self.gradient.nan_to_num_(0, 0, 0).mul_(finite)
-        # The floor keeps the statistic of an idle weight from decaying into denormals, which are very slow.
-        scratch = gradient.square().clamp_(min=1e-30)
-        second.lerp_(scratch, (1 - s.rmsprop_decay) * finite.float())
-        weights.addcmul_(gradient, torch.add(second, s.rmsprop_eps, out=scratch).rsqrt_(), value=-learning_rate)
+        gradient, share = self._finite_gradient(finite), (1 - s.rmsprop_decay) * finite.float()
+        scratch = gradient.square().clamp_(min=_LEAST_SQUARE)
+        spread = second.lerp_(scratch, share)
+        if "first" in self.MOMENTS:
+            first = self.statistics["first"].lerp_(gradient, share)
+            spread = torch.addcmul(second, first, first, value=-1, out=scratch).clamp_(min=0)
+        weights.addcmul_(gradient, torch.add(spread, s.rmsprop_eps, out=scratch).rsqrt_(), value=-learning_rate)
         self.statistics["steps"].add_(finite)
 
 
+class CenteredRmsProp(RmsProp):
+    """It divides by the gradient's standard deviation (Graves 2013)."""
+
+    MOMENTS = ("first", "second")
+
+
+_OPTIMIZERS: dict[str, type[Optimizer]] = {
+    "adam": Adam,
+    "radam": RAdam,
+    "rmsprop": RmsProp,
+    "centered_rmsprop": CenteredRmsProp,
+}
+
+
 def make_optimizer(model: nn.Module, settings: LearningSettings) -> Optimizer:
-    return Adam(model, settings) if settings.optimizer == "adam" else RmsProp(model, settings)
+    return _OPTIMIZERS[settings.optimizer](model, settings)

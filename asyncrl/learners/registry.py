@@ -2,15 +2,26 @@
 
 from typing import Any
 
+from asyncrl.config.q_settings import REPLAY_ALGORITHMS
 from asyncrl.config.settings import Config
 from asyncrl.learners.a3c import A3c
 from asyncrl.learners.actor_critic import ActorCriticAlgorithm
 from asyncrl.learners.appo import Appo
 from asyncrl.learners.base import Algorithm
+from asyncrl.learners.dqn import Dqn
 from asyncrl.learners.ppo import Ppo
+from asyncrl.learners.pqn import Pqn
 from asyncrl.spaces import Spaces
 
-_ALGORITHMS = {"appo": Appo, "impala": ActorCriticAlgorithm, "ppo": Ppo, "a2c": ActorCriticAlgorithm, "a3c": A3c}
+_ALGORITHMS: dict[str, type[Algorithm[Any]]] = {
+    "appo": Appo,
+    "impala": ActorCriticAlgorithm,
+    "ppo": Ppo,
+    "a2c": ActorCriticAlgorithm,
+    "a3c": A3c,
+    "pqn": Pqn,
+    **dict.fromkeys(REPLAY_ALGORITHMS, Dqn),
+}
 
 
 def make_algorithm(config: Config, spaces: Spaces) -> Algorithm[Any]:

@@ -10,6 +10,7 @@ _PLAIN = {
     "convnet_small": ((16, 8, 4, 0), (32, 4, 2, 0), (64, 3, 2, 0)),
     "convnet_simple": ((32, 8, 4, 0), (64, 4, 2, 0), (128, 3, 2, 0)),
     "convnet_atari": ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)),
+    "convnet_data_efficient": ((32, 5, 5, 0), (64, 5, 5, 0)),
     "convnet_42": ((16, 4, 2, 1), (32, 4, 2, 2)),  # 42 to 21 to 11; its last layer, 256/11/1, is the dense one
 }
 _SMALLEST_FOR_LARGE_KERNELS = 36
@@ -21,8 +22,8 @@ class _Residual(nn.Module):
     def __init__(self, filters: int, settings: ModelSettings) -> None:
         super().__init__()
         first, second = (convolution(filters, filters, 3, 1, 1, settings.policy_init_gain) for _ in range(2))
-        kind = settings.nonlinearity
-        self.branch = nn.Sequential(activation(kind, inplace=False), first, activation(kind), second)
+        before, between = (activation(settings, filters, images=True, inplace=inplace) for inplace in (False, True))
+        self.branch = nn.Sequential(before, first, between, second)
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.branch(x)
@@ -40,12 +41,13 @@ def make_convnet(channels: int, height: int, width: int, settings: ModelSettings
             sizes.append(filters * height * width)
             channels, height, width = filters, (height + 1) // 2, (width + 1) // 2
             sizes += [filters * height * width] * 8
-        return [*layers, activation(settings.nonlinearity)], sizes
+        return [*layers, activation(settings, channels, images=True)], sizes
     plan: tuple[tuple[int, ...], ...] = _PLAIN[name]
     if plan[0][1] > 4 and min(height, width) < _SMALLEST_FOR_LARGE_KERNELS:
-        plan = tuple((layer[0], *small) for layer, small in zip(plan, _SMALL_KERNELS, strict=True))
+        plan = tuple((layer[0], *small) for layer, small in zip(plan, _SMALL_KERNELS, strict=False))
     for filters, kernel, stride, padding in plan:
-        layers += [convolution(channels, filters, kernel, stride, padding, gain), activation(settings.nonlinearity)]
+        layers += [convolution(channels, filters, kernel, stride, padding, gain)]
+        layers += [activation(settings, filters, images=True)]
         channels, height, width = filters, *((side + 2 * padding - kernel) // stride + 1 for side in (height, width))
         sizes.append(channels * height * width)
     return layers, sizes

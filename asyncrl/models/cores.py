@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from asyncrl.config.settings import ModelSettings
-from asyncrl.models.layers import dense
+from asyncrl.models.layers import dense, mlp
 from asyncrl.models.reused import Layer, reused
 
 
@@ -70,7 +70,21 @@ class LSTM(_Recurrent):
         return h, torch.cat((h, c), -1)
 
 
+class StandIn(Core):
+    """Two dense layers with no state, and as near as can be the parameters of the recurrent core."""
+
+    def __init__(self, inputs: int, settings: ModelSettings) -> None:
+        super().__init__(size := settings.rnn_size)
+        wanted = (3 if settings.rnn_type == "gru" else 4) * size * (inputs + size + 2)
+        per_unit = 3 if settings.layer_norm else 1
+        hidden = max(round((wanted - per_unit * size) / (inputs + per_unit + size)), 1)
+        self.layers = mlp(inputs, (hidden, size), settings)
+
+    def forward(self, features: Tensor, first: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        return self.layers(features).float(), state
+
+
 def make_core(inputs: int, settings: ModelSettings) -> Core:
     if not settings.use_rnn:
-        return Core(inputs)
+        return StandIn(inputs, settings) if settings.match_rnn_parameters else Core(inputs)
     return GRU(inputs, settings.rnn_size) if settings.rnn_type == "gru" else LSTM(inputs, settings.rnn_size)

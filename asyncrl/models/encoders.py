@@ -44,9 +44,13 @@ class Inputs(nn.Module):
         return images, join(vectors) if vectors else None
 
     def update_statistics(self, rows: Rows, valid: Tensor, total: Total) -> None:
-        for leaf, prepare in zip(self.leaves, self.per_leaf, strict=True):
-            if isinstance(prepare, Normalizer):
-                prepare.update(rows[leaf.name][: len(valid)], valid, total)
+        for name, normalizer in self.normalized().items():
+            normalizer.update(rows[name][: len(valid)], valid, total)
+
+    def normalized(self) -> dict[str, Normalizer]:
+        """The columns that have running statistics."""
+        pairs = zip(self.leaves, self.per_leaf, strict=True)
+        return {leaf.name: x for leaf, x in pairs if isinstance(x, Normalizer) and x.enabled}
 
 
 class OneHot(nn.Module):
@@ -74,7 +78,7 @@ class ImageEncoder(nn.Module):
         layers, activations = make_convnet(leaf.size // (height * width), height, width, settings)
         self.convolutions, self.floats_per_image = nn.ModuleList(layers), sum(activations)
         sizes = (activations[-1], *settings.encoder_conv_mlp_layers)
-        self.dense = mlp(sizes[0], sizes[1:], settings.nonlinearity, settings.policy_init_gain)
+        self.dense = mlp(sizes[0], sizes[1:], settings)
         self.size = sizes[-1]
 
     def forward(self, images: Tensor) -> Tensor:
@@ -97,7 +101,7 @@ class Encoder(nn.Module):
         self.images = nn.ModuleList(images)
         self.sizes = [encoder.size for encoder in images]
         if inputs := sum(sum(leaf.choices) or leaf.size for leaf in spaces.obs_leaves if not leaf.is_image):
-            self.vector = mlp(inputs, settings.encoder_mlp_layers, settings.nonlinearity, settings.policy_init_gain)
+            self.vector = mlp(inputs, settings.encoder_mlp_layers, settings)
             self.sizes.append((inputs, *settings.encoder_mlp_layers)[-1])
 
     def forward(self, images: list[Tensor], vector: Tensor | None) -> Tensor:

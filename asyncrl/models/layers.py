@@ -1,11 +1,13 @@
 """Layers with orthogonal starting weights, laid out in memory as the CPU's kernels like them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+from asyncrl.config.settings import ModelSettings
 
 _STARTING = ContextVar("starting", default=True)
 
@@ -21,8 +23,15 @@ def unstarted() -> Iterator[None]:
         _STARTING.reset(token)
 
 
-def activation(name: str, inplace: bool = True) -> nn.Module:
-    return {"relu": nn.ReLU(inplace), "elu": nn.ELU(inplace=inplace), "tanh": nn.Tanh()}[name]
+class _ChannelNorm(nn.LayerNorm):
+    def forward(self, images: Tensor) -> Tensor:
+        return super().forward(images.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+def activation(settings: ModelSettings, size: int, images: bool = False, inplace: bool = True) -> nn.Module:
+    """For `size` units, or that many channels of images."""
+    plain = {"relu": nn.ReLU(inplace), "elu": nn.ELU(inplace=inplace), "tanh": nn.Tanh()}[settings.nonlinearity]
+    return nn.Sequential((_ChannelNorm if images else nn.LayerNorm)(size), plain) if settings.layer_norm else plain
 
 
 def dense(inputs: int, outputs: int, gain: float) -> nn.Linear:
@@ -40,10 +49,13 @@ def convolution(inputs: int, outputs: int, kernel: int, stride: int, padding: in
     return layer
 
 
-def mlp(inputs: int, sizes: tuple[int, ...], nonlinearity: str, gain: float) -> nn.Sequential:
+def mlp(
+    inputs: int, sizes: tuple[int, ...], settings: ModelSettings, layer: Callable[[int, int], nn.Module] | None = None
+) -> nn.Sequential:
     layers: list[nn.Module] = []
     for size in sizes:
-        layers += [dense(inputs, size, gain), activation(nonlinearity)]
+        layers += [layer(inputs, size) if layer else dense(inputs, size, settings.policy_init_gain)]
+        layers += [activation(settings, size)]
         inputs = size
     return nn.Sequential(*layers)
 

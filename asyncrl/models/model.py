@@ -19,9 +19,10 @@ class Tower(nn.Module):
         self.encoder = Encoder(spaces, settings)
         size = sum(self.encoder.sizes) + extra_inputs
         # Heads are linear. With nothing in between, what to do about a picture could not depend on the other inputs.
-        unmixed = not settings.use_rnn and len(self.encoder.sizes) + bool(extra_inputs) > 1
+        has_core = settings.use_rnn or settings.match_rnn_parameters
+        unmixed = not has_core and len(self.encoder.sizes) + bool(extra_inputs) > 1
         mixed = (max(self.encoder.sizes),) if unmixed else ()
-        self.mixer = mlp(size, mixed, settings.nonlinearity, settings.policy_init_gain)
+        self.mixer = mlp(size, mixed, settings)
         self.core = make_core((size, *mixed)[-1], settings)
 
     def forward(
@@ -57,12 +58,15 @@ class Model(nn.Module):
         """Each tower's fp32 outputs [T, B, feature_size], and the state [B, state_size] after the last row."""
         images, vector = self.inputs(rows)
         extras = self._previous_step(rows)
-        with torch.autocast(state.device.type, torch.bfloat16) if self._bf16 else contextlib.nullcontext():
+        with self.lower_precision(state.device):
             results = [
                 tower(images, vector, extras, rows["first"], part)
                 for tower, part in zip(self.towers, state.tensor_split(len(self.towers), -1), strict=True)
             ]
         return [outputs for outputs, _ in results], join([after for _, after in results])
+
+    def lower_precision(self, device: torch.device) -> contextlib.AbstractContextManager[object]:
+        return torch.autocast(device.type, torch.bfloat16) if self._bf16 else contextlib.nullcontext()
 
     def floats_per_row(self) -> int:
         """Roughly how many activations training keeps for one row."""

@@ -20,26 +20,26 @@ class Normalizer(nn.Module):
 
     def __init__(self, shape: tuple[int, ...], enabled: bool = True) -> None:
         super().__init__()
-        self._enabled = enabled
+        self.enabled = enabled
         if enabled:
             self.register_buffer("count", torch.zeros((), dtype=torch.float64))
             self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
             self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.scale_down(x - self.mean.float()).clamp(-_LIMIT, _LIMIT) if self._enabled else x
+        return self.scale_down(x - self.mean.float()).clamp(-_LIMIT, _LIMIT) if self.enabled else x
 
     def scale_down(self, x: Tensor) -> Tensor:
         """A difference of two values, in standardised units."""
-        return x / self._spread() if self._enabled else x
+        return x / self._spread() if self.enabled else x
 
     def undo(self, x: Tensor) -> Tensor:
-        return x * self._spread() + self.mean.float() if self._enabled else x
+        return x * self._spread() + self.mean.float() if self.enabled else x
 
     @torch.no_grad()
     def update(self, x: Tensor, valid: Tensor, total: Total) -> None:
         """Take in the valid rows of x [T, B, ...] (Chan et al. 1979). A batch with NaN or infinity changes nothing."""
-        if not self._enabled:
+        if not self.enabled:
             return
         count, mean, variance = masked_moments(x.to(self.mean.dtype), valid, total)
         share = count / (self.count + count).clamp(min=1)

@@ -30,7 +30,7 @@ class Policy:
         self._spaces = Spaces.from_description(checkpoint["spaces"])
         self.observation_space, self.action_space = self._spaces.observation_space, self._spaces.action_space
         self._algorithm = make_algorithm(self._config, self._spaces)
-        self._model = self._algorithm.empty_model().place("cpu", "fp32", trainable=False)
+        self._model = self._algorithm.empty_model().place("cpu", "fp32", trainable=False).eval()
         self._model.load_state_dict(checkpoint["model"])
         self._generator = torch.Generator()
         self._generator.manual_seed(self._generator.seed() if seed is None else seed)

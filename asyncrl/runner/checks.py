@@ -38,8 +38,8 @@ def find_hardware(device: str) -> Hardware:
     return Hardware(machine.usable_cores(), device, bf16, machine.available_memory())
 
 
-def check_memory(algorithm: Algorithm[Any], model: Model, columns: Mapping[str, Column], task: Task) -> None:
-    """Refuse a run whose main allocations cannot fit. What a user's env takes is not known, and not counted."""
+def check_memory(algorithm: Algorithm[Any], model: Model, columns: Mapping[str, Column], task: Task) -> int:
+    """Refuse a run whose main allocations cannot fit, or give the bytes left. A user's env is not counted."""
     c = algorithm.config
     row = sum(column.nbytes for column in columns.values())
     weights = 4 * sum(p.numel() for p in model.parameters())
@@ -66,6 +66,7 @@ def check_memory(algorithm: Algorithm[Any], model: Model, columns: Mapping[str, 
             f"This run needs about {needed / 2**30:,.1f} GiB of memory, and {available / 2**30:,.1f} GiB is free. "
             f"The largest part, {needs[largest] / 2**30:,.1f} GiB, is {largest}."
         )
+    return int(available - needed)
 
 
 def check_open_files(config: Config) -> None:

@@ -16,6 +16,20 @@ from rich.text import Text
 Values = dict[str, Any]
 _CURVE_WIDTH = 40
 _MAX_CURVE_POINTS = 2000
+_ACTOR_CRITIC_FIGURES = {
+    "policy loss": "policy_loss",
+    "value loss": "value_loss",
+    "entropy": "entropy",
+    "explained var": "explained_variance",
+    "KL": "kl",
+}
+_Q_FIGURES = {
+    "loss": "loss",
+    "mean Q": "value_mean",
+    "epsilon": "epsilon",
+    "replay size": "replay_size",
+    "replay age": "replay_age_mean",
+}
 
 
 class Display:
@@ -99,13 +113,7 @@ class LiveDisplay(Display):
             figures.add_column(justify="right", no_wrap=True)
         columns = (
             {"FPS": "fps", "frames": "frames", "steps": "steps", "episodes": "episodes", "updates": "updates"},
-            {
-                "policy loss": "policy_loss",
-                "value loss": "value_loss",
-                "entropy": "entropy",
-                "explained var": "explained_variance",
-                "KL": "kl",
-            },
+            _Q_FIGURES if "epsilon" in v else _ACTOR_CRITIC_FIGURES,
             {
                 "policy lag": "policy_lag_mean",
                 "learning rate": "learning_rate",
@@ -135,15 +143,12 @@ def make_display(title: str) -> Display:
 
 def status_line(v: Values) -> str:
     done = "" if v["progress"] is None else f" {v['progress']:4.0%}"
-    shown = {
-        "frames": "frames",
-        "fps": "fps",
-        "score": "score_mean",
-        "loss": "loss",
-        "entropy": "entropy",
-        "explained_var": "explained_variance",
-        "lag": "policy_lag_mean",
-    }
+    own = (
+        {"q": "value_mean", "epsilon": "epsilon"}
+        if "epsilon" in v
+        else {"entropy": "entropy", "explained_var": "explained_variance"}
+    )
+    shown = {"frames": "frames", "fps": "fps", "score": "score_mean", "loss": "loss", **own, "lag": "policy_lag_mean"}
     busy = "/".join(f"{v[f'busy_{stage}'] or 0:.0%}" for stage in ("env", "inference", "learner"))
     figures = "  ".join(f"{label} {number(v.get(key))}" for label, key in shown.items())
     return f"{duration(v['seconds'])}{done}  {figures}  busy env/inference/learner {busy}"

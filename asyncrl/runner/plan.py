@@ -11,6 +11,7 @@ import cloudpickle
 from asyncrl.config.fields import AUTO, specs
 from asyncrl.config.files import PLACE_SETTINGS
 from asyncrl.config.kinds import EnvCosts, Kind
+from asyncrl.config.q_settings import QNetworkSettings
 from asyncrl.config.resolve import carry_over, resolve, with_preset
 from asyncrl.config.settings import Config, ModelSettings, chosen
 from asyncrl.envs.atari_protocol import named_protocol
@@ -35,6 +36,7 @@ _OVERRULED = {
     "num_envs": "the factory's vector envs cannot be split",
     "num_envs_per_worker": "the factory's vector envs cannot be split",
     "batch_size": "an update of a2c, or of an a3c replica, is one rollout of all its envs",
+    "burn_in": "a network with no recurrent core has no state to warm up",
 }
 
 
@@ -114,7 +116,10 @@ def make_plan(given: Mapping[str, Any], resumed: RunFolder | None) -> Plan:
         for name, value in chosen(config).items()
         if saved and name not in PLACE_SETTINGS and saved[name] not in (AUTO, value)
     ]
-    check_memory(algorithm, model, columns, task)
+    # A new run has no folder yet, but will be on the same disk as this one.
+    data = (resumed or RunFolder.named(config.train_dir, config.experiment or "new")).replay
+    algorithm.check_room(model, check_memory(algorithm, model, columns, task), data, resumed is not None)
+    notes += algorithm.remarks()
     check_open_files(config)
 
     was_auto = record["auto"] if record else specs(Config)
@@ -170,7 +175,7 @@ def _check_fits(config: Config, spaces: Spaces, checkpoint: Contents) -> None:
     fix = "Leave it out, or start another --experiment."
     problems = [
         f"--{name}={getattr(config, name)} does not fit the checkpoint, which has {trained[name]}. {fix}"
-        for name in ("algo", "preset", "optimizer", *specs(ModelSettings))
+        for name in ("algo", "preset", "optimizer", *specs(ModelSettings), *specs(QNetworkSettings))
         if getattr(config, name) != trained[name]
     ]
     if mismatch := spaces.mismatch(Spaces.from_description(checkpoint["spaces"])):

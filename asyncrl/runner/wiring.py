@@ -53,6 +53,7 @@ def wire(plan: Plan, folder: RunFolder, local_rollout: Callable[..., Component] 
         plan.task.frame_skip,
         plan.record(folder),
         folder.checkpoints(c.keep_checkpoints),
+        folder.replay,
         plan.resume_from,
     )
     handles = policy | {"samplers": [learner_end for learner_end, _ in links], "evaluator": to_evaluator}

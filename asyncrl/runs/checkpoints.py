@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
+from asyncrl.atomic import replacing
 from asyncrl.errors import SettingsError
-from asyncrl.runs.files import FORMAT_VERSION, check_version, replacing
+from asyncrl.runs.files import FORMAT_VERSION, check_version
 
 Contents = dict[str, Any]
 _PARTS = ("config", "spaces", "model", "learner", "progress")

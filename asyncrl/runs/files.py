@@ -1,13 +1,11 @@
-"""Writing a run's files so that a kill leaves the old one whole, and checking their format version."""
+"""A run's JSON files, and the format version."""
 
 import json
 import math
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
+from asyncrl.atomic import replacing
 from asyncrl.errors import SettingsError
 
 FORMAT_VERSION = 1
@@ -22,20 +20,6 @@ def check_version(contents: Any, path: Path) -> None:
         raise SettingsError(
             f"{path} has format version {version}, and this asyncrl reads up to {FORMAT_VERSION}. Upgrade asyncrl."
         )
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is whole and on disk."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def write_json(path: Path, value: Any) -> None:

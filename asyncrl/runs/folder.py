@@ -71,6 +71,10 @@ class RunFolder:
     def videos(self) -> Path:
         return self.path / "videos"
 
+    @property
+    def replay(self) -> Path:
+        return self.path / "replay"
+
     def checkpoints(self, keep: int = 1) -> Checkpoints:
         return Checkpoints(self.path / "checkpoints", keep)
 
@@ -116,7 +120,8 @@ class RunFolder:
 
     def clear(self) -> None:
         """Delete what the run wrote. Whatever else is kept inside stays."""
-        shutil.rmtree(self.checkpoints().folder, ignore_errors=True)
+        for folder in (self.checkpoints().folder, self.replay):
+            shutil.rmtree(folder, ignore_errors=True)
         many = *self.path.glob("events.out.tfevents.*"), *self.videos.glob("step_*.mp4")
         for path in (self.metrics, self.summary, self.log, self.scores, *many, self.config):
             path.unlink(missing_ok=True)

@@ -9,7 +9,8 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from asyncrl.runs.files import finite_or_none, replacing
+from asyncrl.atomic import replacing
+from asyncrl.runs.files import finite_or_none
 from asyncrl.runs.folder import RunFolder
 
 _SECTIONS = {

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from asyncrl.runs.files import replacing
+from asyncrl.atomic import replacing
 
 COLUMNS = (
     *("steps", "episodes", "elapsed", "mean", "median", "stdev", "max", "min", "mean_value", "mean_loss", "updates"),

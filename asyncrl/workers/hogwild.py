@@ -74,6 +74,7 @@ class Keeper(LearnerWorker):
         shared["version"][...], shared["learning_rate"][...] = self._learner.updates, self._rate
 
     def _take(self, trajectory: Trajectory) -> None:
+        self._progress.add(trajectory)
         self._shared["learning_rate"][...] = self._learning_rate()
 
     def _hear(self, message: dict[str, float]) -> None:

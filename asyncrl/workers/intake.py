@@ -26,11 +26,10 @@ class Intake:
         slots: Slots,
         samplers: list[Connection],
         lock_step: bool,
-        on_slot: Callable[[Trajectory], None],
         on_other: Callable[[Any], None],
     ) -> None:
         self._slots, self._samplers, self._lock_step = slots, samplers, lock_step
-        self._on_slot, self._on_other = on_slot, on_other
+        self._on_other = on_other
         self._selector = selectors.DefaultSelector()
         for index, sampler in enumerate(samplers):
             self._selector.register(sampler, selectors.EVENT_READ, index)
@@ -62,8 +61,6 @@ class Intake:
     def hand_out(self, agents: int, take: Callable[[Trajectory], None]) -> None:
         """Call `take` with the trajectories of up to this many agents."""
         trajectory = self._slots.trajectory(self._waiting[0][0].slot)
-        if not self._taken:
-            self._on_slot(trajectory)
         width = len(trajectory[STATE])
         span = slice(self._taken, min(self._taken + agents, width))
         take(agents_of(trajectory, span))

@@ -18,7 +18,7 @@ from asyncrl.runs.progress import Progress
 from asyncrl.seeds import derive_seed
 from asyncrl.shared_mem.slots import Slots
 from asyncrl.shared_mem.weights import Weights
-from asyncrl.workers.component import Component, Emit, Report, Stopwatch
+from asyncrl.workers.component import Component, Emit, Notice, Report, Stopwatch
 from asyncrl.workers.evaluations import Evaluations
 from asyncrl.workers.intake import Intake, Trajectory
 from asyncrl.workers.snapshot import Snapshot
@@ -28,7 +28,10 @@ _BEST_EVERY_SEC = 10.0
 
 
 class LearnerWorker(Component):
-    """`samplers` has a connection to each rollout worker. `record` is the run's config.json."""
+    """`samplers` has a connection to each rollout worker. `record` is the run's config.json.
+
+    `data` is the folder for what the learner saves apart from its checkpoints.
+    """
 
     def __init__(
         self,
@@ -36,6 +39,7 @@ class LearnerWorker(Component):
         frame_skip: int,
         record: dict[str, Any],
         checkpoints: Checkpoints,
+        data: Path,
         resume_from: Path | None,
         slots: Slots,
         weights: Weights | None,
@@ -61,15 +65,17 @@ class LearnerWorker(Component):
             self._progress.load_state_dict(saved["progress"])
             with contextlib.suppress(SettingsError):  # after a kill, the best checkpoint may be the newer one
                 self._progress.keep_best_of(read_checkpoint(checkpoints.best)["progress"])
+        self._data_period = self._learner.open_data(data, resume=saved is not None)
+        self._pass_on_notices()
         self._snapshot = Snapshot(self._model, weights) if weights else None
         self._publish()
 
-        self._intake = Intake(slots, samplers, not config.async_rl, self._progress.add, self._hear)
+        self._intake = Intake(slots, samplers, not config.async_rl, self._hear)
         self._stopwatch, self._log = Stopwatch(emit), UpdateLog()
         self._evaluations = evaluator and Evaluations(config, evaluator, checkpoints, self._progress, emit)
         self._metrics: dict[str, float] = {}
         self._last_tick: float | None = None
-        self._reported_at = self._saved_at = self._best_checked_at = self._progress.seconds
+        self._reported_at = self._saved_at = self._data_saved_at = self._best_checked_at = self._progress.seconds
         self._updates_at_start, self._rate, self._trained_enough = self._learner.updates, self._learning_rate(), False
 
     def step(self, timeout: float) -> None:
@@ -82,11 +88,15 @@ class LearnerWorker(Component):
     def finish(self) -> None:
         self._save_if_best()
         self._save()
+        if self._data_period:
+            self._learner.save_data(wait=True)
+        self._pass_on_notices()
         self._stopwatch.flush()
         self._emit(Report(self._values(), final=True, reached=self._progress.reached()))
 
     def close(self) -> None:
         self._intake.close()
+        self._learner.close()
         self._checkpoints.candidate.unlink(missing_ok=True)
 
     def _train(self, timeout: float) -> None:
@@ -95,13 +105,13 @@ class LearnerWorker(Component):
         if self._learner.ready():
             started = time.perf_counter()
             self._log.add(self._learner.update(self._rate))
-            if self._config.async_rl or not self._learner.ready():
+            if (self._config.async_rl and self._learner.publishes_each_update) or not self._learner.ready():
                 self._publish()
             self._stopwatch.add("learner", started)
         elif self._intake.wait(timeout):
             started = time.perf_counter()
             if not self._intake.midway:  # before the new steps count, so that the last ones still get a rate above 0
-                self._rate = self._learning_rate()
+                self._rate, self._learner.fraction_done = self._learning_rate(), progress.fraction_done() or 0.0
             self._intake.hand_out(self._learner.room(), self._take)
             self._stopwatch.add("learner", started)
         self._tick()
@@ -109,10 +119,15 @@ class LearnerWorker(Component):
         first_update = self._learner.updates > self._updates_at_start and not self._metrics
         if first_update or progress.seconds - self._reported_at >= _REPORT_EVERY_SEC:
             self._emit(Report(self._values()))
+            self._pass_on_notices()
         if progress.seconds - self._best_checked_at >= min(_BEST_EVERY_SEC, self._config.save_every_sec):
             self._save_if_best()
-        if progress.seconds - self._saved_at >= self._config.save_every_sec:
+        data_due = self._data_period and progress.seconds - self._data_saved_at >= self._data_period
+        if data_due or progress.seconds - self._saved_at >= self._config.save_every_sec:
             self._save()
+        if data_due:
+            self._learner.save_data(wait=False)
+            self._data_saved_at = progress.seconds
         # At any limit but that on time, what was collected is still trained on.
         reached = progress.reached()
         self._trained_enough = reached is not None and (reached == "train_for_seconds" or self._settled())
@@ -129,7 +144,12 @@ class LearnerWorker(Component):
         return not (self._learner.ready() or self._intake.midway)
 
     def _take(self, trajectory: Trajectory) -> None:
+        self._progress.add(trajectory)
         self._learner.add(trajectory)
+
+    def _pass_on_notices(self) -> None:
+        for text in self._learner.take_notices():
+            self._emit(Notice(text))
 
     def _hear(self, message: Any) -> None:
         raise TypeError(f"a sampler sent {message!r}")
@@ -158,7 +178,7 @@ class LearnerWorker(Component):
         current = {"learning_rate": self._learning_rate(), "policy_lag_mean": None}
         if self._evaluations:
             current["eval_score_mean"] = self._evaluations.score
-        return {"policy": 0, **self._progress.values(), **self._learner.counters(), **current, **self._metrics}
+        return {"policy": 0, **self._progress.values(), **current, **self._learner.counters(), **self._metrics}
 
     def _contents(self) -> Contents:
         self._read_updates()

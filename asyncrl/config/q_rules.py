@@ -1,0 +1,113 @@
+"""How the Q learners' settings follow from one another, and which of them do not go together."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from asyncrl.config.fields import AUTO, defaults
+from asyncrl.config.kinds import Settings
+from asyncrl.config.q_settings import (
+    Q_ALGORITHMS,
+    REPLAY_ALGORITHMS,
+    QLearningSettings,
+    QNetworkSettings,
+    ReplaySettings,
+    TargetSettings,
+)
+from asyncrl.config.settings import ALGORITHMS, ActorCriticSettings, Config
+
+_ONLY_FOR: dict[type, tuple[str, Any]] = {
+    ActorCriticSettings: ("the actor-critics", ALGORITHMS.keys() - Q_ALGORITHMS),
+    QNetworkSettings: ("the Q learners", Q_ALGORITHMS),
+    QLearningSettings: ("the Q learners", Q_ALGORITHMS),
+    TargetSettings: ("the replay algorithms", REPLAY_ALGORITHMS),
+    ReplaySettings: ("the replay algorithms", REPLAY_ALGORITHMS),
+}
+# What a run that has no use for them records.
+_INERT = {"with_vtrace": False, "use_kl_loss": False, "kl_target": 0.0}
+_SCALAR_ONLY = ("al", "pal", "double_pal", "dpp", "residual_dqn", "pqn")
+_NO_DOUBLE = {
+    "dpp": "takes a soft maximum over all actions",
+    "sarsa": "draws its next action",
+    "residual_dqn": "has no target network",
+}
+
+
+def choose_q_settings(s: Settings, fixed: Mapping[str, Any]) -> None:
+    """Bring what the user left open into line with what they chose."""
+
+    def unless_fixed(**values: Any) -> None:
+        s.update({name: value for name, value in values.items() if name not in fixed})
+
+    if s["noisy"] and not fixed.keys() & {"epsilon_start", "epsilon_final"}:
+        unless_fixed(epsilon_start=0.0, epsilon_final=0.0, epsilon_ladder=False)
+    if (steps := s["train_for_steps"]) and not s["preset"]:  # a short run must get to exploit, and to train
+        unless_fixed(epsilon_decay_steps=min(s["epsilon_decay_steps"], max(steps // 4, 1)))
+        if s["algo"] in REPLAY_ALGORITHMS:
+            unless_fixed(replay_start=min(s["replay_start"], steps // 10))
+    if s["algo"] in REPLAY_ALGORITHMS:
+        if s["distributional"]:
+            unless_fixed(actor_priorities=False)
+        if not s["use_rnn"]:
+            s["burn_in"] = 0
+        _fit_sequences(s, fixed)
+
+
+def _fit_sequences(s: Settings, fixed: Mapping[str, Any]) -> None:
+    """A batch is whole sequences. With stored state, they start where rollouts do."""
+    aligned = s["use_rnn"] and s["stored_state"]
+    rollout = s["rollout"] if aligned and "rollout" in fixed else 1
+    batch, wanted = fixed.get("batch_size", 0), s["sequence_length"]
+    longest = wanted + rollout + s["sequence_overlap"]
+    lengths = [wanted] if "sequence_length" in fixed else range(1, longest + 1)
+    fitting = (
+        (length, overlap)
+        for length in sorted(lengths, key=lambda length: abs(math.log(length / wanted)))
+        for overlap in (s["sequence_overlap"], fixed.get("sequence_overlap", 0))
+        if overlap < length and (length - overlap) % rollout == 0 and batch % length == 0
+    )
+    length, overlap = s["sequence_length"], s["sequence_overlap"] = next(fitting, (wanted, s["sequence_overlap"]))
+    if aligned and "rollout" not in fixed and (stride := length - overlap) > 0:
+        divisors = (rows for rows in range(1, stride + 1) if stride % rows == 0)
+        s["rollout"] = min(divisors, key=lambda rows: abs(math.log(rows / s["rollout"])))
+    if not batch:
+        s["batch_size"] = max(round(s["batch_size"] / length), 1) * length
+
+
+def foreign_settings(algo: str, given: Mapping[str, Any]) -> list[str]:
+    """A problem for each group of settings that the user changed and the algorithm does not have."""
+    problems = []
+    for group, (owners, algorithms) in _ONLY_FOR.items():
+        plain = defaults(group)
+        names = [n for n in plain if given.get(n, AUTO) not in (AUTO, plain[n], _INERT.get(n, AUTO))]
+        if names and algo not in algorithms:
+            flags = " and ".join(f"--{name}" for name in names)
+            problems.append(f"{algo} has no use for {flags}, which only {owners} have. Leave that out.")
+    return problems
+
+
+def q_problems(c: Config) -> list[str]:
+    faults: dict[str, object] = {
+        f"{c.algo}'s target is defined on expected values, not on distributions. Leave out --distributional.": (
+            c.algo in _SCALAR_ONLY and c.distributional
+        ),
+        f"--v_min={c.v_min:g} must be below --v_max={c.v_max:g}.": c.v_min >= c.v_max,
+    }
+    if c.algo in REPLAY_ALGORITHMS:
+        length, stride = c.sequence_length, c.sequence_length - c.sequence_overlap
+        faults |= {
+            f"{c.algo} {_NO_DOUBLE.get(c.algo)}, so there is no action for --double_q to pick. Leave it out.": (
+                c.algo in _NO_DOUBLE and c.double_q
+            ),
+            "The actors know only expected values, and a distribution's priority is its loss. "
+            "Leave out --actor_priorities or --distributional.": c.actor_priorities and c.distributional,
+            f"{c.algo} reuses steps through its replay. Set --replay_ratio in place of --num_epochs.": c.num_epochs > 1,
+            f"--sequence_overlap={c.sequence_overlap} must be less than --sequence_length={length}.": stride < 1,
+            f"--batch_size={c.batch_size} counts rows, so it must be a multiple of --sequence_length={length}. "
+            f"For {c.batch_size} sequences, give {c.batch_size * length}.": c.batch_size % length,
+            f"State is stored once for each --rollout={c.rollout} rows, so sequences must start a multiple of that "
+            f"apart, and --sequence_length less --sequence_overlap is {stride}. Give --rollout={stride}.": (
+                c.use_rnn and c.stored_state and stride > 0 and stride % c.rollout
+            ),
+        }
+    return [message for message, holds in faults.items() if holds]

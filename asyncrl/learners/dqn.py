@@ -1,0 +1,183 @@
+"""The learner of every replay algorithm, from DQN to R2D2."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from asyncrl.config.settings import Config
+from asyncrl.learners.feeder import Feeder
+from asyncrl.learners.q import QAlgorithm, QLearner
+from asyncrl.learners.q_loss import QLoss
+from asyncrl.learners.team import Team
+from asyncrl.models.q_network import QNetwork
+from asyncrl.ops.q_learning import sequence_priority
+from asyncrl.replay.archive import Archive, Unusable, check_version
+from asyncrl.replay.layout import Layout
+from asyncrl.replay.replay import Arrays, Replay
+from asyncrl.replay.room import check_capacity, check_disk
+from asyncrl.seeds import derive_seed
+from asyncrl.trajectory import ENV, input_columns, row_columns
+
+_ROWS_AT_A_TIME = 400  # how far collection runs ahead of the ratio, or one env's rollout if that is more
+
+
+class ReplayLearner(QLearner):
+    """It holds the replay ratio by being `ready`, and so taking no trajectory, for as long as it owes updates."""
+
+    publishes_each_update = False
+
+    def __init__(self, model: QNetwork, team: Team, config: Config, layout: Layout, images: bool) -> None:
+        super().__init__(model, team, config)
+        self._layout = layout
+        # A small batch is mostly Python, which a thread would only take turns at.
+        self._threaded = not config.serial_mode and (images or self._device.type != "cpu")
+        self.loss = QLoss(model, config, self._generator, team.total)
+        self._feeder = self._new_feeder()
+        self._owed, self._target_updates = 0.0, 0
+        self._archive: Archive | None = None
+        self._saver, self._saving = ThreadPoolExecutor(1, "asyncrl replay saver"), Future[None]()
+        self._saving.set_result(None)
+        self._notices: list[str] = []
+
+    @property
+    def replay(self) -> Replay:
+        return self._feeder.replay
+
+    def ready(self) -> bool:
+        return self._owed >= self.config.batch_size / 2
+
+    def room(self) -> int:
+        return max(_ROWS_AT_A_TIME // self.config.rollout, 1)
+
+    def add(self, trajectory: Mapping[str, np.ndarray]) -> None:
+        super().add(trajectory)
+        c, replay = self.config, self.replay
+        counted = max(replay.steps, c.replay_start)
+        replay.add(trajectory)
+        self._owed = self._owed + c.replay_ratio * max(replay.steps - counted, 0) if replay.tree.total else 0.0
+        if names := self._model.inputs.normalized():
+            steps = {name: torch.from_numpy(trajectory[name][:-1]).to(self._device) for name in ("valid", *names)}
+            self._model.inputs.update_statistics(steps, steps["valid"], self._team.total)
+
+    def _next_loss(self) -> tuple[Tensor, dict[str, Tensor]]:
+        c, target = self.config, self.loss.target
+        if target is not None and self.updates % c.target_update_every == 0:
+            target.load_state_dict(self._model.state_dict())
+            self._target_updates += 1
+        fed = self._feeder.next(c.priority_beta + (c.priority_beta_final - c.priority_beta) * self.fraction_done)
+        loss, priorities, metrics = self.loss(fed.rows, fed.steps)
+        if c.prioritized:
+            self._feeder.give_back(fed.items, priorities)
+        self._owed -= max(fed.valid_steps, 1)
+        return loss, metrics
+
+    def counters(self) -> dict[str, Any]:
+        targets = {} if self.loss.target is None else {"target_updates": self._target_updates}
+        return super().counters() | targets | self.replay.figures()
+
+    def state_dict(self) -> dict[str, Any]:
+        target = None if self.loss.target is None else self.loss.target.state_dict()
+        return super().state_dict() | {"target": target, "target_updates": self._target_updates}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        if self.loss.target is not None:
+            self.loss.target.load_state_dict(state["target"])
+            self._target_updates = state["target_updates"]
+
+    def open_data(self, folder: Path, resume: bool) -> float:
+        self._archive = Archive(folder)
+        if resume:
+            self._renew()  # with a random stream of its own
+            try:
+                self._archive.restore(self.replay)
+                self._notices.append(f"Restored the replay, with {self.replay.figures()['replay_size']:,} steps.")
+            except Unusable as why:
+                self._renew()
+                start = self.config.replay_start
+                self._notices.append(f"The saved replay {why}. Refilling it with {start:,} steps before any update.")
+        return self.config.save_replay_every_sec
+
+    def save_data(self, wait: bool) -> None:
+        assert self._archive
+        if wait or self._saving.done():
+            self._saving.result()
+            self._saving = self._saver.submit(self._write, self._archive.begin_save(self.replay))
+        if wait:
+            self._saving.result()
+
+    def take_notices(self) -> list[str]:
+        return [self._notices.pop(0) for _ in range(len(self._notices))]
+
+    def close(self) -> None:
+        self._feeder.close()
+        self._saver.shutdown(wait=False)
+
+    def _write(self, save: Callable[[], None]) -> None:
+        try:
+            save()
+        except OSError as error:
+            self._notices.append(
+                f"Cannot save the replay: {error.strerror}. The last whole save stays, and training goes on. "
+                "Free some disk space, or give --save_replay_every_sec=0."
+            )
+
+    def _renew(self) -> None:
+        self._feeder.close()
+        del self._feeder  # first, so that two replays are never in memory
+        self._feeder = self._new_feeder()
+
+    def _new_feeder(self) -> Feeder:
+        c = self.config
+        alpha, judge = c.priority_alpha * c.prioritized, self._judge if c.prioritized and c.actor_priorities else None
+        replay = Replay(self._layout, c.gamma, alpha, derive_seed(c.seed, "replay", self.updates), judge)
+        return Feeder(replay, c.batch_size // c.sequence_length, self._device, self._threaded)
+
+    def _judge(self, steps: Arrays) -> np.ndarray:
+        """The error of the values that the actor had."""
+        x, own = {name: torch.from_numpy(array) for name, array in steps.items()}, self._model.to_own_units
+        errors = own(torch.addcmul(x["reward"], x["discount"], x["next_value"])) - own(x["q"])
+        return sequence_priority(errors, x["valid"], self.config.priority_max_share).numpy()
+
+
+class Dqn(QAlgorithm):
+    def build_learner(self, model: QNetwork, team: Team) -> ReplayLearner:
+        return ReplayLearner(model, team, self.config, self.layout(model), self.spaces.has_images)
+
+    def held_rows(self) -> int:
+        c = self.config
+        return 3 * c.batch_size // c.sequence_length * (c.burn_in + c.sequence_length + 1)
+
+    def layout(self, model: QNetwork) -> Layout:
+        c, columns = self.config, row_columns(self.spaces) | self.columns(model)
+        unread = {ENV} if c.use_prev_action_reward else {ENV, "prev_action", "prev_reward"}
+        inputs = tuple(name for name in input_columns(self.spaces) if name not in unread)
+        kept = (*inputs, "action", "reward", "valid", "terminated", "q", "value")
+        leaf = self.spaces.obs_leaves[0]
+        return Layout(
+            columns={name: columns[name] for name in kept},
+            inputs=inputs,
+            stacked=leaf.name if self.spaces.stacked and leaf.shape[0] > 1 else None,
+            state_size=model.state_size * c.stored_state,
+            capacity=c.replay_capacity,
+            envs=c.num_envs,
+            rollout=c.rollout,
+            burn_in=c.burn_in,
+            length=c.sequence_length,
+            stride=c.sequence_length - c.sequence_overlap,
+            n_step=c.n_step,
+            recurrent=c.use_rnn,
+        )
+
+    def check_room(self, model: QNetwork, free_memory: int, folder: Path, resume: bool) -> None:
+        layout = self.layout(model)
+        check_capacity(layout, free_memory)
+        if resume:
+            check_version(folder)
+        if (c := self.config).save_replay_every_sec:
+            check_disk(layout, folder, c.train_for_steps, atari=bool(c.atari_frame_stack))

@@ -1,0 +1,82 @@
+"""The maths of value learning. Leading dimensions are free. Actions, or else atoms or quantiles, are the last."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+ILLEGAL = -1e30
+"""The value of a masked action. Unlike -inf, it keeps products with 0 finite."""
+
+_EPSILON = 1e-3
+
+
+def rescale(x: Tensor) -> Tensor:
+    """h(x) = sign(x) (sqrt(|x| + 1) - 1) + 0.001 x (Pohlen et al. 2018), written so that it is smooth at 0."""
+    return x / ((x.abs() + 1).sqrt() + 1) + _EPSILON * x
+
+
+def unscale(y: Tensor) -> Tensor:
+    """The inverse of `rescale`, written so that float32 loses nothing to cancellation."""
+    b = 1 + 2 * _EPSILON
+    root_less_one = 2 * y / (b + (b * b + 4 * _EPSILON * y.abs()).sqrt())
+    return root_less_one * (root_less_one.abs() + 2)
+
+
+def pick(values: Tensor, actions: Tensor) -> Tensor:
+    return values.gather(-1, actions.unsqueeze(-1)).squeeze(-1)
+
+
+def gap(values: Tensor, actions: Tensor) -> Tensor:
+    """How far an action falls short of the best (Bellemare et al. 2016)."""
+    return values.amax(-1) - pick(values, actions)
+
+
+def soft_maximum(values: Tensor, form: str, eta: float) -> Tensor:
+    """The operators of dynamic policy programming (Azar et al. 2012)."""
+    if form == "softmax":
+        return ((eta * values).softmax(-1) * values).sum(-1)
+    return (eta * values).logsumexp(-1) / eta if form == "logsumexp" else values.amax(-1)
+
+
+def epsilon_greedy(values: Tensor, epsilon: Tensor | float, generator: torch.Generator | None) -> Tensor:
+    """The best action, or with chance `epsilon` any one whose value is not `ILLEGAL`."""
+    draws = torch.rand((*values.shape[:-1], values.shape[-1] + 1), generator=generator, device=values.device)
+    any_legal = (draws[..., 1:] + (values > ILLEGAL)).argmax(-1)
+    return torch.where(draws[..., 0] < epsilon, any_legal, values.argmax(-1))
+
+
+def epsilon_ladder(envs: Tensor, count: int, base: float, span: float) -> Tensor:
+    """Each env's own epsilon (Horgan et al. 2018)."""
+    return base ** (1 + envs * (span / max(count - 1, 1)))
+
+
+def td_loss(values: Tensor, targets: Tensor, huber: float) -> Tensor:
+    """Half the squared error, which turns linear beyond `huber` if that is above 0."""
+    if huber:
+        return functional.huber_loss(values, targets, reduction="none", delta=huber)
+    return 0.5 * (values - targets).square()
+
+
+@torch.no_grad()
+def project(moved: Tensor, probabilities: Tensor, atoms: Tensor) -> Tensor:
+    """Share the mass at each of `moved` between the two atoms around it, by nearness (Bellemare et al. 2017).
+
+    The atoms rise, and need not be evenly spaced. Mass beyond them goes to the end ones.
+    """
+    below = torch.bucketize(moved, atoms[1:-1])
+    upper_share = ((moved - atoms[below]) / atoms.diff()[below]).clamp(0, 1)
+    mass = torch.zeros_like(probabilities).scatter_add_(-1, below, probabilities * (1 - upper_share))
+    return mass.scatter_add_(-1, below + 1, probabilities * upper_share)
+
+
+def quantile_loss(quantiles: Tensor, levels: Tensor, targets: Tensor, huber: float) -> Tensor:
+    """Summed over the quantiles, averaged over the targets (Dabney et al. 2018). `targets` get no gradient."""
+    errors = targets.detach().unsqueeze(-2) - quantiles.unsqueeze(-1)
+    size = td_loss(errors, torch.zeros_like(errors), huber) / huber if huber else errors.abs()
+    return ((levels.unsqueeze(-1) - (errors < 0).float()).abs() * size).mean(-1).sum(-1)
+
+
+def sequence_priority(errors: Tensor, valid: Tensor, max_share: float) -> Tensor:
+    """[B] from [T, B]: a mix of the largest and the mean size of the valid errors (Kapturowski et al. 2019)."""
+    sizes = torch.where(valid, errors.detach().abs(), 0)
+    return torch.lerp(sizes.sum(0) / valid.sum(0).clamp(min=1), sizes.amax(0), max_share)

@@ -1,0 +1,34 @@
+"""How the replay's items are used: how often each is sampled before it is dropped, and how old it is by then."""
+
+import numpy as np
+
+_BINS = ("0", "1", "2-3", "4-7", "8-15", "16-31", "32-63", "64-127", "128+")
+_LOWER_EDGES = 2 ** np.arange(len(_BINS) - 1)
+
+
+class Usage:
+    """Ages are in steps collected since the item became whole."""
+
+    def __init__(self, leaves: int) -> None:
+        self.uses, self.born = np.zeros(leaves, np.int32), np.zeros(leaves, np.uint32)  # ages survive wrapping round
+        self.histogram = np.zeros(len(_BINS), np.int64)
+        self._age: float | None = None
+
+    def admit(self, leaves: np.ndarray, now: int) -> None:
+        self.uses[leaves], self.born[leaves] = 0, now % 2**32
+
+    def drop(self, leaves: np.ndarray) -> None:
+        self.histogram += np.bincount(_LOWER_EDGES.searchsorted(self.uses[leaves], "right"), minlength=len(_BINS))
+
+    def sample(self, leaves: np.ndarray, now: int) -> None:
+        np.add.at(self.uses, leaves, 1)
+        age = float((np.uint32(now % 2**32) - self.born[leaves]).mean())
+        self._age = age if self._age is None else self._age + 0.05 * (age - self._age)
+
+    def figures(self) -> dict[str, float | None]:
+        dropped = int(self.histogram.sum())
+        return {
+            "replay_age_mean": self._age,
+            "replay_never_sampled": int(self.histogram[0]) / dropped if dropped else None,
+            **{f"replay_uses/{name}": int(count) for name, count in zip(_BINS, self.histogram, strict=True)},
+        }
