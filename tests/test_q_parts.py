@@ -21,6 +21,7 @@ from asyncrl.spaces import Spaces
 from asyncrl.trajectory import empty_row, input_columns
 
 PONG = Spaces(Box(0, 255, (4, 84, 84), np.uint8), Discrete(6))
+TINY_PICTURES = Spaces(Box(0, 255, (16, 16), np.uint8), Discrete(4), masked=True)
 VECTORS = Spaces(Box(-1, 1, (3,)), Discrete(4))
 
 
@@ -73,11 +74,13 @@ def test_joint_actions_cover_every_combination_once():
     assert torch.equal(actions.join(vectors), torch.arange(396))
 
 
-def actor(envs, **settings):
-    algorithm = make_algorithm(make_config(num_envs=max(envs) + 1, **settings), VECTORS)
+def actor(envs, spaces=VECTORS, **settings):
+    algorithm = make_algorithm(make_config(num_envs=max(envs) + 1, **settings), spaces)
     model, generator = algorithm.build_model(), torch.Generator().manual_seed(0)
-    row = empty_row(input_columns(VECTORS), len(envs))
-    row["env"][:], row["obs"][:] = envs, 0.5
+    row = empty_row(input_columns(spaces), len(envs))
+    row["env"][:], row["obs"][:] = envs, 1
+    if spaces.masked:
+        row["action_mask"][:, 1:] = True
     rows, state = {name: torch.from_numpy(x[None]) for name, x in row.items()}, torch.zeros(len(envs), model.state_size)
     return model, lambda greedy=False: algorithm.act(model, rows, state, None if greedy else generator)[0]
 
@@ -97,12 +100,20 @@ def test_outside_training_epsilon_is_eval_epsilon():
     assert torch.equal(greedy["q"], greedy["value"])
 
 
+@pytest.mark.parametrize("spaces", [VECTORS, TINY_PICTURES], ids=["vectors", "pictures"])
 @pytest.mark.parametrize("algo", ["rainbow", "iqn"])
-def test_noise_is_drawn_afresh_while_collecting_and_left_out_in_evaluation(algo):
-    model, act = actor([0], algo=algo)
-    assert len({act()["value"].item() for _ in range(5)}) == 5
+def test_noise_is_drawn_afresh_while_collecting_and_left_out_in_evaluation(algo, spaces):
+    model, act = actor([0], spaces, algo=algo, epsilon_start=0, eval_epsilon=0, num_quantiles=1)
+    assert len({act()["action"].item() for _ in range(50)}) > 1
     model.eval()
-    assert len({act()["value"].item() for _ in range(5)}) == 1
+    assert len({act()["action"].item() for _ in range(50)}) == 1
+
+
+def test_leaving_the_network_out_for_random_actions_keeps_the_policy():
+    _, act = actor([0] * 3000, TINY_PICTURES, algo="dqn", epsilon_start=0.6)
+    best, shares = int(act(greedy=True)["action"][0, 0]), act()["action"].long().flatten().bincount() / 3000
+    assert shares.tolist() == pytest.approx([0, *(0.2 + 0.4 * (action == best) for action in (1, 2, 3))], abs=0.025)
+    assert shares[0] == 0
 
 
 def test_noisy_layers_start_and_draw_as_published():

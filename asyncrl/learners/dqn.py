@@ -11,17 +11,19 @@ from torch import Tensor
 
 from asyncrl.config.settings import Config
 from asyncrl.learners.feeder import Feeder
-from asyncrl.learners.q import QAlgorithm, QLearner
+from asyncrl.learners.q import QAlgorithm, QLearner, epsilon_of
 from asyncrl.learners.q_loss import QLoss
 from asyncrl.learners.team import Team
+from asyncrl.models.encoders import Rows
 from asyncrl.models.q_network import QNetwork
-from asyncrl.ops.q_learning import sequence_priority
+from asyncrl.ops.q_learning import epsilon_greedy, sequence_priority
 from asyncrl.replay.archive import Archive, Unusable, check_version
 from asyncrl.replay.layout import Layout
 from asyncrl.replay.replay import Arrays, Replay
 from asyncrl.replay.room import check_capacity, check_disk
 from asyncrl.seeds import derive_seed
-from asyncrl.trajectory import ENV, input_columns, row_columns
+from asyncrl.spaces import MASK
+from asyncrl.trajectory import ENV, Column, input_columns, row_columns
 
 _ROWS_AT_A_TIME = 400  # how far collection runs ahead of the ratio, or one env's rollout if that is more
 
@@ -149,6 +151,26 @@ class Dqn(QAlgorithm):
     def build_learner(self, model: QNetwork, team: Team) -> ReplayLearner:
         return ReplayLearner(model, team, self.config, self.layout(model), self.spaces.has_images)
 
+    def columns(self, model: QNetwork) -> dict[str, Column]:
+        return super().columns(model) if self.config.prioritized and self.config.actor_priorities else {}
+
+    def act(
+        self, model: QNetwork, rows: Rows, state: Tensor, generator: torch.Generator | None
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        c, recorded = self.config, self.columns(model)
+        if recorded or c.use_rnn or generator is None or not (state.is_cpu and self.spaces.has_images):
+            outputs, state = super().act(model, rows, state, generator)
+            return {name: outputs[name] for name in ("action", *recorded)}, state
+        # Nothing needs the values of an env that acts at random, and early in a run most do.
+        blind = model.actions.only_legal(torch.zeros(1, len(state), model.actions.count), rows.get(MASK))
+        action = model.actions.split(epsilon_greedy(blind, 1.0, generator))
+        greedy = torch.rand(len(state), generator=generator) >= epsilon_of(c, model, rows[ENV][0])
+        if greedy.any():
+            seen = rows if greedy.all() else {name: x[:, greedy] for name, x in rows.items()}
+            model.draw_noise(generator)
+            action[:, greedy] = model.actions.split(self._values(model, seen, state[greedy], generator)[0].argmax(-1))
+        return {"action": action}, state
+
     def held_rows(self) -> int:
         c = self.config
         return 3 * c.batch_size // c.sequence_length * (c.burn_in + c.sequence_length + 1)
@@ -157,7 +179,7 @@ class Dqn(QAlgorithm):
         c, columns = self.config, row_columns(self.spaces) | self.columns(model)
         unread = {ENV} if c.use_prev_action_reward else {ENV, "prev_action", "prev_reward"}
         inputs = tuple(name for name in input_columns(self.spaces) if name not in unread)
-        kept = (*inputs, "action", "reward", "valid", "terminated", "q", "value")
+        kept = (*inputs, "action", "reward", "valid", "terminated", *self.columns(model))
         leaf = self.spaces.obs_leaves[0]
         return Layout(
             columns={name: columns[name] for name in kept},

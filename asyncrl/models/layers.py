@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from asyncrl.config.settings import ModelSettings
+from asyncrl.models.wide import WIDE, WideLinear
 
 _STARTING = ContextVar("starting", default=True)
 
@@ -35,7 +36,7 @@ def activation(settings: ModelSettings, size: int, images: bool = False, inplace
 
 
 def dense(inputs: int, outputs: int, gain: float) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs)
+    layer = (WideLinear if inputs * outputs >= WIDE else nn.Linear)(inputs, outputs)
     _start(layer, gain)
     # Stored transposed, the product with a small batch needs no repacking and is about a third faster.
     layer.weight.data = layer.weight.data.t().contiguous().t()

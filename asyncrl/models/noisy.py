@@ -2,7 +2,8 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
+
+from asyncrl.models.wide import linear
 
 
 class NoisyLinear(nn.Module):
@@ -25,9 +26,9 @@ class NoisyLinear(nn.Module):
         self.noise = normal.abs().sqrt_().copysign_(normal)
 
     def forward(self, x: Tensor) -> Tensor:
-        mean = functional.linear(x, self.weight, self.bias)
+        mean = linear(x, self.weight, self.bias)
         if not self.training:
             return mean
         # The noise is an outer product, so it can scale the inputs and outputs, and no noisy matrix is ever made.
         before, after = self.noise.split(self._sizes)
-        return torch.addcmul(mean, functional.linear(x * before, self.weight_sigma, self.bias_sigma), after)
+        return torch.addcmul(mean, linear(x * before, self.weight_sigma, self.bias_sigma), after)

@@ -1,7 +1,7 @@
 """The first convolution, which reads pixels as they are stored.
 
-Pixels as floats would be the largest activations by far. So they are never kept: the backward pass converts
-them again, which is cheaper than fetching four times the bytes from memory.
+Pixels as floats would be the largest activations by far. So they are kept only if they are few enough to stay in
+cache. Otherwise the backward pass converts them again, which is cheaper than fetching four times the bytes.
 """
 
 from typing import Any
@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+_FEW = 32
 
 
 def convolve_pixels(pixels: Tensor, layer: nn.Conv2d, mean: float, scale: float) -> Tensor:
@@ -23,7 +25,12 @@ def convolve_pixels(pixels: Tensor, layer: nn.Conv2d, mean: float, scale: float)
 
 
 def _centred(pixels: Tensor, mean: float, dtype: torch.dtype) -> Tensor:
-    x = pixels.to(dtype, memory_format=torch.channels_last, copy=True)
+    if pixels.is_cpu and pixels.stride(3) == 1:  # a few copies of planes are three times as fast as one that transposes
+        x = torch.empty_like(pixels, dtype=dtype, memory_format=torch.channels_last)
+        for to, plane in zip(x.unbind(1), pixels.unbind(1), strict=True):
+            to.copy_(plane)
+    else:
+        x = pixels.to(dtype, memory_format=torch.channels_last, copy=True)
     return x.sub_(mean) if mean else x
 
 
@@ -32,14 +39,15 @@ class _Convolution(torch.autograd.Function):
     def forward(
         ctx: Any, pixels: Tensor, weight: Tensor, bias: Tensor, mean: float, stride: Any, padding: Any
     ) -> Tensor:
-        ctx.save_for_backward(pixels, weight)
+        x, ctx.centred = _centred(pixels, mean, weight.dtype), len(pixels) <= _FEW
+        ctx.save_for_backward(x if ctx.centred else pixels, weight)
         ctx.mean, ctx.stride, ctx.padding = mean, stride, padding
-        return functional.conv2d(_centred(pixels, mean, weight.dtype), weight, bias, stride, padding)
+        return functional.conv2d(x, weight, bias, stride, padding)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         pixels, weight = ctx.saved_tensors
-        x, wanted = _centred(pixels, ctx.mean, weight.dtype), (False, True, True)
+        x, wanted = pixels if ctx.centred else _centred(pixels, ctx.mean, weight.dtype), (False, True, True)
         _, weight_grad, bias_grad = torch.ops.aten.convolution_backward(
             grad, x, weight, [len(weight)], ctx.stride, ctx.padding, (1, 1), False, (0, 0), 1, wanted
         )

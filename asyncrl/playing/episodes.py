@@ -1,14 +1,12 @@
 """Playing whole episodes of a checkpoint, one after another, so that short ones are not favoured."""
 
 import hashlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import gymnasium
-import torch
 
 from asyncrl.config.playing import PlaySettings
 from asyncrl.envs.one_of import OneOf
@@ -22,6 +20,7 @@ from asyncrl.playing.source import PathLike, open_checkpoint
 from asyncrl.runs.checkpoints import Contents
 from asyncrl.seeds import derive_seed
 from asyncrl.spaces import Spaces
+from asyncrl.threads import torch_threads
 
 
 @dataclass(frozen=True)
@@ -31,17 +30,6 @@ class Episode:
     capped: bool
     fingerprint: bytes
     """Equal for episodes in which all that was seen and paid is equal."""
-
-
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """One observation is too little to share out, and idle threads would spin on the core that the env needs."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 class Player:
@@ -55,7 +43,7 @@ class Player:
         with self.task.blamed():
             return self.task.make(self._env_index, derive_seed(self._settings.seed, "playing env"), render_mode)
 
-    @_one_thread()
+    @torch_threads(1)  # one observation is too little to share out, and idle threads would spin on the env's core
     def play(self, env: gymnasium.Env[Any, Any], index: int, after_step: Callable[[], None] = lambda: None) -> Episode:
         """Play the episode that `index` and the seed pick. `after_step` is called after the reset too."""
         s, task = self._settings, self.task

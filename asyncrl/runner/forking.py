@@ -6,12 +6,13 @@ Anywhere else, workers are spawned.
 
 import gc
 import importlib
-import os
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+
+from asyncrl.threads import environment, thread_waiting, torch_threads
 
 _OWN_TORCH = ContextVar("own_torch", default=False)
 
@@ -22,21 +23,20 @@ def importing_torch() -> Iterator[None]:
     if "torch" in sys.modules:
         yield
         return
-    os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # an idle thread soon gives up its core; read once, on import
     collecting = gc.isenabled()
     gc.disable()  # the import makes no garbage, and looking for it is a tenth of the time
     try:
-        torch = importlib.import_module("torch")
+        with environment(thread_waiting()):  # read once, on import
+            importlib.import_module("torch")
     finally:
         if collecting:
             gc.enable()
-    threads, token = torch.get_num_threads(), _OWN_TORCH.set(True)
-    torch.set_num_threads(1)
+    token = _OWN_TORCH.set(True)
     try:
-        yield
+        with torch_threads(1):
+            yield
     finally:
         _OWN_TORCH.reset(token)
-        torch.set_num_threads(threads)
 
 
 def may_fork(built_in_task: bool) -> bool:

@@ -21,6 +21,7 @@ import cloudpickle
 from asyncrl.runner import child
 from asyncrl.runner.crew import Failed, OnEvent, Ready
 from asyncrl.runner.jobs import Job
+from asyncrl.threads import environment, thread_waiting
 from asyncrl.workers.component import Component, Report
 
 _POLL_SEC = 0.1
@@ -146,21 +147,13 @@ def _describe_exit(status: int) -> str:
 def _inheritance(threads: int) -> Iterator[None]:
     """Set up what a process started within will inherit."""
     resource_tracker.ensure_running()  # starting it later would unblock the signals
-    variables = dict.fromkeys(_THREAD_VARIABLES, str(threads))
-    variables["GOMP_SPINCOUNT"] = os.environ.get("GOMP_SPINCOUNT", "1000")  # an idle thread soon gives up its core
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
     # A script read from standard input names a file that does not exist, which the worker would try to import.
     main = vars(sys.modules["__main__"])
     hidden = {"__file__": main.pop("__file__")} if not Path(main.get("__file__") or ".").exists() else {}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, child.STOP_SIGNALS)  # until the worker has its handlers
     try:
-        yield
+        with environment(dict.fromkeys(_THREAD_VARIABLES, str(threads)) | thread_waiting()):
+            yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         main.update(hidden)
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value

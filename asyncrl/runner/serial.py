@@ -4,15 +4,14 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
-
-import torch
 
 from asyncrl import machine
 from asyncrl.runner.crew import Failed, OnEvent, Ready, describe_failure
 from asyncrl.runner.jobs import Job
 from asyncrl.runner.signals import StopRequest
+from asyncrl.threads import torch_threads
 from asyncrl.workers.component import Component
 
 _SLICE_SEC = 0.1
@@ -21,7 +20,8 @@ _SLICE_SEC = 0.1
 class SerialCrew:
     def __init__(self, jobs: list[Job], on_event: OnEvent, stop: StopRequest) -> None:
         self._unbuilt, self._on_event, self._stop = deque(jobs), on_event, stop
-        self._threads, self._threads_before = jobs[0].threads, torch.get_num_threads()
+        self._threads = ExitStack()
+        self._threads.enter_context(torch_threads(jobs[0].threads))
         self._components: dict[str, Component] = {}
         self._failed: set[str] = set()
         self._started = False
@@ -40,11 +40,10 @@ class SerialCrew:
                 with self._watched(name):
                     component.finish()
             component.close()
-        torch.set_num_threads(self._threads_before)
+        self._threads.close()
 
     def _build(self, job: Job) -> None:
         machine.keep_freed_memory()
-        torch.set_num_threads(self._threads)
         with self._watched(job.name):
             self._components[job.name] = job.build(emit=partial(self._on_event, job.name), **job.handles)
             if not self._unbuilt:
