@@ -19,6 +19,7 @@ from asyncrl.learners.metrics import UpdateLog
 from asyncrl.learners.team import Team
 from asyncrl.ops.losses import adapt_kl_weight
 from asyncrl.spaces import Spaces
+from asyncrl.trajectory import agents_of
 
 ROLLOUT, WIDTH = 6, 4
 HEADS = Spaces(Box(-1, 1, (3,)), MultiDiscrete([2, 3]))
@@ -143,7 +144,7 @@ def train(learner, trajectory, updates, learning_rate=1e-2):
     results = []
     for _ in range(updates):
         while not learner.ready():
-            learner.add(trajectory)
+            learner.add(agents_of(trajectory, slice(learner.room())))
         results.append(learner.update(learning_rate))
     return results
 

@@ -40,7 +40,7 @@ def test_cores_match_torchs_cells_and_clear_on_first_rows(kind, cell_kind):
     theirs = [cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh]
     for a, b in zip(ours, theirs, strict=True):
         a.data.copy_(b.data)
-    x, start = torch.randn(7, 5, 3, requires_grad=True), torch.randn(5, core.state_size)
+    x, start = torch.randn(7, 5, 3, requires_grad=True), torch.randn(5, core.state_size, requires_grad=True)
     first = torch.rand(7, 5) < 0.3
     outputs, last = core(x, first, start)
 
@@ -49,8 +49,23 @@ def test_cores_match_torchs_cells_and_clear_on_first_rows(kind, cell_kind):
         state = torch.where(first[t, :, None], 0, state)
         state = cell(x[t], state) if kind is GRU else torch.cat(cell(x[t], state.chunk(2, -1)), -1)
         expected.append(state[:, :4])
-    torch.testing.assert_close(last, state)
-    assert_same_function(outputs, torch.stack(expected), [x, *ours], [x, *theirs])
+    results = torch.cat((*outputs, last), -1), torch.cat((*expected, state), -1)
+    assert_same_function(*results, [x, start, *ours], [x, start, *theirs])
+    with torch.no_grad():
+        torch.testing.assert_close(core(x, first, start), (outputs, last), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("shape", [(3,), (2, 3)])
+def test_a_wide_layer_adds_the_plain_gradient_to_the_one_that_is_there(shape):
+    layer, x = dense(512, 256, 1.0), torch.randn(*shape, 512, requires_grad=True)
+    tensors = x, layer.weight, layer.bias
+    expected = torch.autograd.grad(nn.functional.linear(*tensors).relu().square().sum(), tensors)
+    for tensor in tensors:
+        tensor.grad = torch.ones_like(tensor)
+    outputs = layer(x)
+    assert "AddsInPlace" in outputs.grad_fn.name()
+    outputs.relu_().square().sum().backward()
+    torch.testing.assert_close([t.grad - 1 for t in tensors], list(expected), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("nonlinearity", ["relu", "elu"])

@@ -63,10 +63,9 @@ _IMAGES: Settings = {
 }
 _VECTORS: Settings = {
     "policy_init_gain": 2**0.5,
-    "encoder_mlp_layers": (128, 128),
     "num_envs": 16,
     "rollout": 16,
-    "learning_rate": 1e-3,
+    "learning_rate": 2e-3,
     "lr_schedule": "linear_decay",
     "epsilon_decay_steps": 40_000,
     "huber_delta": 0.0,  # the rare, large errors at an episode's end are what there is to learn from
@@ -81,12 +80,11 @@ _REPLAY_IMAGES: Settings = _REPLAY | {
 }
 _REPLAY_VECTORS: Settings = _REPLAY | {
     "batch_size": 256,
-    "replay_ratio": 16.0,
+    "replay_ratio": 8.0,
     "replay_start": 2000,
-    "target_update_every": 50,
+    "target_update_every": 25,
     # Rewards may be of any size. Rescaled, the atoms lie close near 0 and still reach far.
     "value_rescaling": True,
-    "num_atoms": 101,
     "v_min": -400.0,
     "v_max": 400.0,
 }

@@ -4,12 +4,11 @@ Each maps features [T, B, N], `first` [T, B] and state [B, S] to outputs [T, B, 
 State clears on entering a `first` row. Only the matrix products may run in bf16; gates and state stay fp32.
 """
 
-import torch
 from torch import Tensor, nn
 
 from asyncrl.config.settings import ModelSettings
 from asyncrl.models.layers import dense, mlp
-from asyncrl.models.reused import Layer, reused
+from asyncrl.models.recurrence import Gru, Lstm
 
 
 class Core(nn.Module):
@@ -24,50 +23,30 @@ class Core(nn.Module):
 
 
 class _Recurrent(Core):
-    def __init__(self, inputs: int, size: int, gates: int, state_size: int) -> None:
+    def __init__(self, inputs: int, size: int, gates: int, state_size: int, recurrence: type[Gru | Lstm]) -> None:
         super().__init__(size, state_size)
         self.from_input = dense(inputs, gates * size, 1.0)
         self.from_state = dense(size, gates * size, 1.0)
+        self._recurrence = recurrence
 
     def forward(self, features: Tensor, first: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        projected = self.from_input(features).float()  # one large product for the whole sequence
-        from_state = reused(self.from_state) if torch.is_grad_enabled() else self.from_state
-        outputs = []
-        for x, keep in zip(projected.unbind(), (~first).unsqueeze(-1).float().unbind(), strict=True):
-            output, state = self._cell(x, state * keep, from_state)
-            outputs.append(output)
-        return torch.stack(outputs), state
-
-    def _cell(self, x: Tensor, state: Tensor, from_state: Layer) -> tuple[Tensor, Tensor]:
-        raise NotImplementedError
+        projected = self.from_input(features)  # one large product for the whole sequence
+        weight, bias = self.from_state.weight.to(projected.dtype), self.from_state.bias.to(projected.dtype)
+        return self._recurrence.run(projected.float(), state, (~first).unsqueeze(-1).float(), weight, bias)
 
 
 class GRU(_Recurrent):
     """The same function as `torch.nn.GRU`, with gates in the same order."""
 
     def __init__(self, inputs: int, size: int) -> None:
-        super().__init__(inputs, size, gates=3, state_size=size)
-
-    def _cell(self, x: Tensor, state: Tensor, from_state: Layer) -> tuple[Tensor, Tensor]:
-        x_gates, x_new = x.split(2 * self.size, -1)
-        h_gates, h_new = from_state(state).float().split(2 * self.size, -1)
-        reset, update = (x_gates + h_gates).sigmoid().chunk(2, -1)
-        state = torch.lerp(torch.addcmul(x_new, reset, h_new).tanh(), state, update)
-        return state, state
+        super().__init__(inputs, size, gates=3, state_size=size, recurrence=Gru)
 
 
 class LSTM(_Recurrent):
     """The same function as `torch.nn.LSTM`, with gates in the same order. The state is [h, c]."""
 
     def __init__(self, inputs: int, size: int) -> None:
-        super().__init__(inputs, size, gates=4, state_size=2 * size)
-
-    def _cell(self, x: Tensor, state: Tensor, from_state: Layer) -> tuple[Tensor, Tensor]:
-        h, c = state.chunk(2, -1)
-        write, forget, new, read = (x + from_state(h).float()).chunk(4, -1)
-        c = torch.addcmul(forget.sigmoid() * c, write.sigmoid(), new.tanh())
-        h = read.sigmoid() * c.tanh()
-        return h, torch.cat((h, c), -1)
+        super().__init__(inputs, size, gates=4, state_size=2 * size, recurrence=Lstm)
 
 
 class StandIn(Core):
