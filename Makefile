@@ -29,7 +29,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 bench: $(INSTALLED)
-	status=0; for name in doom_battle pong memory; do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
+	status=0; for name in doom_battle pong memory dqn replay replay_saves; do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 docs: $(INSTALLED)
 	$(BIN)/python docs/make_settings.py

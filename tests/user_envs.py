@@ -8,6 +8,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
+from gymnasium.wrappers import TransformObservation
 
 
 class Counter(gymnasium.Env):
@@ -63,6 +64,10 @@ class Faulty(Counter):
             time.sleep(1000)
         bad = {"nan_obs": (obs * np.nan, reward), "inf_reward": (obs, np.inf), "shape": (obs[:1], reward)}
         return *bad[self.how], *rest
+
+
+def cartpole_without_velocities():
+    return TransformObservation(gymnasium.make("CartPole-v1"), lambda obs: obs[::2], Box(-np.inf, np.inf, (2,)))
 
 
 def fails_in_a_worker(env_index):

@@ -227,7 +227,7 @@ def q_preset(preset: str | None, algo: str, kind: Kind, use_rnn: bool | None) ->
     parts = _PARTS.get(algo, {})
     sequences = algo != "pqn" and bool(use_rnn or parts.get("use_rnn"))  # without its core, r2d2 keeps its sequences
     if preset is None:
-        return _EVERY | parts | _tuned(algo, kind in IMAGE_KINDS, sequences)
+        return _EVERY | parts | _tuned(algo, kind, sequences)
     s = _EVERY | _NATURE | parts
     if preset == "data_efficient":
         s |= _DATA_EFFICIENT | ({"n_step": 20} if algo == "rainbow" else {})
@@ -240,9 +240,12 @@ def q_preset(preset: str | None, algo: str, kind: Kind, use_rnn: bool | None) ->
     return s
 
 
-def _tuned(algo: str, images: bool, sequences: bool) -> Settings:
+def _tuned(algo: str, kind: Kind, sequences: bool) -> Settings:
+    images = kind in IMAGE_KINDS
     s = _IMAGES if images else _VECTORS
     if algo == "pqn":
         return s | (_PQN_IMAGES if images else _PQN_VECTORS)
     s = s | (_REPLAY_IMAGES if images else _REPLAY_VECTORS) | (_TUNED_SEQUENCES if sequences else {})
+    if images and kind != "atari":  # colour frames, and whole stacks, take four times the room
+        s["replay_capacity"] = 100_000
     return s | ((_R2D2_IMAGES if images else _R2D2_VECTORS) if algo == "r2d2" else {})

@@ -194,6 +194,7 @@ class Dqn(QAlgorithm):
             stride=c.sequence_length - c.sequence_overlap,
             n_step=c.n_step,
             recurrent=c.use_rnn,
+            padding={leaf.name: leaf.start for leaf in self.spaces.obs_leaves if leaf.choices},
         )
 
     def check_room(self, model: QNetwork, free_memory: int, folder: Path, resume: bool) -> None:

@@ -6,7 +6,9 @@ A feed-forward learner's transition is the short case, with a length and a strid
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from asyncrl.trajectory import Column
 
@@ -31,6 +33,8 @@ class Layout:
     stride: int = 1
     n_step: int = 1
     recurrent: bool = False
+    padding: dict[str, np.ndarray] = field(default_factory=dict)
+    """What a row of padding holds, in columns where the network could not take 0."""
 
     @property
     def transitions(self) -> bool:

@@ -28,6 +28,8 @@ class Store:
         self.begin = np.zeros(layout.envs, np.int64)
         # A stream starts with invalid rows to burn in on, so that its first real ones train too.
         self.end = self.begin + -(-layout.burn_in // layout.rollout) * layout.rollout
+        for name, value in layout.padding.items():
+            self.rings[name][:, : self.end[0]] = value
 
     def add(self, envs: np.ndarray, trajectory: Mapping[str, np.ndarray]) -> None:
         """Append all but the last row, which comes again as the next trajectory's first."""

@@ -1,0 +1,138 @@
+"""The replay on Pong: its memory, its share of the learner's time, its saves, and what a recurrent core costs.
+
+docs/performance.md has the method and the figures.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+
+from asyncrl import machine
+from asyncrl.config.fields import coerce
+from asyncrl.config.resolve import resolve
+from asyncrl.config.settings import Config
+from asyncrl.envs.grouping import make_group
+from asyncrl.envs.probe import probe
+from asyncrl.envs.registry import find_task
+from asyncrl.learners.dqn import ReplayLearner
+from asyncrl.learners.registry import make_algorithm
+from asyncrl.learners.team import Team
+from asyncrl.replay.archive import Archive
+from asyncrl.runner.checks import find_hardware
+from asyncrl.trajectory import STATE, Column, row_columns
+
+ENVS, PLAYED = 8, 100_000
+TASK = find_task("atari_pong", {}, {})
+SPACES = probe(TASK).spaces
+Stream = dict[str, np.ndarray]
+Row = tuple[str, float, str, float]
+"""What was measured, the figure, "at least" or "at most", and the target."""
+
+
+def play() -> Stream:
+    """100K steps of random play. Larger replays hold it several times over, each time from the start of a game."""
+    rows, random = PLAYED // ENVS + 41, np.random.default_rng(0)
+    columns = row_columns(SPACES) | {"q": Column(), "value": Column()}
+    stream = {name: np.zeros((rows, ENVS, *c.shape), c.dtype) for name, c in columns.items()}
+    group = make_group(TASK, SPACES, range(ENVS), 0, sys.exit)
+    group.reset(row := {name: x[0] for name, x in stream.items()})
+    for t in range(1, rows):
+        row["action"][:] = SPACES.random_actions(random, ENVS)
+        group.step(row, row := {name: x[t] for name, x in stream.items()})
+    group.close()
+    return stream
+
+
+def filled(stream: Stream, steps: int, **settings: object) -> ReplayLearner:
+    """With no thread, so that the replay's time shows."""
+    given = {"env": TASK.name, "preset": "benchmark", "serial_mode": True, "replay_capacity": steps, "seed": 0}
+    c = resolve(coerce(Config, given | settings), {}, "atari", find_hardware("cpu"))
+    algorithm = make_algorithm(c, SPACES)
+    model = algorithm.build_model().place("cpu", c.precision, trainable=True)
+    learner = algorithm.build_learner(model, Team())
+    state, t = np.ones((ENVS, model.state_size), np.float32), 0
+    while learner.replay.steps < steps:
+        learner.add({name: x[t : t + c.rollout + 1] for name, x in stream.items()} | {STATE: state})
+        t = t + c.rollout if t < PLAYED // ENVS - 1 else 0
+    return learner
+
+
+def seconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def replay_share(learner: ReplayLearner) -> float:
+    """The time in sampling and in setting priorities, as a percentage of the time in updates."""
+    replay, spent = learner.replay, []
+
+    def timed(method: Callable[..., object]) -> Callable[..., object]:
+        def call(*arguments: object) -> object:
+            started, result = time.perf_counter(), method(*arguments)
+            spent.append(time.perf_counter() - started)
+            return result
+
+        return call
+
+    learner.update(1e-4)
+    replay.sample, replay.reprioritize = timed(replay.sample), timed(replay.reprioritize)
+    total = 0.0
+    while total < 4:
+        total += seconds(lambda: learner.update(1e-4))
+    del replay.sample, replay.reprioritize
+    return 100 * sum(spent) / total
+
+
+def measure(stream: Stream, rounds: int) -> Iterator[Row]:
+    process = psutil.Process()
+    for steps in (PLAYED, 1_000_000):
+        before = process.memory_info().rss
+        learner = filled(stream, steps, algo="dqn", prioritized=True)
+        grown = process.memory_info().rss - before
+        yield f"prioritised DQN, {steps:,} steps: sampling and priorities, %", replay_share(learner), "at most", 10
+        with tempfile.TemporaryDirectory() as folder:
+            started = time.perf_counter()
+            Archive(Path(folder)).begin_save(learner.replay)()
+            took = time.perf_counter() - started
+            size = sum(path.stat().st_size for path in Path(folder).iterdir())
+        if steps == PLAYED:
+            yield f"saving {steps:,} steps, s", took, "at most", 10
+            yield "memory over size on disk", learner.replay.layout.nbytes / size, "at least", 20
+        else:
+            yield f"memory for {steps:,} steps with the learner, GB", grown / 1e9, "at most", 7.5
+        del learner
+        share = replay_share(filled(stream, steps, algo="r2d2", batch_size=640))
+        yield f"R2D2, {steps:,} steps: sampling and priorities, %", share, "at most", 10
+
+    learners = [filled(stream, 20_000, algo=algo, batch_size=320) for algo in ("drqn", "double_dqn")]
+    times = [[seconds(lambda x=x: x.update(1e-4)) for x in learners] for _ in range(10 * rounds + 1)][1:]
+    ratio = statistics.median(drqn / double for drqn, double in times)
+    yield "DRQN's update over Double DQN's, 320 trained steps each", ratio, "at most", 1.5
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    rounds, met = parser.parse_args().rounds, True
+    machine.keep_freed_memory()
+    torch.set_num_threads(machine.usable_cores())
+    print(json.dumps(machine.describe_hardware()), "\n\n| measure | figure | target |\n|---|---|---|")
+    for name, figure, side, bound in measure(play(), rounds):
+        hit = figure >= bound if side == "at least" else figure <= bound
+        met &= hit
+        print(f"| {name} | {figure:.3g} | {side} {bound}{'' if hit else ': MISSED'} |", flush=True)
+    return 0 if met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
