@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 MINUTES ?= 5
+PARALLEL ?= -n 2 --dist worksteal
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
@@ -14,10 +15,10 @@ demo: $(INSTALLED)
 	$(BIN)/python -m asyncrl.enjoy train_dir/$(DEMO) --video train_dir/$(DEMO)/demo.mp4
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -m "not full"
+	$(BIN)/python -m pytest $(PARALLEL) -m "not full"
 
 test-full: $(INSTALLED)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest $(PARALLEL)
 
 test-gpu: $(INSTALLED)
 	$(BIN)/python -m pytest -m gpu

@@ -124,6 +124,14 @@ class Spaces:
             raise BadValue(f"{MASK} has {flat.size} entries, but there are {sum(self.action_choices)} choices")
         return flat
 
+    def read_final_mask(self, mask: Any) -> np.ndarray | bool:
+        """That of a final observation, which a Q target bootstraps within. It may be missing, or allow nothing."""
+        try:
+            flat = self.read_mask(mask)
+        except BadValue:
+            return True
+        return flat if self._every_head_can_act(flat[None]) else True
+
     def write_obs(self, obs: Any, out: MutableMapping[str, np.ndarray], index: int) -> None:
         """Copy an observation into `out[leaf name][index]`."""
         for leaf in self.obs_leaves:
@@ -150,10 +158,12 @@ class Spaces:
                 bad = np.flatnonzero(~good.reshape(len(values), -1).all(axis=1))
                 problems |= {int(i): f"{leaf.name} {problem}" for i in bad}
         if MASK in rows:
-            starts = np.cumsum((0, *self.action_choices[:-1]))
-            every_head_can_act = np.logical_or.reduceat(rows[MASK], starts, axis=1).all(axis=1)
-            problems |= {int(i): f"{MASK} allows no action" for i in np.flatnonzero(~every_head_can_act)}
+            stuck = np.flatnonzero(~self._every_head_can_act(rows[MASK]))
+            problems |= {int(i): f"{MASK} allows no action" for i in stuck}
         return problems
+
+    def _every_head_can_act(self, masks: np.ndarray) -> np.ndarray:
+        return np.logical_or.reduceat(masks, np.cumsum((0, *self.action_choices[:-1])), axis=1).all(axis=1)
 
     def decode_actions(self, actions: np.ndarray) -> list[Any]:
         """[B, action_size] to B actions in the env's own space."""

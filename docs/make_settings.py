@@ -7,6 +7,7 @@ from asyncrl.config.fields import defaults, specs
 from asyncrl.config.kinds import KINDS, Settings
 from asyncrl.config.playing import EnjoySettings, EvaluateSettings
 from asyncrl.config.presets import preset_settings
+from asyncrl.config.q_settings import Q_ALGORITHMS, REPLAY_ALGORITHMS
 from asyncrl.config.settings import ALGORITHMS, GROUPS, PRESETS, Config
 
 INTRO = """# Settings
@@ -45,17 +46,49 @@ def preset_table(columns: dict[str, Settings]) -> str:
 
 
 def preset_tables(preset: str | None) -> str:
-    """What every algorithm has for each kind of env, then what each one adds."""
-    settings = {algo: {kind: preset_settings(preset, algo, kind) for kind in KINDS} for algo in ALGORITHMS}
+    actor_critics = "" if preset == "data_efficient" else actor_critic_tables(preset)
+    return "\n".join(filter(None, (actor_critics, q_tables(preset))))
+
+
+def actor_critic_tables(preset: str | None) -> str:
+    """What all have for each kind of env, then what each one adds."""
+    algos = [algo for algo in ALGORITHMS if algo not in Q_ALGORITHMS]
+    settings = {algo: {kind: preset_settings(preset, algo, kind) for kind in KINDS} for algo in algos}
     common = {
         kind: {name: value for name, value in s.items() if all(o[kind].get(name) == value for o in settings.values())}
         for kind, s in settings["appo"].items()
     }
-    sections = {"Every algorithm": common} | {
+    sections = {"Every actor-critic": common} | {
         f"`{algo}`": {kind: {name: s[name] for name in s.keys() - common[kind].keys()} for kind, s in by_kind.items()}
         for algo, by_kind in settings.items()
     }
     return "\n".join(f"### {title}\n\n{preset_table(s)}" for title, s in sections.items() if any(s.values()))
+
+
+def q_tables(preset: str | None) -> str:
+    """DQN's settings for each kind of env, then how each other Q learner differs."""
+    kinds = [kind for kind in KINDS if kind != "continuous"]
+    dqn = {kind: preset_settings(preset, "dqn", kind) for kind in kinds}
+    others = {f"`{algo}`": (algo, None) for algo in (REPLAY_ALGORITHMS if preset == "data_efficient" else Q_ALGORITHMS)}
+    rows = []
+    for title, (algo, use_rnn) in (others | {"any with `use_rnn`": ("dqn", True)}).items():
+        lists: dict[str, list[str]] = {}
+        changes = {kind: differences(dqn[kind], preset_settings(preset, algo, kind, use_rnn)) for kind in kinds}
+        for change in dict.fromkeys(change for own in changes.values() for change in own):
+            where = [kind for kind in kinds if change in changes[kind]]
+            lists.setdefault("all" if where == kinds else ", ".join(where), []).append(change)
+        rows += [[title, where, ", ".join(own)] for where, own in lists.items()]
+    same = all(s == dqn["atari"] for s in dqn.values())
+    return (
+        f"### `dqn`\n\n{preset_table({'value': dqn['atari']} if same else dqn)}\n"
+        f"### The other Q learners\n\n{table(['algorithm', 'kind of env', 'differences from `dqn`'], rows)}"
+    )
+
+
+def differences(base: Settings, other: Settings) -> list[str]:
+    plain = defaults(Config)
+    pairs = ((name, value) for name, value in (plain | other).items() if value != (plain | base)[name])
+    return [f"`{name}={format_value(value)}`" for name, value in pairs]
 
 
 def page() -> str:

@@ -20,6 +20,7 @@ from asyncrl.trajectory import STATE, row_columns
 ROOT = Path(__file__).resolve().parent.parent
 USER_ENVS = Path(__file__).resolve().parent / "user_envs.py"
 QUICK = {"serial_mode": True, "seed": 0, "num_envs": 4, "rollout": 8, "batch_size": 32, "device": "cpu"}
+QUICK["learner_threads"] = 1  # two tests run at a time
 TWO_CORES = Hardware(cores=2, device="cpu", bf16=False)
 
 
@@ -60,6 +61,14 @@ def wait_until(condition, seconds=120):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.05)
     return result
+
+
+def unused(files):
+    """Those that no process has mapped. The others belong to a test that runs beside this one."""
+    for process in psutil.process_iter() if files else ():
+        with contextlib.suppress(psutil.Error):
+            files = files - {Path(mapped.path) for mapped in process.memory_maps()}
+    return files
 
 
 class Training:
@@ -115,7 +124,7 @@ class Training:
         """The exit status, once it is checked that nothing is left behind."""
         status = self.process.wait(120)
         wait_until(lambda: not self.processes(), 30)
-        assert set(Path("/dev/shm").iterdir()) <= self._shm_before
+        wait_until(lambda: not unused(set(Path("/dev/shm").iterdir()) - self._shm_before), 30)
         assert not list(self._temp.iterdir())
         return status
 

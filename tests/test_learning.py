@@ -1,4 +1,4 @@
-"""Each algorithm learns each toy skill. `make test` runs a part of the matrix, and `make test-full` all of it."""
+"""Each actor-critic learns each toy skill. `make test` runs a part of the matrix, and `make test-full` all of it."""
 
 import itertools
 
@@ -8,9 +8,11 @@ import pytest
 from helpers import USER_ENVS
 
 import asyncrl
+from asyncrl.config.q_settings import Q_ALGORITHMS
 from asyncrl.config.settings import ALGORITHMS
 
 SMALL = {"seed": 0, "device": "cpu", "num_envs": 16, "rollout": 8, "batch_size": 128, "learning_rate": 3e-3}
+SMALL["learner_threads"] = 1
 # Steps are for an algorithm that trains on each four times. One that trains on each once gets twice as many.
 SKILLS = {
     "discrete": {"env": "toy_discrete", "train_for_steps": 10_000},
@@ -103,7 +105,8 @@ def test_a_reward_on_a_rollouts_last_row_is_learnt(algo):
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("algo", "env", "score"), [*((algo, "CartPole-v1", 475) for algo in ALGORITHMS), ("appo", "Pendulum-v1", -250)]
+    ("algo", "env", "score"),
+    [*((algo, "CartPole-v1", 475) for algo in ALGORITHMS if algo not in Q_ALGORITHMS), ("appo", "Pendulum-v1", -250)],
 )
 def test_the_bare_command_solves_classic_control(algo, env, score):
     result = asyncrl.run(algo=algo, env=env, seed=0)

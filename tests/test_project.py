@@ -51,9 +51,12 @@ def test_the_settings_page_is_current():
     assert page == (ROOT / "docs/settings.md").read_text(), "run `make docs`"
 
 
-def test_every_metric_is_explained():
-    result = asyncrl.run(**QUICK, env="toy_discrete", use_kl_loss=True, eval_every_steps=32, train_for_steps=64)
-    text = (ROOT / "docs/runs.md").read_text() + (ROOT / "docs/algorithms.md").read_text()
+@pytest.mark.parametrize(
+    ("settings", "pages"), [({"use_kl_loss": True}, ["algorithms"]), ({"algo": "dqn"}, ["q-learning", "replay"])]
+)
+def test_every_metric_is_explained(settings, pages):
+    result = asyncrl.run(**QUICK, **settings, env="toy_discrete", eval_every_steps=32, train_for_steps=64)
+    text = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("runs", *pages))
     names = [*read_lines(result.run_dir)[-1], *result.summary, *COLUMNS]
     assert not [name for name in names if f"`{name}`" not in text]
 

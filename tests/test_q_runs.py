@@ -16,6 +16,7 @@ from user_envs import Counter, Nested
 import asyncrl
 from asyncrl import machine
 from asyncrl.config.q_settings import REPLAY_ALGORITHMS
+from asyncrl.learners.dqn import ReplayLearner
 from asyncrl.workers.learner import LearnerWorker
 
 RUN = Path("train_dir/run")
@@ -44,7 +45,7 @@ def resume(steps, **settings):
         ({"algo": "dqn", "ppo_clip_ratio": 0.1}, "only the actor-critics"),
         ({"algo": "dqn", "num_epochs": 2}, "Set --replay_ratio"),
         ({"algo": "r2d2", "sequence_length": 8, "sequence_overlap": 8}, "must be less than"),
-        ({"algo": "r2d2", "sequence_length": 80, "batch_size": 64}, "For 64 sequences, give 5120"),
+        ({"algo": "r2d2", "preset": "reference", "batch_size": 64}, "For 64 sequences, give 5120"),
         ({"algo": "r2d2", "sequence_length": 20, "sequence_overlap": 5, "rollout": 8}, "Give --rollout=15"),
     ],
 )
@@ -54,15 +55,45 @@ def test_a_combination_that_makes_no_sense_is_refused_with_the_reason(given, mes
 
 
 @pytest.mark.parametrize(
-    "given",
-    [{"rollout": 5}, {"rollout": 64}, {"batch_size": 60}, {"sequence_length": 7}, {"sequence_overlap": 30}],
+    ("given", "sizes"),
+    [
+        ({}, (16, 8, 8)),
+        ({"rollout": 5}, (20, 10, 5)),
+        ({"rollout": 64}, (128, 64, 64)),
+        ({"sequence_length": 9}, (9, 4, 5)),
+        ({"sequence_length": 40, "rollout": 16}, (40, 24, 16)),
+        ({"sequence_overlap": 40}, (80, 40, 8)),
+        ({"sequence_overlap": 0}, (16, 0, 8)),
+        ({"algo": "drqn", "rollout": 10}, (10, 0, 10)),
+        ({"algo": "dqn", "rollout": 10}, (1, 0, 10)),
+    ],
     ids=str,
 )
-@pytest.mark.parametrize("preset", [None, "reference"])
-def test_the_other_sizes_of_a_sequence_follow_the_one_that_is_given(given, preset):
-    c = make_config(algo="r2d2", preset=preset, **given)
-    assert {name: getattr(c, name) for name in given} == given
-    assert c.batch_size % c.sequence_length == (c.sequence_length - c.sequence_overlap) % c.rollout == 0
+def test_the_other_sizes_of_a_sequence_follow_those_that_are_given(given, sizes):
+    c = make_config(**{"algo": "r2d2"} | given)
+    assert (c.sequence_length, c.sequence_overlap, c.rollout) == sizes
+    assert c.batch_size % c.sequence_length == 0
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"algo": "apex", "epsilon_final": 0.1}, {"epsilon_ladder": False}),
+        ({"algo": "apex", "priority_beta": 1}, {"priority_beta_final": None}),
+        ({"algo": "rainbow", "epsilon_final": 0.02}, {"epsilon_start": 0.02}),
+        ({"algo": "dqn", "train_for_frames": 40_000}, {"replay_start": 1000, "epsilon_decay_steps": 2500}),
+    ],
+    ids=str,
+)
+def test_a_setting_that_is_given_takes_effect(given, expected):
+    assert vars(make_config("atari", **given)).items() >= expected.items()
+
+
+def test_a_longer_limit_lengthens_the_schedules_that_followed_the_short_one(capsys):
+    assert train(replay_start=1000, train_for_steps=100)["updates"] == 0
+    assert "No update was made" in capsys.readouterr().out
+    resume(400)
+    assert read_json(RUN / "config.json")["epsilon_decay_steps"] == 100
 
 
 def test_each_of_rainbows_six_parts_switches_off_alone():
@@ -76,9 +107,16 @@ def test_each_of_rainbows_six_parts_switches_off_alone():
 
 
 def test_a_runs_config_with_another_algo_gives_that_algorithm():
-    train(train_for_steps=32)
-    config = load(asyncrl.run(RUN / "config.json", algo="rainbow").run_dir)["config"]
-    assert (config["noisy"], config["n_step"], config["epsilon_start"], config["replay_ratio"]) == (True, 3, 0, 1)
+    run = asyncrl.run(**QUICK, env="CartPole-v1", train_for_steps=32).run_dir
+    for algo, own in (
+        ("dqn", (False, 1, 1)),
+        ("rainbow", (True, 3, 0)),
+        ("pqn", (False, 1, 1)),
+        ("ppo", (False, 1, 1)),
+    ):
+        run = asyncrl.run(run / "config.json", algo=algo).run_dir
+        config = read_json(run / "config.json")
+        assert (config["noisy"], config["n_step"], config["epsilon_start"], config["num_envs"]) == (*own, 4)
 
 
 class ManyHeads(Counter):
@@ -199,7 +237,7 @@ def test_without_a_usable_replay_a_resume_says_so_and_refills_before_updating(wh
         shutil.rmtree(RUN / "replay")
     elif why == "is damaged":
         next((RUN / "replay").glob("*.zst")).write_bytes(b"spoilt")
-    after = resume(before["steps"] + 100, num_envs=2 if why == "does not fit" else 4)
+    after = resume(before["steps"] + 100, reward_scale=2 if why == "does not fit" else 1)
     assert re.search(f"The saved replay {why}.* Refilling it with 200 steps", capsys.readouterr().out)
     assert (after["updates"], after["replay_size"]) == (before["updates"], after["steps"] - before["steps"])
     last = resume(before["steps"] + 400)
@@ -235,6 +273,26 @@ def test_a_killed_run_resumes_with_the_replay_from_its_timer():
         assert training.finish() == 1
     resumed = command("train", *flags(experiment="run", train_for_steps=load(RUN)["progress"]["steps"] + 1))
     assert "Restored the replay, with 384 steps" in resumed.stdout, resumed.stdout + resumed.stderr
+
+
+class CutOffWithAMask(Counter):
+    """Action 1 is never legal."""
+
+    def reset(self, **keywords):
+        return super().reset(**keywords)[0], {"action_mask": np.array([1, 0])}
+
+    def step(self, action):
+        obs, reward, ended, *_ = super().step(action)
+        return obs, reward, False, ended, {"action_mask": np.array([1, 0])}
+
+
+@pytest.mark.parametrize("vector", [False, True])
+def test_a_time_limit_bootstraps_from_legal_actions_only(vector, monkeypatch):
+    masks, add = [], ReplayLearner.add
+    monkeypatch.setattr(ReplayLearner, "add", lambda self, x: masks.append(x["action_mask"].copy()) or add(self, x))
+    env = (lambda: gymnasium.vector.SyncVectorEnv([CutOffWithAMask] * 2)) if vector else CutOffWithAMask
+    assert train(env=env, train_for_steps=50)["episodes"] > 10
+    assert (np.concatenate(masks) == [True, False]).all()
 
 
 def test_evaluation_and_bench_work_for_a_q_learner():

@@ -159,6 +159,7 @@ def test_uses_are_counted_as_items_are_dropped():
     replay.reprioritize(Items(np.array([0]), np.array([3])), np.zeros(1))
     replay.sample(6, 1)
     assert (replay.figures()["replay_age_mean"], replay.figures()["replay_never_sampled"]) == (0, None)
+    assert replay.figures()["replay_not_yet_sampled"] == 0.5
     feed(replay, envs=[0], rollouts=2)
     figures = replay.figures()
     assert {name: x for name, x in figures.items() if "/" in name and x} == {
@@ -279,6 +280,16 @@ def test_saves_write_only_what_is_new_and_restore_everything(sizes):
         assert (again.steps, again.top_priority) == (replay.steps, replay.top_priority)
         assert (again.usage.histogram == replay.usage.histogram).all()
         replay = again
+
+
+def test_a_slow_env_does_not_keep_old_files_for_ever():
+    replay, archive = make(), Archive(Path("replay"))
+    feed(replay)
+    for _ in range(20):
+        feed(replay, envs=[0], rollouts=3)
+        save(archive, replay)
+        assert len(segments()) <= 24
+        assert contents(restored(replay)[0]) == contents(replay)
 
 
 @pytest.mark.parametrize("capacity", [32, 256])

@@ -10,6 +10,8 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
 from gymnasium.wrappers import TransformObservation
 
+from asyncrl.envs.toys import MemoryToy
+
 
 class Counter(gymnasium.Env):
     """Observes [episode, step] in one reused array, and pays 1 a step."""
@@ -64,6 +66,16 @@ class Faulty(Counter):
             time.sleep(1000)
         bad = {"nan_obs": (obs * np.nan, reward), "inf_reward": (obs, np.inf), "shape": (obs[:1], reward)}
         return *bad[self.how], *rest
+
+
+class ForcedWait(MemoryToy):
+    """Until its last step only one action is legal, so the previous action cannot hand the cue on."""
+
+    def reset(self, **keywords):
+        return super().reset(**keywords)[0], {"action_mask": [1, 0, 0, 0]}
+
+    def step(self, action):
+        return *super().step(action)[:4], {"action_mask": [1, *[self.t == self.length - 1] * 3]}
 
 
 def cartpole_without_velocities():

@@ -65,7 +65,7 @@ def format_value(value: Any) -> str:
     if value is AUTO or value is None:
         return "auto" if value is AUTO else "none"
     if isinstance(value, tuple) and not any(isinstance(item, tuple) for item in value):
-        return " ".join(map(str, value))
+        return " ".join(map(str, value)) or "[]"
     if isinstance(value, float):
         return f"{value:.6g}"
     return value if isinstance(value, str) else json.dumps(value)

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from asyncrl.config.fields import canonical, coerce
-from asyncrl.config.q_presets import FOLLOW_THE_ALGORITHM
+from asyncrl.config.q_presets import DERIVED as DERIVED_FOR_Q
 from asyncrl.config.q_settings import Q_ALGORITHMS
 from asyncrl.config.resolve import SET_BY_THE_ENVS_NAME
 from asyncrl.config.settings import Config
@@ -36,8 +36,8 @@ _Loader.add_implicit_resolver(
 )
 
 
-def read_settings_file(path: Path) -> dict[str, Any]:
-    """The typed settings in a file."""
+def read_settings_file(path: Path, algo: str | None = None) -> dict[str, Any]:
+    """The typed settings in a file. `algo` is the one that a flag beside it names."""
     try:
         data = path.read_bytes()
         text = data.decode(json.detect_encoding(data))
@@ -49,7 +49,12 @@ def read_settings_file(path: Path) -> dict[str, Any]:
             raw[canonical(key)] = value
         if "format_version" in raw:
             auto = raw["auto"] if isinstance(raw.get("auto"), list) else []
-            derived = *_DERIVED, *(FOLLOW_THE_ALGORITHM if str(raw.get("algo")) in Q_ALGORITHMS else ())
+            saved = str(raw.get("algo"))
+            derived = *_DERIVED, *(DERIVED_FOR_Q if saved in Q_ALGORITHMS else ())
+            if (
+                algo not in (None, saved) and {algo, saved} & Q_ALGORITHMS.keys()
+            ):  # what was chosen suits only the other
+                derived = tuple(name for name in auto if name != "seed")
             left_out = *RECORD_KEYS, *PLACE_SETTINGS, *(name for name in derived if name in auto)
             raw = {key: value for key, value in raw.items() if key not in left_out}
             raw.pop("num_envs_per_worker", None)  # num_envs says the same, and also when the shares are uneven

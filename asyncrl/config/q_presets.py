@@ -9,7 +9,7 @@ _APEX: Settings = _DOUBLE | {
     "n_step": 3,
     "prioritized": True,
     "actor_priorities": True,
-    "priority_beta_final": 0.4,
+    "priority_beta_final": None,
     "epsilon_ladder": True,
     "huber_delta": 0.0,
 }
@@ -23,7 +23,6 @@ _PARTS: dict[str, Settings] = {
         "n_step": 5,
         "priority_alpha": 0.9,
         "priority_beta": 0.6,
-        "priority_beta_final": 0.6,
     },
     "apex": _APEX,
     "rainbow": _DOUBLE
@@ -43,8 +42,9 @@ _PARTS: dict[str, Settings] = {
     "double_pal": _DOUBLE,
     "pqn": {"layer_norm": True, "gae_lambda": 0.65, "huber_delta": 0.0},
 }
-FOLLOW_THE_ALGORITHM = {name for parts in _PARTS.values() for name in parts} | {
-    *("epsilon_start", "epsilon_final", "sequence_length", "sequence_overlap", "burn_in")
+FOLLOW_THE_LIMIT = ("epsilon_decay_steps", "replay_start")
+DERIVED = {name for parts in _PARTS.values() for name in parts} | {
+    *("epsilon_start", "epsilon_final", "sequence_length", "sequence_overlap", "burn_in", *FOLLOW_THE_LIMIT)
 }
 _EVERY: Settings = {"nonlinearity": "relu", "max_grad_norm": 10.0}
 
@@ -132,7 +132,7 @@ _C51: Settings = _DQN | {
     "epsilon_final": 0.01,
     "eval_epsilon": 0.001,
 }
-_SHORT_SEQUENCES: Settings = {"sequence_length": 10, "rollout": 10, "batch_size": 320, "replay_ratio": 80.0}
+_SHORT_SEQUENCES: Settings = {"sequence_length": 10, "rollout": 10}
 _PUBLISHED: dict[str, Settings] = {
     "double_dqn": _DOUBLE_DQN,
     "double_pal": _DOUBLE_DQN,
@@ -211,6 +211,7 @@ _DATA_EFFICIENT: Settings = _C51 | {
     "q_head_layers": (256,),
     "rnn_size": 256,
     "noisy_sigma": 0.1,
+    "epsilon_ladder": False,  # it has one env
     "replay_capacity": 100_000,
     "replay_start": 1600,
     "replay_ratio": 32.0,
@@ -232,7 +233,9 @@ def q_preset(preset: str | None, algo: str, kind: Kind, use_rnn: bool | None) ->
     if preset == "data_efficient":
         s |= _DATA_EFFICIENT | ({"n_step": 20} if algo == "rainbow" else {})
         return s | ({"sequence_length": 4} if sequences else {})
-    s |= _PUBLISHED.get(algo, _DQN) | (_SHORT_SEQUENCES if sequences and algo != "r2d2" else {})
+    s |= _PUBLISHED.get(algo, _DQN)
+    if sequences and algo != "r2d2":
+        s |= _SHORT_SEQUENCES | ({} if algo == "apex" else {"batch_size": 320, "replay_ratio": 80.0})
     if algo == "r2d2" and kind == "atari":
         s["atari_clip_rewards"] = False
     if preset == "benchmark":

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from asyncrl.config.fields import AUTO, defaults
-from asyncrl.config.kinds import Settings
+from asyncrl.config.kinds import Kind, Settings
 from asyncrl.config.q_settings import (
     Q_ALGORITHMS,
     REPLAY_ALGORITHMS,
@@ -33,18 +33,23 @@ _NO_DOUBLE = {
 }
 
 
-def choose_q_settings(s: Settings, fixed: Mapping[str, Any]) -> None:
+def choose_q_settings(s: Settings, fixed: Mapping[str, Any], kind: Kind) -> None:
     """Bring what the user left open into line with what they chose."""
 
     def unless_fixed(**values: Any) -> None:
         s.update({name: value for name, value in values.items() if name not in fixed})
 
-    if s["noisy"] and not fixed.keys() & {"epsilon_start", "epsilon_final"}:
-        unless_fixed(epsilon_start=0.0, epsilon_final=0.0, epsilon_ladder=False)
-    if (steps := s["train_for_steps"]) and not s["preset"]:  # a short run must get to exploit, and to train
-        unless_fixed(epsilon_decay_steps=min(s["epsilon_decay_steps"], max(steps // 4, 1)))
+    if s["noisy"] or fixed.keys() & {"epsilon_start", "epsilon_final"}:
+        unless_fixed(epsilon_ladder=False)
+    if s["noisy"]:
+        unless_fixed(epsilon_final=0.0)
+        unless_fixed(epsilon_start=s["epsilon_final"])
+    frame_skip = 4 if kind in ("doom", "atari") else 1
+    steps = min(s["train_for_steps"] or math.inf, (s["train_for_frames"] or math.inf) / frame_skip)
+    if steps < math.inf and not s["preset"]:  # a short run must get to exploit, and to train
+        unless_fixed(epsilon_decay_steps=min(s["epsilon_decay_steps"], math.ceil(steps / 4)))
         if s["algo"] in REPLAY_ALGORITHMS:
-            unless_fixed(replay_start=min(s["replay_start"], steps // 10))
+            unless_fixed(replay_start=min(s["replay_start"], int(steps / 10)))
     if s["algo"] in REPLAY_ALGORITHMS:
         if s["distributional"]:
             unless_fixed(actor_priorities=False)
@@ -55,23 +60,24 @@ def choose_q_settings(s: Settings, fixed: Mapping[str, Any]) -> None:
 
 def _fit_sequences(s: Settings, fixed: Mapping[str, Any]) -> None:
     """A batch is whole sequences. With stored state, they start where rollouts do."""
-    aligned = s["use_rnn"] and s["stored_state"]
-    rollout = s["rollout"] if aligned and "rollout" in fixed else 1
-    batch, wanted = fixed.get("batch_size", 0), s["sequence_length"]
-    longest = wanted + rollout + s["sequence_overlap"]
-    lengths = [wanted] if "sequence_length" in fixed else range(1, longest + 1)
-    fitting = (
-        (length, overlap)
-        for length in sorted(lengths, key=lambda length: abs(math.log(length / wanted)))
-        for overlap in (s["sequence_overlap"], fixed.get("sequence_overlap", 0))
-        if overlap < length and (length - overlap) % rollout == 0 and batch % length == 0
-    )
-    length, overlap = s["sequence_length"], s["sequence_overlap"] = next(fitting, (wanted, s["sequence_overlap"]))
+    aligned, length, overlap = s["use_rnn"] and s["stored_state"], s["sequence_length"], s["sequence_overlap"]
+    unit = s["rollout"] if aligned and "rollout" in fixed else 1
+    if "sequence_overlap" not in fixed:  # a preset's sequences overlap by half, or not at all
+        stride = _nearest_multiple(length - length // 2 * bool(overlap), unit)
+        length = length if "sequence_length" in fixed else stride * (2 if overlap else 1)
+        overlap = max(length - stride, 0)
+    elif "sequence_length" not in fixed:
+        length = overlap + _nearest_multiple(max(length - overlap, overlap), unit)
+    s["sequence_length"], s["sequence_overlap"] = length, overlap
     if aligned and "rollout" not in fixed and (stride := length - overlap) > 0:
         divisors = (rows for rows in range(1, stride + 1) if stride % rows == 0)
         s["rollout"] = min(divisors, key=lambda rows: abs(math.log(rows / s["rollout"])))
-    if not batch:
-        s["batch_size"] = max(round(s["batch_size"] / length), 1) * length
+    if "batch_size" not in fixed:
+        s["batch_size"] = _nearest_multiple(s["batch_size"], length)
+
+
+def _nearest_multiple(count: int, unit: int) -> int:
+    return max(round(count / unit), 1) * unit
 
 
 def foreign_settings(algo: str, given: Mapping[str, Any]) -> list[str]:

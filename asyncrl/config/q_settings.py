@@ -91,11 +91,13 @@ class ReplaySettings:
     prioritized: bool = setting(False, "Sample by the size of the error, with importance weights.")
     priority_alpha: float = setting(0.6, "The exponent of the priorities.", low=0, high=4)
     priority_beta: float = setting(0.4, "The exponent of the importance weights, at the start.", low=0, high=1)
-    priority_beta_final: float = setting(1.0, "That exponent at the run's limit.", low=0, high=1)
+    priority_beta_final: float | None = setting(
+        1.0, "That exponent at the run's limit. none keeps it as it is.", low=0, high=1
+    )
     priority_max_share: float = setting(0.9, "Weight of a sequence's largest error against its mean.", low=0, high=1)
     actor_priorities: bool = setting(False, "First priorities come from the actors' values, not the highest so far.")
     sequence_length: int = setting(1, "Rows of a sequence that train. batch_size is a multiple.", low=1, high=2**16)
-    sequence_overlap: int = setting(0, "How many of those the next sequence trains too.", low=0)
+    sequence_overlap: int = setting(0, "How many of those the next sequence trains too.", low=0, high=2**16)
     burn_in: int = setting(0, "Rows before them that only warm the recurrent state up.", low=0, high=2**16)
     stored_state: bool = setting(True, "A sequence starts from the actor's recurrent state, not from zeros.")
     save_replay_every_sec: float = setting(600.0, "Time between saves of the replay. 0 is off.", low=0)

@@ -7,6 +7,7 @@ from typing import Any
 from asyncrl.config.fields import AUTO, choose, defaults
 from asyncrl.config.kinds import IMAGE_KINDS, EnvCosts, Hardware, Kind, Settings
 from asyncrl.config.presets import preset_settings
+from asyncrl.config.q_presets import FOLLOW_THE_LIMIT
 from asyncrl.config.q_rules import choose_q_settings, foreign_settings, q_problems
 from asyncrl.config.q_settings import Q_ALGORITHMS
 from asyncrl.config.settings import LIMITS, Config
@@ -25,17 +26,17 @@ def carry_over(saved: Mapping[str, Any], was_auto: list[str], given: Mapping[str
     afresh = {"device", "precision", "inference", "num_workers", "learner_threads", "native_vector_env"}
     if saved["algo"] in ("a2c", "a3c"):
         afresh.add("batch_size")
-    sequences = "sequence_length", "sequence_overlap", "batch_size"
     follows = {
         "env": SET_BY_THE_ENVS_NAME,
-        **dict.fromkeys(sequences, sequences if saved["algo"] in Q_ALGORITHMS else ()),
+        "sequence_length": ["sequence_overlap", "batch_size"],
+        **dict.fromkeys(("epsilon_start", "epsilon_final"), ("epsilon_ladder",)),
         "learning_rate": ["lr_schedule"],
         "appo_form": ["with_vtrace", "kl_target"],
         "num_epochs": ["target_update_every"],
         "circular_buffer_size": ["target_update_every"],
         "kl_loss_coeff": ["use_kl_loss"],
         "kl_target": ["use_kl_loss"],
-        **dict.fromkeys(LIMITS, LIMITS),
+        **dict.fromkeys(LIMITS, (*LIMITS, *FOLLOW_THE_LIMIT)),
     }
     for name, value in given.items():
         if value != saved.get(name):
@@ -76,7 +77,7 @@ def resolve(
     choose(s, "async_rl", s["algo"] not in _SYNCHRONOUS)
     choose(s, "native_vector_env", False)
     if s["algo"] in Q_ALGORITHMS:
-        choose_q_settings(s, fixed)
+        choose_q_settings(s, fixed, kind)
     choose_sizes(s, fixed, hardware, costs, images)
     _choose_loss(s, given)
     config = Config(**s)

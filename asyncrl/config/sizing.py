@@ -13,6 +13,8 @@ _MIN_ENVS_PER_WORKER = 8
 _MAX_BATCH_GROWTH = 8
 _TRAJECTORY_SEC = 5.0
 _SHORT_ROLLOUT = 8
+_DEAR_STEP_SEC = 3e-3
+_ROWS_PER_THREAD = 8
 _CHEAP_STEP_SEC, _MAX_CHEAP_WORKERS = 1e-3, 8
 
 
@@ -45,7 +47,7 @@ def choose_sizes(s: Settings, fixed: Mapping[str, Any], hardware: Hardware, cost
 
 
 def _choose_workers(s: Settings, fixed: Mapping[str, Any], hardware: Hardware, costs: EnvCosts, cheap: bool) -> None:
-    most = _most_workers(s, hardware)
+    most = _most_workers(s, hardware, costs.step_seconds)
     if "num_workers" not in fixed and s["num_workers"] is not AUTO:  # a preset's count holds if there are envs for it
         most, s["num_workers"] = s["num_workers"], AUTO
     width = costs.width
@@ -70,11 +72,13 @@ def _choose_workers(s: Settings, fixed: Mapping[str, Any], hardware: Hardware, c
     s["num_envs_per_worker"] = _round_up(-(-s["num_envs"] // s["num_workers"]), width)
 
 
-def _most_workers(s: Settings, hardware: Hardware) -> int:
+def _most_workers(s: Settings, hardware: Hardware, step_seconds: float) -> int:
     if s["serial_mode"]:
         return 1
     if hardware.device != "cpu":
         return max(hardware.cores - 1 - s["policy_workers_per_policy"], 1)
+    if s["algo"] in REPLAY_ALGORITHMS and step_seconds < _DEAR_STEP_SEC:  # the learner is most of the work
+        return max(round(hardware.cores / (1 + max(s["replay_ratio"], 1))), 1)
     # A learner that trains while they sample is about half of the work. With few cores, it fills the gaps.
     beside_a_learner = s["async_rl"] and s["algo"] != "a3c" and hardware.cores > _FEW_CORES
     return (hardware.cores + 1) // 2 if beside_a_learner else hardware.cores
@@ -83,7 +87,9 @@ def _most_workers(s: Settings, hardware: Hardware) -> int:
 def _learner_threads(s: Settings, hardware: Hardware) -> int:
     if hardware.device != "cpu" or s["algo"] == "a3c":
         return 1
-    has_every_core = s["serial_mode"] or not s["async_rl"] or s["num_epochs"] > 1 or s["algo"] in REPLAY_ALGORITHMS
+    if s["algo"] in REPLAY_ALGORITHMS:
+        return min(hardware.cores, max(s["batch_size"] // _ROWS_PER_THREAD, 1))
+    has_every_core = s["serial_mode"] or not s["async_rl"] or s["num_epochs"] > 1
     return hardware.cores if has_every_core else max(hardware.cores - s["num_workers"], 1)
 
 

@@ -51,5 +51,6 @@ class SingleGroup(EnvGroup):
 
     def _observe(self, i: int, obs: Any, info: dict[str, Any], row: Row) -> None:
         self._spaces.write_obs(obs, row, i)
-        if self._spaces.masked:  # nothing is done on a final observation, so its mask may allow nothing
-            row[MASK][i] = self._showing_final[i] or self._spaces.read_mask(self._spaces.find_mask(obs, info))
+        if self._spaces.masked:
+            read = self._spaces.read_final_mask if self._showing_final[i] else self._spaces.read_mask
+            row[MASK][i] = read(self._spaces.find_mask(obs, info))

@@ -82,7 +82,9 @@ class VectorGroup(EnvGroup):
     def _observe(self, span: slice, obs: Any, info: dict[str, Any], row: Row, acting: np.ndarray) -> None:
         self._spaces.write_batch(obs, row, span)
         if self._spaces.masked:
-            row[MASK][span] = True  # nothing is done on a final observation, so its mask may allow nothing
+            masks = self._spaces.find_mask(obs, info)
+            for env in np.flatnonzero(~acting).tolist():
+                row[MASK][span.start + env] = self._spaces.read_final_mask(unbatch(masks, env))
             self._write_masks(span, obs, info, row, acting)
 
     def _write_masks(self, span: slice, obs: Any, info: dict[str, Any], row: Row, which: np.ndarray) -> None:

@@ -107,6 +107,10 @@ class Algorithm(ABC, Generic[M]):
     def held_rows(self) -> int:
         """How many rows the learner holds at most, for the check of memory."""
 
+    def steps_before_training(self) -> int:
+        """About how many are collected before the first update."""
+        return self.config.batch_size
+
     def check_room(self, model: M, free_memory: int, folder: Path, resume: bool) -> None:
         """Refuse the run if the learner's data does not fit in the memory that is left, or in its folder."""
 

@@ -26,6 +26,7 @@ from asyncrl.spaces import MASK
 from asyncrl.trajectory import ENV, Column, input_columns, row_columns
 
 _ROWS_AT_A_TIME = 400  # how far collection runs ahead of the ratio, or one env's rollout if that is more
+_MEANING = ("env", "env_kwargs", "reward_scale")
 
 
 class ReplayLearner(QLearner):
@@ -71,7 +72,8 @@ class ReplayLearner(QLearner):
         if target is not None and self.updates % c.target_update_every == 0:
             target.load_state_dict(self._model.state_dict())
             self._target_updates += 1
-        fed = self._feeder.next(c.priority_beta + (c.priority_beta_final - c.priority_beta) * self.fraction_done)
+        rise = 0 if c.priority_beta_final is None else c.priority_beta_final - c.priority_beta
+        fed = self._feeder.next(c.priority_beta + rise * self.fraction_done)
         loss, priorities, metrics = self.loss(fed.rows, fed.steps)
         if c.prioritized:
             self._feeder.give_back(fed.items, priorities)
@@ -93,7 +95,8 @@ class ReplayLearner(QLearner):
             self._target_updates = state["target_updates"]
 
     def open_data(self, folder: Path, resume: bool) -> float:
-        self._archive = Archive(folder)
+        meaning = (name for name in vars(self.config) if name in _MEANING or name.startswith("atari_"))
+        self._archive = Archive(folder, {name: getattr(self.config, name) for name in meaning})
         if resume:
             self._renew()  # with a random stream of its own
             try:
@@ -152,7 +155,7 @@ class Dqn(QAlgorithm):
         return ReplayLearner(model, team, self.config, self.layout(model), self.spaces.has_images)
 
     def columns(self, model: QNetwork) -> dict[str, Column]:
-        return super().columns(model) if self.config.prioritized and self.config.actor_priorities else {}
+        return super().columns(model) if self.config.actor_priorities else {}
 
     def act(
         self, model: QNetwork, rows: Rows, state: Tensor, generator: torch.Generator | None
@@ -170,6 +173,9 @@ class Dqn(QAlgorithm):
             model.draw_noise(generator)
             action[:, greedy] = model.actions.split(self._values(model, seen, state[greedy], generator)[0].argmax(-1))
         return {"action": action}, state
+
+    def steps_before_training(self) -> int:
+        return self.config.replay_start + self.config.num_envs * self.config.sequence_length
 
     def held_rows(self) -> int:
         c = self.config

@@ -48,5 +48,8 @@ class PpoLearner(ActorCriticLearner):
 class Ppo(ActorCriticAlgorithm):
     learner = PpoLearner
 
+    def steps_before_training(self) -> int:
+        return self.config.num_envs * self.config.rollout
+
     def held_rows(self) -> int:
         return 2 * self.config.num_envs * self.config.rollout

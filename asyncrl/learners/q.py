@@ -64,7 +64,8 @@ class QLearner(Learner):
     def _next_loss(self) -> tuple[Tensor, dict[str, Tensor]]: ...
 
     def counters(self) -> dict[str, Any]:
-        epsilon = None if self.config.epsilon_ladder else self._epsilon()
+        acting = self._epsilon() if self.updates else self.config.epsilon_start  # it travels with the weights
+        epsilon = None if self.config.epsilon_ladder else acting
         return super().counters() | {"epsilon": epsilon, "policy_lag_mean": self._lag}
 
     def state_dict(self) -> dict[str, Any]:

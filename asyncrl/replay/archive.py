@@ -6,7 +6,7 @@ So a kill at any moment leaves the save before it whole.
 
 import itertools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,6 +20,8 @@ from asyncrl.replay.replay import Items, Replay
 from asyncrl.replay.store import Store
 
 FORMAT_VERSION = 1
+MOST_KEPT = 1.25
+"""The most rows that a save keeps from earlier ones, as a multiple of the capacity."""
 _INDEX = "index.npz"
 _PIECE_BYTES = 2 << 20  # all that is ever copied at once
 _SEGMENTS_PER_RING = 8  # a segment goes only when all its rows have, so this bounds the waste
@@ -44,16 +46,18 @@ def check_version(folder: Path) -> None:
 
 
 class Archive:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    """`task` has the settings that gave the rows their meaning. Rows from other ones are not restored."""
+
+    def __init__(self, folder: Path, task: Mapping[str, Any] = {}) -> None:
+        self._folder, self._task = folder, json.loads(json.dumps(dict(task)))
         self._segments: dict[str, np.ndarray] = {}
-        """Each file that the index names, and the row at which it ends for each env."""
+        """Each file that the index names, and its rows as [start or stop, env]."""
 
     def begin_save(self, replay: Replay) -> Callable[[], None]:
         """Note the replay's state. The result does the writing, and may run in a thread while the replay is in use."""
         items, store, usage = replay.held(), replay.store, replay.usage
         leaves = replay.leaves(items)
-        header = {"format_version": FORMAT_VERSION, "fit": _fit(replay.layout), "stride": replay.layout.stride}
+        header = {"format_version": FORMAT_VERSION, "fit": self._fit(replay.layout), "stride": replay.layout.stride}
         header |= {"alpha": replay.alpha, "steps": replay.steps, "top_priority": replay.top_priority}
         arrays = {"begin": store.begin.copy(), "end": store.end.copy(), "histogram": usage.histogram.copy()}
         arrays |= {"weights": replay.tree.leaves[leaves], "uses": usage.uses[leaves], "born": usage.born[leaves]}
@@ -68,7 +72,7 @@ class Archive:
             with np.load(self._folder / _INDEX) as file:
                 index = dict(file)
             header = json.loads(index["header"].item())
-            if differing := [name for name, value in _fit(replay.layout).items() if header["fit"][name] != value]:
+            if differing := [name for name, x in self._fit(replay.layout).items() if header["fit"].get(name, x) != x]:
                 raise Unusable(f"does not fit this run's {differing[0]}")
             self._read_rows(replay.store, header["segments"], index["end"])
             _restore_items(replay, header, index)
@@ -76,13 +80,15 @@ class Archive:
             raise
         except Exception as error:  # damage can show as almost anything
             raise Unusable(f"is damaged ({error})") from None
-        self._segments = dict(zip(header["segments"], index["segment_ends"], strict=True))
+        self._segments = dict(zip(header["segments"], index["segment_rows"], strict=True))
 
     def _save(self, store: Store, header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
         layout, begin, end = store.layout, arrays["begin"], arrays["end"]
         self._folder.mkdir(exist_ok=True)
-        segments = {name: ends for name, ends in self._segments.items() if (ends > begin).any()}
-        start = np.max([begin, *segments.values()], axis=0)
+        segments = {name: rows for name, rows in self._segments.items() if (rows[1] > begin).any()}
+        if sum((rows[1] - rows[0]).sum() for rows in segments.values()) > MOST_KEPT * layout.envs * layout.ring:
+            segments = {}  # a slow env is keeping files that the others have long left behind
+        start = np.max([begin, *(rows[1] for rows in segments.values())], axis=0)
         names = (f"segment_{n:06d}.zst" for n in itertools.count(self._last_number() + 1))
         written = []
         try:
@@ -91,10 +97,10 @@ class Archive:
                 written.append(name := next(names))
                 with replacing(self._folder / name) as file:
                     _write_segment(file, store, start, stop)
-                segments[name] = start = stop
+                segments[name], start = np.stack((start, stop)), stop
             with replacing(self._folder / _INDEX) as file:
-                text, ends = json.dumps(header | {"segments": list(segments)}), np.array(list(segments.values()))
-                np.savez_compressed(file, header=text, segment_ends=ends, **arrays)  # type: ignore[arg-type]
+                text, rows = json.dumps(header | {"segments": list(segments)}), np.array(list(segments.values()))
+                np.savez_compressed(file, header=text, segment_rows=rows, **arrays)  # type: ignore[arg-type]
         except OSError:
             for name in written:  # on a full disk, the next checkpoint needs the room
                 (self._folder / name).unlink(missing_ok=True)
@@ -103,6 +109,11 @@ class Archive:
         for path in self._folder.glob("*segment_*.zst*"):
             if path.name not in segments:
                 path.unlink()
+
+    def _fit(self, layout: Layout) -> dict[str, Any]:
+        """What a replay must share with the saved one."""
+        sizes = {"num_envs": layout.envs, "rollout": layout.rollout, "stored_state": layout.state_size}
+        return self._task | sizes | {"columns": [[name, list(c.shape), c.dtype] for name, c in layout.stored.items()]}
 
     def _last_number(self) -> int:
         numbers = (path.stem.removeprefix("segment_") for path in self._folder.glob("segment_*.zst"))
@@ -121,12 +132,6 @@ class Archive:
         emptied = store.end < end
         store.begin[emptied] = store.end[emptied] = end[emptied]
         np.maximum(store.begin, store.end - store.layout.ring, out=store.begin)
-
-
-def _fit(layout: Layout) -> dict[str, Any]:
-    """What a replay must share with the saved one."""
-    columns = [[name, list(column.shape), column.dtype] for name, column in layout.stored.items()]
-    return {"num_envs": layout.envs, "rollout": layout.rollout, "stored_state": layout.state_size, "columns": columns}
 
 
 def _whole_rollouts(rows: float, layout: Layout) -> int:

@@ -104,7 +104,8 @@ class Replay:
         return items.envs * self._per_env + items.numbers % self._per_env
 
     def figures(self) -> dict[str, float | None]:
-        return {"replay_size": min(int((self.store.end - self.store.begin).sum()), self.steps), **self.usage.figures()}
+        size = min(int((self.store.end - self.store.begin).sum()), self.steps)
+        return {"replay_size": size, **self.usage.figures(held=self.tree.leaves[: len(self.usage.uses)] > 0)}
 
     def _weights(self, priorities: np.ndarray) -> np.ndarray:
         priorities = np.where(np.isfinite(priorities), priorities, self.top_priority).astype(np.float64)

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 from asyncrl.errors import SettingsError
+from asyncrl.replay.archive import MOST_KEPT
 from asyncrl.replay.layout import Layout
 
 _ATARI_SHRINKS = 5  # the compression that is counted on. Pong's is far more, and nothing is assumed of other envs.
@@ -29,7 +30,7 @@ def check_capacity(layout: Layout, free_memory: int) -> None:
 
 
 def check_disk(layout: Layout, folder: Path, most_steps: int | None, atari: bool) -> None:
-    rows = min(2 * layout.capacity, most_steps or math.inf)  # what a save replaces goes only after it
+    rows = min((1 + MOST_KEPT) * layout.capacity, most_steps or math.inf)  # what a save replaces goes only after it
     needed = rows * layout.bytes_per_row / (_ATARI_SHRINKS if atari else 1)
     # Unlike Path's, this test is false where a parent cannot be read.
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))).free

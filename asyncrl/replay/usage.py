@@ -25,10 +25,11 @@ class Usage:
         age = float((np.uint32(now % 2**32) - self.born[leaves]).mean())
         self._age = age if self._age is None else self._age + 0.05 * (age - self._age)
 
-    def figures(self) -> dict[str, float | None]:
-        dropped = int(self.histogram.sum())
+    def figures(self, held: np.ndarray) -> dict[str, float | None]:
+        dropped, count = int(self.histogram.sum()), int(np.count_nonzero(held))
         return {
             "replay_age_mean": self._age,
             "replay_never_sampled": int(self.histogram[0]) / dropped if dropped else None,
+            "replay_not_yet_sampled": int(np.count_nonzero(held & (self.uses == 0))) / count if count else None,
             **{f"replay_uses/{name}": int(count) for name, count in zip(_BINS, self.histogram, strict=True)},
         }

@@ -58,15 +58,15 @@ async def run_async(config: ConfigSource = None, **settings: Any) -> Result:
 
 
 def gather_settings(config: ConfigSource, settings: Mapping[str, Any]) -> dict[str, Any]:
+    winning = coerce(Config, settings)
     if isinstance(config, Config):
         base = coerce(Config, chosen(config))
     elif isinstance(config, str | PathLike):
-        base = read_settings_file(Path(config).expanduser())
+        base = read_settings_file(Path(config).expanduser(), winning.get("algo"))
     elif config is None:
         base = {}
     else:
         raise SettingsError("config must be an asyncrl.Config or the path of a file. Pass a dict as run(**settings).")
-    winning = coerce(Config, settings)
     for name, other in itertools.permutations(("num_envs", "num_envs_per_worker")):  # two ways to say one thing
         if name in winning:
             base.pop(other, None)

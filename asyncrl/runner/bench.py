@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl import machine
+from asyncrl.config.q_settings import REPLAY_ALGORITHMS
 from asyncrl.config.settings import LIMITS
 from asyncrl.runner import jobs
 from asyncrl.runner.display import Display, Values
@@ -52,7 +53,9 @@ def bench(given: Mapping[str, Any], seconds: float) -> dict[str, Any]:
     # A limit that is never reached, since a schedule may need one.
     given = {**given, **dict.fromkeys(LIMITS), "train_for_steps": 10**15, "save_every_sec": 1e9}
     given |= {"eval_every_steps": None, "eval_video": False}
-    plan = _varied(make_plan(given, None), replay_start=0, save_replay_every_sec=0)
+    if given.get("algo") in REPLAY_ALGORITHMS:
+        given |= {"replay_start": 0, "save_replay_every_sec": 0.0}
+    plan = make_plan(given, None)
     c, cores = plan.config, machine.usable_cores()
 
     def measure(title: str, plan: Plan, trains: bool, rollout: Any = jobs.local_rollout) -> tuple[float, Values]:

@@ -34,5 +34,5 @@ def seconds_to_first_update(plan: Plan) -> int:
     """By the envs' steps alone, which are what can make it long."""
     c = plan.config
     in_turn = c.num_envs if c.serial_mode else c.num_envs_per_worker
-    rounds = 1 if c.algo == "ppo" else math.ceil(c.batch_size / (c.num_envs * c.rollout))
+    rounds = math.ceil(plan.algorithm.steps_before_training() / (c.num_envs * c.rollout))
     return max(math.ceil(rounds * c.rollout * in_turn * plan.costs.step_seconds), 1)

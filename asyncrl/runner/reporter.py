@@ -114,6 +114,8 @@ class Reporter:
                 self.say(f"No episode has ended in training, so it has no score{best}.")
             elif unseen := [key for key in self._plan.config.info_keys if self._values[f"info/{key}"] is None]:
                 self.say(f"No episode's info had a number at {', '.join(map(repr, unseen))}. Check --info_keys.")
+            if "replay_size" in self._values and not self._values["updates"]:
+                self.say(f"No update was made: they begin at --replay_start={self._plan.config.replay_start} steps.")
             reason = f"Reached {outcome}" if outcome in LIMITS else outcome.capitalize()
             self.say(f"{reason}. Saved at {self._values['steps']:,} steps.")
         self.say(f"Run folder: {self._folder.path}")
