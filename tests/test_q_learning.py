@@ -12,14 +12,14 @@ from asyncrl.config.q_settings import Q_ALGORITHMS, REPLAY_ALGORITHMS
 
 SMALL = {"seed": 0, "device": "cpu", "num_envs": 16, "rollout": 8, "batch_size": 128, "learning_rate": 5e-3}
 SMALL |= {"learner_threads": 1, "gamma": 0.9, "encoder_mlp_layers": [32], "rnn_size": 32, "nonlinearity": "tanh"}
-REPLAY = {"replay_ratio": 4, "target_update_every": 10, "v_min": 0, "v_max": 1, "num_atoms": 21}
+REPLAY = {"replay_ratio": 4, "target_update_every": 10, "v_min": 0, "v_max": 1, "num_atoms": 5}
 SKILLS = {
     "discrete": {"env": "toy_discrete", "train_for_steps": 5000, "gamma": 0.5},
     "multi_head": {"env": "toy_multi_head", "train_for_steps": 7000, "gamma": 0.5},
     "image": {"env": "toy_image", "train_for_steps": 8000, "learning_rate": 2e-3, "gamma": 0.5},
     # Episodes of 5 straddle rollouts of 8, so state must carry from one to the next.
-    "gru": {"env": f"{USER_ENVS}:ForcedWait", "train_for_steps": 10_000, "use_rnn": True, "rnn_type": "gru"},
-    "lstm": {"env": "toy_memory", "train_for_steps": 10_000, "use_rnn": True, "rnn_type": "lstm"},
+    "gru": {"env": f"{USER_ENVS}:ForcedWait", "train_for_steps": 20_000, "use_rnn": True, "rnn_type": "gru"},
+    "lstm": {"env": "toy_memory", "train_for_steps": 15_000, "use_rnn": True, "rnn_type": "lstm"},
     "time_limit": {"env": "toy_time_limit", "train_for_steps": 10_000, "v_max": 12},
 }
 FORMS = {algo: {"algo": algo} for algo in Q_ALGORITHMS} | {

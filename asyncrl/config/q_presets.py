@@ -82,7 +82,9 @@ _REPLAY_VECTORS: Settings = _REPLAY | {
     "batch_size": 256,
     "replay_ratio": 8.0,
     "replay_start": 2000,
-    "target_update_every": 25,
+    # Values must travel far back in few updates. Without the norm, they then overshoot several times over.
+    "target_update_every": 10,
+    "layer_norm": True,
     # Rewards may be of any size. Rescaled, the atoms lie close near 0 and still reach far.
     "value_rescaling": True,
     "v_min": -400.0,
