@@ -40,7 +40,7 @@ Row = tuple[str, float, str, float]
 
 def play() -> Stream:
     """100K steps of random play. Larger replays hold it several times over, each time from the start of a game."""
-    rows, random = PLAYED // ENVS + 41, np.random.default_rng(0)
+    rows, random = PLAYED // ENVS + 1, np.random.default_rng(0)
     columns = row_columns(SPACES) | {"q": Column(), "value": Column()}
     stream = {name: np.zeros((rows, ENVS, *c.shape), c.dtype) for name, c in columns.items()}
     group = make_group(TASK, SPACES, range(ENVS), 0, sys.exit)
@@ -62,7 +62,7 @@ def filled(stream: Stream, steps: int, **settings: object) -> ReplayLearner:
     state, t = np.ones((ENVS, model.state_size), np.float32), 0
     while learner.replay.steps < steps:
         learner.add({name: x[t : t + c.rollout + 1] for name, x in stream.items()} | {STATE: state})
-        t = t + c.rollout if t < PLAYED // ENVS - 1 else 0
+        t = t + c.rollout if t + 2 * c.rollout < len(stream["valid"]) else 0
     return learner
 
 
@@ -95,7 +95,7 @@ def replay_share(learner: ReplayLearner) -> float:
 
 def measure(stream: Stream, rounds: int) -> Iterator[Row]:
     process = psutil.Process()
-    for steps in (PLAYED, 1_000_000):
+    for steps in (1_000_000, PLAYED):  # the large one first, so that it reuses no freed memory
         before = process.memory_info().rss
         learner = filled(stream, steps, algo="dqn", prioritized=True)
         grown = process.memory_info().rss - before
