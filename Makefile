@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 DEMO := demo_$(shell date +%Y%m%d_%H%M%S)
 
-.PHONY: demo test test-full test-gpu lint bench docs
+.PHONY: demo test test-full test-gpu lint bench bench-faults docs
 
 demo: $(INSTALLED)
 	$(BIN)/python -m asyncrl.train --algo appo --env doom_battle --experiment $(DEMO) \
@@ -31,6 +31,9 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	status=0; for name in doom_battle pong memory dqn replay replay_saves; do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
+
+bench-faults: $(INSTALLED)
+	status=0; for name in faults stops soak; do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 docs: $(INSTALLED)
 	$(BIN)/python docs/make_settings.py

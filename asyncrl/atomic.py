@@ -2,9 +2,12 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
+
+PARTIAL = ".*.partial"
+"""Matches what a kill can leave of such a file."""
 
 
 @contextmanager
@@ -19,3 +22,9 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+    with suppress(OSError):  # so that the new name lasts too, before older files are deleted. Not all systems can.
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)

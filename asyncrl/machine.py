@@ -1,5 +1,6 @@
 """What this job may use of the machine, and process-wide tuning."""
 
+import contextlib
 import ctypes
 import math
 import os
@@ -36,7 +37,9 @@ def available_memory() -> int:
     for folder in _cgroups("memory"):
         for limit in _numbers(folder / "memory.max") or _numbers(folder / "memory.limit_in_bytes"):
             # The cgroup's own usage figure counts file cache, which the kernel gives back on demand.
-            available = min(available, limit - psutil.Process().memory_info().rss)
+            stat = (line.split() for line in _read(folder / "memory.stat").splitlines())
+            held = sum(int(size) for name, size in stat if name in ("anon", "shmem", "total_rss"))
+            available = min(available, max(limit - (held or psutil.Process().memory_info().rss), 0))
     return available
 
 
@@ -45,6 +48,13 @@ def pin(cores: list[int]) -> None:
     process = psutil.Process()
     if hasattr(process, "cpu_affinity"):
         process.cpu_affinity(cores)
+
+
+def lower_group_priority(by: int) -> None:
+    """For every thread of this process's group, engines included."""
+    if by:
+        with contextlib.suppress(PermissionError):
+            os.setpriority(os.PRIO_PGRP, 0, os.getpriority(os.PRIO_PROCESS, 0) + by)
 
 
 def keep_freed_memory() -> None:

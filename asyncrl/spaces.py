@@ -163,7 +163,7 @@ class Spaces:
         return problems
 
     def _every_head_can_act(self, masks: np.ndarray) -> np.ndarray:
-        return np.logical_or.reduceat(masks, np.cumsum((0, *self.action_choices[:-1])), axis=1).all(axis=1)
+        return np.asarray(np.logical_or.reduceat(masks, np.cumsum((0, *self.action_choices[:-1])), axis=1).all(axis=1))
 
     def decode_actions(self, actions: np.ndarray) -> list[Any]:
         """[B, action_size] to B actions in the env's own space."""

@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -15,12 +16,15 @@ from asyncrl.config.fields import coerce
 from asyncrl.config.kinds import EnvCosts, Hardware
 from asyncrl.config.resolve import resolve
 from asyncrl.config.settings import Config
+from asyncrl.runs.metrics import read_metrics
 from asyncrl.trajectory import STATE, row_columns
 
 ROOT = Path(__file__).resolve().parent.parent
 USER_ENVS = Path(__file__).resolve().parent / "user_envs.py"
 QUICK = {"serial_mode": True, "seed": 0, "num_envs": 4, "rollout": 8, "batch_size": 32, "device": "cpu"}
 QUICK["learner_threads"] = 1  # two tests run at a time
+PROCESSES = {"num_workers": 2, "num_envs": 4, "batch_size": 64, "device": "cpu", "learner_threads": 1}
+PROCESSES["experiment_summaries_interval"] = 0.2
 TWO_CORES = Hardware(cores=2, device="cpu", bf16=False)
 
 
@@ -74,7 +78,7 @@ def unused(files):
 class Training:
     """A train command in the background. A mark in its environment finds all its descendants, even orphans."""
 
-    def __init__(self, **settings):
+    def __init__(self, launcher=(), environment=None, **settings):
         self.run_dir = Path("train_dir/run").absolute()
         self._mark = uuid.uuid4().hex
         self._temp = Path("temp").absolute()
@@ -83,10 +87,11 @@ class Training:
         self._output = Path(f"output_{self._mark}.txt")
         with self._output.open("w") as output:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "asyncrl.train", *flags(experiment="run", **settings)],
+                [*launcher, sys.executable, "-m", "asyncrl.train", *flags(experiment="run", **settings)],
+                stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                env=os.environ | {"ASYNCRL_TEST_MARK": self._mark, "TMPDIR": str(self._temp)},
+                env=os.environ | {"ASYNCRL_TEST_MARK": self._mark, "TMPDIR": str(self._temp), **(environment or {})},
                 start_new_session=True,
             )
 
@@ -103,9 +108,32 @@ class Training:
     def output(self):
         return self._output.read_text()
 
-    def wait_for(self, text):
-        wait_until(lambda: self.process.poll() is not None or text in self.output)
-        assert text in self.output, self.output
+    @property
+    def log(self):
+        path = self.run_dir / "train.log"
+        return path.read_text() if path.exists() else ""
+
+    def wait_for(self, text, count=1, where="output"):
+        wait_until(lambda: self.process.poll() is not None or getattr(self, where).count(text) >= count)
+        assert getattr(self, where).count(text) >= count, self.output
+
+    def wait_for_updates(self, more=20):
+        """Until the metrics show this many updates beyond those made by now."""
+
+        def updates():
+            assert self.process.poll() is None, self.output
+            return [line["updates"] for line in read_metrics(self.run_dir / "metrics.jsonl")]
+
+        seen = len(updates())
+        wait_until(lambda: len(later := updates()[seen:]) > 1 and later[-1] >= later[0] + more)
+
+    def worker(self, name):
+        return psutil.Process(int(re.findall(rf"{name} is process (\d+)", self.log)[-1]))
+
+    def stop(self):
+        self.process.terminate()
+        assert self.finish() == 143, self.output
+        return read_json(self.run_dir / "summary.json")
 
     def processes(self):
         found = []
@@ -117,8 +145,7 @@ class Training:
 
     def workers(self):
         """The learner, then inference, then the rollout workers."""
-        children = psutil.Process(self.process.pid).children()
-        return sorted((p for p in children if "resource_tracker" not in p.cmdline()[-1]), key=lambda p: p.pid)
+        return [self.worker(name) for name in dict.fromkeys(re.findall(r":\d\d (.*) is process", self.log))]
 
     def finish(self):
         """The exit status, once it is checked that nothing is left behind."""

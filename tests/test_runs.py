@@ -202,7 +202,7 @@ def test_a_run_whose_checkpoints_are_all_damaged_never_starts_afresh():
 def test_the_best_score_is_never_a_lucky_few_and_survives_a_resume():
     def claims(progress, episodes, score):
         progress.load_state_dict(progress.state_dict() | {"episodes": episodes, "recent": {"score": [score]}})
-        return progress.claim_best()
+        return progress.claim_best(lambda: None)
 
     progress = Progress(make_config(), frame_skip=1)
     assert [claims(progress, *case) for case in [(2, 9.0), (100, 5.0), (200, 4.0), (300, 6.0)]] == [1, 1, 0, 1]
@@ -246,7 +246,7 @@ def test_the_current_format_has_a_released_sample():
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in RELEASED.glob("v*")))
-def test_a_released_run_plays_as_it_did_and_resumes(name):
+def test_a_released_run_plays_as_it_did_and_resumes(name, capsys):
     shutil.copytree(RELEASED / name, RUN)
     expected, before = read_json(RUN / "expected.json"), read_json(RUN / "summary.json")
     policy, state = asyncrl.load_policy(RUN), None
@@ -259,6 +259,8 @@ def test_a_released_run_plays_as_it_did_and_resumes(name):
             obs = env.step(taken)[0]
     after = resume(train_for_steps=before["steps"] + 256).summary
     assert after["updates"] > before["updates"]
+    if "replay_size" in before:
+        assert f"Restored the replay, with {before['replay_size']:,} steps" in capsys.readouterr().out
     assert load(RUN)["learner"]["optimizer"]["steps"] == after["updates"]
     assert read_lines(RUN)[0] == read_lines(RELEASED / name)[0]
 

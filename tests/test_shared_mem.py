@@ -7,7 +7,7 @@ import pytest
 from helpers import wait_until
 
 from asyncrl.shared_mem.arrays import SharedArrays
-from asyncrl.shared_mem.queues import Queue, Request
+from asyncrl.shared_mem.queues import FastQueue, PipeQueue, Request, drain
 from asyncrl.shared_mem.slots import Slots
 from asyncrl.shared_mem.weights import Weights
 from asyncrl.trajectory import STATE, Column
@@ -47,9 +47,22 @@ def test_a_new_worker_reclaims_all_but_the_learners_slots_and_voids_old_tickets(
     assert slots.accept(held)
     assert slots.reclaim(1) == [3]
     assert not slots.accept(in_flight)
-    slots.release(held)
+    returned = slots.release(held)
     assert not slots.accept(held)
+    assert not slots.is_void(returned)
+    assert slots.reclaim(1, 1) == [2]
+    assert slots.is_void(returned)
     assert slots.accept(slots.submit(2))
+    assert slots.reclaim(1, 1) == []
+
+
+def test_a_link_that_was_left_in_the_middle_of_a_message_works_again():
+    learner, worker = multiprocessing.Pipe()
+    learner.send("lost")
+    os.read(worker.fileno(), 4)
+    drain(worker)
+    learner.send("new")
+    assert worker.recv() == "new"
 
 
 def test_a_reader_skips_a_busy_snapshot_and_a_killed_writer_frees_it():
@@ -72,8 +85,9 @@ def test_a_reader_skips_a_busy_snapshot_and_a_killed_writer_frees_it():
 
 
 @pytest.mark.parametrize("capacity", [1, 500])
-def test_a_queue_holds_its_capacity_in_order(capacity):
-    queue = Queue(capacity)
+@pytest.mark.parametrize("kind", [FastQueue, PipeQueue])
+def test_a_queue_holds_its_capacity_in_order(kind, capacity):
+    queue = kind(capacity)
     sent = [tuple(Request(10**6 + i, 2**16)) for i in range(capacity)]
     for _ in range(3):
         for message in sent:

@@ -1,6 +1,8 @@
 """Envs as users write them, well and badly."""
 
+import ctypes
 import os
+import subprocess
 import threading
 import time
 from pathlib import Path
@@ -64,8 +66,56 @@ class Faulty(Counter):
             raise ValueError("the simulator blew up")
         if self.how == "hang":
             time.sleep(1000)
+        if self.how == "hang_in_c":  # no signal handler runs, and with the GIL, no thread either
+            return wait_for_a_mutex(ctypes.CDLL(None))
+        if self.how == "hang_with_the_gil":
+            return wait_for_a_mutex(ctypes.PyDLL(None))
+        if self.how == "segfault":
+            ctypes.string_at(0)
+        if self.how == "exit":
+            os._exit(7)
+        if self.how == "slow":
+            time.sleep(3)
+            return obs, reward, *rest
         bad = {"nan_obs": (obs * np.nan, reward), "inf_reward": (obs, np.inf), "shape": (obs[:1], reward)}
         return *bad[self.how], *rest
+
+
+def wait_for_a_mutex(libc):
+    mutex = ctypes.create_string_buffer(64)
+    libc.pthread_mutex_lock(mutex)
+    libc.pthread_mutex_lock(mutex)
+
+
+class WithAnEngine(Counter):
+    """Talks to a process of its own on every step."""
+
+    def __init__(self):
+        super().__init__()
+        self.engine = subprocess.Popen("cat", stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+
+    def step(self, action):
+        self.engine.stdin.write(b".")
+        assert self.engine.stdout.read(1), "the engine is gone"
+        return super().step(action)
+
+    def close(self):
+        self.engine.kill()
+        self.engine.wait()
+
+
+def slow_to_start(seconds, engine=False):
+    if engine:
+        subprocess.Popen(["sleep", "1000"])
+    time.sleep(seconds)
+    return Counter()
+
+
+def crashes_in_evaluation(env_index, marker):
+    if env_index >= 4 and not Path(marker).exists():
+        Path(marker).touch()
+        os._exit(7)
+    return Counter()
 
 
 class ForcedWait(MemoryToy):
@@ -111,11 +161,12 @@ def not_an_env():
 class Closing(Counter):
     """Leaves a file when it is closed."""
 
-    def __init__(self, env_index, folder):
+    def __init__(self, env_index, folder, seconds=0):
         super().__init__()
-        self.file = Path(folder) / f"closed_{env_index}"
+        self.file, self.seconds = Path(folder) / f"closed_{env_index}", seconds * (env_index == 3)
 
     def close(self):
+        time.sleep(self.seconds)
         self.file.touch()
 
 

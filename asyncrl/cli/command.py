@@ -1,5 +1,6 @@
 """What every command does around its own work: flags, help, messages and exit status."""
 
+import os
 import shlex
 import signal
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.cli.flags import format_help, refuse_unknown, split_arguments
+from asyncrl.descriptors import fill_standard_streams
 from asyncrl.errors import NeedsEnv, RunError, SettingsError, Stopped
 
 
@@ -22,6 +24,7 @@ class Command:
     takes_run: bool = False
 
     def main(self, arguments: Sequence[str] | None = None) -> int:
+        fill_standard_streams()
         arguments = sys.argv[1:] if arguments is None else arguments
         usage = f"asyncrl {self.name}{' RUN' * self.takes_run}{' [flags]' * bool(self.groups)}"
         if "--help" in arguments or "-h" in arguments:
@@ -49,7 +52,18 @@ class Command:
             return 2 if isinstance(error, SettingsError) else 1
         except KeyboardInterrupt:
             return 128 + signal.SIGINT
+        finally:
+            _flush_or_drop_output()
         return 0
+
+
+def _flush_or_drop_output() -> None:
+    """Python would otherwise try again as it exits, and replace the status with 120."""
+    try:
+        if sys.stdout:
+            sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 def _terminate(number: int, _: Any) -> None:

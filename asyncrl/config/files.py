@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,8 @@ _DERIVED = (
 )
 """Settings that follow from others. Left out of a config.json, they come out the same, or follow a changed flag."""
 
+_MOST_BYTES, _MOST_VALUES = 1 << 20, 100_000
+
 
 class _Loader(yaml.SafeLoader):
     """Safe YAML that also reads 1e-4 as a number."""
@@ -39,7 +42,10 @@ _Loader.add_implicit_resolver(
 def read_settings_file(path: Path, algo: str | None = None) -> dict[str, Any]:
     """The typed settings in a file. `algo` is the one that a flag beside it names."""
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(_MOST_BYTES + 1)
+        if len(data) > _MOST_BYTES:
+            raise SettingsError("there is over 1 MiB, which is too much for a settings file. Check the path.")
         text = data.decode(json.detect_encoding(data))
         entries = _json_entries(text) or _yaml_entries(text)
         raw: dict[str, Any] = {}
@@ -65,22 +71,32 @@ def read_settings_file(path: Path, algo: str | None = None) -> dict[str, Any]:
         raise SettingsError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except yaml.YAMLError as error:
         raise SettingsError(f"{path} is not valid YAML or JSON: {error}") from None
-    except SettingsError as error:
+    except RecursionError:
+        raise SettingsError(f"{path} is nested too deeply to be a settings file.") from None
+    except ValueError as error:  # ours, or that of a value which YAML took for a date or a number
         raise SettingsError(f"In {path}: {error}") from None
 
 
-def _json_entries(text: str) -> list[tuple[str, Any]]:
-    """The entries of a JSON object, repeats included. None if the text is something else."""
-    objects: list[list[tuple[str, Any]]] = []
+def _refuse_repeats(keys: Iterable[str]) -> None:
+    seen = set()
+    for key in keys:
+        if key in seen:
+            raise SettingsError(f"{key} is set twice. Keep one.")
+        seen.add(key)
 
-    def keep(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        objects.append(pairs)
+
+def _json_entries(text: str) -> list[tuple[str, Any]]:
+    """The entries of a JSON object. None if the text is something else."""
+
+    def checked(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        _refuse_repeats(key for key, _ in pairs)
         return dict(pairs)
 
     try:
-        return objects[-1] if isinstance(json.loads(text, object_pairs_hook=keep), dict) else []
+        value = json.loads(text, object_pairs_hook=checked)
     except json.JSONDecodeError:
         return []
+    return list(value.items()) if isinstance(value, dict) else []
 
 
 def _yaml_entries(text: str) -> list[tuple[str, Any]]:
@@ -91,10 +107,25 @@ def _yaml_entries(text: str) -> list[tuple[str, Any]]:
     if not isinstance(root, yaml.MappingNode):
         raise SettingsError("expected names and values, such as `learning_rate: 1e-4`.")
 
-    def value(node: yaml.Node) -> Any:
+    def value(key: yaml.Node, node: yaml.Node) -> Any:
+        if not isinstance(key, yaml.ScalarNode):
+            raise SettingsError(f"line {key.start_mark.line + 1} does not start with a setting's name.")
+        _check_nested(key.value, node)
         # A scalar stays text, as a flag is, so YAML cannot guess that `experiment: 007` means 7.
         if isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null"):
             return node.value
         return loader.construct_object(node, deep=True)
 
-    return [(str(key.value), value(node)) for key, node in root.value]
+    return [(key.value, value(key, node)) for key, node in root.value]
+
+
+def _check_nested(name: str, node: yaml.Node) -> None:
+    nodes = [node]
+    for node in nodes:
+        if len(nodes) > _MOST_VALUES:  # aliases of aliases can make a few lines into billions
+            raise SettingsError(f"{name} holds more than {_MOST_VALUES:,} values. Make it smaller.")
+        if isinstance(node, yaml.MappingNode):
+            _refuse_repeats(f"{name}: {key.value}" for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+            nodes += [part for pair in node.value for part in pair]
+        elif isinstance(node, yaml.SequenceNode):
+            nodes += node.value

@@ -99,8 +99,16 @@ class RunSettings:
     stop_at_score: float | None = setting(None, "Stop when the mean score of the last 100 episodes reaches this.")
     save_every_sec: float = setting(120.0, "Time between checkpoints.", low=1e-3)
     keep_checkpoints: int = setting(2, "How many of the latest checkpoints to keep, beside the best.", low=1)
+    save_milestones_every_steps: int | None = setting(
+        None, "Also keep a permanent checkpoint this often. 0 or none is off.", low=0
+    )
     experiment_summaries_interval: float = setting(5.0, "Seconds between lines of metrics.", low=0.1, high=10)
-    max_restarts_per_hour: int = setting(60, "End the run if envs break more often than this.", low=0)
+    max_restarts_per_hour: int = setting(60, "End the run if envs and workers break more often than this.", low=0)
+    stall_timeout_sec: float = setting(
+        300.0,
+        "How long one step, reset, update or env's start may take before it counts as stuck. 0 is no limit.",
+        low=0,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,20 +4,26 @@ import contextlib
 import fcntl
 import functools
 import os
+import shutil
 import signal
 import tempfile
 import threading
+import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 import envpool_assets
 import psutil
 import vizdoom
 
+from asyncrl import descriptors
 from asyncrl.envs.doom_tasks import DoomTask
+from asyncrl.janitor import Janitor
 
 VARIABLES = ("SELECTED_WEAPON", "SELECTED_WEAPON_AMMO", "HEALTH", "USER2")
 
 _CHDIR_LOCK = threading.Lock()
+_SHM = Path("/dev/shm")
 
 
 def start_engine(task: DoomTask, buttons: list[str], resolution: str, screen_format: str) -> vizdoom.DoomGame:
@@ -52,16 +58,31 @@ def start_engine(task: DoomTask, buttons: list[str], resolution: str, screen_for
 
 def _launch(game: vizdoom.DoomGame) -> None:
     # The engine inherits the signal mask. Left unblocked, Ctrl-C would end it and look like a crash.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1})
     try:
-        # It writes into its working directory as it starts, and needs none of that later.
-        with _CHDIR_LOCK, tempfile.TemporaryDirectory(prefix="asyncrl-doom-") as scratch, contextlib.chdir(scratch):
+        with _CHDIR_LOCK, _in_a_scratch_folder():
             _init_on_a_lifeline(game)
-        # Both sides have mapped these by now. Without names, they cannot outlive the processes.
-        for file in Path("/dev/shm").glob(f"ViZDoom*{game.get_instance_id()}"):
-            file.unlink(missing_ok=True)
+            # Both sides have mapped these by now. Without names, they cannot outlive the processes.
+            for file in _SHM.glob(f"ViZDoom*{game.get_instance_id()}"):
+                file.unlink(missing_ok=True)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+@contextlib.contextmanager
+def _in_a_scratch_folder() -> Iterator[None]:
+    """An engine writes into its working directory as it starts. If the start fails or is killed, it is undone."""
+    scratch = Path(tempfile.gettempdir()).resolve() / f"asyncrl-doom-{uuid.uuid4().hex}"
+    janitor, failed = Janitor("undo_doom_launch", str(scratch)), True
+    janitor.tell(" ".join(path.name for path in _SHM.glob("ViZDoom*") if path.name.isprintable()))
+    try:
+        scratch.mkdir(0o700)
+        with contextlib.chdir(scratch):
+            yield
+        shutil.rmtree(scratch, ignore_errors=True)
+        failed = False
+    finally:
+        janitor.dismiss(after_the_chore=failed)
 
 
 def _init_on_a_lifeline(game: vizdoom.DoomGame) -> None:
@@ -72,7 +93,9 @@ def _init_on_a_lifeline(game: vizdoom.DoomGame) -> None:
     if not hasattr(fcntl, "F_SETSIG"):  # Linux only
         game.init()
         return
-    with Path(f"/proc/self/fd/{_lifeline()[0]}").open("rb") as end:  # opened anew, as each opening has one owner
+    with Path(f"/proc/self/fd/{_lifeline(os.getpid())}").open(
+        "rb"
+    ) as end:  # opened anew, as each opening has one owner
         os.set_inheritable(end.fileno(), True)
         others = set(psutil.Process().children())
         game.init()
@@ -85,14 +108,7 @@ def _init_on_a_lifeline(game: vizdoom.DoomGame) -> None:
 
 
 @functools.cache
-def _lifeline() -> tuple[int, int]:
-    return os.pipe()
-
-
-def _let_go_of_the_parents_lifeline() -> None:
-    for fd in _lifeline():
-        os.close(fd)
-    _lifeline.cache_clear()
-
-
-os.register_at_fork(after_in_child=_let_go_of_the_parents_lifeline)
+def _lifeline(_owner: int) -> int:
+    read, write = os.pipe()
+    descriptors.keep_from_forks(write)
+    return read

@@ -1,6 +1,7 @@
 """The one vector interface: a group of envs that fills trajectory rows, as `asyncrl.trajectory` lays them out."""
 
 import contextlib
+import time
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -9,9 +10,12 @@ from typing import Any
 import numpy as np
 
 from asyncrl.envs.task import Task
+from asyncrl.pulse import beat
 from asyncrl.seeds import derive_seed
 from asyncrl.spaces import BadValue, Spaces
 from asyncrl.trajectory import ENV
+
+_RETRY_SEC = 0.5
 
 Row = dict[str, np.ndarray]
 """One row of a trajectory: for each column, an array with an entry for each env."""
@@ -53,6 +57,7 @@ class EnvGroup(ABC):
         row["prev_action"][:] = 0
         row["prev_reward"][:] = 0
         for i in range(len(self._members)):
+            beat()
             self._start(i, row, self._member_seed(i))
         for env, problem in self._spaces.bad_rows(row).items():
             raise BadValue(f"env {self._indices[env]}: {problem}")
@@ -67,6 +72,7 @@ class EnvGroup(ABC):
         next_row["first"][:] = False
         next_row[ENV][:] = row[ENV]
         for i, action in enumerate(actions):
+            beat()
             try:
                 self._step_member(i, action, row, next_row)
             except Exception:
@@ -85,6 +91,7 @@ class EnvGroup(ABC):
 
     def close(self) -> None:
         while self._members:
+            beat()
             with contextlib.suppress(Exception):  # one env that cannot close must not keep the others open
                 self._members.pop().close()
 
@@ -100,6 +107,7 @@ class EnvGroup(ABC):
     def _step_member(self, i: int, action: Any, row: Row, next_row: Row) -> None: ...
 
     def _build(self, i: int) -> Any:
+        beat()
         if self._task.native:
             return self._task.native(self._width)
         return self._task.build(self._indices[i * self._width] // self._width, self._member_seed(i))
@@ -119,10 +127,12 @@ class EnvGroup(ABC):
             self._builds[i] += 1
             try:
                 self._members[i] = self._build(i)
+                beat()
                 self._start(i, next_row, self._member_seed(i))
                 return
             except Exception:
                 cause = traceback.format_exc()
+                time.sleep(_RETRY_SEC)
 
     def _member_seed(self, i: int) -> int:
         return derive_seed(self._seed, "env", self._indices[i * self._width], self._builds[i])

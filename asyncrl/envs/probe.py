@@ -2,7 +2,8 @@
 
 import contextlib
 import time
-from collections.abc import Mapping
+import traceback
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 import psutil
 from gymnasium.wrappers import FrameStackObservation
 
+from asyncrl import pulse
 from asyncrl.config.kinds import EnvCosts
 from asyncrl.envs.one_of import OneOf
 from asyncrl.envs.task import Task
@@ -29,13 +31,14 @@ class Probe:
     costs: EnvCosts
 
 
-def probe(task: Task, timed: bool = False) -> Probe:
+def probe(task: Task, timed: bool = False, warn: Callable[[str], None] = print) -> Probe:
     memory = _memory()
-    with task.blamed(), contextlib.closing(task.make()) as env:
+    with task.blamed(), _leaving_no_engine(), contextlib.closing(task.make()) as env:
         for name in ("observation_space", "action_space"):
             if not isinstance(getattr(env, name, None), gymnasium.Space):
                 raise SettingsError(f"{task.name} needs an {name} that is a space from gymnasium.spaces.")
         spaces = Spaces(select_keys(env.observation_space, task.obs_keys), env.action_space)
+        pulse.beat()
         first = env.reset(seed=0)
         if not (isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], Mapping)):
             raise SettingsError(f"reset() of {task.name} must return (observation, info), as in Gymnasium.")
@@ -50,9 +53,22 @@ def probe(task: Task, timed: bool = False) -> Probe:
             raise SettingsError(f"After a reset of {task.name}, {error}. Mend the env or its space.") from None
         spaces = Spaces(spaces.observation_space, env.action_space, mask is not None, _is_stacked(task, env))
         vector_width = env.envs.num_envs if isinstance(env, OneOf) else None
-        step, width = _time_a_step(env, spaces, *first) if timed else 0.0, vector_width or 1
+        step, width = _time_a_step(env, spaces, *first, warn) if timed else 0.0, vector_width or 1
         costs = EnvCosts(width, step / width, task.env_bytes or max(_memory() - memory, 0) // width)
         return Probe(spaces, vector_width, costs)
+
+
+@contextlib.contextmanager
+def _leaving_no_engine() -> Iterator[None]:
+    """An env that fails or is interrupted while it is being built cannot be closed."""
+    before = set(psutil.Process().children(recursive=True))
+    try:
+        yield
+    except BaseException:
+        for process in set(psutil.Process().children(recursive=True)) - before:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        raise
 
 
 def _is_stacked(task: Task, env: gymnasium.Env[Any, Any]) -> bool:
@@ -62,13 +78,16 @@ def _is_stacked(task: Task, env: gymnasium.Env[Any, Any]) -> bool:
     return task.protocol is not None
 
 
-def _time_a_step(env: gymnasium.Env[Any, Any], spaces: Spaces, obs: Any, info: Mapping[str, Any]) -> float:
+def _time_a_step(
+    env: gymnasium.Env[Any, Any], spaces: Spaces, obs: Any, info: Mapping[str, Any], warn: Callable[[str], None]
+) -> float:
     """The fastest of a few, and of at least two, since a first step often loads or compiles something."""
     times: list[float] = []
     late_mask = False
     random = np.random.default_rng(0)
-    with contextlib.suppress(Exception):  # a step that fails is for the workers to report and survive
+    try:
         while len(times) < 2 or (len(times) < _MAX_STEPS and sum(times) < _ENOUGH_SEC):
+            pulse.beat()
             mask = spaces.read_mask(spaces.find_mask(obs, info))[None] if spaces.masked else None
             action = spaces.decode_actions(spaces.random_actions(random, 1, mask))[0]
             started = time.perf_counter()
@@ -77,6 +96,9 @@ def _time_a_step(env: gymnasium.Env[Any, Any], spaces: Spaces, obs: Any, info: M
             late_mask |= not spaces.masked and spaces.find_mask(obs, info) is not None
             if terminated or truncated:
                 obs, info = env.reset()
+    except Exception:  # the workers decide whether the run survives such faults
+        warn(f"The env failed in a trial step before training:\n{traceback.format_exc().rstrip()}")
+    pulse.beat()
     if late_mask:
         raise SettingsError("The env gives an action_mask from step() but not from reset(). Return it from both.")
     return min(times, default=0.0)

@@ -23,7 +23,7 @@ from asyncrl.envs.task import Task
 from asyncrl.envs.toys import TOY_TASKS
 from asyncrl.errors import RunError, SettingsError, nearest
 
-_DOOM_ENGINE_BYTES, _EMULATOR_BYTES = 8 << 20, 1 << 20
+_DOOM_ENGINE_BYTES, _DOOM_SHM_BYTES, _EMULATOR_BYTES = 8 << 20, 256 << 10, 1 << 20
 
 
 def built_in_tasks() -> dict[str, str]:
@@ -77,7 +77,8 @@ def _other_task(env: str | Callable[..., Any], kwargs: Mapping[str, Any]) -> Tas
     if env in DOOM_TASKS:
         from asyncrl.envs.doom import FRAME_SKIP, DoomEnv
 
-        return Task(env, "doom", functools.partial(DoomEnv, env), kwargs, FRAME_SKIP, "score", _DOOM_ENGINE_BYTES)
+        factory = functools.partial(DoomEnv, env)
+        return Task(env, "doom", factory, kwargs, FRAME_SKIP, "score", _DOOM_ENGINE_BYTES, _DOOM_SHM_BYTES)
     if env in TOY_TASKS:
         return Task(env, "toy", TOY_TASKS[env], kwargs)
     if names_code(env):

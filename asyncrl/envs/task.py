@@ -28,6 +28,8 @@ class Task:
     """The entry of `info` that is the episode's score so far. Without one, the score is the sum of the rewards."""
     env_bytes: int = 0
     """Memory that one env is known to take."""
+    shm_bytes: int = 0
+    """The part of that which is in /dev/shm."""
     obs_keys: tuple[str, ...] = ()
     info_keys: tuple[str, ...] = ()
     native: Callable[[int], VectorEnv[Any, Any, Any]] | None = None

@@ -121,6 +121,8 @@ class ReplayLearner(QLearner):
 
     def close(self) -> None:
         self._feeder.close()
+        if self._archive:
+            self._archive.cancelled = True
         self._saver.shutdown(wait=False)
 
     def _write(self, save: Callable[[], None]) -> None:

@@ -34,7 +34,7 @@ class _Recurrence(torch.autograd.Function):
         raise NotImplementedError
 
     @classmethod
-    def forward(cls, ctx: Any, *arguments: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    def forward(cls, ctx: Any, *arguments: Tensor) -> tuple[Tensor, Tensor]:
         inputs, state, keep, weight, bias = arguments
         tape: _Tape = []
         result = cls.steps(inputs, state, keep, weight, bias, tape)
@@ -60,7 +60,7 @@ class Gru(_Recurrence):
         return torch.stack(outputs), state
 
     @staticmethod
-    def backward(ctx: Any, of_outputs: Tensor, carried: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, of_outputs: Tensor, carried: Tensor) -> tuple[Tensor | None, ...]:
         keep, weight, before, h_new, reset, update, new = ctx.saved_tensors
         to_new = _tanh_slope(1 - update, new)
         slopes = _sigmoid_slope(to_new * h_new, reset), _sigmoid_slope(before - new, update), to_new * reset
@@ -94,7 +94,7 @@ class Lstm(_Recurrence):
         return torch.stack(outputs), torch.cat((h, c), -1)
 
     @staticmethod
-    def backward(ctx: Any, of_outputs: Tensor, of_state: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, of_outputs: Tensor, of_state: Tensor) -> tuple[Tensor | None, ...]:
         keep, weight, h_before, c_before, gates, new, shown = ctx.saved_tensors
         write, forget, _, read = gates.chunk(4, -1)
         slopes = _sigmoid_slope(new, write), _sigmoid_slope(c_before, forget), _tanh_slope(write, new)

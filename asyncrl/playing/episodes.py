@@ -17,6 +17,7 @@ from asyncrl.errors import SettingsError
 from asyncrl.playing.policy import Policy
 from asyncrl.playing.rebuild import task_of
 from asyncrl.playing.source import PathLike, open_checkpoint
+from asyncrl.pulse import beat
 from asyncrl.runs.checkpoints import Contents
 from asyncrl.seeds import derive_seed
 from asyncrl.spaces import Spaces
@@ -40,6 +41,7 @@ class Player:
         self._policy = Policy(checkpoint, derive_seed(settings.seed, "playing actions"))
 
     def make_env(self, render_mode: str | None = None) -> gymnasium.Env[Any, Any]:
+        beat()
         with self.task.blamed():
             return self.task.make(self._env_index, derive_seed(self._settings.seed, "playing env"), render_mode)
 
@@ -47,6 +49,7 @@ class Player:
     def play(self, env: gymnasium.Env[Any, Any], index: int, after_step: Callable[[], None] = lambda: None) -> Episode:
         """Play the episode that `index` and the seed pick. `after_step` is called after the reset too."""
         s, task = self._settings, self.task
+        beat()
         if isinstance(env, OneOf):  # a vector's envs may differ, so they take turns
             env.followed = index % env.envs.num_envs
         with task.blamed():
@@ -55,6 +58,7 @@ class Player:
         seen = hashlib.sha1(usedforsecurity=False)
         state, reward, total, steps, terminated, truncated = None, 0.0, 0.0, 0, False, False
         while not (terminated or truncated) and steps < s.max_episode_steps:
+            beat()
             with task.blamed():
                 for leaf in self._spaces.obs_leaves:
                     seen.update(leaf.pick(obs).tobytes())

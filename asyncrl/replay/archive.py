@@ -15,6 +15,7 @@ import zstandard
 
 from asyncrl.atomic import replacing
 from asyncrl.errors import SettingsError
+from asyncrl.pulse import beat
 from asyncrl.replay.layout import Layout
 from asyncrl.replay.replay import Items, Replay
 from asyncrl.replay.store import Store
@@ -52,6 +53,8 @@ class Archive:
         self._folder, self._task = folder, json.loads(json.dumps(dict(task)))
         self._segments: dict[str, np.ndarray] = {}
         """Each file that the index names, and its rows as [start or stop, env]."""
+        self.cancelled = False
+        """Once this is set, a save that is under way fails at its next piece."""
 
     def begin_save(self, replay: Replay) -> Callable[[], None]:
         """Note the replay's state. The result does the writing, and may run in a thread while the replay is in use."""
@@ -96,7 +99,7 @@ class Archive:
                 stop = np.minimum(start + _whole_rollouts(layout.ring / _SEGMENTS_PER_RING, layout), end)
                 written.append(name := next(names))
                 with replacing(self._folder / name) as file:
-                    _write_segment(file, store, start, stop)
+                    _write_segment(file, store, start, stop, self._go_on)
                 segments[name], start = np.stack((start, stop)), stop
             with replacing(self._folder / _INDEX) as file:
                 text, rows = json.dumps(header | {"segments": list(segments)}), np.array(list(segments.values()))
@@ -109,6 +112,11 @@ class Archive:
         for path in self._folder.glob("*segment_*.zst*"):
             if path.name not in segments:
                 path.unlink()
+
+    def _go_on(self) -> None:
+        beat()
+        if self.cancelled:
+            raise InterruptedError
 
     def _fit(self, layout: Layout) -> dict[str, Any]:
         """What a replay must share with the saved one."""
@@ -148,11 +156,14 @@ def _parts(store: Store, env: int, start: int, stop: int) -> Iterator[np.ndarray
             yield view.reshape(-1).view(np.uint8)
 
 
-def _write_segment(file: IO[bytes], store: Store, starts: np.ndarray, stops: np.ndarray) -> None:
+def _write_segment(
+    file: IO[bytes], store: Store, starts: np.ndarray, stops: np.ndarray, each: Callable[[], None]
+) -> None:
     most = _whole_rollouts(_PIECE_BYTES / store.layout.bytes_per_row, store.layout)
     with zstandard.ZstdCompressor(level=1, write_checksum=True).stream_writer(file, closefd=False) as writer:
         for env, (first, last) in enumerate(zip(starts.tolist(), stops.tolist(), strict=True)):
             for at in range(first, last, most):
+                each()
                 with store.lock:
                     start, stop = max(at, int(store.begin[env])), min(at + most, last)
                     piece = b"".join(part.data for part in _parts(store, env, start, stop))
@@ -172,6 +183,7 @@ def _read_pieces(file: IO[bytes], store: Store) -> Iterator[tuple[int, int, int]
         return part
 
     while (piece := fill(np.zeros(3, "<i8")).tolist())[0] >= 0:
+        beat()
         for part in _parts(store, *piece):
             fill(part)
         yield tuple(piece)

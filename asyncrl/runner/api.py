@@ -14,6 +14,7 @@ from typing import Any
 from asyncrl.config.fields import coerce
 from asyncrl.config.files import read_settings_file
 from asyncrl.config.settings import Config, chosen
+from asyncrl.descriptors import fill_standard_streams
 from asyncrl.errors import SettingsError
 from asyncrl.runner.child import NO_MAIN_GUARD
 from asyncrl.runner.forking import importing_torch
@@ -37,6 +38,7 @@ def run(config: ConfigSource = None, **settings: Any) -> Result:
     Raises SettingsError before anything starts, and RunError if the run fails. Ctrl-C saves and then raises
     KeyboardInterrupt; SIGTERM saves and then raises SystemExit.
     """
+    fill_standard_streams()
     given, stop = gather_settings(config, settings), StopRequest()
     with stop.listening():
         if _loop_is_running():  # as in a notebook

@@ -1,7 +1,9 @@
 """Checks of the machine, made before any worker starts."""
 
 import resource
+import shutil
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -20,7 +22,7 @@ from asyncrl.trajectory import Column
 
 _PROCESS_BYTES = {"torch": 180 << 20, "plain": 40 << 20}
 _LEARNER_COPIES = 6  # weights, gradient, two moments, target, snapshot
-_FILES_PER_WORKER, _OTHER_FILES = 7, 32
+_FILES_PER_WORKER, _OTHER_FILES = 11, 32
 
 
 def find_hardware(device: str) -> Hardware:
@@ -67,6 +69,17 @@ def check_memory(algorithm: Algorithm[Any], model: Model, columns: Mapping[str, 
             f"The largest part, {needs[largest] / 2**30:,.1f} GiB, is {largest}."
         )
     return int(available - needed)
+
+
+def check_shm(task: Task, envs: int) -> None:
+    """An engine that finds no room in /dev/shm dies of a bus error. asyncrl's own memory is not there."""
+    if task.shm_bytes and (shm := Path("/dev/shm")).is_dir():
+        needed, free = envs * task.shm_bytes, shutil.disk_usage(shm).free
+        if needed > free:
+            raise SettingsError(
+                f"Each engine needs {task.shm_bytes / 2**20:.2f} MiB in {shm}, so {envs} need {needed / 2**20:,.2f}, and "
+                f"{free / 2**20:,.2f} is free. Enlarge it (docker run --shm-size), or lower --num_envs."
+            )
 
 
 def check_open_files(config: Config) -> None:

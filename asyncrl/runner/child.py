@@ -15,13 +15,15 @@ import time
 from multiprocessing.connection import Connection
 from typing import Any
 
-from asyncrl import machine
+import psutil
+
+from asyncrl import machine, pulse
 from asyncrl.runner.crew import Failed, Ready, describe_failure
 from asyncrl.runner.jobs import Job
+from asyncrl.runner.signals import RUN_SIGNALS, SAVE_SIGNAL, STOP_SIGNALS
+from asyncrl.shared_mem.arrays import SharedArrays
+from asyncrl.shared_mem.vitals import Vitals
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-GRACE_SEC = 5.0
-"""How long a worker gets to close its envs."""
 NO_MAIN_GUARD = 78
 """The exit status of a worker that found itself starting a run while it imported the user's script."""
 
@@ -32,37 +34,45 @@ class _Interrupted(BaseException):
     pass
 
 
-class _Stop:
-    requested = False
+class _Requests:
+    stop = False
+    save = False
     interrupts = False
 
-    def request(self, *_: Any) -> None:
-        self.requested = True
+    def on_stop(self, *_: Any) -> None:
+        self.stop = True
         if self.interrupts:
             self.interrupts = False
             raise _Interrupted
 
+    def on_save(self, *_: Any) -> None:
+        self.save = True
 
-def main(job: Job, sealed_build: bytes, control: Connection, runner_pid: int) -> None:
-    """The stop signals are blocked on entry."""
+
+def main(job: Job, sealed_build: SharedArrays, control: Connection, vitals: Vitals, runner_pid: int) -> None:
+    """The run's signals are blocked on entry."""
     os.setpgid(0, 0)
     gc.freeze()  # a collection would copy every page of objects that a fork shares
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    with open(os.devnull, "rb") as nothing:  # noqa: PTH123
+        os.dup2(nothing.fileno(), 0)
+    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__  # a fork would otherwise draw the runner's live panel
+    vitals.adopt()
     if job.cores:
         machine.pin(job.cores)
     machine.keep_freed_memory()
-    threading.Thread(target=_outlive_no_runner, args=(runner_pid,), daemon=True).start()
-    stop = _Stop()
+    threading.Thread(target=_follow_the_runner, args=(runner_pid, job.saves), daemon=True).start()
+    requests = _Requests()
     for number in STOP_SIGNALS:
         if signal.getsignal(number) is not signal.SIG_IGN or number == signal.SIGTERM:
-            signal.signal(number, stop.request)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+            signal.signal(number, requests.on_stop)
+    signal.signal(SAVE_SIGNAL, requests.on_save if job.saves else signal.SIG_IGN)  # engines inherit the latter
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, RUN_SIGNALS)
     try:
-        _work(job, sealed_build, control, stop)
+        _work(job, sealed_build, control, requests)
     except _Interrupted:
         pass
     except BaseException as error:
-        stop.interrupts = False
+        requests.interrupts = False
         with contextlib.suppress(OSError):
             control.send(Failed(describe_failure(error)))
         sys.exit(1)
@@ -71,35 +81,49 @@ def main(job: Job, sealed_build: bytes, control: Connection, runner_pid: int) ->
             os.killpg(0, signal.SIGKILL)
 
 
-def _work(job: Job, sealed_build: bytes, control: Connection, stop: _Stop) -> None:
-    build = pickle.loads(sealed_build)
+def _work(job: Job, sealed_build: SharedArrays, control: Connection, requests: _Requests) -> None:
+    pulse.beat()
+    build = pickle.loads(sealed_build["pickle"].data)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(job.threads)
         torch.set_flush_denormal(job.saves)  # Adam's moments decay into them; a user's env may rely on them
-    stop.interrupts = not job.saves
-    if stop.requested:
+    requests.interrupts = not job.saves
+    if requests.stop:
         return
-    os.nice(job.niceness)  # after the imports, which need not yield, and before the engines and threads that inherit it
+    pulse.beat()
     component = build(emit=control.send, **job.handles)
     try:
+        machine.lower_group_priority(job.niceness)  # only now, so that a restart need not yield to the learner
         control.send(Ready())
         while not control.poll(_WAIT_SEC):  # for the word that all are ready
-            if stop.requested:
+            pulse.beat()
+            if requests.stop:
                 return
         control.recv()
         with contextlib.suppress(_Interrupted):
-            while not (stop.requested or component.finished):
-                component.step(_WAIT_SEC)
-            stop.interrupts = False
+            while not (requests.stop or component.finished):
+                pulse.beat()
+                if requests.save:
+                    requests.save = False
+                    component.save()
+                elif pulse.clock.held:
+                    time.sleep(_WAIT_SEC)
+                else:
+                    component.step(_WAIT_SEC)
+            requests.interrupts = False
         component.finish()
     finally:
-        stop.interrupts = False
+        requests.interrupts = False
         component.close()
 
 
-def _outlive_no_runner(runner_pid: int) -> None:
+def _follow_the_runner(runner_pid: int, saves: bool) -> None:
+    """Pause while the runner is stopped, as by Ctrl-Z, and end when it is gone."""
     while os.getppid() == runner_pid:
-        time.sleep(0.5)
+        pulse.clock.read()
+        with contextlib.suppress(psutil.Error):
+            pulse.clock.held = psutil.Process(runner_pid).status() == psutil.STATUS_STOPPED
+        time.sleep(2 * _WAIT_SEC)
+    if saves:  # the folder's lock is gone, and another run may already be using it
+        os.killpg(0, signal.SIGKILL)
     os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(GRACE_SEC)
-    os.killpg(0, signal.SIGKILL)

@@ -8,6 +8,15 @@ from typing import Protocol
 from asyncrl.errors import RunError, SettingsError
 from asyncrl.workers.component import Message
 
+SETTLE_SEC = 0.5
+"""A signal to every process may end an engine or a worker this long before the runner hears it. That is no fault."""
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cublas_status_alloc_failed")
+
+
+@dataclass(frozen=True)
+class Started:
+    pid: int
+
 
 @dataclass(frozen=True)
 class Ready:
@@ -21,7 +30,7 @@ class Failed:
     """The exception itself, if it was raised in this process."""
 
 
-Event = Message | Ready | Failed
+Event = Message | Started | Ready | Failed
 OnEvent = Callable[[str, Event], None]
 """Takes a job's name and what it said."""
 
@@ -32,11 +41,22 @@ class Crew(Protocol):
     async def work(self) -> None:
         """Let the run go on for a moment. The first calls start it."""
 
+    def save(self) -> None:
+        """Have the learner save, and go on."""
+
     async def stop(self, forced: Callable[[], bool]) -> None:
         """Have the learner save, unless `forced`, and end everything."""
 
 
 def describe_failure(error: BaseException) -> str:
     """Our own errors explain themselves. Any other needs its traceback."""
-    own = isinstance(error, RunError | SettingsError)
-    return str(error) if own else "".join(traceback.format_exception(error)).rstrip()
+    if isinstance(error, RunError | SettingsError):
+        return str(error)
+    text, said = "".join(traceback.format_exception(error)).rstrip(), str(error).lower()
+    if isinstance(error, MemoryError) or any(words in said for words in _OUT_OF_MEMORY):
+        where = "The GPU" if any(name in said for name in ("cuda", "cublas", "mps")) else "The machine"
+        text += (
+            f"\n{where} is out of memory. Lower --batch_size, --circular_buffer_size, --num_envs or "
+            "--policy_workers_per_policy, or use smaller layers."
+        )
+    return text

@@ -28,6 +28,8 @@ class Job:
     niceness: int = 0
     saves: bool = False
     """It has work to save, so it is asked to stop and never interrupted."""
+    renew: Callable[[], list["Job"]] | None = None
+    """After a fault, replaces every job that has this same `renew`. Without one, a fault ends the run."""
 
 
 def local_rollout(
@@ -75,4 +77,4 @@ def central_inference(
 
     stopwatch = Stopwatch(emit)
     actor = Actor(algorithm, *follow(algorithm, algorithm.config.device, weights), action_seed, slots, stopwatch)
-    return InferenceWorker(actor, requests, answers, stopwatch)
+    return InferenceWorker(actor, requests, answers, slots.rollout, stopwatch, emit)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,9 @@ async def train(given: Mapping[str, Any], stop: StopRequest) -> tuple[Path, dict
             existing.read_record()  # so that a folder that is not a run is left exactly as it is
             stack.enter_context(existing.locked())
         with stop.interrupting():
+            stop.raise_if_signalled()
             plan = make_plan(given, existing if place["restart_behavior"] == "resume" else None)
+        stop.raise_if_signalled()
         c = plan.config
         display = make_display(f"{c.algo} on {c.env}")
 
@@ -39,8 +41,10 @@ async def train(given: Mapping[str, Any], stop: StopRequest) -> tuple[Path, dict
                 f"This run has already finished: it reached {limit}={getattr(c, limit)}. Raise that limit to go on."
             )
             display.say(f"Run folder: {existing.path}")
-            summary = json.loads(existing.summary.read_bytes()) if existing.summary.exists() else {}
-            return existing.path, summary or plan.progress.values()
+            with suppress(OSError, ValueError, KeyError):  # a kill may have come between the save and the summary
+                if (summary := json.loads(existing.summary.read_bytes()))["steps"] == plan.progress.steps:
+                    return existing.path, summary
+            return existing.path, plan.progress.values()
 
         folder = folder or RunFolder.create_new(c.train_dir, f"{c.algo}_{plan.task.name.rpartition(':')[2]}")
         if not existing:
@@ -52,6 +56,7 @@ async def train(given: Mapping[str, Any], stop: StopRequest) -> tuple[Path, dict
             plan.notes.append("Deleted the earlier run.")
         elif plan.resume_from:
             folder.checkpoints().set_aside_newer(plan.resume_from)
+        folder.tidy()
         return folder.path, await carry_out(plan, folder, display, stop)
 
 
@@ -62,8 +67,9 @@ async def carry_out(
     stop: StopRequest,
     make_jobs: Callable[[Plan, RunFolder], list[Job]] = wire,
 ) -> dict[str, Any]:
-    write_json(folder.config, plan.record(folder))
     jobs = make_jobs(plan, folder)
-    reporter = Reporter(plan, folder, display)
+    with folder.explained():
+        write_json(folder.config, plan.record(folder))
+        reporter = Reporter(plan, folder, display)
     await Supervisor(plan, jobs, reporter, stop).run()
     return reporter.summary

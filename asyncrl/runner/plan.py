@@ -1,14 +1,16 @@
 """Everything that is decided and checked before a run starts. Making a plan writes nothing."""
 
 import dataclasses
+import sys
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
-from asyncrl.config.fields import AUTO, specs
+from asyncrl.config.fields import AUTO, defaults, specs
 from asyncrl.config.files import PLACE_SETTINGS
 from asyncrl.config.kinds import EnvCosts, Kind
 from asyncrl.config.q_settings import QNetworkSettings
@@ -22,7 +24,8 @@ from asyncrl.errors import NeedsEnv, SettingsError, refuse
 from asyncrl.learners.base import Algorithm
 from asyncrl.learners.registry import make_algorithm
 from asyncrl.playing.watching import check_renders
-from asyncrl.runner.checks import check_memory, check_open_files, find_hardware
+from asyncrl.runner.checks import check_memory, check_open_files, check_shm, find_hardware
+from asyncrl.runner.stalls import Watchdog
 from asyncrl.runs.checkpoints import Contents
 from asyncrl.runs.folder import RunFolder
 from asyncrl.runs.progress import Progress
@@ -76,8 +79,12 @@ def make_plan(given: Mapping[str, Any], resumed: RunFolder | None) -> Plan:
     fixed = {name: value for name, value in {**kept, **given}.items() if value is not AUTO}
 
     hardware = find_hardware(fixed.get("device", "cpu" if fixed.get("algo") == "a3c" else AUTO))
-    task = _find_task(fixed, env_was_given="env" in given)
-    found = probe(task, timed=True)
+    watchdog = Watchdog((defaults(Config) | fixed)["stall_timeout_sec"], lambda text: print(text, file=sys.stderr))
+    watchdog.patience.name = "The first env"
+    with closing(watchdog), watchdog.watching(starting=True):
+        task = _find_task(fixed, env_was_given="env" in given)
+        check_shm(task, 1)
+        found = probe(task, timed=True, warn=notes.append)
     spaces, task = found.spaces, _with_vector_form(task, found.vector_width, fixed)
     by_task = {"env": task.name, "native_vector_env": bool(task.native)} | (
         task.protocol.settings() if task.protocol else {}
@@ -121,6 +128,7 @@ def make_plan(given: Mapping[str, Any], resumed: RunFolder | None) -> Plan:
     algorithm.check_room(model, check_memory(algorithm, model, columns, task), data, resumed is not None)
     notes += algorithm.remarks()
     check_open_files(config)
+    check_shm(task, config.num_envs + bool(config.eval_every_steps))
 
     was_auto = record["auto"] if record else specs(Config)
     auto = [name for name in specs(Config) if (given[name] is AUTO if name in given else name in was_auto)]

@@ -1,159 +1,147 @@
-"""Process placement: each job in a process of its own."""
+"""Process placement: each job in a process of its own, which is replaced if it dies or is stuck."""
 
 import asyncio
-import contextlib
-import dataclasses
-import multiprocessing
-import os
-import signal
-import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from multiprocessing import resource_tracker
-from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
-from pathlib import Path
-from typing import Any
 
-import cloudpickle
-
-from asyncrl.runner import child
-from asyncrl.runner.crew import Failed, OnEvent, Ready
+from asyncrl.janitor import Janitor
+from asyncrl.pulse import clock
+from asyncrl.runner.crew import SETTLE_SEC, Event, Failed, OnEvent, Ready, Started, describe_failure
 from asyncrl.runner.jobs import Job
-from asyncrl.threads import environment, thread_waiting
-from asyncrl.workers.component import Component, Report
+from asyncrl.runner.process import WorkerProcess
+from asyncrl.runner.signals import SAVE_SIGNAL, blocked_signals
+from asyncrl.runner.stalls import Patience
+from asyncrl.workers.component import Fault, Notice, Report
 
 _POLL_SEC = 0.1
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_GRACE_SEC, _GRACE_BEFORE_A_RESTART_SEC = 5.0, 2.0
+"""How long a worker gets to close its envs."""
 
 
-@dataclass
-class _Worker:
-    job: Job
-    process: BaseProcess
-    control: Connection
-    ready: bool = False
-    explained: bool = False
-    """It has said why it ends."""
-    gone: bool = False
+@dataclass(frozen=True)
+class _Restart:
+    renew: Callable[[], list[Job]]
+    since: float
 
 
 class ProcessCrew:
-    def __init__(self, jobs: list[Job], on_event: OnEvent, fork: bool) -> None:
-        self._jobs, self._on_event = jobs, on_event
-        self._context: Any = multiprocessing.get_context("fork" if fork else "spawn")
-        self._workers: list[_Worker] = []
-        self._stopping = False
+    def __init__(self, jobs: list[Job], on_event: OnEvent, may_fork: Callable[[], bool], stall_timeout: float) -> None:
+        self._unstarted, self._on_event, self._may_fork, self._stall_timeout = jobs, on_event, may_fork, stall_timeout
+        self._workers: list[WorkerProcess] = []
+        self._restarts: list[_Restart] = []
+        self._begun = self._stopping = False
+        with blocked_signals():  # a worker that is stuck in a C call cannot notice that the runner was killed
+            self._janitor = Janitor("end_groups", str(_GRACE_SEC))
 
     async def work(self) -> None:
-        if not self._workers:
-            for job in self._jobs:
-                self._start(job)
+        self._restart_those_due()
+        while self._unstarted:
+            self._start(self._unstarted.pop(0))
         await asyncio.sleep(_POLL_SEC)
         self._notice_exits()
+        await self._notice_a_stall()
+
+    def save(self) -> None:
+        for worker in self._workers:
+            if worker.job.saves:
+                worker.send_signal(SAVE_SIGNAL)
 
     async def stop(self, forced: Callable[[], bool]) -> None:
         self._stopping = True
         try:
-            for worker in self._alive():
-                worker.process.terminate()
-            deadline = time.monotonic() + child.GRACE_SEC
-            while self._alive() and not forced():
+            for worker in self._workers:
+                worker.ask_to_end()
+            deadline = clock.read() + _GRACE_SEC
+            while self._workers and not forced():
                 await asyncio.sleep(_POLL_SEC / 5)
                 self._notice_exits()
-                if time.monotonic() > deadline:  # the learner takes as long as its update and its save need
-                    for worker in self._alive():
-                        if not (worker.job.saves and worker.ready and not worker.explained):
-                            self._bury(worker)
+                if clock.read() > deadline:  # the learner takes as long as its update and its save need
+                    self._bury(*(w for w in self._workers if w.excused or not (w.job.saves and w.ready)))
+                    await self._notice_a_stall()
         finally:
-            for worker in self._alive():
-                self._bury(worker)
-
-    def _alive(self) -> list[_Worker]:
-        return [worker for worker in self._workers if not worker.gone]
+            self._bury(*self._workers)
+            self._janitor.dismiss()
 
     def _start(self, job: Job) -> None:
-        control, childs_end = self._context.Pipe()
-        arguments = dataclasses.replace(job, build=Component), cloudpickle.dumps(job.build), childs_end, os.getpid()
-        process = self._context.Process(target=child.main, args=arguments, name=f"asyncrl {job.name}")
-        with childs_end, _inheritance(job.threads):
-            process.start()
-        worker = _Worker(job, process, control)
+        patience = Patience(job.name, self._stall_timeout, lambda text: self._on_event(job.name, Notice(text)))
+        try:
+            worker = WorkerProcess(job, self._may_fork(), patience, self._hear)
+        except OSError as error:
+            self._unstarted.clear()
+            self._on_event(job.name, Failed(f"Its process could not be started.\n{describe_failure(error)}"))
+            return
         self._workers.append(worker)
-        asyncio.get_running_loop().add_reader(control.fileno(), self._read, worker)
+        self._tell_the_janitor()
+        self._on_event(job.name, Started(worker.pid))
 
-    def _read(self, worker: _Worker) -> None:
-        while True:
-            try:
-                if not worker.control.poll():
-                    return
-                event = worker.control.recv()
-            except (EOFError, OSError):
-                asyncio.get_running_loop().remove_reader(worker.control.fileno())
-                return
-            if isinstance(event, Ready):
-                worker.ready = True
-                if all(other.ready for other in self._workers) and not self._stopping:
-                    self._begin()
-                continue
-            worker.explained |= isinstance(event, Failed) or (isinstance(event, Report) and bool(event.reached))
+    def _hear(self, worker: WorkerProcess, event: Event) -> None:
+        if isinstance(event, Ready):
+            worker.ready = True
+            if self._begun:
+                worker.begin()
+            elif all(other.ready for other in self._workers) and not self._stopping:
+                self._begun = True
+                for other in self._workers:
+                    other.begin()
+                self._on_event("", Ready())
+        elif isinstance(event, Failed):
+            self._lose(worker, event.cause)
+        else:
+            worker.excused |= isinstance(event, Report) and bool(event.reached)
             self._on_event(worker.job.name, event)
 
-    def _begin(self) -> None:
-        for worker in self._alive():
-            with contextlib.suppress(OSError):  # it has just died, which is about to be noticed
-                worker.control.send(Ready())
-        self._on_event("", Ready())
-
     def _notice_exits(self) -> None:
-        # Exits are polled: a pipe's end would not do, since a dead worker's engines may still hold it open.
-        for worker in self._alive():
-            if (status := worker.process.exitcode) is not None:
+        for worker in list(self._workers):
+            if (status := worker.status) is not None:
                 self._bury(worker)
-                # Once stopping, only the loss of the final save matters.
-                expected = self._stopping and (status == 0 or not worker.job.saves or not worker.ready)
-                if not (worker.explained or expected):
-                    self._on_event(worker.job.name, Failed(_describe_exit(status)))
+                if not (self._stopping and (status == 0 or not worker.ready)):
+                    self._lose(worker, worker.describe_exit(status))
 
-    def _bury(self, worker: _Worker) -> None:
-        """End the worker and all that it started, and hear its last words."""
-        worker.gone = True
-        assert worker.process.pid is not None
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(worker.process.pid, signal.SIGKILL)
-        worker.process.kill()  # in case it had no group of its own yet
-        worker.process.join()
-        worker.process.close()
-        self._read(worker)
-        asyncio.get_running_loop().remove_reader(worker.control.fileno())
-        worker.control.close()
+    async def _notice_a_stall(self) -> None:
+        now = clock.read()
+        stuck = [w for w in self._workers if w.patience.lost(w.vitals.beats, now, starting=not w.ready)]
+        if not stuck:
+            return
+        # The others may only be waiting for a lock that this one holds.
+        stuck += [w for w in self._workers if w.stopped]
+        worker = min(stuck, key=lambda w: (w.job.saves, not w.stopped, w.patience.since))
+        for other in self._workers:
+            if other.job.saves:
+                other.patience.since = now
+        cause = f"{worker.patience.verdict()} {await worker.describe_stall()}"
+        self._bury(worker)
+        self._lose(worker, cause)
 
+    def _lose(self, worker: WorkerProcess, cause: str) -> None:
+        job, excused, worker.excused = worker.job, worker.excused, True
+        if excused or (self._stopping and not job.saves):  # once stopping, only the loss of the final save matters
+            return
+        if not (self._begun and job.renew):
+            self._on_event(job.name, Failed(cause))
+            return
+        self._on_event(job.name, Fault(cause, whole_worker=True))
+        self._restarts.append(_Restart(job.renew, clock.read()))
+        for other in self._sharing(job.renew):
+            other.excused = True
+            other.ask_to_end()
 
-def _describe_exit(status: int) -> str:
-    if status == child.NO_MAIN_GUARD:
-        return (
-            "Each worker imports your script, and the script starts a run when it is imported. "
-            'Put that call under `if __name__ == "__main__":`.'
-        )
-    if status == -signal.SIGKILL:
-        return "It was killed by SIGKILL. If that was not you, the system may have run out of memory."
-    if status < 0:
-        return f"It was killed by signal {-status} ({signal.strsignal(-status)})."
-    return f"It exited with status {status}." if status else "It was told to stop by a signal from outside the run."
+    def _restart_those_due(self) -> None:
+        for restart in list(self._restarts):
+            old = self._sharing(restart.renew)
+            if clock.read() - restart.since >= (_GRACE_BEFORE_A_RESTART_SEC if old else SETTLE_SEC):
+                self._bury(*old)
+                self._restarts.remove(restart)
+                self._unstarted += restart.renew()
 
+    def _sharing(self, renew: Callable[[], list[Job]]) -> list[WorkerProcess]:
+        return [worker for worker in self._workers if worker.job.renew is renew]
 
-@contextlib.contextmanager
-def _inheritance(threads: int) -> Iterator[None]:
-    """Set up what a process started within will inherit."""
-    resource_tracker.ensure_running()  # starting it later would unblock the signals
-    # A script read from standard input names a file that does not exist, which the worker would try to import.
-    main = vars(sys.modules["__main__"])
-    hidden = {"__file__": main.pop("__file__")} if not Path(main.get("__file__") or ".").exists() else {}
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, child.STOP_SIGNALS)  # until the worker has its handlers
-    try:
-        with environment(dict.fromkeys(_THREAD_VARIABLES, str(threads)) | thread_waiting()):
-            yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        main.update(hidden)
+    def _bury(self, *workers: WorkerProcess) -> None:
+        for worker in workers:
+            self._workers.remove(worker)
+            worker.bury()
+        if workers:
+            self._tell_the_janitor()
+
+    def _tell_the_janitor(self) -> None:
+        self._janitor.tell(" ".join(str(worker.pid) for worker in self._workers))

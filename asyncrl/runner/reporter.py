@@ -4,6 +4,8 @@ import importlib.metadata
 import platform
 import time
 from collections import Counter, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from statistics import fmean
 from typing import Any
 
@@ -16,16 +18,18 @@ from asyncrl.runner.display import Display, status_line
 from asyncrl.runner.introduction import introduce
 from asyncrl.runner.plan import Plan
 from asyncrl.runner.resources import ResourceMeter
+from asyncrl.runs.appender import Appender
 from asyncrl.runs.files import FORMAT_VERSION, finite_or_none, write_json
 from asyncrl.runs.folder import RunFolder
 from asyncrl.runs.metrics import MetricsWriter
 from asyncrl.runs.scores import ScoresTable
-from asyncrl.workers.component import Busy, Evaluated
+from asyncrl.workers.component import Busy, Evaluated, Fault
 
 _STAGES = ("env", "inference", "learner")
 _FPS_WINDOW_SEC = 10.0
 _FIRST_RESOURCES_SEC, _RESOURCES_EVERY_SEC = 2.0, 10.0
 _BUSY_WINDOW = 5
+_LONGEST_SILENCE_SEC, _WARN_EVERY_SEC = 10.0, 600.0
 _LIBRARIES = ("torch", "numpy", "gymnasium", "vizdoom", "ale-py")
 
 
@@ -33,8 +37,9 @@ class Reporter:
     def __init__(self, plan: Plan, folder: RunFolder, display: Display) -> None:
         self.summary: dict[str, Any] = {}
         self._plan, self._folder, self._display = plan, folder, display
-        self._log = folder.log.open("a", encoding="utf-8", errors="backslashreplace", buffering=1)
-        self._metrics = MetricsWriter(folder, plan.progress.steps, plan.progress.frames)
+        self._log = Appender(folder.log)
+        self._warned_at = -_WARN_EVERY_SEC
+        self._metrics = MetricsWriter(folder, plan.progress)
         self._scores = ScoresTable(folder.scores, plan.progress.steps)
         self._restarts: int = self._metrics.last_kept.get("restarts", 0)
         self._values: dict[str, Any] = {}
@@ -44,13 +49,17 @@ class Reporter:
         self._meter = ResourceMeter()
         self._resources: dict[str, float | None] = {"cpu_percent": None, "memory_mib": None}
         self._created_at = self._written_at = self._measured_at = time.monotonic()
-        self._updated = False
+        self._updated, self._written_steps = False, -1
         for line in (f"Run folder: {folder.path}", *introduce(plan)):
             self.say(line)
 
     def say(self, text: str) -> None:
-        self._write_log(text)
+        self.log(text)
         self._display.say(text)
+
+    def log(self, text: str) -> None:
+        with self._writing():
+            self._log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n".encode(errors="backslashreplace"))
 
     def begin(self) -> None:
         self._resources = self._meter.read()
@@ -72,16 +81,20 @@ class Reporter:
         self._busy.setdefault(name, deque(maxlen=_BUSY_WINDOW)).append(busy)
         self._stage_seconds.update(busy.seconds)
 
-    def restart(self, text: str) -> None:
+    def restart(self, name: str, fault: Fault) -> None:
         self._restarts += 1
-        self._write_log(f"Rebuilding an env. In {text}")
-        lines = text.splitlines()
-        short = text if len(lines) == 1 else f"{lines[0].partition('Traceback')[0]}{lines[-1]} (see train.log)"
-        self._display.say(f"Rebuilding an env. In {short}")
+        text = (
+            f"Restarting {name}. {fault.text}" if fault.whole_worker else f"Rebuilding an env. In {name}: {fault.text}"
+        )
+        self.log(text)
+        first, *rest = text.splitlines()
+        short = f"{first.partition('Traceback')[0].rstrip()} {rest[-1].strip()} (see train.log)" if rest else text
+        self._display.say(short)
 
     def evaluated(self, result: Evaluated) -> None:
         s = result.scores
-        self._scores.add(result.training, s)
+        with self._writing():
+            self._scores.add(result.training, s)
         self.say(
             f"Evaluation at {result.training['steps']:,} steps: mean {s['mean']:.5g} over {s['episodes']} episodes"
             + (f", {s['capped']} of them cut off at the cap." if s["capped"] else ".")
@@ -96,18 +109,20 @@ class Reporter:
         if now - self._measured_at >= (_FIRST_RESOURCES_SEC if unread else _RESOURCES_EVERY_SEC):
             self._resources, self._measured_at = self._meter.read(), now
         # A little early, so that the gap stays within the interval though ticks come only now and then.
-        if now - self._written_at >= 0.97 * self._plan.config.experiment_summaries_interval:
-            self._written_at = now
+        news = self._values["steps"] != self._written_steps
+        interval = self._plan.config.experiment_summaries_interval if news else _LONGEST_SILENCE_SEC
+        if now - self._written_at >= 0.97 * interval:
+            self._written_at, self._written_steps = now, self._values["steps"]
             self._write_line()
 
     def finish(self, outcome: str, saved: bool, failure: Exception | None) -> None:
         """`outcome` is the limit that was reached, "stopped" or "failed"."""
         if self._values:
-            self._write_line()
+            self._write_line(final=True)
             self._write_summary(outcome)
         self._display.close()
         if failure:
-            self._write_log(str(failure))
+            self.log(str(failure))
         if saved:
             if not self._values["episodes"]:
                 best = "" if self._plan.config.eval_every_steps else ", and the best checkpoint is the latest"
@@ -140,10 +155,11 @@ class Reporter:
         ]
         return fmean(shares) if shares else None
 
-    def _write_line(self) -> None:
+    def _write_line(self, final: bool = False) -> None:
         values = self._current()
-        self._metrics.write(values)
-        self._write_log(status_line(values))
+        with self._writing():
+            self._metrics.write(values, final)
+        self.log(status_line(values))
         self._display.record(values)
 
     def _write_summary(self, outcome: str) -> None:
@@ -161,7 +177,14 @@ class Reporter:
         }
         if protocol := self._plan.task.protocol:
             self.summary["protocol"] = protocol.describe()
-        write_json(self._folder.summary, self.summary)
+        with self._writing():
+            write_json(self._folder.summary, self.summary)
 
-    def _write_log(self, text: str) -> None:
-        self._log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if (now := time.monotonic() - self._created_at) - self._warned_at >= _WARN_EVERY_SEC:
+                self._warned_at = now
+                self._display.say(f"Cannot write the log or the metrics in {self._folder.path}: {error.strerror}.")

@@ -1,4 +1,4 @@
-"""Turning signals into a request to stop."""
+"""Turning signals into a request to stop or to save."""
 
 import signal
 import threading
@@ -7,7 +7,20 @@ from contextlib import contextmanager
 from typing import Any
 
 from asyncrl.errors import Stopped
-from asyncrl.runner.child import STOP_SIGNALS
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+SAVE_SIGNAL = signal.SIGUSR1
+RUN_SIGNALS = (*STOP_SIGNALS, SAVE_SIGNAL)
+
+
+@contextmanager
+def blocked_signals() -> Iterator[None]:
+    """A process that is started within inherits this, and so is safe until it has its handlers."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, RUN_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 class StopRequest:
@@ -16,6 +29,8 @@ class StopRequest:
     def __init__(self) -> None:
         self.signal: int | None = None
         self.forced = False
+        self.save = False
+        """A save is wanted, and no stop."""
         self.enough = False
         """Set by the program itself, to end the run as a limit would."""
         self._interrupts: Callable[[], bool] | None = None
@@ -25,7 +40,7 @@ class StopRequest:
         """Python delivers signals only to the main thread. In any other, this does nothing."""
         before = {}
         if threading.current_thread() is threading.main_thread():
-            for number in STOP_SIGNALS:
+            for number in RUN_SIGNALS:
                 if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
                     before[number] = signal.signal(number, self._on_signal)
         try:
@@ -49,6 +64,9 @@ class StopRequest:
             raise KeyboardInterrupt if self.signal == signal.SIGINT else Stopped(self.signal)
 
     def _on_signal(self, number: int, _: Any) -> None:
+        if number == SAVE_SIGNAL:
+            self.save = True
+            return
         self.forced |= self.signal is not None and number == signal.SIGINT
         self.signal = self.signal or number
         if self._interrupts and self._interrupts():

@@ -1,5 +1,6 @@
 """From a plan to jobs: share out the envs and the cores, and allocate what joins the components."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +15,7 @@ from asyncrl.runner.plan import Plan
 from asyncrl.runs.folder import RunFolder
 from asyncrl.seeds import derive_seed
 from asyncrl.shared_mem.arrays import SharedArrays
-from asyncrl.shared_mem.queues import Queue
+from asyncrl.shared_mem.queues import make_queue
 from asyncrl.shared_mem.slots import Slots
 from asyncrl.shared_mem.weights import Weights
 from asyncrl.workers.component import Component
@@ -29,60 +30,92 @@ _YIELDING = 12
 
 def wire(plan: Plan, folder: RunFolder, local_rollout: Callable[..., Component] = jobs.local_rollout) -> list[Job]:
     """The jobs of a run, with the learner first and the rollout workers last."""
-    c, algorithm = plan.config, plan.algorithm
-    central = c.inference == "central"
-    groups_by_worker = _share_envs(c, plan.task.vector_width or 1)
-    widths = [len(envs) for groups in groups_by_worker for envs in groups.values()]
-    slots = Slots(plan.columns, c.rollout, widths, plan.state_size)
-    policy: dict[str, Any] = {"slots": slots}
-    policy |= {"shared": SharedArrays(plan.shared)} if algorithm.hogwild else {"weights": Weights(plan.shared)}
-    links = [Pipe() for _ in groups_by_worker]
-    to_evaluator, to_learner = Pipe() if c.eval_every_steps else (None, None)
-    worker_cores, other_cores = share_cores(c, machine.allowed_cores(), machine.usable_cores())
-    crowded = c.num_workers + c.learner_threads > machine.usable_cores()
-    niceness = _YIELDING if crowded and c.async_rl and not algorithm.hogwild else 0
-    # A resumed run must not replay the episodes and action noise of its first start.
-    seed = derive_seed(c.seed, "sampling", plan.progress.steps)
+    c, w = plan.config, _Wiring(plan, folder, local_rollout)
+    squads: list[Callable[[int], list[Job]]] = [w.evaluator] if c.eval_every_steps else []
+    if c.inference == "central":  # a kill can ruin their queues, so they restart together
+        squads.append(w.central_samplers)
+    else:
+        squads += [partial(w.local_sampler, i) for i in range(c.num_workers)]
+    return [w.learner(), *(job for make in squads for job in _Lives(make)())]
 
-    def action_seed(worker: int) -> int:
-        return derive_seed(seed, "actions", worker if c.async_rl else 0)  # in lock step, it varies by group
 
-    learner = partial(
-        Keeper if algorithm.hogwild else LearnerWorker,
-        algorithm,
-        plan.task.frame_skip,
-        plan.record(folder),
-        folder.checkpoints(c.keep_checkpoints),
-        folder.replay,
-        plan.resume_from,
-    )
-    handles = policy | {"samplers": [learner_end for learner_end, _ in links], "evaluator": to_evaluator}
-    wired = [Job("learner", learner, handles, other_cores, c.learner_threads, saves=True)]
-    if to_learner:
-        evaluator = partial(Evaluator, c, plan.task, folder.videos)
-        wired.append(Job("evaluator", evaluator, {"learner": to_learner}, niceness=niceness))
+class _Lives:
+    """Makes some jobs for the first time, and again for each restart."""
 
-    queues: list[dict[str, Queue]] = []
-    if central:
-        requests = Queue(len(widths))
-        queues = [{"requests": requests, "answers": Queue(len(groups))} for groups in groups_by_worker]
-        answers = [own["answers"] for own, groups in zip(queues, groups_by_worker, strict=True) for _ in groups]
-        for i in range(c.policy_workers_per_policy):
-            build = partial(jobs.central_inference, algorithm, action_seed(i))
-            wired.append(Job(f"inference {i}", build, policy | {"requests": requests, "answers": answers}, other_cores))
+    def __init__(self, make: Callable[[int], list[Job]]) -> None:
+        self._make, self._lives = make, itertools.count()
 
-    for i, groups in enumerate(groups_by_worker):
-        envs = {"task": plan.task, "spaces": algorithm.spaces, "groups": groups, "seed": seed}
-        if central:
-            build, handles = partial(jobs.central_rollout), {"slots": slots, **queues[i]}
-        else:
-            build, handles = (
-                partial(jobs.replica if algorithm.hogwild else local_rollout, algorithm, action_seed(i)),
-                policy,
-            )
+    def __call__(self) -> list[Job]:
+        return [dataclasses.replace(job, renew=self) for job in self._make(next(self._lives))]
+
+
+class _Wiring:
+    """Holds what outlives a restart: the slots, the weights and both ends of each link to the learner."""
+
+    def __init__(self, plan: Plan, folder: RunFolder, local_rollout: Callable[..., Component]) -> None:
+        c, hogwild = plan.config, plan.algorithm.hogwild
+        self._plan, self._config, self._folder = plan, c, folder
+        self._local_rollout = jobs.replica if hogwild else local_rollout
+        self._groups = _share_envs(c, plan.task.vector_width or 1)
+        widths = [len(envs) for groups in self._groups for envs in groups.values()]
+        self._policy: dict[str, Any] = {"slots": Slots(plan.columns, c.rollout, widths, plan.state_size)}
+        self._policy |= {"shared": SharedArrays(plan.shared)} if hogwild else {"weights": Weights(plan.shared)}
+        self._links = [Pipe() for _ in self._groups]
+        self._evaluation_link: tuple[Any, Any] = Pipe() if c.eval_every_steps else (None, None)
+        self._worker_cores, self._other_cores = share_cores(c, machine.allowed_cores(), machine.usable_cores())
+        crowded = c.num_workers + c.learner_threads > machine.usable_cores()
+        self._niceness = _YIELDING if crowded and c.async_rl and not hogwild else 0
+
+    def learner(self) -> Job:
+        plan, folder, c = self._plan, self._folder, self._config
+        build = partial(
+            Keeper if plan.algorithm.hogwild else LearnerWorker,
+            plan.algorithm,
+            plan.task.frame_skip,
+            plan.record(folder),
+            folder.checkpoints(c.keep_checkpoints),
+            folder.replay,
+            plan.resume_from,
+        )
+        handles = self._policy | {"samplers": [own for own, _ in self._links], "evaluator": self._evaluation_link[0]}
+        return Job("learner", build, handles, self._other_cores, c.learner_threads, saves=True)
+
+    def evaluator(self, life: int) -> list[Job]:
+        build = partial(Evaluator, self._config, self._plan.task, self._folder.videos, life)
+        return [Job("evaluator", build, {"learner": self._evaluation_link[1]}, niceness=self._niceness)]
+
+    def local_sampler(self, i: int, life: int) -> list[Job]:
+        build = partial(self._local_rollout, self._plan.algorithm, self._action_seed(i, life))
+        return [self._rollout(i, life, build, self._policy)]
+
+    def central_samplers(self, life: int) -> list[Job]:
+        requests = make_queue(sum(map(len, self._groups)))
+        own = [make_queue(len(groups)) for groups in self._groups]
+        answers = [queue for queue, groups in zip(own, self._groups, strict=True) for _ in groups]
+        handles, wired = self._policy | {"requests": requests, "answers": answers}, []
+        for i in range(self._config.policy_workers_per_policy):
+            build = partial(jobs.central_inference, self._plan.algorithm, self._action_seed(i, life))
+            wired.append(Job(f"inference {i}", build, handles, self._other_cores))
+        for i, queue in enumerate(own):
+            handles = {"slots": self._policy["slots"], "requests": requests, "answers": queue}
+            wired.append(self._rollout(i, life, jobs.central_rollout, handles))
+        return wired
+
+    def _rollout(self, i: int, life: int, build: Callable[..., Component], handles: dict[str, Any]) -> Job:
+        plan, c = self._plan, self._config
+        envs = {"task": plan.task, "spaces": plan.algorithm.spaces, "groups": self._groups[i], "seed": self._seed(life)}
         build = partial(build, **envs, reward_scale=c.reward_scale, lock_step=not c.async_rl)
-        wired.append(Job(f"rollout {i}", build, handles | {"learner": links[i][1]}, worker_cores[i], niceness=niceness))
-    return wired
+        handles = handles | {"learner": self._links[i][1]}
+        return Job(f"rollout {i}", build, handles, self._worker_cores[i], niceness=self._niceness)
+
+    def _seed(self, life: int) -> int:
+        """Neither a resume nor a restart may replay the episodes and action noise of the first start."""
+        seed = derive_seed(self._config.seed, "sampling", self._plan.progress.steps)
+        return derive_seed(seed, "restart", life) if life else seed
+
+    def _action_seed(self, worker: int, life: int) -> int:
+        # In lock step, it varies by group.
+        return derive_seed(self._seed(life), "actions", worker if self._config.async_rl else 0)
 
 
 def _share_envs(config: Config, width: int) -> list[dict[int, range]]:

@@ -1,6 +1,8 @@
 """Checkpoints: tensors and plain values only, so that they load with `weights_only=True` and can run no code."""
 
+import io
 import re
+import zipfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +11,7 @@ from typing import Any
 import torch
 
 from asyncrl.atomic import replacing
-from asyncrl.errors import SettingsError
+from asyncrl.errors import RunError, SettingsError
 from asyncrl.runs.files import FORMAT_VERSION, check_version
 
 Contents = dict[str, Any]
@@ -34,20 +36,32 @@ class Checkpoints:
         """The weights that are being evaluated."""
         return self.folder / ".candidate"
 
+    @property
+    def milestones(self) -> Path:
+        return self.folder / "milestones"
+
     def newest_first(self) -> list[Path]:
-        names = (re.fullmatch(r"step_(\d+)\.pt", path.name) for path in self.folder.glob("*.pt"))
-        return [self.folder / name[0] for name in sorted(filter(None, names), key=lambda name: -int(name[1]))]
+        """The latest ones and the milestones."""
+        paths = *self.folder.glob("*.pt"), *self.milestones.glob("*.pt")
+        steps = {path: int(name[1]) for path in paths if (name := re.fullmatch(r"step_(\d+)\.pt", path.name))}
+        return sorted(steps, key=lambda path: -steps[path])
 
     def save_latest(self, contents: Contents, steps: int) -> None:
         self._write(self.folder / f"step_{steps:012d}.pt", contents)
-        for old in self.newest_first()[self.keep :]:
-            old.unlink()
+        for old in [path for path in self.newest_first() if path.parent == self.folder][self.keep :]:
+            old.unlink(missing_ok=True)
+
+    def save_milestone(self, contents: Contents, steps: int) -> None:
+        self._write(self.milestones / f"step_{steps:012d}.pt", contents)
 
     def save_best(self, contents: Contents) -> None:
         self._write(self.best, contents)
 
     def save_candidate(self, contents: Contents) -> None:
         self._write(self.candidate, contents)
+
+    def promote_candidate(self) -> None:
+        self.candidate.replace(self.best)
 
     def read_latest(self, warn: Callable[[str], None]) -> tuple[Path, Contents] | None:
         """The newest whole checkpoint, or None if there are none. It is an error if all are damaged."""
@@ -73,14 +87,20 @@ class Checkpoints:
             path.replace(path.with_suffix(".damaged"))
 
     def _write(self, path: Path, contents: Contents) -> None:
-        self.folder.mkdir(exist_ok=True)
+        data = io.BytesIO()  # writing to the file, torch would hide why it failed
+        torch.save({"format_version": FORMAT_VERSION, **_plain(contents)}, data)
+        path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
-            torch.save({"format_version": FORMAT_VERSION, **_plain(contents)}, file)
+            file.write(data.getbuffer())
 
 
 def read_checkpoint(path: Path) -> Contents:
     try:
-        contents = torch.load(path, map_location="cpu", weights_only=True)
+        with path.open("rb") as file:  # once, as a run in progress may replace it
+            if zipfile.is_zipfile(file) and (part := zipfile.ZipFile(file).testzip()):  # torch skips the checksums
+                raise ValueError(f"{part} has changed")
+            file.seek(0)
+            contents = torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:
         cause = error.strerror if isinstance(error, FileNotFoundError | PermissionError) else None
         raise Unreadable(
@@ -92,7 +112,15 @@ def read_checkpoint(path: Path) -> Contents:
     return contents
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-    return {key: _plain(item) for key, item in value.items()} if isinstance(value, Mapping) else value
+def _plain(value: Any, name: str = "") -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(item, f"{name}/{key}") for key, item in value.items()}
+    if not isinstance(value, torch.Tensor):
+        return value
+    value = value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+    if name.startswith(("/model", "/learner")) and not value.isfinite().all():
+        raise RunError(
+            f"{name[1:]} has become NaN or infinite, so it was not saved. "
+            "Lower --learning_rate, and resume from the last checkpoint."
+        )
+    return value

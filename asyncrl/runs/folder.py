@@ -1,17 +1,21 @@
 """A run's folder: finding it, locking it and starting it afresh."""
 
+import errno
 import fcntl
 import itertools
 import json
 import os
 import re
 import shutil
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from asyncrl import descriptors
+from asyncrl.atomic import PARTIAL
 from asyncrl.errors import SettingsError
 from asyncrl.runs.checkpoints import Checkpoints
 from asyncrl.runs.files import check_version
@@ -38,7 +42,7 @@ class RunFolder:
         stem = f"{re.sub(r'[^A-Za-z0-9-]+', '_', label).strip('_')[:80]}_{time.strftime('%Y%m%d_%H%M%S')}"
         for attempt in itertools.count(1):
             folder = cls.named(train_dir, stem if attempt == 1 else f"{stem}_{attempt}")
-            with folder._explained():
+            with folder.explained():
                 folder.path.parent.mkdir(parents=True, exist_ok=True)
                 try:
                     folder.path.mkdir()
@@ -79,8 +83,8 @@ class RunFolder:
         return Checkpoints(self.path / "checkpoints", keep)
 
     def is_used(self) -> bool:
-        with self._explained():
-            return self.path.exists() and any(path.name != _LOCK for path in self.path.iterdir())
+        with self.explained():
+            return self.path.exists() and any(not path.match(PARTIAL) for path in self._contents())
 
     def read_record(self) -> Record:
         if not self.config.is_file():
@@ -97,24 +101,35 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Create the folder if need be, and keep other runs out. The lock dies with this process."""
-        with self._explained():
+        with self.explained():
             self.path.mkdir(parents=True, exist_ok=True)
-            fd = os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+            fd = descriptors.keep_from_forks(os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666))
         try:
             try:
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise SettingsError(f"Another run is using {self.path}. Stop it, or change --experiment.") from None
+            except OSError as error:
+                if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                    raise
+                print(f"The file system of {self.path} has no locks. Start no other run in it.", file=sys.stderr)
             yield
         finally:
-            os.close(fd)
+            descriptors.close(fd)
+
+    def tidy(self) -> None:
+        """Delete the unfinished files that a kill left."""
+        checkpoints = self.checkpoints()
+        for folder in (self.path, checkpoints.folder, checkpoints.milestones, self.replay):
+            for path in folder.glob(PARTIAL):
+                path.unlink()
 
     def move_aside(self) -> Path:
         """Move the contents to a new folder beside this one."""
         names = (self.path.with_name(f"{self.path.name}_old{n}") for n in itertools.count(1))
         aside = next(name for name in names if not name.exists())
         aside.mkdir()
-        for path in self._contents():
+        for path in sorted(self._contents(), key=self.config.__eq__):  # until that goes, this is still a run
             shutil.move(path, aside / path.name)
         return aside
 
@@ -130,10 +145,10 @@ class RunFolder:
         return [path for path in self.path.iterdir() if path.name != _LOCK]
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def explained(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            raise SettingsError(
-                f"Cannot use {self.path} as a run's folder: {error.strerror}. Change --train_dir or --experiment."
-            ) from None
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            fix = "Free some disk space." if full else "Change --train_dir or --experiment."
+            raise SettingsError(f"Cannot use {self.path} as a run's folder: {error.strerror}. {fix}") from None

@@ -1,7 +1,7 @@
 """How far a run has come, counted across resumes."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from statistics import fmean
 from typing import Any
 
@@ -47,8 +47,8 @@ class Progress:
         fractions = self._fractions().values()
         return min(max(fractions), 1.0) if fractions else None
 
-    def claim_best(self, evaluated: float | None = None) -> bool:
-        """Whether an evaluation's score, or else training's, is the best so far.
+    def claim_best(self, save: Callable[[], None], evaluated: float | None = None) -> bool:
+        """Call `save` if an evaluation's score, or else training's, is the best so far, and say whether it was.
 
         A mean of more episodes beats a lucky one of a few, and any evaluation beats them all.
         """
@@ -60,7 +60,12 @@ class Progress:
             return False
         if self._best is not None and rank <= self._best:
             return False
-        self._best = rank
+        before, self._best = self._best, rank
+        try:
+            save()
+        except BaseException:
+            self._best = before
+            raise
         return True
 
     def keep_best_of(self, state: Mapping[str, Any]) -> None:

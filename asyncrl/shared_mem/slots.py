@@ -5,10 +5,13 @@ inference that it is waiting for) until `submit`, and to the learner from then u
 travels between them. A group with no free slot waits, which bounds both memory and policy lag.
 
 Owner and generation are in shared memory. A group's new worker can `reclaim` what the learner does not hold,
-and the learner then ignores tickets that the old worker had sent.
+and the learner then ignores tickets that the old worker had sent. The new worker likewise ignores those that the
+learner sent back to the old one.
 """
 
-from collections.abc import Mapping
+import fcntl
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -61,11 +64,13 @@ class Slots:
         """The group's recurrent state from before the row that it is about to act on."""
         return self._shared["live_state"][group, : self._widths[group]]
 
-    def reclaim(self, group: int) -> list[int]:
-        """The group's slots that the learner does not hold. Tickets already sent for them become void."""
-        own = range(group * SLOTS_PER_GROUP, (group + 1) * SLOTS_PER_GROUP)
-        free = [slot for slot in own if self._shared["owner"][slot] == _SAMPLER]
-        self._shared["generation"][free] += 1
+    def reclaim(self, group: int, count: int = SLOTS_PER_GROUP) -> list[int]:
+        """Those of the group's first `count` slots that the learner does not hold. Their tickets become void."""
+        own = range(group * SLOTS_PER_GROUP, group * SLOTS_PER_GROUP + count)
+        with self._locked():
+            free = [slot for slot in own if self._shared["owner"][slot] == _SAMPLER]
+            self._shared["generation"][free] += 1
+        self.live_state(group)[:] = 0
         return free
 
     def generation(self, slot: int) -> int:
@@ -74,13 +79,28 @@ class Slots:
     def submit(self, slot: int) -> Ticket:
         return Ticket(slot, self.generation(slot))
 
+    def is_void(self, ticket: Ticket) -> bool:
+        return self.generation(ticket.slot) != ticket.generation
+
     def accept(self, ticket: Ticket) -> bool:
         """Take the slot for the learner, unless the ticket is void."""
-        if self._shared["generation"][ticket.slot] != ticket.generation:
-            return False
-        self._shared["owner"][ticket.slot] = _LEARNER
-        return True
+        with self._locked():
+            if self.is_void(ticket):
+                return False
+            self._shared["owner"][ticket.slot] = _LEARNER
+            return True
 
-    def release(self, ticket: Ticket) -> None:
-        self._shared["generation"][ticket.slot] += 1
-        self._shared["owner"][ticket.slot] = _SAMPLER
+    def release(self, ticket: Ticket) -> Ticket:
+        """The result tells the samplers that the slot is free."""
+        with self._locked():
+            self._shared["generation"][ticket.slot] += 1
+            self._shared["owner"][ticket.slot] = _SAMPLER
+            return self.submit(ticket.slot)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        fcntl.lockf(self._shared.fd, fcntl.LOCK_EX)  # the kernel frees it if its holder dies
+        try:
+            yield
+        finally:
+            fcntl.lockf(self._shared.fd, fcntl.LOCK_UN)

@@ -30,9 +30,15 @@ class Busy:
 
 @dataclass(frozen=True)
 class Fault:
-    """An env broke and is being rebuilt."""
+    """An env, or a whole worker, broke and is being rebuilt."""
 
     text: str
+    whole_worker: bool = False
+
+
+@dataclass(frozen=True)
+class Healthy:
+    """A worker has done a whole piece of work, the first since it started or had a fault."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,7 @@ class Evaluated:
     scores: dict[str, Any]
 
 
-Message = Report | Busy | Fault | Notice | Evaluated
+Message = Report | Busy | Fault | Healthy | Notice | Evaluated
 Emit = Callable[[Message], None]
 
 
@@ -62,6 +68,9 @@ class Component(ABC):
     @abstractmethod
     def step(self, timeout: float) -> None:
         """Do one piece of work, waiting up to `timeout` seconds for some."""
+
+    def save(self) -> None:  # noqa: B027
+        """Save now, between two steps."""
 
     def finish(self) -> None:  # noqa: B027
         """Called after the last step, unless this component failed."""

@@ -45,19 +45,21 @@ class Evaluations:
 
     def start(self, contents: Contents, figures: dict[str, Any]) -> None:
         p = self._progress
+        self._started_at, self._skipping = p.steps, False
         self._checkpoints.save_candidate(contents)
         self._evaluator.send(self._checkpoints.candidate)
-        self._started_at, self._skipping = p.steps, False
         self.under_way = {"steps": p.steps, "frames": p.frames, "episodes": p.episodes, "elapsed": p.seconds, **figures}
 
     def collect(self, timeout: float) -> bool:
         """Take in a result, if there is one, and say whether it is a new best."""
-        best = False
-        if self.under_way and self._evaluator.poll(timeout):
-            if scores := self._evaluator.recv():
-                self.score = scores["mean"]
-                if best := self._progress.claim_best(evaluated=scores["mean"]):
-                    self._checkpoints.candidate.replace(self._checkpoints.best)
-                self._emit(Evaluated(self.under_way, scores))
-            self.under_way = None
-        return best
+        if not self._evaluator.poll(timeout if self.under_way else 0):
+            return False
+        scores, training = self._evaluator.recv(), self.under_way
+        if not training or (scores and scores["steps"] != training["steps"]):  # left over from around a restart
+            return False
+        self.under_way = None
+        if not scores:
+            return False
+        self.score = scores["mean"]
+        self._emit(Evaluated(training, scores))
+        return self._progress.claim_best(self._checkpoints.promote_candidate, evaluated=scores["mean"])

@@ -12,16 +12,21 @@ from asyncrl.playing.episodes import Episode, Player
 from asyncrl.playing.evaluation import play_sample, summarize
 from asyncrl.runs.checkpoints import read_checkpoint
 from asyncrl.seeds import derive_seed
-from asyncrl.workers.component import Component, Emit, Notice
+from asyncrl.shared_mem.queues import drain
+from asyncrl.workers.component import Component, Emit, Healthy, Notice
 
 
 class Evaluator(Component):
-    """A step is one episode. The learner gets a summary for each checkpoint, or None if the env failed."""
+    """A step is one episode. For each checkpoint the learner gets a summary with its `steps`, or None if it failed."""
 
-    def __init__(self, config: Config, task: Task, videos: Path, learner: Connection, emit: Emit) -> None:
+    def __init__(self, config: Config, task: Task, videos: Path, life: int, learner: Connection, emit: Emit) -> None:
         self._config, self._task, self._videos, self._learner, self._emit = config, task, videos, learner, emit
         self._playing: Generator[Episode] | None = None
         self._episodes: list[Episode] = []
+        self._steps = 0
+        if life:  # whatever the last evaluator was scoring is lost
+            drain(learner)
+            learner.send(None)
 
     def step(self, timeout: float) -> None:
         if not self._playing:
@@ -34,8 +39,9 @@ class Evaluator(Component):
         except StopIteration:
             summary = summarize(self._episodes, self._task, self._config.eval_deterministic)
             del summary["scores"]  # they could fill the pipe, which in serial mode nobody would empty
-            self._learner.send(summary)
-        except (RunError, SettingsError) as error:
+            self._learner.send(summary | {"steps": self._steps})
+            self._emit(Healthy())
+        except (RunError, SettingsError, OSError) as error:
             self._emit(Notice(f"An evaluation failed, and has no score. {error}"))
             self._learner.send(None)
         self._playing = None
@@ -46,7 +52,7 @@ class Evaluator(Component):
 
     def _play(self, path: Path) -> Generator[Episode]:
         c, checkpoint = self._config, read_checkpoint(path)
-        steps = checkpoint["progress"]["steps"]
+        steps = self._steps = checkpoint["progress"]["steps"]
         settings = EvaluateSettings(
             seed=derive_seed(c.seed, "evaluation", steps),
             deterministic=c.eval_deterministic,

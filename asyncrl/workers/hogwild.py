@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from asyncrl import pulse
 from asyncrl.learners.base import Algorithm
 from asyncrl.learners.team import Hogwild
 from asyncrl.models.model import Model
@@ -40,7 +41,7 @@ class Replica:
     ) -> None:
         c = dataclasses.replace(algorithm.config, batch_size=envs * algorithm.config.rollout)
         self._shared, self._slots, self._keeper, self._stopwatch = shared, slots, keeper, stopwatch
-        self.poll, self.recv = keeper.poll, keeper.recv
+        self.poll, self.recv, self.fileno = keeper.poll, keeper.recv, keeper.fileno
         self.model = algorithm.empty_model().place("cpu", c.precision, trainable=True)
         self._team = Hogwild(shared.arrays, founder=False)
         self._learner = type(algorithm)(c, algorithm.spaces).build_learner(self.model, self._team)
@@ -55,6 +56,7 @@ class Replica:
         started = time.perf_counter()
         self._learner.add(self._slots.trajectory(ticket.slot))
         while self._learner.ready():
+            pulse.beat()
             self._learner.updates = int(self._shared["version"])
             metrics = self._learner.update(float(self._shared["learning_rate"]))
             self._shared["version"][...] += 1  # a lost count only blurs the policy lag; the keeper's count is exact

@@ -6,13 +6,14 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from asyncrl.errors import RunError
 from asyncrl.learners.base import Algorithm
 from asyncrl.models.model import Model
 from asyncrl.shared_mem.queues import Queue, Request
 from asyncrl.shared_mem.slots import Slots
 from asyncrl.shared_mem.weights import Weights
 from asyncrl.trajectory import input_columns
-from asyncrl.workers.component import Component, Stopwatch
+from asyncrl.workers.component import Component, Emit, Healthy, Stopwatch
 from asyncrl.workers.snapshot import Snapshot
 
 
@@ -68,6 +69,11 @@ class Actor:
             outputs, state = self._algorithm.act(self._model, rows, self._gather(states, axis=0), self._generator)
             columns = {name: x.cpu().numpy()[0] for name, x in outputs.items()}
             next_state = state.cpu().numpy()
+        if self._algorithm.spaces.continuous_size and not np.isfinite(columns["action"]).all():
+            raise RunError(
+                "The network gave an action that is NaN or infinite, which no env was given. "
+                "Lower --learning_rate, or scale down very large observations."
+            )
         start = 0
         for (trajectory, t), live_state in zip(places, states, strict=True):
             own = slice(start, start + len(live_state))
@@ -90,14 +96,20 @@ class Actor:
 class InferenceWorker(Component):
     """Central inference: batches whatever requests are waiting. `answers` is the queue of each group's worker."""
 
-    def __init__(self, actor: Actor, requests: Queue, answers: list[Queue], stopwatch: Stopwatch) -> None:
+    def __init__(
+        self, actor: Actor, requests: Queue, answers: list[Queue], rollout: int, stopwatch: Stopwatch, emit: Emit
+    ) -> None:
         self._actor, self._requests, self._answers, self._stopwatch = actor, requests, answers, stopwatch
+        self._last_row, self._emit, self._proven = rollout - 1, emit, False
 
     def step(self, timeout: float) -> None:
         if requests := self._requests.take_all(timeout):
             self._actor.act(requests)
             for slot, _ in requests:
                 self._answers[Slots.group_of(slot)].put(slot)
+            if not self._proven and any(t == self._last_row for _, t in requests):
+                self._proven = True
+                self._emit(Healthy())
 
     def finish(self) -> None:
         self._stopwatch.flush()

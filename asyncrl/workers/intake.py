@@ -75,6 +75,5 @@ class Intake:
 
     def _give_back(self) -> None:
         for ticket, sampler in self._spent:
-            self._slots.release(ticket)
-            sampler.send(ticket.slot)
+            sampler.send(self._slots.release(ticket))
         self._spent.clear()

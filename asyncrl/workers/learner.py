@@ -8,23 +8,26 @@ from typing import Any
 
 import torch
 
-from asyncrl.errors import SettingsError
+from asyncrl.errors import RunError, SettingsError
 from asyncrl.learners.base import Algorithm
 from asyncrl.learners.metrics import UpdateLog
 from asyncrl.learners.schedule import learning_rate
 from asyncrl.learners.team import Team
+from asyncrl.pulse import clock
 from asyncrl.runs.checkpoints import Checkpoints, Contents, read_checkpoint
 from asyncrl.runs.progress import Progress
 from asyncrl.seeds import derive_seed
 from asyncrl.shared_mem.slots import Slots
 from asyncrl.shared_mem.weights import Weights
+from asyncrl.trajectory import ENV
 from asyncrl.workers.component import Component, Emit, Notice, Report, Stopwatch
 from asyncrl.workers.evaluations import Evaluations
 from asyncrl.workers.intake import Intake, Trajectory
+from asyncrl.workers.saver import Saver
 from asyncrl.workers.snapshot import Snapshot
 
 _REPORT_EVERY_SEC = 0.5
-_BEST_EVERY_SEC = 10.0
+_MOST_STALE_TRAJECTORIES = 100
 
 
 class LearnerWorker(Component):
@@ -73,9 +76,13 @@ class LearnerWorker(Component):
         self._intake = Intake(slots, samplers, not config.async_rl, self._hear)
         self._stopwatch, self._log = Stopwatch(emit), UpdateLog()
         self._evaluations = evaluator and Evaluations(config, evaluator, checkpoints, self._progress, emit)
+        self._saver = Saver(config, checkpoints, self._progress, self._contents, not evaluator, emit)
         self._metrics: dict[str, float] = {}
+        self._stale: dict[int, tuple[int, int]] = {}
+        """For an env, the version of the weights that last acted, and for how many trajectories it has been old."""
+        self._skips_are_news = True
         self._last_tick: float | None = None
-        self._reported_at = self._saved_at = self._data_saved_at = self._best_checked_at = self._progress.seconds
+        self._reported_at = self._data_saved_at = self._progress.seconds
         self._updates_at_start, self._rate, self._trained_enough = self._learner.updates, self._learning_rate(), False
 
     def step(self, timeout: float) -> None:
@@ -85,9 +92,12 @@ class LearnerWorker(Component):
             self._evaluate(self._evaluations, timeout)
         self.finished = self._trained_enough and not (self._evaluations and self._evaluations.under_way)
 
+    def save(self) -> None:
+        if self._save_with_data():
+            self._emit(Notice(f"Saved at {self._progress.steps:,} steps."))
+
     def finish(self) -> None:
-        self._save_if_best()
-        self._save()
+        self._saver.save_final()
         if self._data_period:
             self._learner.save_data(wait=True)
         self._pass_on_notices()
@@ -120,25 +130,21 @@ class LearnerWorker(Component):
         if first_update or progress.seconds - self._reported_at >= _REPORT_EVERY_SEC:
             self._emit(Report(self._values()))
             self._pass_on_notices()
-        if progress.seconds - self._best_checked_at >= min(_BEST_EVERY_SEC, self._config.save_every_sec):
-            self._save_if_best()
-        data_due = self._data_period and progress.seconds - self._data_saved_at >= self._data_period
-        if data_due or progress.seconds - self._saved_at >= self._config.save_every_sec:
-            self._save()
-        if data_due:
-            self._learner.save_data(wait=False)
-            self._data_saved_at = progress.seconds
+        if self._data_period and progress.seconds - self._data_saved_at >= self._data_period:
+            self._save_with_data()
+        self._saver.save_if_due()
         # At any limit but that on time, what was collected is still trained on.
         reached = progress.reached()
         self._trained_enough = reached is not None and (reached == "train_for_seconds" or self._settled())
         if self._trained_enough and self._evaluations:
-            self._save()
+            self._saver.save()
 
     def _evaluate(self, evaluations: Evaluations, timeout: float) -> None:
         if evaluations.collect(timeout if self._trained_enough else 0):
-            self._save()  # so that a resume after a kill knows the score to beat
+            self._saver.save()  # so that a resume after a kill knows the score to beat
         if (self._trained_enough or self._settled()) and evaluations.due(final=self._trained_enough):
-            evaluations.start(self._contents(), {"updates": self._learner.updates, **self._log.take_means()})
+            with self._saver.surviving():
+                evaluations.start(self._contents(), {"updates": self._learner.updates, **self._log.take_means()})
 
     def _settled(self) -> bool:
         return not (self._learner.ready() or self._intake.midway)
@@ -146,6 +152,14 @@ class LearnerWorker(Component):
     def _take(self, trajectory: Trajectory) -> None:
         self._progress.add(trajectory)
         self._learner.add(trajectory)
+        env, version = int(trajectory[ENV][0, 0]), int(trajectory["policy_version"][-2, 0])
+        before, count = self._stale.get(env, (-1, 0))
+        self._stale[env] = version, (count + 1) * (before == version < self._learner.updates)
+        if count >= _MOST_STALE_TRAJECTORIES:
+            raise RunError(
+                f"New weights are not reaching inference. Env {env} has had those of update {version:,} for {count} "
+                f"trajectories, and the policy lag has grown to {self._learner.updates - version:,}. Resume the run."
+            )
 
     def _pass_on_notices(self) -> None:
         for text in self._learner.take_notices():
@@ -159,8 +173,8 @@ class LearnerWorker(Component):
             self._snapshot.publish(self._learner.updates)
 
     def _tick(self) -> None:
-        now = time.monotonic()
-        self._progress.seconds += now - (self._last_tick or now)
+        now = clock.read()
+        self._progress.seconds += 0 if self._last_tick is None else now - self._last_tick
         self._last_tick = now
 
     def _learning_rate(self) -> float:
@@ -171,6 +185,9 @@ class LearnerWorker(Component):
         self._metrics |= metrics
         self._progress.trained_steps += trained
         self._progress.skipped_updates += skipped
+        if skipped and self._skips_are_news:
+            self._skips_are_news = False
+            self._emit(Notice("A gradient was NaN or infinite, and was not applied. skipped_updates counts these."))
 
     def _values(self) -> dict[str, Any]:
         self._read_updates()
@@ -185,11 +202,8 @@ class LearnerWorker(Component):
         state = {"learner": self._learner.state_dict(), "progress": self._progress.state_dict()}
         return {**self._header, "model": self._model.state_dict(), **state}
 
-    def _save(self) -> None:
-        self._checkpoints.save_latest(self._contents(), self._progress.steps)
-        self._saved_at = self._progress.seconds
-
-    def _save_if_best(self) -> None:
-        if not self._evaluations and self._progress.claim_best():
-            self._checkpoints.save_best(self._contents())
-        self._best_checked_at = self._progress.seconds
+    def _save_with_data(self) -> bool:
+        self._data_saved_at = self._progress.seconds
+        if (saved := self._saver.save()) and self._data_period:
+            self._learner.save_data(wait=False)
+        return saved

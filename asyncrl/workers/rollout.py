@@ -9,14 +9,11 @@ from typing import Protocol
 from asyncrl.envs.group import EnvGroup, Row
 from asyncrl.envs.grouping import make_group
 from asyncrl.envs.task import Task
-from asyncrl.errors import RunError
-from asyncrl.shared_mem.queues import Queue, Request
-from asyncrl.shared_mem.slots import Slots, Ticket
+from asyncrl.shared_mem.queues import Queue, Request, drain
+from asyncrl.shared_mem.slots import SLOTS_PER_GROUP, Slots, Ticket
 from asyncrl.spaces import Spaces
 from asyncrl.trajectory import STATE, empty_row, input_columns
-from asyncrl.workers.component import Component, Emit, Fault, Stopwatch
-
-_MAX_FAULTS_IN_A_ROW = 5
+from asyncrl.workers.component import Component, Emit, Fault, Healthy, Stopwatch
 
 
 class LearnerLink(Protocol):
@@ -26,7 +23,9 @@ class LearnerLink(Protocol):
 
     def poll(self, timeout: float, /) -> bool: ...
 
-    def recv(self) -> int: ...
+    def recv(self) -> Ticket: ...
+
+    def fileno(self) -> int: ...
 
 
 class InferenceClient(Protocol):
@@ -99,15 +98,16 @@ class RolloutWorker(Component):
     ) -> None:
         self._slots, self._learner, self._inference = slots, learner, inference
         self._stopwatch, self._emit = stopwatch, emit
-        self._faults = 0
-        self._faults_in_a_row: list[str] = []
+        self._faults, self._proven = 0, False
         self._rows: dict[int, list[Row]] = {}
         self._groups: dict[int, _Group] = {}
+        drain(learner)
         try:
             for group, indices in groups.items():
+                free = deque(slots.reclaim(group, 1 if lock_step else SLOTS_PER_GROUP))
                 envs = make_group(task, spaces, indices, seed, self._on_fault, reward_scale)
                 first_row = empty_row(input_columns(spaces), len(indices))
-                self._groups[group] = _Group(envs, deque(slots.reclaim(group)[: 1 if lock_step else None]), first_row)
+                self._groups[group] = _Group(envs, free, first_row)
                 envs.reset(first_row)
         except BaseException:
             self.close()
@@ -135,8 +135,8 @@ class RolloutWorker(Component):
 
     def _take_back_slots(self, timeout: float) -> None:
         while self._learner.poll(timeout):
-            slot = self._learner.recv()
-            self._groups[Slots.group_of(slot)].free.append(slot)
+            if not self._slots.is_void(ticket := self._learner.recv()):
+                self._groups[Slots.group_of(ticket.slot)].free.append(ticket.slot)
             timeout = 0
 
     def _begin_trajectory(self, group: _Group) -> None:
@@ -161,15 +161,10 @@ class RolloutWorker(Component):
         group.next_inputs = {name: group.rows[-1][name] for name in group.next_inputs}
         group.slot = None
         self._learner.send(self._slots.submit(slot))
-        if self._faults == group.faults_at_start:
-            self._faults_in_a_row.clear()
+        if not self._proven and self._faults == group.faults_at_start:
+            self._proven = True
+            self._emit(Healthy())
 
     def _on_fault(self, text: str) -> None:
-        self._faults += 1
-        self._faults_in_a_row.append(text)
-        if len(self._faults_in_a_row) >= _MAX_FAULTS_IN_A_ROW:
-            raise RunError(
-                f"Envs broke {_MAX_FAULTS_IN_A_ROW} times with no whole trajectory in between. "
-                f"The first time, {self._faults_in_a_row[0]}"
-            )
+        self._faults, self._proven = self._faults + 1, False
         self._emit(Fault(text))

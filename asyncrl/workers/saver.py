@@ -1,0 +1,82 @@
+"""When the learner saves, and what it does when it cannot."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from asyncrl.config.settings import RunSettings
+from asyncrl.errors import RunError
+from asyncrl.runs.checkpoints import Checkpoints, Contents
+from asyncrl.runs.progress import Progress
+from asyncrl.workers.component import Emit, Notice
+
+_BEST_EVERY_SEC = 10.0
+
+
+class Saver:
+    """With `keeps_best`, the best checkpoint follows the training score."""
+
+    def __init__(
+        self,
+        settings: RunSettings,
+        checkpoints: Checkpoints,
+        progress: Progress,
+        contents: Callable[[], Contents],
+        keeps_best: bool,
+        emit: Emit,
+    ) -> None:
+        self._settings, self._checkpoints, self._progress = settings, checkpoints, progress
+        self._contents, self._keeps_best, self._emit = contents, keeps_best, emit
+        self._saved_at = self._best_checked_at = progress.seconds
+        self._milestones = self._milestones_passed()
+        self._failing = False
+
+    def save_if_due(self) -> None:
+        p, period = self._progress, self._settings.save_every_sec
+        if p.seconds - self._best_checked_at >= min(_BEST_EVERY_SEC, period):
+            self._save_if_best()
+        if p.seconds - self._saved_at >= period:
+            self.save()
+        if (passed := self._milestones_passed()) > self._milestones:
+            self._milestones = passed
+            with self.surviving():
+                self._checkpoints.save_milestone(self._contents(), p.steps)
+
+    def save(self) -> bool:
+        self._saved_at = self._progress.seconds
+        with self.surviving():
+            self._checkpoints.save_latest(self._contents(), self._progress.steps)
+            if self._failing:
+                self._failing = False
+                self._emit(Notice(f"Saving works again. Saved at {self._progress.steps:,} steps."))
+        return not self._failing
+
+    def save_final(self) -> None:
+        self._save_if_best()
+        try:
+            self._checkpoints.save_latest(self._contents(), self._progress.steps)
+        except OSError as error:
+            raise RunError(f"{self._describe(error)} Free some disk space, and resume from it.") from None
+
+    @contextmanager
+    def surviving(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not self._failing:
+                self._emit(Notice(f"{self._describe(error)} Training goes on. Free some disk space."))
+            self._failing = True
+
+    def _save_if_best(self) -> None:
+        self._best_checked_at = self._progress.seconds
+        if self._keeps_best:
+            with self.surviving():
+                self._progress.claim_best(lambda: self._checkpoints.save_best(self._contents()))
+
+    def _milestones_passed(self) -> int:
+        every = self._settings.save_milestones_every_steps
+        return self._progress.steps // every if every else 0
+
+    def _describe(self, error: OSError) -> str:
+        kept = self._checkpoints.newest_first()
+        last = f"The last good one, {kept[0].name}, stays." if kept else "There is none yet."
+        return f"Cannot save a checkpoint in {self._checkpoints.folder}: {error.strerror}. {last}"

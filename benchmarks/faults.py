@@ -1,0 +1,67 @@
+"""Kills a random worker or engine 50 times in each of two runs. Both must finish and learn."""
+
+import argparse
+import json
+import random
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+from trainer import Trainer, wait_until
+
+from asyncrl import machine
+
+KILLS, LONGEST_RECOVERY_SEC = 50, 15
+RUNS = {  # flags, seconds, and the score to reach. Random play gets under 2 and under 0.
+    "appo": ("--env doom_battle", 360, 3.0),
+    "r2d2": ("--algo r2d2 --env doom_basic", 270, 0.5),
+}
+
+
+def kill_one(trainer: Trainer, chance: random.Random) -> tuple[str, float]:
+    """What was killed, and the seconds until the log tells of a full trajectory from its worker."""
+    name, pid = chance.choice([entry for entry in trainer.workers().items() if entry[0] != "learner"])
+    worker, sign = psutil.Process(pid), f"{name} has recovered"
+    victim = chance.choice(worker.children() or [worker]) if chance.random() < 0.5 else worker
+    before, started = trainer.log().count(sign), time.monotonic()
+    victim.kill()
+    wait_until(lambda: trainer.log().count(sign) > before, 4 * LONGEST_RECOVERY_SEC)
+    return "worker" if victim == worker else "engine", time.monotonic() - started
+
+
+def run(name: str, extra: list[str], chance: random.Random) -> bool:
+    flags, seconds, target = RUNS[name]
+    flags = " ".join([flags, f"--seed 1 --train_for_seconds {seconds}", *extra])
+    with tempfile.TemporaryDirectory() as folder, Trainer(Path(folder), flags) as trainer:
+        trainer.wait_for_training()
+        kills, started = [], time.monotonic()
+        while len(kills) < KILLS and trainer.process.poll() is None:
+            kills.append(kill_one(trainer, chance))
+            time.sleep(max(started + 0.75 * seconds * (len(kills) + chance.random()) / KILLS - time.monotonic(), 0))
+        status = trainer.process.wait(2 * seconds)
+        clean, last = wait_until(lambda: not trainer.leftovers(), 10), trainer.metrics()[-1]
+        if status:
+            print(trainer.output(), file=sys.stderr)
+    print(f"{flags}: status {status}, {last['restarts']} restarts for {len(kills)} kills, nothing left: {clean}")
+    print(f"  score {last['score_mean']:.3g} after {last['frames']:,} frames, against a target of {target}")
+    for kind in ("worker", "engine"):
+        times = [took for what, took in kills if what == kind]
+        print(f"  {len(times)} {kind}s: recovery took {statistics.median(times):.1f} s, and at most {max(times):.1f}")
+    quick = max(took for _, took in kills) < LONGEST_RECOVERY_SEC
+    return status == 0 and clean and quick and last["restarts"] == len(kills) == KILLS and last["score_mean"] >= target
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to asyncrl.train.")
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=RUNS)
+    args, extra = parser.parse_known_args()
+    print(json.dumps(machine.describe_hardware()))
+    results = [run(name, extra, random.Random(name)) for name in args.runs]
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
