@@ -2,6 +2,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -93,6 +94,7 @@ class Training:
                 stderr=subprocess.STDOUT,
                 env=os.environ | {"ASYNCRL_TEST_MARK": self._mark, "TMPDIR": str(self._temp), **(environment or {})},
                 start_new_session=True,
+                preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # the tests may run under nohup
             )
 
     def __enter__(self):

@@ -46,8 +46,13 @@ def test_a_script_with_no_file_needs_no_guard():
     assert "scores 1.0 1.0" in result.stdout, result.stderr
 
 
-def test_a_missing_main_guard_is_named():
-    result = script(f"{OWN_ENV}\nmain(Mine)")
+@pytest.mark.parametrize(
+    "text",
+    [f"{OWN_ENV}\nmain(Mine)", "import asyncrl, torch\nasyncrl.run(env='doom_basic', num_envs=1)"],
+    ids=["own env", "large spaces"],
+)
+def test_a_missing_main_guard_is_named(text):
+    result = script(text)
     assert result.returncode == 1
     assert 'if __name__ == "__main__":' in result.stderr.splitlines()[-1]
     assert len(list(Path("train_dir").iterdir())) == 1

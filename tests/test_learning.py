@@ -60,6 +60,9 @@ MATRIX = [pytest.param(*case, marks=() if case in IN_CI else pytest.mark.full) f
 def test_it_learns_the_toy_and_the_saved_policy_keeps_the_skill(skill, form, placement):
     settings = SMALL | SKILLS[skill] | FORMS[form] | PLACEMENTS[placement]
     settings["train_for_steps"] *= 2 if settings.get("algo") in ("impala", "a2c", "a3c") else 1
+    if settings.get("algo") == "a3c" and settings.get("use_rnn"):
+        # With little entropy, its many small updates can rule out an answer before the cue for it is remembered.
+        settings["exploration_loss_coeff"] = 0.03
     result = asyncrl.run(**settings)
     scores = asyncrl.evaluate_run(result.run_dir, episodes=50, deterministic=True)
     if skill == "time_limit":  # it stays for 3, though leaving would score 4 or more

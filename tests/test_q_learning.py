@@ -62,7 +62,7 @@ def test_without_a_core_the_memory_toy_cannot_be_solved(form):
     assert asyncrl.evaluate_run(run, env=SKILLS["gru"]["env"], episodes=200, deterministic=True)["mean"] < 0.45
 
 
-@pytest.mark.parametrize("form", ["dqn", "rainbow", "r2d2", "pqn"])
+@pytest.mark.parametrize("form", ["dqn", "rainbow", "pqn", pytest.param("r2d2", marks=pytest.mark.full)])
 def test_under_a_time_limit_the_value_converges_to_that_of_going_on(form):
     run = train(form, env=f"{USER_ENVS}:Forever", train_for_steps=25_000, use_rnn=False, v_max=12)
     assert asyncrl.load_policy(run).value(np.zeros(2)) == pytest.approx(10, abs=0.15)

@@ -266,7 +266,7 @@ def test_a_replay_from_a_later_release_is_refused_and_overwrite_deletes_it():
 
 def test_a_killed_run_resumes_with_the_replay_from_its_timer():
     settings = {"algo": "rainbow", "env": "toy_image", "replay_start": 100, "replay_ratio": 1, "replay_capacity": 300}
-    with Training(**settings, save_replay_every_sec=0.05, train_for_steps="1B") as training:
+    with Training(**settings, learner_threads=1, save_replay_every_sec=0.05, train_for_steps="1B") as training:
         training.wait_for("First update")
         wait_until(lambda: any(int(path.stem[8:]) > 20 for path in RUN.glob("replay/*.zst")))
         training.workers()[0].send_signal(signal.SIGKILL)

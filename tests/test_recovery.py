@@ -44,6 +44,7 @@ def test_killed_workers_are_replaced_in_every_placement(name):
     assert re.findall(r"Restarting (.*)\. It was killed by SIGKILL", training.output) == victims
 
 
+@pytest.mark.full
 def test_a_worker_that_is_stopped_in_a_queue_is_the_one_blamed():
     with Training(env="toy_discrete", inference="central", stall_timeout_sec=4, **PROCESSES) as training:
         training.wait_for("First update")
@@ -70,7 +71,7 @@ def test_a_killed_engine_and_a_frozen_one_are_both_survived():
     ("how", "cause"),
     [
         ("segfault", r'signal 11 (.*\n)+.*user_envs.py", line \d+ in step'),
-        ("hang_with_the_gil", r"stall_timeout_sec=15(.*\n)+.*in wait_for_a_mutex"),
+        pytest.param("hang_with_the_gil", r"stall_timeout_sec=15(.*\n)+.*in wait_for_a_mutex", marks=pytest.mark.full),
     ],
     ids=["segfault", "hang"],
 )
@@ -83,6 +84,7 @@ def test_an_env_that_takes_its_worker_down_is_shown_by_its_stack_and_not_scored(
     assert re.search(f"Restarting rollout 0.*{cause}", training.log)
 
 
+@pytest.mark.full
 def test_a_worker_that_keeps_dying_ends_the_run_with_the_first_cause():
     settings = PROCESSES | {"inference": "central", "env_kwargs": {"how": "exit", "at": 8}}
     with Training(env=FAULTY, **settings) as training:
@@ -93,6 +95,7 @@ def test_a_worker_that_keeps_dying_ends_the_run_with_the_first_cause():
     assert load(training.run_dir)
 
 
+@pytest.mark.full
 def test_a_dead_evaluator_costs_one_evaluation(tmp_path):
     settings = PROCESSES | {"num_workers": 1, "eval_every_steps": 500, "train_for_steps": 10**9}
     kwargs = {"marker": str(tmp_path / "once")}
@@ -123,6 +126,7 @@ def test_in_serial_mode_a_hung_env_is_interrupted_and_rebuilt(tmp_path):
     assert "time.sleep(1000)" in training.log
 
 
+@pytest.mark.full
 def test_in_serial_mode_a_call_that_cannot_be_interrupted_ends_the_program():
     with Training(**QUICK, env=FAULTY, env_kwargs={"how": "hang_in_c", "at": 10}, stall_timeout_sec=2) as training:
         assert training.finish() == 1
@@ -137,6 +141,7 @@ def test_an_env_that_never_starts_ends_the_run_with_its_stack():
     assert re.search(r"in slow_to_start(.*\n)+.*stall_timeout_sec=2", training.output)
 
 
+@pytest.mark.full
 def test_a_breakpoint_is_not_a_stall(tmp_path):
     (tmp_path / "paused.py").write_text(
         "import gymnasium\ndef make():\n    breakpoint()\n    return gymnasium.make('CartPole-v1')\n"

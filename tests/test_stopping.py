@@ -57,6 +57,7 @@ def test_a_hung_env_does_not_hold_up_the_stop(tmp_path):
     assert load(training.run_dir)["progress"]["steps"] > 0
 
 
+@pytest.mark.full
 def test_in_serial_mode_a_hung_env_does_not_hold_up_the_stop(tmp_path):
     kwargs = {"how": "hang", "at": 200, "marker": str(marker := tmp_path / "hanging")}
     with Training(env=f"{USER_ENVS}:Faulty", env_kwargs=kwargs, **QUICK) as training:
@@ -93,7 +94,7 @@ def test_under_nohup_a_hang_up_is_ignored_and_sigusr1_saves_in_serial_mode():
         assert training.stop()["restarts"] == 0
 
 
-@pytest.mark.parametrize("whom", ["everyone", "runner", "serial"])
+@pytest.mark.parametrize("whom", ["everyone", *(pytest.param(x, marks=pytest.mark.full) for x in ("runner", "serial"))])
 def test_time_under_sigstop_is_neither_a_stall_nor_training(whom):
     settings = PROCESSES | {"serial_mode": whom == "serial", "stall_timeout_sec": 4}
     with Training(env="toy_discrete", **settings) as training:
@@ -131,6 +132,7 @@ def test_sigkill_while_an_engine_starts_leaves_nothing(whom, serial):
         assert training.finish() == (1 if whom == "worker" else -signal.SIGKILL)
 
 
+@pytest.mark.full
 def test_sigkill_to_the_runner_ends_a_worker_that_is_stuck_with_the_gil(tmp_path):
     kwargs = {"how": "hang_with_the_gil", "at": 200, "marker": str(marker := tmp_path / "hanging")}
     with Training(env=f"{USER_ENVS}:Faulty", env_kwargs=kwargs, **PROCESSES) as training:
@@ -147,7 +149,10 @@ def test_sigkill_to_the_runner_leaves_no_worker_or_engine(settings):
         assert training.finish() == -signal.SIGKILL
 
 
-@pytest.mark.parametrize(("how", "cause"), [("kill", "It was killed by SIGKILL"), ("suspend", "It was stuck")])
+@pytest.mark.parametrize(
+    ("how", "cause"),
+    [("kill", "It was killed by SIGKILL"), pytest.param("suspend", "It was stuck", marks=pytest.mark.full)],
+)
 def test_a_dead_or_stuck_learner_ends_the_run_by_name(how, cause):
     with Training(env="doom_battle", inference="central", stall_timeout_sec=6, **PROCESSES) as training:
         training.wait_for("First update")
@@ -190,6 +195,7 @@ def test_a_signal_before_the_checks_have_passed_overwrites_nothing():
     assert load(run)["progress"]["steps"] == 64
 
 
+@pytest.mark.full
 def test_in_serial_mode_a_stop_does_not_wait_for_a_long_evaluation():
     settings = QUICK | {"env_kwargs": {"length": 10**9}, "eval_every_steps": 32, "eval_max_episode_steps": 10**9}
     with Training(env=f"{USER_ENVS}:Counter", **settings) as training:

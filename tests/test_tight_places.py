@@ -49,6 +49,7 @@ def test_too_little_room_is_refused_with_the_fix(mount, message):
     assert re.search(message, training.output)
 
 
+@pytest.mark.full
 def test_two_runs_share_one_core_with_no_terminal_and_odd_paths(tmp_path):
     launcher = ["taskset", "-c", str(core := machine.allowed_cores()[-1])]
     settings = {"env": "doom_basic", "num_envs": 2, "batch_size": 64, "train_for_steps": 512, "device": "cpu"}
@@ -64,6 +65,7 @@ def test_two_runs_share_one_core_with_no_terminal_and_odd_paths(tmp_path):
     assert read_json(odd / "run/summary.json")["steps"] >= 512
 
 
+@pytest.mark.full
 def test_the_open_file_limit_that_is_asked_for_is_enough_even_with_restarts():
     settings = PROCESSES | {"env": "toy_discrete", "num_workers": 4, "inference": "central", "train_for_steps": 10**9}
     with Training(after("ulimit -n 40"), **settings) as training:
@@ -98,6 +100,7 @@ def test_without_faster_fifo_or_linux_calls_the_standard_library_serves(tmp_path
         assert training.stop()["restarts"] == 1
 
 
+@pytest.mark.full
 def test_an_output_that_nobody_reads_any_more_does_not_end_the_run():
     launcher = ["bash", "-o", "pipefail", "-c", '"$@" | head -1', "bash"]
     with Training(launcher, env="toy_discrete", train_for_steps=5000, **PROCESSES) as training:

@@ -38,7 +38,8 @@ class SerialCrew:
         self._started = False
 
     async def work(self) -> None:
-        with self._stop.interrupting(only_if_forced=self._started), self._watchdog.watching(not self._started):
+        begun = self._started
+        with suppress(Abandoned), self._stop.interrupting(only_if_forced=begun), self._watchdog.watching(not begun):
             if self._unbuilt:
                 self._build(self._unbuilt.popleft())
             else:
