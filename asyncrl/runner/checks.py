@@ -77,8 +77,8 @@ def check_shm(task: Task, envs: int) -> None:
         needed, free = envs * task.shm_bytes, shutil.disk_usage(shm).free
         if needed > free:
             raise SettingsError(
-                f"Each engine needs {task.shm_bytes / 2**20:.2f} MiB in {shm}, so {envs} need {needed / 2**20:,.2f}, and "
-                f"{free / 2**20:,.2f} is free. Enlarge it (docker run --shm-size), or lower --num_envs."
+                f"Each engine needs {task.shm_bytes / 2**20:.2f} MiB in {shm}, so {envs} need {needed / 2**20:,.2f}, "
+                f"and {free / 2**20:,.2f} is free. Enlarge it (docker run --shm-size), or lower --num_envs."
             )
 
 
