@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from trainer import Trainer, wait_until
 
-LIMIT_SEC, LATEST_SEC = 10, 12
+LIMIT_SEC, LATEST_SEC, SHARE_IN_TRAINING = 10, 6, 0.6
 COMMON = "--env doom_basic --num_envs 4 --batch_size 64 --save_every_sec 0.3 --experiment_summaries_interval 0.3"
 FORMS = (
     "--inference local",
@@ -41,6 +41,8 @@ def trial(seed: int) -> Outcome:
     whom = chance.choice(("runner", "group") if number == signal.SIGKILL else ("runner", "group", "everyone"))
     with tempfile.TemporaryDirectory() as name:
         with Trainer(folder := Path(name), flags) as first:
+            if chance.random() < SHARE_IN_TRAINING:
+                wait_until(lambda: "Training." in first.output(), 120)
             time.sleep(delay)
             phase = "training" if "Training." in first.output() else "start-up"
             targets = [p.pid for p in first.processes()] if whom == "everyone" else [first.process.pid]
@@ -55,7 +57,7 @@ def trial(seed: int) -> Outcome:
             if number != signal.SIGKILL and phase == "training" and (not saved or first.metrics()[-1]["restarts"]):
                 problem = problem or f"did not stop cleanly:\n{output}"
         problem = problem or resume(folder, flags)
-    what = f"{number.name} to {whom} after {delay:.1f} s, in {phase}, with {flags.removeprefix(COMMON).strip()}"
+    what = f"{number.name} to {whom} in {phase}, with {flags.removeprefix(COMMON).strip()}"
     print(f"{seed}: {what}: {problem or f'gone in {seconds:.1f} s, and resumed'}", file=sys.stderr)
     return Outcome(phase, seconds, problem)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from helpers import PROCESSES, Training, read_json
 
+import asyncrl
 from asyncrl import machine
 
 DOOM = PROCESSES | {"env": "doom_battle", "train_for_steps": 512}
@@ -106,3 +107,12 @@ def test_an_output_that_nobody_reads_any_more_does_not_end_the_run():
     with Training(launcher, env="toy_discrete", train_for_steps=5000, **PROCESSES) as training:
         assert training.finish() == 0, training.output
     assert read_json(training.run_dir / "summary.json")["steps"] >= 5000
+
+
+@pytest.mark.parametrize("name", ["encoder_mlp_layers", "q_head_layers", "rnn_size"])
+def test_absurd_layers_are_refused_by_name_before_they_are_built(name, monkeypatch):
+    monkeypatch.setattr(machine, "available_memory", lambda: 16 << 30)
+    with pytest.raises(asyncrl.SettingsError, match=f"--{name}=.* needs over .* Use smaller layers"):
+        asyncrl.run(
+            algo="r2d2", env="toy_discrete", device="cpu", **{name: 2**14 if name == "rnn_size" else [2**16] * 3}
+        )

@@ -1,5 +1,6 @@
 """Checks of the machine, made before any worker starts."""
 
+import itertools
 import resource
 import shutil
 from collections.abc import Mapping
@@ -38,6 +39,19 @@ def find_hardware(device: str) -> Hardware:
     elif device == "mps" and not torch.backends.mps.is_available():
         raise SettingsError("--device=mps: PyTorch finds no Apple GPU. Use --device=auto.")
     return Hardware(machine.usable_cores(), device, bf16, machine.available_memory())
+
+
+def check_layers(config: Config) -> None:
+    """Refuse layers that are far too large, before building them takes all the memory."""
+    layers = ("encoder_conv_mlp_layers", "encoder_mlp_layers", "q_head_layers")
+    weights = {name: sum(a * b for a, b in itertools.pairwise(getattr(config, name))) for name in layers}
+    weights["rnn_size"] = 3 * config.rnn_size**2 * (config.use_rnn or config.match_rnn_parameters)
+    name, available = max(weights, key=weights.__getitem__), machine.available_memory()
+    if (needed := 4 * weights[name] * (1 + (_LEARNER_COPIES if config.device == "cpu" else 2))) > available:
+        raise SettingsError(
+            f"--{name}={getattr(config, name)} needs over {needed / 2**30:,.1f} GiB of memory, and "
+            f"{available / 2**30:,.1f} GiB is free. Use smaller layers."
+        )
 
 
 def check_memory(algorithm: Algorithm[Any], model: Model, columns: Mapping[str, Column], task: Task) -> int:

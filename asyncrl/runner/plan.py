@@ -24,7 +24,7 @@ from asyncrl.errors import NeedsEnv, SettingsError, refuse
 from asyncrl.learners.base import Algorithm
 from asyncrl.learners.registry import make_algorithm
 from asyncrl.playing.watching import check_renders
-from asyncrl.runner.checks import check_memory, check_open_files, check_shm, find_hardware
+from asyncrl.runner.checks import check_layers, check_memory, check_open_files, check_shm, find_hardware
 from asyncrl.runner.stalls import Watchdog
 from asyncrl.runs.checkpoints import Contents
 from asyncrl.runs.folder import RunFolder
@@ -106,6 +106,7 @@ def make_plan(given: Mapping[str, Any], resumed: RunFolder | None) -> Plan:
         check_renders(task)
     if not config.serial_mode:
         _check_travels(task)
+    check_layers(config)
     algorithm = make_algorithm(config, spaces)
     model = algorithm.empty_model()
     columns = row_columns(spaces, config.info_keys) | algorithm.columns(model)
