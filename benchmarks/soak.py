@@ -17,7 +17,7 @@ from trainer import Trainer
 
 from asyncrl import machine
 
-WARM_UP_MINUTES, MOST_CHANGE, PAUSE_SEC = 6, 0.05, 1.5
+WARM_UP_MINUTES, MOST_CHANGE, PAUSE_SEC = 12, 0.05, 1.5
 JUDGED = ("memory, MiB", "open files", "FPS over the machine's speed")
 
 
