@@ -53,7 +53,8 @@ _FOR_IMAGES: dict[str, Settings] = {
 }
 _FOR_VECTORS: dict[str, Settings] = {
     "appo": {"circular_buffer_size": 2, "num_epochs": 4},
-    "impala": {"batch_size": 256, "learning_rate": 2e-3},
+    # With Adam, it solves CartPole and then loses it again.
+    "impala": {"batch_size": 256, "gae_lambda": 1.0, "optimizer": "rmsprop"},
     "ppo": {"batch_size": 256, "num_epochs": 4},
     "a2c": _A2C_VECTORS | {"exploration_loss_coeff": 0.003},
     "a3c": _SUMMED | {"gae_lambda": 1.0, "learning_rate": 1e-3},
@@ -62,6 +63,7 @@ _FOR_VECTORS: dict[str, Settings] = {
 _MUCH_REUSE: Settings = {"num_envs": 16, "batch_size": 512, "num_epochs": 8, "learning_rate": 5e-4}
 _FOR_CONTINUOUS: dict[str, Settings] = _FOR_VECTORS | {
     "appo": _MUCH_REUSE | {"rollout": 64, "circular_buffer_size": 4},
+    "impala": {"batch_size": 256, "learning_rate": 2e-3},
     "a2c": _A2C_VECTORS,
     "ppo": _MUCH_REUSE | {"rollout": 128},
 }
