@@ -68,8 +68,12 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(parameter, 256 << 20)
 
 
+def cpu_flags() -> set[str]:
+    return set(_cpu_info().get("flags", "").split())
+
+
 def cpu_has_bf16() -> bool:
-    return bool({"avx512_bf16", "amx_bf16"} & set(_cpu_info().get("flags", "").split()))
+    return bool({"avx512_bf16", "amx_bf16"} & cpu_flags())
 
 
 def describe_hardware() -> dict[str, object]:

@@ -1,80 +1,91 @@
 """An hour on doom_battle. After warm-up, its memory, open files and FPS must stay flat to within 5%.
 
-A shared machine's own speed drifts by more than that. So once a minute the run is paused, which its clock does not
-count, and a fixed piece of work is timed.
+A shared machine's own speed drifts by more than that. So at the end a fresh run resumes from a copy of the old one,
+and the two take short turns, each paused while the other trains. A run's clock does not count a pause.
 """
 
 import argparse
 import json
+import shutil
+import signal
 import statistics
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-import torch
-from trainer import Trainer
+from trainer import Trainer, wait_until
 
 from asyncrl import machine
 
-WARM_UP_MINUTES, MOST_CHANGE, PAUSE_SEC = 12, 0.05, 1.5
-JUDGED = ("memory, MiB", "open files", "FPS over the machine's speed")
+WARM_UP_MINUTES, MOST_CHANGE = 5, 0.05
+TURNS, TURN_SEC = 30, 4
+FLAGS = "--env doom_battle --seed 1"
 
 
-def machine_speed() -> float:
-    """Convolutions a second, on every core."""
-    images, filters = torch.ones(64, 32, 17, 31), torch.ones(64, 32, 4, 4)
-    started, count = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - started) < PAUSE_SEC:
-        torch.conv2d(images, filters, stride=2)
-        count += 1
-    return count / elapsed
+def fps(before: dict, after: dict) -> float:
+    return (after["frames"] - before["frames"]) / (after["seconds"] - before["seconds"])
 
 
-def sample(trainer: Trainer, before: dict) -> dict[str, float]:
-    processes, now = trainer.processes(), trainer.metrics()[-1]
-    for process in processes:
-        process.suspend()
-    try:
-        speed = machine_speed()
-        memory, files = sum(p.memory_full_info().pss for p in processes), sum(p.num_fds() for p in processes)
-    finally:
-        for process in processes:
-            process.resume()
-    fps = (now["frames"] - before["frames"]) / (now["seconds"] - before["seconds"])
-    judged = dict(zip(JUDGED, (memory / 2**20, files, fps / speed), strict=True))
-    return judged | {"FPS": fps, "the machine's speed": speed, "score": now["score_mean"] or 0}
+def train_until(trainer: Trainer, seconds: float) -> dict:
+    while not (lines := trainer.metrics()) or lines[-1]["seconds"] < seconds:
+        if trainer.process.poll() is not None:
+            raise RuntimeError(f"It ended:\n{trainer.output()}")
+        time.sleep(2)
+    return lines[-1]
+
+
+def sample(trainer: Trainer, minute: int) -> dict[str, float]:
+    before = train_until(trainer, 60 * (minute - 1))
+    now, processes = train_until(trainer, 60 * minute), trainer.processes()
+    memory, files = sum(p.memory_full_info().pss for p in processes), sum(p.num_fds() for p in processes)
+    return {
+        "memory, MiB": memory / 2**20,
+        "open files": files,
+        "FPS": fps(before, now),
+        "score": now["score_mean"] or 0,
+    }
+
+
+def beside_a_fresh_run(old: Trainer, folder: Path) -> tuple[float, float]:
+    """The FPS of the old run, and of a fresh one with the same policy."""
+    old.process.send_signal(signal.SIGUSR1)
+    wait_until(lambda: "Saved at" in old.log(), 600)
+    old.pause()
+    shutil.copytree(old.run, folder / old.run.name)
+    with Trainer(folder, FLAGS) as fresh:
+        fresh.wait_for_training()
+        train_until(fresh, old.metrics()[-1]["seconds"] + 30)
+        fresh.pause()
+        starts = [trainer.metrics()[-1] for trainer in (old, fresh)]
+        for trainer in (old, fresh) * TURNS:
+            trainer.resume()
+            time.sleep(TURN_SEC)
+            trainer.pause()
+        return fps(starts[0], old.metrics()[-1]), fps(starts[1], fresh.metrics()[-1])
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=int, default=60)
-    minutes, samples, met = parser.parse_args().minutes, [], True
-    machine.keep_freed_memory()
-    flags = f"--env doom_battle --seed 1 --train_for_seconds {60 * minutes + 60}"
-    with tempfile.TemporaryDirectory() as folder, Trainer(Path(folder), flags) as trainer:
-        trainer.wait_for_training()
-        time.sleep(6)
+    minutes, samples = parser.parse_args().minutes, []
+    with tempfile.TemporaryDirectory() as folder, Trainer(Path(folder), FLAGS) as trainer:
         for minute in range(1, minutes + 1):
-            before = trainer.metrics()[-1]
-            time.sleep(60)
-            samples.append(sample(trainer, before))
-            print(minute, samples[-1], file=sys.stderr, flush=True)
-        last = trainer.metrics()[-1]
-        trainer.process.terminate()
-        trainer.process.wait(60)
+            samples.append(sample(trainer, minute))
+            last = trainer.metrics()[-1]
+            print(minute, last["frames"], samples[-1], file=sys.stderr, flush=True)
+        old, fresh = beside_a_fresh_run(trainer, Path(folder) / "fresh")
     print(json.dumps(machine.describe_hardware()), f"\n{last['frames']:,} frames, {last['restarts']} restarts\n")
     print("| mean | first third | second | last | largest over smallest |\n|---|---|---|---|---|")
-    warm = samples[WARM_UP_MINUTES:]
+    warm, changes = samples[WARM_UP_MINUTES:], {}
     for name in warm[0]:
-        means = [
-            statistics.fmean(x[name] for x in warm[len(warm) * i // 3 : len(warm) * (i + 1) // 3]) for i in range(3)
-        ]
-        missed = name in JUDGED and max(means) > (1 + MOST_CHANGE) * min(means)
-        met &= not missed
-        print(
-            f"| {name} | {' | '.join(f'{x:.5g}' for x in means)} | {max(means) / min(means):.3f}{': MISSED' * missed} |"
-        )
+        thirds = (warm[len(warm) * i // 3 : len(warm) * (i + 1) // 3] for i in range(3))
+        means = [statistics.fmean(x[name] for x in third) for third in thirds]
+        changes[name] = max(means) / min(means)
+        print(f"| {name} | {' | '.join(f'{x:.5g}' for x in means)} | {changes[name]:.3f} |")
+    print(f"\nIn turns: {old:,.0f} FPS for the old run and {fresh:,.0f} for a fresh one, a ratio of {old / fresh:.3f}.")
+    met = max(changes["memory, MiB"], changes["open files"], old / fresh, fresh / old) <= 1 + MOST_CHANGE
+    print("All are within 5%." if met else "MISSED")
     return 0 if met else 1
 
 

@@ -74,6 +74,14 @@ class Trainer:
                     found.append(process)
         return found
 
+    def pause(self) -> None:
+        for process in self.processes():
+            process.suspend()
+
+    def resume(self) -> None:
+        for process in self.processes():
+            process.resume()
+
     def leftovers(self) -> list[object]:
         files = set(Path("/dev/shm").iterdir()) - self._shm_before
         for process in psutil.process_iter() if files else ():  # those of another run are in use

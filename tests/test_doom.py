@@ -10,6 +10,7 @@ import pytest
 from test_envs import roll_out
 
 import asyncrl
+from asyncrl.envs import doom
 from asyncrl.envs.doom_engine import start_engine
 from asyncrl.envs.doom_tasks import DOOM_TASKS
 from asyncrl.spaces import Spaces
@@ -44,11 +45,13 @@ def screen(obs):
 
 @pytest.mark.parametrize("name", DOOM_TASKS)
 def test_every_task_plays_repeatably_and_leaves_no_file(name):
-    shared_before = set(Path("/dev/shm").iterdir())
     with asyncrl.make_env(name) as env:
         assert Spaces(env.observation_space, env.action_space).action_choices == HEADS[name]
         first, other, again = play(env, 1), play(env, 2), play(env, 1)
-        assert set(Path("/dev/shm").iterdir()) <= shared_before
+        # Only its own files, since another test's engine may be starting just now.
+        own = [Path(mapped.path) for mapped in psutil.Process().memory_maps() if "/ViZDoom" in mapped.path]
+        assert len(own) >= 3
+        assert not [*filter(Path.exists, own), *Path("/dev/shm").glob(f"*{env._game.get_instance_id()}*")]
     assert all(env.observation_space.contains(step[0]) for step in first)
     assert [step[1:] for step in first] == [step[1:] for step in again]
     assert np.array_equal(screen(first[-1][0]), screen(again[-1][0]))
@@ -67,7 +70,7 @@ def test_the_battle_maps_are_the_published_ones():
 def test_a_frame_is_the_engines_rgb_picture_shrunk_by_nearest_neighbour():
     with asyncrl.make_env("doom_my_way_home") as env:
         obs, _ = env.reset(seed=0)
-        game = start_engine(DOOM_TASKS["doom_my_way_home"], ["ATTACK"], "RES_160X120", "RGB24")
+        game = start_engine(DOOM_TASKS["doom_my_way_home"], ["ATTACK"], "RES_160X120")
         game.set_seed(env._game.get_seed())
         game.new_episode()
         picture = game.get_state().screen_buffer
@@ -125,6 +128,18 @@ def test_rendering_shows_the_same_game_and_changes_nothing_that_the_policy_sees(
                 assert shown._twin.get_server_state().tic == shown._game.get_server_state().tic
                 assert np.array_equal(shown._twin.get_state().game_variables, shown._game.get_state().game_variables)
             assert shown.step(shown.action_space.sample())[1:] == expected[-1][1:]
+
+
+def test_an_old_engine_makes_way_for_a_new_one_that_plays_the_same_game(monkeypatch):
+    monkeypatch.setattr(doom, "_EPISODES_PER_ENGINE", 2)
+    before, engines, episodes = set(psutil.Process().children()), [], []
+    with asyncrl.make_env("doom_basic") as env:
+        for _ in range(5):
+            episodes.append([step[1:] for step in play(env, 1)])
+            (engine,) = set(psutil.Process().children()) - before
+            engines.append(engine)
+    assert [engines.index(engine) for engine in engines] == [0, 0, 2, 2, 4]
+    assert episodes == [episodes[0]] * 5
 
 
 def test_a_killed_engine_is_rebuilt():

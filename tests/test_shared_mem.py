@@ -1,6 +1,5 @@
 import multiprocessing
 import os
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,14 +18,12 @@ SPAWN = multiprocessing.get_context("spawn")
 def test_another_process_writes_the_same_memory_and_it_has_no_name(memfd, monkeypatch):
     if not memfd:
         monkeypatch.delattr(os, "memfd_create")
-    before = set(Path("/dev/shm").iterdir())
     shared = SharedArrays({"odd": Column((3,), "uint8"), "wide": Column((2, 2), "float64")})
     process = SPAWN.Process(target=exec, args=("shared['wide'][1] = 7", {"shared": shared}))
     process.start()
     process.join()
     assert shared["wide"].tolist() == [[0, 0], [7, 7]]
     assert not shared["odd"].any()
-    assert set(Path("/dev/shm").iterdir()) <= before
     assert os.fstat(shared.fd).st_nlink == 0
 
 

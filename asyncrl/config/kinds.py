@@ -11,12 +11,13 @@ Settings = dict[str, Any]
 
 @dataclass(frozen=True)
 class Hardware:
-    """`bf16` is true if the device has it natively."""
+    """`bf16` is true if the device has it natively, and `int16` if fixed point is its fastest arithmetic."""
 
     cores: int
     device: str
     bf16: bool
     free_bytes: int = 2**62
+    int16: bool = False
 
 
 @dataclass(frozen=True)

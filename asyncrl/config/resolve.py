@@ -72,7 +72,8 @@ def resolve(
     images = kind in IMAGE_KINDS
     s["device"] = hardware.device
     choose(s, "seed", secrets.randbelow(2**31))
-    choose(s, "precision", "bf16" if images and hardware.bf16 else "fp32")
+    fastest = "bf16" if hardware.bf16 else "int16" if hardware.int16 else "fp32"
+    choose(s, "precision", fastest if images else "fp32")
     choose(s, "inference", "local" if hardware.device == "cpu" else "central")
     choose(s, "async_rl", s["algo"] not in _SYNCHRONOUS)
     choose(s, "native_vector_env", False)

@@ -159,8 +159,9 @@ class MachineSettings:
     device: str = setting(AUTO, "Where the learner runs: auto, cpu, cuda, cuda:N or mps.", parse=parse_device)
     precision: str = setting(
         AUTO,
-        "Arithmetic of the encoder and core. auto is bf16 for images, if the hardware has it.",
-        choices=("fp32", "bf16"),
+        "Arithmetic of the encoder and core. For images, auto is bf16 if the hardware has it, and int16 (fixed point) "
+        "on a CPU whose widest vectors are AVX2's.",
+        choices=("fp32", "bf16", "int16"),
     )
     inference: str = setting(
         AUTO,

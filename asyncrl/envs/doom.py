@@ -14,17 +14,15 @@ FRAME_SKIP = 4
 _TICS_PER_SECOND = 35
 _HEIGHT, _WIDTH = 72, 128
 _MEASUREMENTS = 23
+_ROWS = np.arange(_HEIGHT) * 120 // _HEIGHT
 _HOLDING_STEPS = 5
+_EPISODES_PER_ENGINE = 2000  # an engine leaks 1.5 KiB for each
 
 
-def _resize_index() -> np.ndarray:
-    """One gather that shrinks a planar 160x120 frame by nearest neighbour and puts its channels last."""
-    rows, columns = np.arange(_HEIGHT) * 120 // _HEIGHT, np.arange(_WIDTH) * 160 // _WIDTH
-    planar = np.arange(3 * 120 * 160).reshape(3, 120, 160)
-    return np.ascontiguousarray(planar[:, rows][:, :, columns].transpose(1, 2, 0))
-
-
-_RESIZE = _resize_index()
+def _shrink(frame: np.ndarray) -> np.ndarray:
+    """A 160x120 RGB frame by nearest neighbour. That keeps four pixels of every five, which are copied as one value."""
+    fours = np.ndarray(_HEIGHT * _WIDTH // 4, "V12", frame.take(_ROWS, axis=0).data, strides=15)
+    return fours.copy().view(np.uint8).reshape(_HEIGHT, _WIDTH, 3)
 
 
 class DoomEnv(gymnasium.Env[Any, Any]):
@@ -49,11 +47,14 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         self._buttons = list(dict.fromkeys(choice[0] for head in task.heads for choice in head if choice))
         self._presses = [[c and (self._buttons.index(c[0]), c[1]) for c in head] for head in task.heads]
         self._frames: list[np.ndarray] = []
-        self._game = start_engine(task, self._buttons, "RES_160X120", "CRCGCB")
-        self._twin = start_engine(task, self._buttons, "RES_640X480", "RGB24") if render_mode else None
+        self._start_engines()
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
+        if self._episodes >= _EPISODES_PER_ENGINE:
+            self.close()
+            self._start_engines()
+        self._episodes += 1
         episode_seed = int(self.np_random.integers(2**31))
         for game in filter(None, (self._game, self._twin)):
             game.set_seed(episode_seed)
@@ -97,6 +98,11 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         for game in filter(None, (self._game, self._twin)):
             game.close()
 
+    def _start_engines(self) -> None:
+        self._episodes = 0
+        self._game = start_engine(self._task, self._buttons, "RES_160X120")
+        self._twin = start_engine(self._task, self._buttons, "RES_640X480") if self.render_mode else None
+
     def _read_state(self) -> None:
         state = self._game.get_state()
         assert state is not None and state.game_variables is not None
@@ -104,7 +110,7 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         self._weapon, self._ammo, self._health, self._kills = (max(v, 0.0) for v in state.game_variables.tolist())
 
     def _observation(self) -> Any:
-        screen = self._screen.take(_RESIZE, mode="wrap")  # "wrap" only skips the slower bounds check
+        screen = _shrink(self._screen)
         if not self._task.measurements:
             return screen
         # The layout is shared with deathmatches. Armour and the inventory stay 0, and there is one player.

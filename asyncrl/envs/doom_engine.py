@@ -19,6 +19,7 @@ import vizdoom
 from asyncrl import descriptors
 from asyncrl.envs.doom_tasks import DoomTask
 from asyncrl.janitor import Janitor
+from asyncrl.signals import blocked_signals
 
 VARIABLES = ("SELECTED_WEAPON", "SELECTED_WEAPON_AMMO", "HEALTH", "USER2")
 
@@ -26,7 +27,7 @@ _CHDIR_LOCK = threading.Lock()
 _SHM = Path("/dev/shm")
 
 
-def start_engine(task: DoomTask, buttons: list[str], resolution: str, screen_format: str) -> vizdoom.DoomGame:
+def start_engine(task: DoomTask, buttons: list[str], resolution: str) -> vizdoom.DoomGame:
     maps = envpool_assets.asset_path() / "vizdoom" / "maps" if task.battle_map else Path(vizdoom.scenarios_path)
     game = vizdoom.DoomGame()
     game.set_doom_scenario_path(str(maps / task.wad))
@@ -36,7 +37,7 @@ def start_engine(task: DoomTask, buttons: list[str], resolution: str, screen_for
     game.set_mode(vizdoom.Mode.PLAYER)
     game.set_window_visible(False)
     game.set_screen_resolution(getattr(vizdoom.ScreenResolution, resolution))
-    game.set_screen_format(getattr(vizdoom.ScreenFormat, screen_format))
+    game.set_screen_format(vizdoom.ScreenFormat.RGB24)
     game.set_render_hud(task.hud)
     game.set_render_weapon(task.weapon)
     game.set_render_crosshair(task.battle_map)
@@ -58,15 +59,11 @@ def start_engine(task: DoomTask, buttons: list[str], resolution: str, screen_for
 
 def _launch(game: vizdoom.DoomGame) -> None:
     # The engine inherits the signal mask. Left unblocked, Ctrl-C would end it and look like a crash.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1})
-    try:
-        with _CHDIR_LOCK, _in_a_scratch_folder():
-            _init_on_a_lifeline(game)
-            # Both sides have mapped these by now. Without names, they cannot outlive the processes.
-            for file in _SHM.glob(f"ViZDoom*{game.get_instance_id()}"):
-                file.unlink(missing_ok=True)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    with blocked_signals(), _CHDIR_LOCK, _in_a_scratch_folder():
+        _init_on_a_lifeline(game)
+        # Both sides have mapped these by now. Without names, they cannot outlive the processes.
+        for file in _SHM.glob(f"ViZDoom*{game.get_instance_id()}"):
+            file.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from asyncrl.config.settings import ModelSettings
 from asyncrl.models.layers import dense, mlp
-from asyncrl.models.recurrence import Gru, Lstm
+from asyncrl.models.recurrence import FixedMatrix, Gru, Lstm, Matrix
+from asyncrl.models.wide import WideLinear
 
 
 class Core(nn.Module):
@@ -32,7 +33,9 @@ class _Recurrent(Core):
     def forward(self, features: Tensor, first: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         projected = self.from_input(features)  # one large product for the whole sequence
         weight, bias = self.from_state.weight.to(projected.dtype), self.from_state.bias.to(projected.dtype)
-        return self._recurrence.run(projected.float(), state, (~first).unsqueeze(-1).float(), weight, bias)
+        product = self.from_state.fixed_point(first.numel()) if isinstance(self.from_state, WideLinear) else None
+        matrix = FixedMatrix(weight, bias, product) if product else Matrix(weight, bias)
+        return self._recurrence.run(projected.float(), state, (~first).unsqueeze(-1).float(), matrix)
 
 
 class GRU(_Recurrent):

@@ -1,12 +1,15 @@
 """From observations to features: convolutions for each image, and one MLP for all the other leaves."""
 
+import functools
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
 from asyncrl.config.settings import ModelSettings
+from asyncrl.models import fixed_convnet
 from asyncrl.models.convnets import make_convnet
+from asyncrl.models.fixed_point import Product, Rounding
 from asyncrl.models.layers import mlp
 from asyncrl.models.normalizer import Normalizer
 from asyncrl.models.pixels import convolve_pixels
@@ -75,13 +78,33 @@ class ImageEncoder(nn.Module):
         super().__init__()
         height, width = leaf.sides
         self._mean, self._scale = (settings.pixel_mean, settings.pixel_scale) if _is_pixels(leaf) else (0.0, 1.0)
-        layers, activations = make_convnet(leaf.size // (height * width), height, width, settings)
+        self._shape, self._pixels = (leaf.size // (height * width), height, width), _is_pixels(leaf)
+        self._planar = leaf.channels_first
+        self._rounding: Rounding[list[Product]] | None = None
+        layers, activations = make_convnet(*self._shape, settings)
         self.convolutions, self.floats_per_image = nn.ModuleList(layers), sum(activations)
         sizes = (activations[-1], *settings.encoder_conv_mlp_layers)
         self.dense = mlp(sizes[0], sizes[1:], settings)
         self.size = sizes[-1]
 
+    def use_fixed_point(self, frozen: bool) -> None:
+        if self._pixels and fixed_convnet.fits(list(self.convolutions), self._shape, self._planar):
+            self._rounding = Rounding(frozen)
+
     def forward(self, images: Tensor) -> Tensor:
+        chunks = self._in_fixed_point(images, self._rounding) if self._rounding else self._in_floats(images)
+        return self.dense(join(chunks, dim=0))
+
+    def _in_fixed_point(self, images: Tensor, rounding: Rounding[list[Product]]) -> list[Tensor]:
+        layers = list(self.convolutions)
+        products = rounding.of(
+            [layer.weight for layer in layers if isinstance(layer, nn.Conv2d)],
+            lambda: fixed_convnet.products(layers, self._shape, self._planar, self._mean, self._scale),
+        )
+        chunks = fixed_convnet.flat_pixels(images, self._planar).split(_CPU_CHUNK * torch.get_num_threads())
+        return [functools.reduce(lambda x, product: product(x), products, chunk) for chunk in chunks]
+
+    def _in_floats(self, images: Tensor) -> list[Tensor]:
         first, *rest = self.convolutions
         assert isinstance(first, nn.Conv2d)
         outputs = []
@@ -91,7 +114,7 @@ class ImageEncoder(nn.Module):
             for layer in rest:
                 x = layer(x)
             outputs.append(x.permute(0, 2, 3, 1).flatten(1))
-        return self.dense(join(outputs, dim=0))
+        return outputs
 
 
 class Encoder(nn.Module):

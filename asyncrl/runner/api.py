@@ -18,7 +18,7 @@ from asyncrl.descriptors import fill_standard_streams
 from asyncrl.errors import SettingsError
 from asyncrl.runner.child import NO_MAIN_GUARD
 from asyncrl.runner.forking import importing_torch
-from asyncrl.runner.signals import StopRequest
+from asyncrl.signals import StopRequest
 
 ConfigSource = Config | str | PathLike[str] | None
 

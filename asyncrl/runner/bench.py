@@ -17,9 +17,9 @@ from asyncrl.runner.display import Display, Values
 from asyncrl.runner.launch import carry_out
 from asyncrl.runner.partial_runs import random_rollout, without_learning
 from asyncrl.runner.plan import Plan, make_plan
-from asyncrl.runner.signals import StopRequest
 from asyncrl.runner.wiring import wire
 from asyncrl.runs.folder import RunFolder
+from asyncrl.signals import StopRequest
 
 _SATURATED = 0.9
 _ADVICE = {

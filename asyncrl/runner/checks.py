@@ -1,9 +1,10 @@
 """Checks of the machine, made before any worker starts."""
 
+import dataclasses
 import itertools
 import resource
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from asyncrl.config.settings import Config
 from asyncrl.envs.task import Task
 from asyncrl.errors import SettingsError
 from asyncrl.learners.base import Algorithm
+from asyncrl.models.kernels import why_unavailable
 from asyncrl.models.model import Model
 from asyncrl.shared_mem.slots import SLOTS_PER_GROUP
 from asyncrl.trajectory import Column
@@ -38,7 +40,16 @@ def find_hardware(device: str) -> Hardware:
         bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
     elif device == "mps" and not torch.backends.mps.is_available():
         raise SettingsError("--device=mps: PyTorch finds no Apple GPU. Use --device=auto.")
-    return Hardware(machine.usable_cores(), device, bf16, machine.available_memory())
+    flags = machine.cpu_flags()  # with AVX-512, floats go as many to a cycle as AVX2's integers do
+    int16 = device == "cpu" and "avx2" in flags and "avx512f" not in flags
+    return Hardware(machine.usable_cores(), device, bf16, machine.available_memory(), int16)
+
+
+def with_usable_precision(config: Config, say: Callable[[str], None]) -> Config:
+    if config.precision == "int16" and (why := why_unavailable() if config.device == "cpu" else "it is for CPUs"):
+        say(f"Using precision=fp32, not the faster int16: {why}.")
+        return dataclasses.replace(config, precision="fp32")
+    return config
 
 
 def check_layers(config: Config) -> None:

@@ -20,9 +20,9 @@ import psutil
 from asyncrl import machine, pulse
 from asyncrl.runner.crew import Failed, Ready, describe_failure
 from asyncrl.runner.jobs import Job
-from asyncrl.runner.signals import RUN_SIGNALS, SAVE_SIGNAL, STOP_SIGNALS
 from asyncrl.shared_mem.arrays import SharedArrays
 from asyncrl.shared_mem.vitals import Vitals
+from asyncrl.signals import RUN_SIGNALS, SAVE_SIGNAL, STOP_SIGNALS
 
 NO_MAIN_GUARD = 78
 """The exit status of a worker that found itself starting a run while it imported the user's script."""

@@ -13,11 +13,11 @@ from asyncrl.runner.display import Display, make_display
 from asyncrl.runner.jobs import Job
 from asyncrl.runner.plan import Plan, make_plan
 from asyncrl.runner.reporter import Reporter
-from asyncrl.runner.signals import StopRequest
 from asyncrl.runner.supervisor import Supervisor
 from asyncrl.runner.wiring import wire
 from asyncrl.runs.files import write_json
 from asyncrl.runs.folder import RunFolder
+from asyncrl.signals import StopRequest
 
 
 async def train(given: Mapping[str, Any], stop: StopRequest) -> tuple[Path, dict[str, Any]]:

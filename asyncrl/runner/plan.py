@@ -24,7 +24,14 @@ from asyncrl.errors import NeedsEnv, SettingsError, refuse
 from asyncrl.learners.base import Algorithm
 from asyncrl.learners.registry import make_algorithm
 from asyncrl.playing.watching import check_renders
-from asyncrl.runner.checks import check_layers, check_memory, check_open_files, check_shm, find_hardware
+from asyncrl.runner.checks import (
+    check_layers,
+    check_memory,
+    check_open_files,
+    check_shm,
+    find_hardware,
+    with_usable_precision,
+)
 from asyncrl.runner.stalls import Watchdog
 from asyncrl.runs.checkpoints import Contents
 from asyncrl.runs.folder import RunFolder
@@ -90,6 +97,7 @@ def make_plan(given: Mapping[str, Any], resumed: RunFolder | None) -> Plan:
         task.protocol.settings() if task.protocol else {}
     )
     config = resolve({**given, **by_task}, kept, _kind(task, spaces), hardware, found.costs)
+    config = with_usable_precision(config, notes.append)
     notes += [
         f"Using {name}={getattr(config, name)}, not {given[name]}: {reason}."
         for name, reason in _OVERRULED.items()

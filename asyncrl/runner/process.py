@@ -18,10 +18,10 @@ import psutil
 from asyncrl.runner import child
 from asyncrl.runner.crew import Event, Ready
 from asyncrl.runner.jobs import Job
-from asyncrl.runner.signals import blocked_signals
 from asyncrl.runner.stalls import Patience
 from asyncrl.shared_mem.arrays import SharedArrays
 from asyncrl.shared_mem.vitals import STACK_SIGNAL, Vitals
+from asyncrl.signals import blocked_signals
 from asyncrl.threads import environment, thread_waiting
 from asyncrl.trajectory import Column
 from asyncrl.workers.component import Component

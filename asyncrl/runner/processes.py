@@ -9,8 +9,8 @@ from asyncrl.pulse import clock
 from asyncrl.runner.crew import SETTLE_SEC, Event, Failed, OnEvent, Ready, Started, describe_failure
 from asyncrl.runner.jobs import Job
 from asyncrl.runner.process import WorkerProcess
-from asyncrl.runner.signals import SAVE_SIGNAL, blocked_signals
 from asyncrl.runner.stalls import Patience
+from asyncrl.signals import SAVE_SIGNAL, blocked_signals
 from asyncrl.workers.component import Fault, Notice, Report
 
 _POLL_SEC = 0.1

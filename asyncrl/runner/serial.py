@@ -11,8 +11,8 @@ from asyncrl import machine, pulse
 from asyncrl.errors import Stopped
 from asyncrl.runner.crew import Event, Failed, OnEvent, Ready, describe_failure
 from asyncrl.runner.jobs import Job
-from asyncrl.runner.signals import StopRequest
 from asyncrl.runner.stalls import Abandoned, Watchdog
+from asyncrl.signals import StopRequest
 from asyncrl.threads import torch_threads
 from asyncrl.workers.component import Component, Fault, Notice
 

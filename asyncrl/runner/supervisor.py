@@ -14,7 +14,7 @@ from asyncrl.runner.plan import Plan
 from asyncrl.runner.processes import ProcessCrew
 from asyncrl.runner.reporter import Reporter
 from asyncrl.runner.serial import SerialCrew
-from asyncrl.runner.signals import StopRequest
+from asyncrl.signals import StopRequest
 from asyncrl.workers.component import Busy, Evaluated, Fault, Healthy, Notice, Report
 
 

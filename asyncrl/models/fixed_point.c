@@ -1,0 +1,312 @@
+/* Convolutions and dense layers in 16-bit fixed point, for CPUs with AVX2. fixed_point.py is the interface.
+ *
+ * AVX2 multiplies twice as many 16-bit integers a cycle as floats. Inputs and results are floats. Each operand is
+ * scaled by its own length before it is rounded, so by Cauchy-Schwarz no 32-bit sum can overflow. NaN and infinity
+ * reach the result through the scales.
+ *
+ * A layer takes `items` of `size` values: images, or rows. At each of its `positions` it multiplies the values at
+ * rows[position] + columns[tap] by a [taps, outputs] matrix. Taps 2i and 2i + 1 must lie side by side, and outputs
+ * come in panels of 16.
+ */
+#include <immintrin.h>
+#include <math.h>
+#include <omp.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { PANEL = 16, TILE = 6 };
+enum { LINEAR, RELU, ELU, ADD }; /* What is done with a product. ADD adds it to what is there. */
+static const float SHORT_LENGTH = 32000, LONG_LENGTH = 65000; /* Their product, with rounding, is under 2^31. */
+static const float LEAST_SQUARES = 1e-30f;
+
+typedef struct {
+    int64_t items, size, channels, positions, taps, outputs, pixels, activation, threads;
+    const int32_t *rows, *columns;
+} Layer;
+
+/* The left operand. Its pair j of row i is at values + rows[i] + pairs[j], and is worth scales[i] times that. */
+typedef struct {
+    const int16_t *values;
+    const int32_t *rows, *pairs;
+    const float *scales;
+    int64_t row_count, pair_count;
+} Left;
+
+/* The right operand, as `pack` makes it: [panels, pairs, 16], with a scale for each column. */
+typedef struct {
+    const int32_t *values;
+    const float *scales;
+    int64_t width;
+} Right;
+
+/* Element (i, j) goes to values + rows[i] + columns[j], or to j if there are no columns. */
+typedef struct {
+    float *values;
+    const int32_t *rows, *columns;
+    const float *bias;
+    int64_t finish;
+} Result;
+
+static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+static int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+
+/* Left to itself, the compiler reorders these and runs out of registers. */
+#define EACH_ROW(DO) DO(0) DO(1) DO(2) DO(3) DO(4) DO(5)
+#define BEGIN(r) __m256i low##r = _mm256_setzero_si256(), high##r = low##r; const int16_t *row##r = rows[r];
+#define MULTIPLY(r)                                                                                         \
+    __asm__("vpbroadcastd %4, %2\n vpmaddwd %5, %2, %3\n vpmaddwd %6, %2, %2\n vpaddd %3, %0, %0\n"         \
+            "vpaddd %2, %1, %1"                                                                             \
+            : "+x"(low##r), "+x"(high##r), "=&x"(x), "=&x"(y)                                               \
+            : "m"(*(const int16_t(*)[2])(row##r + at)), "x"(low), "x"(high));
+#define END(r) sums[2 * r] = low##r, sums[2 * r + 1] = high##r;
+
+__attribute__((noinline)) static void tile(const int16_t *const *rows, const int32_t *pairs, int64_t count,
+                                           const int32_t *panel, __m256i *sums) {
+    EACH_ROW(BEGIN)
+#pragma GCC unroll 2
+    for (int64_t j = 0; j < count; j++, panel += PANEL) {
+        int64_t at = pairs[j];
+        __m256i x, y, low = _mm256_loadu_si256((const void *)panel), high = _mm256_loadu_si256((const void *)(panel + 8));
+        EACH_ROW(MULTIPLY)
+    }
+    EACH_ROW(END)
+}
+
+/* exp(x) is 2^n exp(f), with |f| at most ln(2) / 2. Five terms of the series leave an error of 3e-6. */
+static inline __m256 elu(__m256 x) {
+    __m256 low = _mm256_max_ps(_mm256_min_ps(x, _mm256_setzero_ps()), _mm256_set1_ps(-30));
+    __m256i n = _mm256_cvtps_epi32(low * (float)M_LOG2E);
+    __m256 f = low - _mm256_cvtepi32_ps(n) * (float)M_LN2;
+    __m256 series = 1 + f * (1 + f * (1.f / 2 + f * (1.f / 6 + f * (1.f / 24 + f * (1.f / 120)))));
+    __m256 exponential = _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(series), _mm256_slli_epi32(n, 23)));
+    return _mm256_max_ps(_mm256_setzero_ps(), x) + (exponential - 1);
+}
+
+static void multiply(Left a, Right b, Result out) {
+    for (int64_t j = 0; j < b.width; j += PANEL) {
+        float *corner = out.values + (out.columns ? out.columns[j] : j);
+        for (int64_t i = 0; i < a.row_count; i += TILE) {
+            const int16_t *rows[TILE];
+            __m256i sums[2 * TILE];
+            int64_t count = least(TILE, a.row_count - i);
+            for (int r = 0; r < TILE; r++) rows[r] = a.values + a.rows[i + (r < count ? r : 0)];
+            tile(rows, a.pairs, a.pair_count, b.values + j * a.pair_count, sums);
+            for (int r = 0; r < count; r++)
+                for (int half = 0; half < PANEL; half += 8) {
+                    float *to = corner + out.rows[i + r] + half;
+                    __m256 scale = _mm256_loadu_ps(b.scales + j + half) * a.scales[i + r];
+                    __m256 base = _mm256_loadu_ps(out.finish == ADD ? to : out.bias + j + half);
+                    __m256 x = _mm256_cvtepi32_ps(sums[2 * r + half / 8]) * scale + base;
+                    if (out.finish == RELU) x = _mm256_max_ps(_mm256_setzero_ps(), x); /* This order keeps NaN. */
+                    _mm256_storeu_ps(to, out.finish == ELU ? elu(x) : x);
+                }
+        }
+    }
+}
+
+/* Round a multiple of 16 values on one scale, which is the result. */
+static float round_together(const float *x, int64_t count, int16_t *out) {
+    __m256 squares[2] = {0}, peaks = {0};
+    for (int64_t i = 0; i < count; i += PANEL) {
+        __m256 a = _mm256_loadu_ps(x + i), b = _mm256_loadu_ps(x + i + 8);
+        a *= a, b *= b;
+        squares[0] += a, squares[1] += b;
+        peaks = _mm256_max_ps(peaks, _mm256_max_ps(a, b));
+    }
+    float sum = 0, peak = 0;
+    for (int i = 0; i < 8; i++) sum += squares[0][i] + squares[1][i], peak = peaks[i] > peak ? peaks[i] : peak;
+    float by_length = sqrtf(sum + LEAST_SQUARES) / LONG_LENGTH, by_peak = sqrtf(peak) / SHORT_LENGTH;
+    float scale = by_peak > by_length ? by_peak : by_length, inverse = 1 / scale;
+    for (int64_t i = 0; i < count; i += PANEL) {
+        __m256i a = _mm256_cvtps_epi32(_mm256_loadu_ps(x + i) * inverse);
+        __m256i b = _mm256_cvtps_epi32(_mm256_loadu_ps(x + i + 8) * inverse);
+        _mm256_storeu_si256((void *)(out + i), _mm256_permute4x64_epi64(_mm256_packs_epi32(a, b), 0xd8));
+    }
+    return scale;
+}
+
+/* Round x [items, height, width] with a scale for each column, and interleave each even item with the next one.
+ * The steps say where the pairs of items, the rows and the panels go. */
+static void round_in_pairs(const float *x, int64_t items, int64_t height, int64_t width, int32_t *out, int64_t pair_step,
+                           int64_t row_step, int64_t panel_step, float *restrict scales) {
+    float inverses[width];
+    for (int64_t j = 0; j < width; j++) scales[j] = LEAST_SQUARES;
+    for (int64_t i = 0; i < items * height; i++)
+        for (int64_t j = 0; j < width; j++) scales[j] += x[i * width + j] * x[i * width + j];
+    for (int64_t j = 0; j < width; j++) inverses[j] = 1 / (scales[j] = sqrtf(scales[j]) / SHORT_LENGTH);
+    for (int64_t item = 0; item < items; item += 2)
+        for (int64_t i = 0; i < height; i++) {
+            const float *even = x + (item * height + i) * width, *odd = even + height * width;
+            int32_t *to = out + item / 2 * pair_step + i * row_step;
+            for (int64_t j = 0; j < width; j += 8) {
+                __m256 inverse = _mm256_loadu_ps(inverses + j);
+                __m256i low = _mm256_cvtps_epi32(_mm256_loadu_ps(even + j) * inverse), high = _mm256_setzero_si256();
+                if (item + 1 < items) high = _mm256_slli_epi32(_mm256_cvtps_epi32(_mm256_loadu_ps(odd + j) * inverse), 16);
+                _mm256_storeu_si256((void *)(to + j / PANEL * panel_step + j % PANEL), _mm256_blend_epi16(low, high, 0xaa));
+            }
+        }
+}
+
+/* Make a right operand of a [height, width] matrix. */
+void pack(const float *matrix, int64_t height, int64_t width, int32_t *out, float *scales) {
+    round_in_pairs(matrix, height, 1, width, out, PANEL, 0, height / 2 * PANEL, scales);
+}
+
+/* How many items to take at a time: enough to fill the tiles, and few enough to stay in cache. */
+static int64_t group_size(const Layer *l, int64_t rows_wanted, int64_t multiple) {
+    int64_t items = least((rows_wanted + l->positions - 1) / l->positions, (1 << 17) / l->size);
+    items = least(items, (l->items + l->threads - 1) / l->threads);
+    return most((items + multiple - 1) / multiple, 1) * multiple;
+}
+
+/* For each position of each item, item * step + the position's offset. */
+static void fill_rows(int32_t *to, int64_t items, int64_t step, const Layer *l, int64_t times) {
+    for (int64_t i = 0; i < items; i++)
+        for (int64_t p = 0; p < l->positions; p++) *to++ = times * (i * step + l->rows[p]);
+}
+
+static void fill_steps(int32_t *to, int64_t count, int64_t step) {
+    for (int64_t i = 0; i < count; i++) to[i] = i * step;
+}
+
+/* One block of memory for a thread's tables and operands. A first pass with no block finds its size. */
+typedef struct {
+    char *block;
+    int64_t used;
+} Room;
+
+static void *take(Room *room, int64_t words) {
+    room->used += (4 * words + 63) / 64 * 64;
+    return room->block ? room->block + room->used - (4 * words + 63) / 64 * 64 : NULL;
+}
+
+static int allocate(Room *room) {
+    if (room->block) return 0;
+    *room = (Room){aligned_alloc(64, room->used), 0};
+    return room->block != NULL;
+}
+
+/* y [items, positions, outputs]. The result is not 0 if memory ran out. */
+int forward(const Layer *l, const void *x, const int32_t *matrix, const float *matrix_scales, const float *bias, float *y) {
+    const int64_t group = group_size(l, 96, l->positions == 1 ? TILE : 1), height = group * l->positions;
+    int failed = 0;
+#pragma omp parallel num_threads(l->threads) reduction(| : failed)
+    {
+        Room room = {0};
+        int16_t *rounded;
+        int32_t *rows, *pairs, *y_rows;
+        float *scales;
+        do {
+            rounded = take(&room, group * l->size / 2 + 1);
+            rows = take(&room, height), y_rows = take(&room, height), scales = take(&room, height);
+            pairs = take(&room, l->taps / 2);
+        } while (allocate(&room));
+        if (!(failed = !room.block)) {
+            fill_rows(rows, group, l->size, l, 1);
+            fill_steps(y_rows, height, l->outputs);
+            for (int64_t j = 0; j < l->taps / 2; j++) pairs[j] = l->columns[2 * j];
+        }
+#pragma omp for schedule(static)
+        for (int64_t first = 0; first < l->items; first += group) {
+            const int64_t items = least(group, l->items - first), size = l->size;
+            if (failed) continue;
+            for (int64_t i = 0; i < items; i++) {
+                int16_t *restrict to = rounded + i * size;
+                float scale = 1;
+                if (l->pixels)
+                    for (int64_t j = 0; j < size; j++) to[j] = ((const uint8_t *)x)[(first + i) * size + j];
+                else
+                    scale = round_together((const float *)x + (first + i) * size, size, to);
+                for (int64_t p = 0; p < l->positions; p++) scales[i * l->positions + p] = scale;
+            }
+            multiply((Left){rounded, rows, pairs, scales, items * l->positions, l->taps / 2},
+                     (Right){matrix, matrix_scales, l->outputs},
+                     (Result){y + first * l->positions * l->outputs, y_rows, NULL, bias, l->activation});
+        }
+        free(room.block);
+    }
+    return failed;
+}
+
+/* The gradient before the activation, whose slope follows from its output. Its column sums go to `of_bias`. */
+static void through_activation(const Layer *l, int64_t height, const float *restrict of_y, const float *restrict y,
+                               float *restrict out, float *restrict of_bias) {
+    const int64_t width = l->outputs, activation = l->activation;
+    for (int64_t i = 0; i < height * width; i += width)
+        for (int64_t j = 0; j < width; j += 8) {
+            __m256 g = _mm256_loadu_ps(of_y + i + j), zero = _mm256_setzero_ps();
+            if (activation == RELU) g = _mm256_and_ps(g, _mm256_cmp_ps(_mm256_loadu_ps(y + i + j), zero, _CMP_NLE_UQ));
+            if (activation == ELU) g *= _mm256_min_ps(zero, _mm256_loadu_ps(y + i + j)) + 1;
+            _mm256_storeu_ps(out + i + j, g);
+            _mm256_storeu_ps(of_bias + j, _mm256_loadu_ps(of_bias + j) + g);
+        }
+}
+
+static void interleave_pixels(const uint8_t *restrict x, int64_t items, int64_t size, int32_t *restrict out, int64_t step) {
+    for (int64_t i = 0; i < items; i += 2, out += step) {
+        const uint8_t *even = x + i * size, *odd = i + 1 < items ? even + size : even; /* Then its gradient is 0. */
+        for (int64_t j = 0; j < size; j++) out[j] = even[j] | odd[j] << 16;
+    }
+}
+
+/* Each thread adds to its own [taps + 1, outputs] of `of_weights`, whose last row is the bias's.
+ * `of_x` is written if it is not null. It needs the transposed matrix, and taps in runs of 16. */
+int backward(const Layer *l, const void *x, const float *y, const float *of_y, const int32_t *transposed,
+             const float *transposed_scales, float *of_weights, float *of_x) {
+    const int64_t group = group_size(l, 256, 2), height = group * l->positions, size = l->size, width = l->outputs;
+    const int64_t per_item = l->positions * width, pair_step = size + PANEL; /* A power of 2 would crowd the cache. */
+    int failed = 0;
+#pragma omp parallel num_threads(l->threads) reduction(| : failed)
+    {
+        float *own = of_weights + omp_get_thread_num() * (l->taps + 1) * width;
+        Room room = {0};
+        int16_t *g_rounded;
+        int32_t *x_paired, *g_paired, *taps, *x_pairs, *weight_rows, *g_rows, *g_pairs, *x_rows;
+        float *g, *x_scales, *tap_scales, *g_scales, *row_scales;
+        do {
+            x_paired = take(&room, group / 2 * pair_step), x_pairs = take(&room, height / 2);
+            g = take(&room, height * width), g_paired = take(&room, height * width / 2);
+            g_rounded = take(&room, height * width / 2), g_pairs = take(&room, width / 2), g_scales = take(&room, width);
+            taps = take(&room, l->taps), weight_rows = take(&room, l->taps), tap_scales = take(&room, l->taps);
+            g_rows = take(&room, height), x_rows = take(&room, height), row_scales = take(&room, height);
+            x_scales = take(&room, l->channels);
+        } while (allocate(&room));
+        if (!(failed = !room.block)) {
+            for (int64_t k = 0; k < l->taps; k++) taps[k] = 2 * l->columns[k], tap_scales[k] = 1;
+            fill_rows(x_pairs, group / 2, pair_step, l, 2);
+            fill_rows(x_rows, group, size, l, 1);
+            fill_steps(weight_rows, l->taps, width);
+            fill_steps(g_rows, height, width);
+            fill_steps(g_pairs, width / 2, 2);
+        }
+#pragma omp for schedule(static)
+        for (int64_t first = 0; first < l->items; first += group) {
+            const int64_t items = least(group, l->items - first), pairs = (items + 1) / 2 * l->positions;
+            if (failed) continue;
+            through_activation(l, items * l->positions, of_y + first * per_item, y ? y + first * per_item : y, g,
+                               own + l->taps * width);
+            round_in_pairs(g, items, l->positions, width, g_paired, l->positions * PANEL, PANEL, pairs * PANEL, g_scales);
+            if (l->pixels) {
+                interleave_pixels((const uint8_t *)x + first * size, items, size, x_paired, pair_step);
+            } else {
+                round_in_pairs((const float *)x + first * size, items, size / l->channels, l->channels, x_paired,
+                               pair_step, l->channels, PANEL, x_scales);
+                for (int64_t k = 0; k < l->taps; k += l->channels) memcpy(tap_scales + k, x_scales, 4 * l->channels);
+            }
+            multiply((Left){(const int16_t *)x_paired, taps, x_pairs, tap_scales, l->taps, pairs},
+                     (Right){g_paired, g_scales, width}, (Result){own, weight_rows, NULL, NULL, ADD});
+            if (!of_x) continue;
+            for (int64_t i = 0; i < items; i++) {
+                float scale = round_together(g + i * per_item, per_item, g_rounded + i * per_item);
+                for (int64_t p = 0; p < l->positions; p++) row_scales[i * l->positions + p] = scale;
+            }
+            memset(of_x + first * size, 0, 4 * items * size);
+            multiply((Left){g_rounded, g_rows, g_pairs, row_scales, items * l->positions, width / 2},
+                     (Right){transposed, transposed_scales, l->taps},
+                     (Result){of_x + first * size, x_rows, l->columns, NULL, ADD});
+        }
+        free(room.block);
+    }
+    return failed;
+}
