@@ -1,5 +1,6 @@
 """The `bench` command."""
 
+import shlex
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -16,27 +17,40 @@ class _BenchFlags:
     """Measuring"""
 
     seconds: float = setting(10.0, "How long each of the four measurements runs, after its warm-up.", low=0.1)
+    tune: bool = setting(False, "Search worker, env and placement settings, and print the fastest command.")
+    tune_seconds: float = setting(100.0, "After this long, the search starts no further trial.", low=1)
 
 
 def _bench(flags: dict[str, Any]) -> None:
     from asyncrl.runner.api import gather_settings
+    from asyncrl.runner.forking import importing_torch
 
     with output(flags, _describe) as show:
-        seconds = take_flags(flags, _BenchFlags).seconds
+        own = take_flags(flags, _BenchFlags)
+        typed = dict(flags)
         given = gather_settings(flags.pop("config", None), flags)
-        from asyncrl.runner.bench import bench
+        with importing_torch():
+            from asyncrl.runner.bench import bench
+            from asyncrl.runner.tuning import tune
 
-        show(bench(given, seconds))
+            result = tune(given, own.tune_seconds) if own.tune else bench(given, own.seconds)
+        if own.tune:
+            words = (f"--{name}={value}" for name, value in (typed | result["settings"]).items())
+            result["command"] = shlex.join(["asyncrl", "train", *words])
+        show(result)
 
 
 def _describe(r: dict[str, Any]) -> str:
+    if "command" in r:
+        gain = f"{r['train_fps'] / r['untuned_fps']:.2f} times the FPS" if r["settings"] else "no change paid"
+        return f"The fastest of {len(r['trials'])} trials, at {r['train_fps']:,.0f} FPS ({gain}):\n  {r['command']}"
     costs = ", ".join(f"{stage} {micros:,.1f}" for stage, micros in r["microseconds_per_step"].items())
     return (
         f"{r['env']}: {r['num_envs']} envs, {r['num_workers']} workers, {r['inference']} inference, "
         f"{r['device']} in {r['precision']}, {r['cores']} cores\n"
         f"  envs alone   {r['env_fps']:>12,.0f} FPS\n"
         f"  sampling     {r['sample_fps']:>12,.0f} FPS\n"
-        f"  training     {r['train_fps']:>12,.0f} FPS\n"
+        f"  training     {r['train_fps']:>12,.0f} FPS  ({r['train_fps'] / r['ceiling_fps']:.0%} of the ceiling)\n"
         f"  ceiling      {r['ceiling_fps']:>12,.0f} FPS  (microseconds a step: {costs})\n"
         f"Bottleneck: {r['bottleneck']}. {r['advice']}"
     )

@@ -6,7 +6,7 @@ import math
 import os
 import platform
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import psutil
@@ -48,6 +48,16 @@ def pin(cores: list[int]) -> None:
     process = psutil.Process()
     if hasattr(process, "cpu_affinity"):
         process.cpu_affinity(cores)
+
+
+def is_stopped(pid: int) -> bool:
+    try:
+        return _process(pid).status() == psutil.STATUS_STOPPED
+    except psutil.Error:
+        return False
+
+
+_process = lru_cache(maxsize=1)(psutil.Process)  # each worker asks after the runner several times a second
 
 
 def lower_group_priority(by: int) -> None:

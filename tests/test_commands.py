@@ -15,6 +15,8 @@ from helpers import QUICK, USER_ENVS, command, flags
 
 import asyncrl
 from asyncrl.envs.registry import built_in_tasks
+from asyncrl.runner.costs import stage_costs
+from asyncrl.runner.timing import endless_plan
 
 NO_DISPLAY = {k: v for k, v in os.environ.items() if k not in ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER")}
 
@@ -168,4 +170,24 @@ def test_bench_finds_a_slow_env_and_keeps_no_files():
     # A step sleeps for 50 ms, so one worker cannot pass 20 a second, but for the lumps in which frames are counted.
     assert all(0 < figures[name] < 40 for name in ("env_fps", "sample_fps", "train_fps"))
     assert figures["ceiling_fps"] > 0
+    assert figures["microseconds_per_step"]["env"] >= 50_000
     assert not list(Path().iterdir())
+
+
+@pytest.mark.full
+def test_tuning_gives_a_sleeping_env_more_workers_and_keeps_what_was_given():
+    settings = {"env": f"{USER_ENVS}:Slow", "num_envs": 8, "rollout": 2, "batch_size": 16, "num_epochs": 1}
+    settings |= {"inference": "local", "device": "cpu", "learner_threads": 1, "set_workers_cpu_affinity": False}
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    arguments = *flags(**settings, tune_seconds=30), "--tune", "--json"
+    found = json.loads(command("bench", *arguments, preexec_fn=lambda: os.sched_setaffinity(0, cores)).stdout)
+    assert list(found["settings"]) == ["num_workers"] and found["settings"]["num_workers"] > len(cores)
+    assert shlex.split(found["command"]) == ["asyncrl", "train", *flags(**settings, **found["settings"])]
+
+
+@pytest.mark.parametrize("algo", ["appo", "ppo", "a2c", "a3c", "pqn", "dqn", "r2d2"])
+def test_every_stage_of_every_family_can_be_timed_alone(algo):
+    plan = endless_plan({"algo": algo, "env": "toy_discrete", "num_envs": 4, "device": "cpu"})
+    costs = stage_costs(plan, 0.01)
+    assert list(costs) == ["env", "inference", "learner"] and min(costs.values()).seconds > 0
+    assert costs["inference"].batch in (plan.config.num_envs_per_worker, 4, 8)

@@ -15,6 +15,7 @@ from asyncrl.config.sizing import choose_sizes
 from asyncrl.errors import refuse
 
 _MIN_TARGET_PERIOD = 8
+_ENVS_FOR_FIXED_POINT = 128  # with fewer, a small network is mostly Python
 _SYNCHRONOUS = {"ppo": "appo", "a2c": "impala", "pqn": "dqn"}
 """Each algorithm that needs lock step, and its asynchronous relative."""
 
@@ -72,14 +73,14 @@ def resolve(
     images = kind in IMAGE_KINDS
     s["device"] = hardware.device
     choose(s, "seed", secrets.randbelow(2**31))
-    fastest = "bf16" if hardware.bf16 else "int16" if hardware.int16 else "fp32"
-    choose(s, "precision", fastest if images else "fp32")
     choose(s, "inference", "local" if hardware.device == "cpu" else "central")
     choose(s, "async_rl", s["algo"] not in _SYNCHRONOUS)
     choose(s, "native_vector_env", False)
     if s["algo"] in Q_ALGORITHMS:
         choose_q_settings(s, fixed, kind)
     choose_sizes(s, fixed, hardware, costs, images)
+    fixed_point = hardware.int16 and (images or s["num_envs"] >= _ENVS_FOR_FIXED_POINT)
+    choose(s, "precision", "bf16" if images and hardware.bf16 else "int16" if fixed_point else "fp32")
     _choose_loss(s, given)
     config = Config(**s)
     problems = foreign_settings(config.algo, given) or (q_problems(config) if config.algo in Q_ALGORITHMS else [])

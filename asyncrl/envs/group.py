@@ -71,12 +71,8 @@ class EnvGroup(ABC):
         row["episode_length"][:] = 0
         next_row["first"][:] = False
         next_row[ENV][:] = row[ENV]
-        for i, action in enumerate(actions):
-            beat()
-            try:
-                self._step_member(i, action, row, next_row)
-            except Exception:
-                self._rebuild(i, traceback.format_exc(), row, next_row)
+        for i, cause in self._step_members(actions, row, next_row).items():
+            self._rebuild(i, cause, row, next_row)
         while problems := self._spaces.bad_rows(next_row):
             for i, problem in {env // self._width: problem for env, problem in problems.items()}.items():
                 self._rebuild(i, problem, row, next_row)
@@ -104,7 +100,8 @@ class EnvGroup(ABC):
         """Reset a member, and show its first observations in `row`."""
 
     @abstractmethod
-    def _step_member(self, i: int, action: Any, row: Row, next_row: Row) -> None: ...
+    def _step_members(self, actions: list[Any], row: Row, next_row: Row) -> dict[int, str]:
+        """Step each, with a beat before it. The result has the traceback of each one that raised."""
 
     def _build(self, i: int) -> Any:
         beat()

@@ -1,11 +1,13 @@
 """A group of ordinary Gymnasium envs."""
 
+import traceback
 from typing import Any
 
 import numpy as np
 
 from asyncrl.envs.group import EnvGroup, Row
-from asyncrl.envs.values import read_info, read_reward
+from asyncrl.envs.values import LARGEST_REWARD, read_info, read_reward
+from asyncrl.pulse import beat
 from asyncrl.spaces import MASK
 
 
@@ -19,28 +21,53 @@ class SingleGroup(EnvGroup):
     def _decode(self, actions: np.ndarray) -> list[Any]:
         return self._spaces.decode_actions(actions)
 
-    def _step_member(self, i: int, action: Any, row: Row, next_row: Row) -> None:
-        if self._showing_final[i]:
-            row["valid"][i] = False
-            self._start(i, next_row)
-            return
-        obs, reward, terminated, truncated, info = self._members[i].step(action)
-        reward = read_reward(reward)
-        row["reward"][i] = reward
-        self._returns[i] += reward
-        self._lengths[i] += 1
+    def _step_members(self, actions: list[Any], row: Row, next_row: Row) -> dict[int, str]:
+        """A cheap env's step takes a few microseconds, so the usual case here makes almost no call of its own."""
+        faults, rewards = {}, [0.0] * len(actions)
+        returns, lengths, showing_final, infos = self._returns, self._lengths, self._showing_final, self._infos
+        leaf, ndarray = self._spaces.obs_leaves[0], np.ndarray
+        one_array, shape, dtype = not (leaf.path or self._spaces.masked), leaf.shape, leaf.space.dtype
+        observations = next_row[leaf.name]
+        for i, (env, action) in enumerate(zip(self._members, actions, strict=True)):
+            beat()
+            try:
+                if showing_final[i]:
+                    row["valid"][i] = False
+                    self._start(i, next_row)
+                    continue
+                obs, reward, terminated, truncated, info = env.step(action)
+                if type(reward) is not float or not -LARGEST_REWARD < reward < LARGEST_REWARD:
+                    reward = read_reward(reward)
+                rewards[i] = reward
+                returns[i] += reward
+                lengths[i] += 1
+                if infos:
+                    self._note_info(i, info)
+                if terminated or truncated:
+                    self._end_episode(i, obs, terminated, info, row, next_row)
+                elif one_array and type(obs) is ndarray and obs.shape == shape and obs.dtype is dtype:
+                    observations[i] = obs
+                else:
+                    self._observe(i, obs, info, next_row)
+            except Exception:
+                faults[i] = traceback.format_exc()
+        row["reward"][:] = rewards
+        return faults
+
+    def _note_info(self, i: int, info: dict[str, Any]) -> None:
         for key, latest in self._infos.items():
             if (value := read_info(info, key)) is not None:
                 latest[i] = value
-        if terminated or truncated:
-            row["episode_length"][i] = self._lengths[i]
-            row["episode_return"][i] = self._returns[i] * self._reward_scale
-            row["episode_score"][i] = info[self._task.score_key] if self._task.score_key else self._returns[i]
+
+    def _end_episode(self, i: int, obs: Any, terminated: bool, info: dict[str, Any], row: Row, next_row: Row) -> None:
+        row["episode_length"][i] = self._lengths[i]
+        row["episode_return"][i] = self._returns[i] * self._reward_scale
+        row["episode_score"][i] = info[self._task.score_key] if self._task.score_key else self._returns[i]
         if terminated:
             row["terminated"][i] = True
             self._start(i, next_row)
         else:
-            self._showing_final[i] = bool(truncated)
+            self._showing_final[i] = True
             self._observe(i, obs, info, next_row)
 
     def _start(self, i: int, row: Row, seed: int | None = None) -> None:

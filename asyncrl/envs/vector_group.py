@@ -4,6 +4,7 @@ With next-step autoreset, the fake step after an episode's end is the invalid ro
 In the other modes no row is free for that, so the step that a time limit cut off becomes the invalid one.
 """
 
+import traceback
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from gymnasium.vector import AutoresetMode
 
 from asyncrl.envs.group import EnvGroup, Row
 from asyncrl.envs.values import LARGEST_REWARD, autoreset_mode, read_info, unbatch
+from asyncrl.pulse import beat
 from asyncrl.spaces import MASK, BadValue
 
 
@@ -31,6 +33,16 @@ class VectorGroup(EnvGroup):
             values[span] = 0
         row["first"][span] = True
         self._observe(span, obs, info, row, np.ones(self._width, bool))
+
+    def _step_members(self, actions: list[Any], row: Row, next_row: Row) -> dict[int, str]:
+        faults = {}
+        for i, action in enumerate(actions):
+            beat()
+            try:
+                self._step_member(i, action, row, next_row)
+            except Exception:
+                faults[i] = traceback.format_exc()
+        return faults
 
     def _step_member(self, i: int, action: Any, row: Row, next_row: Row) -> None:
         span = self._spans[i]

@@ -12,6 +12,7 @@ from torch import Tensor
 from asyncrl.config.settings import Config
 from asyncrl.seeds import derive_seed
 from asyncrl.trajectory import STATE
+from asyncrl.transfers import Uploader, host_tensor
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Batcher:
 
     def __init__(self, width: int, device: torch.device) -> None:
         self.full: deque[Batch] = deque()
-        self._width, self._device = width, device
+        self._width, self._device, self._upload = width, device, Uploader(device)
         self._filling: dict[str, Tensor] = {}
         self._filled = 0
 
@@ -52,9 +53,8 @@ class Batcher:
             if not name.startswith("episode_")
         }
         if not self._filling:
-            pinned = self._device.type == "cuda"
             self._filling = {
-                name: torch.empty((len(x), self._width, *x.shape[2:]), dtype=x.dtype, pin_memory=pinned)
+                name: host_tensor((len(x), self._width, *x.shape[2:]), x.dtype, self._device)
                 for name, x in columns.items()
             }
         agents = len(trajectory[STATE])
@@ -62,7 +62,7 @@ class Batcher:
             self._filling[name].narrow(1, self._filled, agents).copy_(x)
         self._filled += agents
         if not self.room:
-            rows = {name: x.to(self._device, non_blocking=x.is_pinned()) for name, x in self._filling.items()}
+            rows = self._upload(self._filling)
             self.full.append(Batch(rows, rows.pop(STATE)[0]))
             self._filling, self._filled = {}, 0
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from asyncrl.replay.replay import Arrays, Items, Replay
+from asyncrl.transfers import Uploader
 
 
 class Fed(NamedTuple):
@@ -21,6 +22,7 @@ class Feeder:
 
     def __init__(self, replay: Replay, count: int, device: torch.device, threaded: bool) -> None:
         self._replay, self._count, self._device = replay, count, device
+        self._upload = Uploader(device)
         self._pool = ThreadPoolExecutor(1, "asyncrl replay") if threaded else None
         self._ahead: Future[Fed] | Fed | None = None
         self._feedback: tuple[Items, Tensor] | None = None
@@ -36,13 +38,7 @@ class Feeder:
         fed = self._ahead.result() if isinstance(self._ahead, Future) else self._ahead or self._prepare(beta, None)
         job, self._feedback = (beta, self._feedback), None
         self._ahead = self._pool.submit(self._prepare, *job) if self._pool else self._prepare(*job)
-        if self._device.type == "cpu":
-            return fed
-        rows, steps = (
-            {name: x.to(self._device, non_blocking=x.is_pinned()) for name, x in part.items()}
-            for part in (fed.rows, fed.steps)
-        )
-        return fed._replace(rows=rows, steps=steps)
+        return fed._replace(rows=self._upload(fed.rows), steps=self._upload(fed.steps))
 
     def give_back(self, items: Items, priorities: Tensor) -> None:
         """They are read along with the next batch, so it is the thread that waits for the device."""

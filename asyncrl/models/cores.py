@@ -7,9 +7,9 @@ State clears on entering a `first` row. Only the matrix products may run in bf16
 from torch import Tensor, nn
 
 from asyncrl.config.settings import ModelSettings
+from asyncrl.models.fixed_point import PANEL
 from asyncrl.models.layers import dense, mlp
 from asyncrl.models.recurrence import FixedMatrix, Gru, Lstm, Matrix
-from asyncrl.models.wide import WideLinear
 
 
 class Core(nn.Module):
@@ -18,6 +18,9 @@ class Core(nn.Module):
     def __init__(self, size: int, state_size: int = 0) -> None:
         super().__init__()
         self.size, self.state_size = size, state_size
+
+    def use_fixed_point(self, frozen: bool) -> None:
+        pass
 
     def forward(self, features: Tensor, first: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         return features.float(), state
@@ -30,10 +33,15 @@ class _Recurrent(Core):
         self.from_state = dense(size, gates * size, 1.0)
         self._recurrence = recurrence
 
+    def use_fixed_point(self, frozen: bool) -> None:
+        self.from_input.use_fixed_point(frozen)
+        if self.size % PANEL == 0:
+            self.from_state.use_fixed_point(frozen)
+
     def forward(self, features: Tensor, first: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         projected = self.from_input(features)  # one large product for the whole sequence
         weight, bias = self.from_state.weight.to(projected.dtype), self.from_state.bias.to(projected.dtype)
-        product = self.from_state.fixed_point(first.numel()) if isinstance(self.from_state, WideLinear) else None
+        product = self.from_state.fixed_point(first.numel())
         matrix = FixedMatrix(weight, bias, product) if product else Matrix(weight, bias)
         return self._recurrence.run(projected.float(), state, (~first).unsqueeze(-1).float(), matrix)
 

@@ -5,9 +5,7 @@ import functools
 import torch
 from torch import Tensor, nn
 
-from asyncrl.models.fixed_point import MOST_SUMMED, MOST_VALUES, PANEL, Patches, Product
-
-_ACTIVATIONS = {nn.ReLU: "relu", nn.ELU: "elu"}
+from asyncrl.models.fixed_point import ACTIVATIONS, MOST_SUMMED, MOST_VALUES, PANEL, Patches, Product
 
 
 def fits(layers: list[nn.Module], shape: tuple[int, int, int], planar: bool) -> bool:
@@ -16,7 +14,7 @@ def fits(layers: list[nn.Module], shape: tuple[int, int, int], planar: bool) -> 
     if len(layers) % 2 or channels * height * width > MOST_VALUES:
         return False
     for layer, activation in zip(layers[::2], layers[1::2], strict=True):
-        if not (isinstance(layer, nn.Conv2d) and layer.padding == (0, 0) and type(activation) in _ACTIVATIONS):
+        if not (isinstance(layer, nn.Conv2d) and layer.padding == (0, 0) and type(activation) in ACTIVATIONS):
             return False
         height, width = _sides(layer, height, width)
         run, planar = layer.kernel_size[1] * (1 if planar else layer.in_channels), False
@@ -38,7 +36,7 @@ def products(
             matrix = matrix / scale
             bias = bias - mean * matrix.sum(0)
         patches = _patches(layer.in_channels, height, width, layer.kernel_size[0], layer.stride[0], planar)
-        made.append(Product(matrix, bias, _ACTIVATIONS[type(activation)], patches))  # type: ignore[index]
+        made.append(Product(matrix, bias, type(activation), patches))
         (height, width), planar = _sides(layer, height, width), False
     return made
 

@@ -16,7 +16,7 @@
 #include <string.h>
 
 enum { PANEL = 16, TILE = 6 };
-enum { LINEAR, RELU, ELU, ADD }; /* What is done with a product. ADD adds it to what is there. */
+enum { LINEAR, RELU, ELU, TANH, ADD }; /* What is done with a product. ADD adds it to what is there. */
 static const float SHORT_LENGTH = 32000, LONG_LENGTH = 65000; /* Their product, with rounding, is under 2^31. */
 static const float LEAST_SQUARES = 1e-30f;
 
@@ -73,14 +73,23 @@ __attribute__((noinline)) static void tile(const int16_t *const *rows, const int
     EACH_ROW(END)
 }
 
-/* exp(x) is 2^n exp(f), with |f| at most ln(2) / 2. Five terms of the series leave an error of 3e-6. */
-static inline __m256 elu(__m256 x) {
-    __m256 low = _mm256_max_ps(_mm256_min_ps(x, _mm256_setzero_ps()), _mm256_set1_ps(-30));
+/* For x up to 0. It is 2^n exp(f), with |f| at most ln(2) / 2, where five terms leave an error of 3e-6. */
+static inline __m256 exponential(__m256 x) {
+    __m256 low = _mm256_max_ps(_mm256_set1_ps(-30), x);
     __m256i n = _mm256_cvtps_epi32(low * (float)M_LOG2E);
     __m256 f = low - _mm256_cvtepi32_ps(n) * (float)M_LN2;
     __m256 series = 1 + f * (1 + f * (1.f / 2 + f * (1.f / 6 + f * (1.f / 24 + f * (1.f / 120)))));
-    __m256 exponential = _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(series), _mm256_slli_epi32(n, 23)));
-    return _mm256_max_ps(_mm256_setzero_ps(), x) + (exponential - 1);
+    return _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(series), _mm256_slli_epi32(n, 23)));
+}
+
+/* A minimum or maximum keeps a NaN only in its second place. */
+static inline __m256 activate(__m256 x, int64_t activation) {
+    const __m256 zero = _mm256_setzero_ps(), sign = _mm256_set1_ps(-0.f);
+    if (activation == RELU) return _mm256_max_ps(zero, x);
+    if (activation == ELU) return _mm256_max_ps(zero, x) + (exponential(_mm256_min_ps(zero, x)) - 1);
+    if (activation != TANH) return x;
+    __m256 e = exponential(_mm256_or_ps(sign, x + x));
+    return _mm256_or_ps(_mm256_and_ps(sign, x), (1 - e) / (1 + e));
 }
 
 static void multiply(Left a, Right b, Result out) {
@@ -98,8 +107,7 @@ static void multiply(Left a, Right b, Result out) {
                     __m256 scale = _mm256_loadu_ps(b.scales + j + half) * a.scales[i + r];
                     __m256 base = _mm256_loadu_ps(out.finish == ADD ? to : out.bias + j + half);
                     __m256 x = _mm256_cvtepi32_ps(sums[2 * r + half / 8]) * scale + base;
-                    if (out.finish == RELU) x = _mm256_max_ps(_mm256_setzero_ps(), x); /* This order keeps NaN. */
-                    _mm256_storeu_ps(to, out.finish == ELU ? elu(x) : x);
+                    _mm256_storeu_ps(to, activate(x, out.finish));
                 }
         }
     }
@@ -238,6 +246,7 @@ static void through_activation(const Layer *l, int64_t height, const float *rest
             __m256 g = _mm256_loadu_ps(of_y + i + j), zero = _mm256_setzero_ps();
             if (activation == RELU) g = _mm256_and_ps(g, _mm256_cmp_ps(_mm256_loadu_ps(y + i + j), zero, _CMP_NLE_UQ));
             if (activation == ELU) g *= _mm256_min_ps(zero, _mm256_loadu_ps(y + i + j)) + 1;
+            if (activation == TANH) g *= 1 - _mm256_loadu_ps(y + i + j) * _mm256_loadu_ps(y + i + j);
             _mm256_storeu_ps(out + i + j, g);
             _mm256_storeu_ps(of_bias + j, _mm256_loadu_ps(of_bias + j) + g);
         }

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from asyncrl.models.kernels import library
 
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 PANEL = 16
 """Widths are multiples of this."""
-ACTIVATIONS = (None, "relu", "elu")
+ACTIVATIONS: tuple[type[nn.Module], ...] = (nn.Identity, nn.ReLU, nn.ELU, nn.Tanh)
 MOST_SUMMED, MOST_VALUES = 2**14, 2**20
 """Terms of one sum, and values of one image. The proof that nothing overflows needs these bounds."""
 
@@ -50,10 +50,13 @@ class Product:
     """`activation(x @ matrix + bias)`, with the matrix [taps, outputs] rounded once however often it is used."""
 
     def __init__(
-        self, matrix: Tensor, bias: Tensor, activation: str | None = None, patches: Patches | None = None
+        self, matrix: Tensor, bias: Tensor, activation: type[nn.Module] = nn.Identity, patches: Patches | None = None
     ) -> None:
         self._matrix, self._bias = matrix, bias.contiguous()
         self._activation, self._patches = ACTIVATIONS.index(activation), patches or _whole_rows(len(matrix))
+        p = self._patches
+        self._shape = p.size, p.channels, len(p.rows), *matrix.shape
+        self._tables, self._width = (p.rows.data_ptr(), p.columns.data_ptr()), len(p.rows) * len(bias)
 
     def __call__(self, x: Tensor) -> Tensor:
         """[N, size], as floats or uint8, to [N, positions * outputs]."""
@@ -62,7 +65,7 @@ class Product:
         return self.forward(x.contiguous())
 
     def forward(self, x: Tensor) -> Tensor:
-        y = torch.empty(len(x), len(self._patches.rows) * len(self._bias))
+        y = torch.empty((x.shape[0], self._width))
         _call("forward", self._layer(x), x, *self._packed, self._bias, y)
         return y
 
@@ -83,11 +86,10 @@ class Product:
         return _pack(self._matrix.t())
 
     def _layer(self, x: Tensor) -> _Layer:
-        p, (taps, outputs), pixels = self._patches, self._matrix.shape, x.dtype == torch.uint8
-        assert x.is_cpu and x.is_contiguous() and x.shape[1:] == (p.size,) and (pixels or x.dtype == torch.float32)
-        threads = max(min(torch.get_num_threads(), len(x) // 2), 1)
-        shape = len(x), p.size, p.channels, len(p.rows), taps, outputs
-        return _Layer(*shape, pixels, self._activation, threads, p.rows.data_ptr(), p.columns.data_ptr())
+        (items, size), pixels = x.shape, x.dtype is torch.uint8
+        assert x.is_cpu and x.is_contiguous() and size == self._shape[0] and (pixels or x.dtype is torch.float32)
+        threads = max(min(torch.get_num_threads(), items // 2), 1)
+        return _Layer(items, *self._shape, pixels, self._activation, threads, *self._tables)
 
 
 class _Differentiable(torch.autograd.Function):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from asyncrl.config.settings import ModelSettings
-from asyncrl.models.wide import WIDE, WideLinear
+from asyncrl.models.dense import Dense, Mlp
 
 _STARTING = ContextVar("starting", default=True)
 
@@ -35,8 +35,8 @@ def activation(settings: ModelSettings, size: int, images: bool = False, inplace
     return nn.Sequential((_ChannelNorm if images else nn.LayerNorm)(size), plain) if settings.layer_norm else plain
 
 
-def dense(inputs: int, outputs: int, gain: float) -> nn.Linear:
-    layer = (WideLinear if inputs * outputs >= WIDE else nn.Linear)(inputs, outputs)
+def dense(inputs: int, outputs: int, gain: float) -> Dense:
+    layer = Dense(inputs, outputs)
     _start(layer, gain)
     # Stored transposed, the product with a small batch needs no repacking and is about a third faster.
     layer.weight.data = layer.weight.data.t().contiguous().t()
@@ -52,13 +52,13 @@ def convolution(inputs: int, outputs: int, kernel: int, stride: int, padding: in
 
 def mlp(
     inputs: int, sizes: tuple[int, ...], settings: ModelSettings, layer: Callable[[int, int], nn.Module] | None = None
-) -> nn.Sequential:
+) -> Mlp:
     layers: list[nn.Module] = []
     for size in sizes:
         layers += [layer(inputs, size) if layer else dense(inputs, size, settings.policy_init_gain)]
         layers += [activation(settings, size)]
         inputs = size
-    return nn.Sequential(*layers)
+    return Mlp(*layers)
 
 
 def _start(layer: nn.Linear | nn.Conv2d, gain: float) -> None:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from asyncrl.config.settings import ModelSettings
-from asyncrl.models.cores import make_core
+from asyncrl.models.cores import Core, make_core
+from asyncrl.models.dense import Mlp
 from asyncrl.models.encoders import Encoder, ImageEncoder, Inputs, OneHot, Rows, join
 from asyncrl.models.layers import mlp
-from asyncrl.models.wide import WideLinear
 from asyncrl.spaces import Spaces
 
 
@@ -50,7 +50,7 @@ class Model(nn.Module):
         """Move to a device. With bf16, a model that only acts holds its towers in bf16 to save casting each time."""
         self._bf16 = precision == "bf16"
         for module in self.modules() if precision == "int16" else ():
-            if isinstance(module, ImageEncoder | WideLinear):
+            if isinstance(module, ImageEncoder | Mlp | Core):
                 module.use_fixed_point(frozen=not trainable)
         if device == "mps":
             self.float()  # it has no float64

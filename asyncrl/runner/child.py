@@ -15,8 +15,6 @@ import time
 from multiprocessing.connection import Connection
 from typing import Any
 
-import psutil
-
 from asyncrl import machine, pulse
 from asyncrl.runner.crew import Failed, Ready, describe_failure
 from asyncrl.runner.jobs import Job
@@ -121,8 +119,7 @@ def _follow_the_runner(runner_pid: int, saves: bool) -> None:
     """Pause while the runner is stopped, as by Ctrl-Z, and end when it is gone."""
     while os.getppid() == runner_pid:
         pulse.clock.read()
-        with contextlib.suppress(psutil.Error):
-            pulse.clock.held = psutil.Process(runner_pid).status() == psutil.STATUS_STOPPED
+        pulse.clock.held = machine.is_stopped(runner_pid)
         time.sleep(2 * _WAIT_SEC)
     if saves:  # the folder's lock is gone, and another run may already be using it
         os.killpg(0, signal.SIGKILL)

@@ -38,7 +38,7 @@ def local_rollout(
     from asyncrl.workers.inference import Actor, follow
 
     stopwatch = Stopwatch(emit)
-    actor = Actor(algorithm, *follow(algorithm, "cpu", weights), action_seed, slots, stopwatch)
+    actor = Actor(algorithm, *follow(algorithm, "cpu", weights), action_seed, slots, stopwatch, emit)
     return RolloutWorker(slots=slots, inference=LocalInference(actor.act), stopwatch=stopwatch, emit=emit, **rollout)
 
 
@@ -56,7 +56,7 @@ def replica(
 
     stopwatch, [envs] = Stopwatch(emit), rollout["groups"].values()
     own = Replica(algorithm, len(envs), shared, slots, learner, stopwatch)
-    inference = LocalInference(Actor(algorithm, own.model, own, action_seed, slots, stopwatch).act)
+    inference = LocalInference(Actor(algorithm, own.model, own, action_seed, slots, stopwatch, emit).act)
     return RolloutWorker(slots=slots, learner=own, inference=inference, stopwatch=stopwatch, emit=emit, **rollout)
 
 
@@ -76,5 +76,5 @@ def central_inference(
     from asyncrl.workers.inference import Actor, InferenceWorker, follow
 
     stopwatch = Stopwatch(emit)
-    actor = Actor(algorithm, *follow(algorithm, algorithm.config.device, weights), action_seed, slots, stopwatch)
+    actor = Actor(algorithm, *follow(algorithm, algorithm.config.device, weights), action_seed, slots, stopwatch, emit)
     return InferenceWorker(actor, requests, answers, slots.rollout, stopwatch, emit)

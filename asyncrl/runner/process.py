@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
-import psutil
 
+from asyncrl import machine
 from asyncrl.runner import child
 from asyncrl.runner.crew import Event, Ready
 from asyncrl.runner.jobs import Job
@@ -56,10 +56,7 @@ class WorkerProcess:
 
     @property
     def stopped(self) -> bool:
-        try:
-            return psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
-        except psutil.Error:
-            return False
+        return machine.is_stopped(self.pid)
 
     def begin(self) -> None:
         with contextlib.suppress(OSError):  # it has just died, which is about to be noticed

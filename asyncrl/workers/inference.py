@@ -5,15 +5,19 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from asyncrl import machine
+from asyncrl.config.settings import Config
 from asyncrl.errors import RunError
 from asyncrl.learners.base import Algorithm
 from asyncrl.models.model import Model
 from asyncrl.shared_mem.queues import Queue, Request
 from asyncrl.shared_mem.slots import Slots
 from asyncrl.shared_mem.weights import Weights
-from asyncrl.trajectory import input_columns
-from asyncrl.workers.component import Component, Emit, Healthy, Stopwatch
+from asyncrl.trajectory import STATE, input_columns
+from asyncrl.workers.component import Component, Emit, Healthy, Notice, Stopwatch
+from asyncrl.workers.forward import Direct, Staged
 from asyncrl.workers.snapshot import Snapshot
 
 
@@ -24,9 +28,14 @@ class WeightSource(Protocol):
         """Bring the model up to date, if that can be done now."""
 
 
+def acting_precision(config: Config, device: str) -> str:
+    """A GPU's bf16 would be emulated, slowly, by actors on a CPU that lacks it."""
+    return config.precision if device == config.device or machine.cpu_has_bf16() else "fp32"
+
+
 def follow(algorithm: Algorithm[Any], device: str, weights: Weights) -> tuple[Model, WeightSource]:
     """A copy of the policy that follows the learner's snapshot."""
-    model = algorithm.empty_model().place(device, algorithm.config.precision, trainable=False)
+    model = algorithm.empty_model().place(device, acting_precision(algorithm.config, device), trainable=False)
     return model, Snapshot(model, weights)
 
 
@@ -41,13 +50,17 @@ class Actor:
         seed: int,
         slots: Slots,
         stopwatch: Stopwatch,
+        emit: Emit,
     ) -> None:
         self._algorithm, self._model, self._source = algorithm, model, source
         self._seed, self._slots, self._stopwatch = seed, slots, stopwatch
-        self._device = next(model.parameters()).device
-        self._generator = torch.Generator(self._device).manual_seed(seed)
-        self._inputs = list(input_columns(algorithm.spaces))
-        self._trajectories: dict[int, dict[str, np.ndarray]] = {}
+        device = next(model.parameters()).device
+        self._generator = torch.Generator(device).manual_seed(seed)
+        self._forward: Direct | Staged = Direct(self._act)
+        if device.type != "cpu":
+            self._forward = Staged(self._act, device, self._generator, lambda text: emit(Notice(text)))
+        self._inputs = [*input_columns(algorithm.spaces), STATE]
+        self._rows: dict[int, list[dict[str, np.ndarray]]] = {}
 
     def act(self, requests: list[Request]) -> None:
         """Fill in the requests' rows, and advance their groups' state."""
@@ -62,35 +75,31 @@ class Actor:
         self._stopwatch.add("inference", started)
 
     def _act_together(self, requests: list[Request]) -> None:
-        places = [(self._trajectory(slot), t) for slot, t in requests]
-        states = [self._slots.live_state(Slots.group_of(slot)) for slot, _ in requests]
+        rows = [self._rows_of(slot)[t] for slot, t in requests]
         with torch.inference_mode():
-            rows = {name: self._gather([x[name][t : t + 1] for x, t in places], axis=1) for name in self._inputs}
-            outputs, state = self._algorithm.act(self._model, rows, self._gather(states, axis=0), self._generator)
-            columns = {name: x.cpu().numpy()[0] for name, x in outputs.items()}
-            next_state = state.cpu().numpy()
+            columns = self._forward({name: [row[name] for row in rows] for name in self._inputs})
         if self._algorithm.spaces.continuous_size and not np.isfinite(columns["action"]).all():
             raise RunError(
                 "The network gave an action that is NaN or infinite, which no env was given. "
                 "Lower --learning_rate, or scale down very large observations."
             )
         start = 0
-        for (trajectory, t), live_state in zip(places, states, strict=True):
-            own = slice(start, start + len(live_state))
+        for row in rows:
+            own = slice(start, start := start + len(row[STATE]))
             for name, values in columns.items():
-                trajectory[name][t] = values[own]
-            trajectory["policy_version"][t] = self._source.version
-            live_state[:] = next_state[own]
-            start = own.stop
+                row[name][:] = values[own]
+            row["policy_version"][:] = self._source.version
 
-    def _trajectory(self, slot: int) -> dict[str, np.ndarray]:
-        if slot not in self._trajectories:
-            self._trajectories[slot] = self._slots.trajectory(slot)
-        return self._trajectories[slot]
+    def _act(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        rows = {name: x.unsqueeze(0) for name, x in inputs.items() if name != STATE}
+        outputs, state = self._algorithm.act(self._model, rows, inputs[STATE], self._generator)
+        return {name: x.squeeze(0) for name, x in outputs.items()} | {STATE: state}
 
-    def _gather(self, parts: list[np.ndarray], axis: int) -> torch.Tensor:
-        joined = torch.from_numpy(parts[0] if len(parts) == 1 else np.concatenate(parts, axis))
-        return joined if self._device.type == "cpu" else joined.to(self._device)
+    def _rows_of(self, slot: int) -> list[dict[str, np.ndarray]]:
+        if slot not in self._rows:
+            state = {STATE: self._slots.live_state(Slots.group_of(slot))}
+            self._rows[slot] = [row | state for row in self._slots.rows(slot)]
+        return self._rows[slot]
 
 
 class InferenceWorker(Component):

@@ -26,7 +26,7 @@ from asyncrl.workers.intake import Intake, Trajectory
 from asyncrl.workers.saver import Saver
 from asyncrl.workers.snapshot import Snapshot
 
-_REPORT_EVERY_SEC = 0.5
+_REPORT_EVERY_SEC, _WHILE_PUBLISHING_SEC = 0.5, 1e-3
 _MOST_STALE_TRAJECTORIES = 100
 
 
@@ -112,11 +112,13 @@ class LearnerWorker(Component):
     def _train(self, timeout: float) -> None:
         self._tick()
         progress = self._progress
+        if self._snapshot and not self._snapshot.settle():
+            timeout = min(timeout, _WHILE_PUBLISHING_SEC)
         if self._learner.ready():
             started = time.perf_counter()
             self._log.add(self._learner.update(self._rate))
             if (self._config.async_rl and self._learner.publishes_each_update) or not self._learner.ready():
-                self._publish()
+                self._publish(wait=not self._config.async_rl)
             self._stopwatch.add("learner", started)
         elif self._intake.wait(timeout):
             started = time.perf_counter()
@@ -168,9 +170,9 @@ class LearnerWorker(Component):
     def _hear(self, message: Any) -> None:
         raise TypeError(f"a sampler sent {message!r}")
 
-    def _publish(self) -> None:
+    def _publish(self, wait: bool = True) -> None:
         if self._snapshot:
-            self._snapshot.publish(self._learner.updates)
+            self._snapshot.publish(self._learner.updates, wait)
 
     def _tick(self) -> None:
         now = clock.read()

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from asyncrl.shared_mem.weights import Weights
 from asyncrl.trajectory import Column
+from asyncrl.transfers import Mark, copy, host_tensor
 
 
 def snapshot_layout(model: nn.Module) -> dict[str, Column]:
@@ -12,29 +13,52 @@ def snapshot_layout(model: nn.Module) -> dict[str, Column]:
 
 
 class Snapshot:
-    """Ties one model to the shared weights. Every process lays a tensor out alike, so each copy is a straight one."""
+    """Ties one model to the shared weights. Every process lays a tensor out alike, so each copy is a straight one.
 
-    def __init__(self, model: nn.Module, weights: Weights) -> None:
+    A GPU's weights are `staged` in pinned memory, so that nobody holds the lock while waiting for the device.
+    """
+
+    def __init__(self, model: nn.Module, weights: Weights, staged: bool | None = None) -> None:
         self.version = -1
-        self._weights = weights
+        self._weights, self._device = weights, next(model.parameters()).device
         tensors = model.state_dict()
-        self._pairs: list[tuple[Tensor, Tensor]] = [
-            (x.as_strided((x.numel(),), (1,)), torch.from_numpy(weights[name])) for name, x in tensors.items()
-        ]
+        self._own = [x.as_strided((x.numel(),), (1,)) for x in tensors.values()]
+        self._shared = [torch.from_numpy(weights[name]) for name in tensors]
+        self._host = self._own
+        if self._device.type == "cuda" if staged is None else staged:
+            self._host = [host_tensor(x.shape, x.dtype, self._device) for x in self._shared]
+        self._under_way: tuple[int, Mark] | None = None
 
-    def publish(self, version: int) -> None:
-        # Waiting for the device happens before the lock is taken.
-        staged = [(own.cpu(), shared) for own, shared in self._pairs]
-        with self._weights.writing(version):
-            for own, shared in staged:
-                shared.copy_(own)
+    def publish(self, version: int, wait: bool = True) -> None:
+        """Without `wait`, staged weights go out in a later `settle`."""
+        self.settle(wait=True)
+        _copy_all(self._host, self._own)
+        self._under_way = version, Mark(self._device)
+        if wait or self._host is self._own:
+            self.settle(wait=True)
+
+    def settle(self, wait: bool = False) -> bool:
+        """Finish publishing, if the device is ready. The result is whether nothing is left to do."""
+        if self._under_way and (wait or self._under_way[1].reached()):
+            (version, mark), self._under_way = self._under_way, None
+            mark.wait()
+            with self._weights.writing(version):
+                _copy_all(self._shared, self._host)
+        return not self._under_way
 
     def fetch(self) -> None:
         """Take newer weights, if there are any and the learner is not writing them just now."""
         if self._weights.version == self.version:
             return
         with self._weights.reading(wait=self.version < 0) as free:
-            if free:
-                for own, shared in self._pairs:
-                    own.copy_(shared)
-                self.version = self._weights.version
+            if not free:
+                return
+            _copy_all(self._host, self._shared)
+            self.version = self._weights.version
+        _copy_all(self._own, self._host)  # the forward pass that follows waits for this
+
+
+def _copy_all(to: list[Tensor], source: list[Tensor]) -> None:
+    if to is not source:
+        for pair in zip(to, source, strict=True):
+            copy(*pair)

@@ -1,0 +1,152 @@
+"""What one step costs in each stage, timed alone on one core at several batch sizes."""
+
+import contextlib
+import copy
+import dataclasses
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from asyncrl import machine
+from asyncrl.envs.grouping import make_group
+from asyncrl.errors import RunError
+from asyncrl.learners.base import Algorithm
+from asyncrl.learners.team import Team
+from asyncrl.models.model import Model
+from asyncrl.runner.plan import Plan
+from asyncrl.shared_mem.queues import Request
+from asyncrl.shared_mem.slots import Slots
+from asyncrl.spaces import MASK
+from asyncrl.threads import torch_threads
+from asyncrl.trajectory import ENV, STATE, agents_of
+from asyncrl.workers.component import Stopwatch
+from asyncrl.workers.inference import Actor, acting_precision
+from asyncrl.workers.intake import Trajectory
+
+
+class Cost(NamedTuple):
+    seconds: float
+    batch: int
+
+
+class _FixedWeights:
+    version = 0
+
+    def fetch(self) -> None:
+        pass
+
+
+def stage_costs(plan: Plan, seconds: float) -> dict[str, Cost]:
+    """Each stage gets a third of `seconds`. The learner's cost covers every use of a collected step."""
+    c, share = plan.config, seconds / 3
+    device = c.device if c.inference == "central" else "cpu"
+    with _on_one_core():
+        model = plan.algorithm.build_model().place(device, acting_precision(c, device), trainable=False)
+        env, sample = _env_cost(plan, model, share)
+        widths = sorted({c.num_envs_per_worker, c.num_envs, 2 * c.num_envs})
+        inference = min(_inference_cost(plan, model, sample, width, share / len(widths)) for width in widths)
+        sizes = [c.batch_size]
+        if c.algo in ("appo", "impala"):  # elsewhere it is tied to the envs or to the replay ratio
+            sizes = sorted({max(c.batch_size // c.rollout * halves // 2, 1) * c.rollout for halves in (1, 2, 4)})
+        learner = min(_learner_cost(plan, sample, size, share / len(sizes)) for size in sizes)
+    return {"env": env, "inference": inference, "learner": learner}
+
+
+@contextlib.contextmanager
+def _on_one_core() -> Iterator[None]:
+    allowed = machine.allowed_cores()
+    machine.keep_freed_memory()
+    try:
+        machine.pin(allowed[:1])
+        with torch_threads(1):
+            yield
+    finally:
+        machine.pin(allowed)
+
+
+def _timed(work: Callable[[], int], seconds: float) -> float:
+    """Seconds a step. `work` gives the steps that it did, and its first call is a warm-up."""
+    work()
+    started, steps = time.perf_counter(), 0
+    while not steps or time.perf_counter() - started < seconds:
+        steps += work()
+    return (time.perf_counter() - started) / steps
+
+
+def _actor(plan: Plan, model: Model, width: int) -> tuple[Actor, Slots]:
+    slots = Slots(plan.columns, plan.config.rollout, [width], plan.state_size)
+    return Actor(plan.algorithm, model, _FixedWeights(), 0, slots, Stopwatch(lambda _: None), lambda _: None), slots
+
+
+def _env_cost(plan: Plan, model: Model, seconds: float) -> tuple[Cost, Trajectory]:
+    """That of one worker's envs, and a trajectory that the policy played in them."""
+
+    def fail(text: str) -> None:
+        raise RunError(text)
+
+    c, spaces, random = plan.config, plan.algorithm.spaces, np.random.default_rng(0)
+    width = c.num_envs_per_worker
+    actor, slots = _actor(plan, model, width)
+    with plan.task.blamed(), contextlib.closing(make_group(plan.task, spaces, range(width), 0, fail)) as envs:
+        rows = slots.rows(0)
+        envs.reset(rows[0])
+        for t in range(c.rollout):
+            actor.act([Request(0, t)])
+            envs.step(rows[t], rows[t + 1])
+        sample, spent, steps = copy.deepcopy(slots.trajectory(0)), 0.0, 0
+        for row, following in itertools.cycle(itertools.permutations(rows[-2:][::-1])):
+            row["action"][:] = spaces.random_actions(random, width, row.get(MASK))
+            started = time.perf_counter()
+            envs.step(row, following)
+            spent, steps = spent + time.perf_counter() - started, steps + int(np.count_nonzero(row["valid"]))
+            if steps and spent >= seconds:
+                break
+    return Cost(spent / steps, width), sample
+
+
+def _widened(sample: Trajectory, width: int) -> Trajectory:
+    agents = np.arange(width) % len(sample[STATE])
+    wide = {name: x.take(agents, axis=0 if name == STATE else 1) for name, x in sample.items()}
+    wide[ENV][:] = range(width)
+    return wide
+
+
+def _inference_cost(plan: Plan, model: Model, sample: Trajectory, width: int, seconds: float) -> Cost:
+    actor, slots = _actor(plan, model, width)
+    for name, x in _widened(sample, width).items():
+        slots.trajectory(0)[name][:] = x % plan.config.num_envs if name == ENV else x
+    rows = itertools.cycle(range(plan.config.rollout))
+
+    def act() -> int:
+        actor.act([Request(0, next(rows))])
+        return width
+
+    return Cost(_timed(act, seconds), width)
+
+
+def _learner_cost(plan: Plan, sample: Trajectory, batch_size: int, seconds: float) -> Cost:
+    c = dataclasses.replace(plan.config, batch_size=batch_size)
+    algorithm: Algorithm[Any] = type(plan.algorithm)(c, plan.algorithm.spaces)
+    model = algorithm.build_model().place(c.device, c.precision, trainable=True)
+    everyone, start = _widened(sample, c.num_envs), 0
+    with contextlib.closing(algorithm.build_learner(model, Team())) as learner:
+
+        def train() -> int:
+            nonlocal start
+            steps = 0
+            while not learner.ready():
+                span = slice(start, min(start + learner.room(), c.num_envs))
+                everyone["policy_version"][:] = learner.updates
+                learner.add(piece := agents_of(everyone, span))
+                steps, start = steps + int(np.count_nonzero(piece["valid"][:-1])), span.stop % c.num_envs
+            while learner.ready():
+                metrics = learner.update(c.learning_rate)
+            metrics["skipped"].item()  # wait for the device
+            return steps
+
+        while c.algo in ("appo", "impala") and learner.updates < c.num_epochs * (c.num_epochs - 1):
+            train()  # the first batches are reused less
+        return Cost(_timed(train, seconds), batch_size)

@@ -1,0 +1,96 @@
+"""One forward pass for the rows of several groups: arrays in, arrays out."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from asyncrl.trajectory import STATE
+from asyncrl.transfers import Mark, copy, host_tensor
+
+Parts = Mapping[str, list[np.ndarray]]
+"""For each input column and for `STATE`, every group's [B, ...]."""
+Act = Callable[[dict[str, Tensor]], dict[str, Tensor]]
+"""From those, joined, to the recorded columns and the next state."""
+
+_WARM_UP_PASSES = 3
+
+
+class Direct:
+    """On the CPU, where the network reads one group straight from its slot."""
+
+    def __init__(self, act: Act) -> None:
+        self._act = act
+
+    def __call__(self, parts: Parts) -> dict[str, np.ndarray]:
+        joined = {name: torch.from_numpy(x[0] if len(x) == 1 else np.concatenate(x)) for name, x in parts.items()}
+        return {name: x.numpy() for name, x in self._act(joined).items()}
+
+
+class Staged:
+    """Through pinned buffers, with one wait for the device. On CUDA the pass is one launch of a recorded graph.
+
+    A graph has fixed shapes, so a batch is padded to a power of two. The results last until the next call.
+    """
+
+    def __init__(self, act: Act, device: torch.device, generator: torch.Generator, say: Callable[[str], None]) -> None:
+        self._act, self._device, self._generator, self._say = act, device, generator, say
+        self._records = device.type == "cuda"
+        self._by_size: dict[int, _Stage] = {}
+
+    def __call__(self, parts: Parts) -> dict[str, np.ndarray]:
+        count = sum(map(len, parts[STATE]))
+        size = 1 << (count - 1).bit_length()
+        if size not in self._by_size:
+            self._by_size[size] = stage = _Stage(self._act, parts, size, self._device)
+            if self._records:
+                self._record(stage)
+        return self._by_size[size].run(parts, count)
+
+    def _record(self, stage: "_Stage") -> None:
+        random_state = self._generator.get_state()
+        try:
+            stage.record(self._generator)
+        except RuntimeError as error:
+            self._records = False
+            self._say(f"Inference runs without CUDA graphs, which is slower: {str(error).splitlines()[0]}")
+        self._generator.set_state(random_state)
+
+
+class _Stage:
+    def __init__(self, act: Act, parts: Parts, size: int, device: torch.device) -> None:
+        self._act, self._device = act, device
+        # Padding is a real row, since zeros may lie outside a discrete space.
+        rows = {name: torch.from_numpy(x[0][:1].repeat(size, 0)) for name, x in parts.items()}
+        self._host = {name: host_tensor(x.shape, x.dtype, device).copy_(x) for name, x in rows.items()}
+        self._inputs = {name: x.to(device) for name, x in rows.items()}
+        self._results: dict[str, Tensor] = {}
+        self._recorded: tuple[torch.cuda.CUDAGraph, dict[str, Tensor]] | None = None
+
+    def record(self, generator: torch.Generator) -> None:
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(self._device)
+        stream.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(stream):
+            for _ in range(_WARM_UP_PASSES):  # the libraries choose their kernels and take their workspaces
+                self._act(self._inputs)
+        stream.synchronize()
+        graph.register_generator_state(generator)
+        with torch.cuda.device(self._device), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            outputs = self._act(self._inputs)
+        self._recorded = graph, outputs
+
+    def run(self, parts: Parts, count: int) -> dict[str, np.ndarray]:
+        for name, host in self._host.items():
+            np.concatenate(parts[name], out=host.numpy()[:count])
+            copy(self._inputs[name][:count], host[:count])
+        if self._recorded:
+            graph, outputs = self._recorded
+            graph.replay()
+        else:
+            outputs = self._act(self._inputs)
+        self._results = self._results or {k: host_tensor(x.shape, x.dtype, self._device) for k, x in outputs.items()}
+        for name, x in outputs.items():
+            copy(self._results[name], x)
+        Mark(self._device).wait()
+        return {name: x.numpy()[:count] for name, x in self._results.items()}
