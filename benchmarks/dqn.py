@@ -2,12 +2,13 @@
 
 import sys
 
-from side_by_side import HERE, compare
+from results import Target
+from side_by_side import Peer, compare
 
 from asyncrl import machine
 
-PEERS = {"stable-baselines3": [str(HERE / "peers/stable_baselines3_dqn.py")]}
-TARGETS = {"fps": ("at least", 2.5 if machine.cpu_has_bf16() else 1.5)}
+PEERS = {"Stable-Baselines3": Peer("stable-baselines3", "stable_baselines3_dqn.py")}
+TARGETS = [Target(tuple(PEERS), 2.5 if machine.cpu_has_bf16() else 1.5)]
 
 if __name__ == "__main__":
-    sys.exit(compare(__doc__, "--algo dqn --env atari_pong", PEERS, TARGETS))
+    sys.exit(compare(__doc__, {"asyncrl": "--algo dqn --env atari_pong"}, PEERS, TARGETS))

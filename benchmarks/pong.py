@@ -1,17 +1,27 @@
-"""asyncrl beside Sample Factory and Stable-Baselines3 on Pong."""
+"""asyncrl beside its peers on Pong."""
 
 import sys
 
-from side_by_side import HERE, SAMPLE_FACTORY_WORK, compare
+from results import Target
+from side_by_side import KEEP_FREED_MEMORY, SAMPLE_FACTORY_WORK, Peer, compare
+
+from asyncrl import machine
 
 SAMPLE_FACTORY = (
-    "--env=atari_pong --worker_num_splits=2 --async_rl=True --rollout=32 --num_epochs=1 --num_batches_per_epoch=1 "
-    + SAMPLE_FACTORY_WORK
+    "sample_factory_atari.py --env=atari_pong --worker_num_splits=2 --async_rl=True --rollout=32 --num_epochs=1 "
+    f"--num_batches_per_epoch=1 {SAMPLE_FACTORY_WORK}"
 )
-PEERS = {
-    "sample-factory": [str(HERE / "peers/sample_factory_atari.py"), *SAMPLE_FACTORY.split()],
-    "stable-baselines3": [str(HERE / "peers/stable_baselines3_pong.py")],
+AS_INSTALLED = {
+    "Sample Factory": Peer("sample-factory", SAMPLE_FACTORY),
+    "Stable-Baselines3": Peer("stable-baselines3", "stable_baselines3_pong.py"),
+    "RLlib": Peer("rllib", "rllib_ppo.py pong"),
+    "TorchRL": Peer("torchrl", "torchrl_ppo.py pong"),
+    "rl_games": Peer("rl-games", "rl_games_ppo.py pong"),
 }
+TUNED = {
+    "Sample Factory, tuned": Peer("sample-factory", f"{SAMPLE_FACTORY} --normalize_input=False", KEEP_FREED_MEMORY)
+}
+TARGETS = [Target(tuple(AS_INSTALLED), 3.5 if machine.cpu_has_bf16() else 2.1)]
 
 if __name__ == "__main__":
-    sys.exit(compare(__doc__, "--algo appo --env atari_pong", PEERS, {"fps": ("at least", 1.8)}))
+    sys.exit(compare(__doc__, {"asyncrl": "--algo appo --env atari_pong"}, AS_INSTALLED | TUNED, TARGETS))

@@ -7,34 +7,40 @@ import argparse
 import json
 import re
 import signal
-import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
+from results import Measures, Target, report
 from watch import Watched, rate, watch
 
 from asyncrl import machine
 
 HERE = Path(__file__).resolve().parent
 WARM_UP_SEC = 10
-MIN_TRAINED_SHARE = 0.95
 WORKERS = max(n for n in (1, 2, 4, 8, 16) if n <= machine.usable_cores())
 SAMPLE_FACTORY_WORK = f"--num_workers={WORKERS} --num_envs_per_worker={32 // WORKERS} --batch_size=1024 --device=cpu"
-
-Measures = dict[str, float]
-Targets = dict[str, tuple[str, float]]
-"""For a measure, "at least" or "at most", and the ratio of asyncrl to each peer."""
+KEEP_FREED_MEMORY = dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(2**30))
 
 
-def install(peer: str, venv: Path) -> Path:
-    python = venv / "bin" / "python"
-    if not python.exists():
-        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-    requirements = ["-c", HERE.parent / "constraints.txt", "-r", HERE / "peers" / f"{peer}.txt"]
-    subprocess.run([python, "-m", "pip", "install", "--quiet", *requirements], check=True, stdout=sys.stderr)
-    return python
+class Peer(NamedTuple):
+    package: str
+    """The name of its requirements in peers/."""
+    arguments: str
+    """For Python. A script is looked for in peers/."""
+    environment: Mapping[str, str] = {}
+
+    def command(self, venvs: Path) -> list[str]:
+        python = venvs.absolute() / self.package / "bin" / "python"
+        if not python.exists():
+            subprocess.run([sys.executable, "-m", "venv", python.parent.parent], check=True)
+        requirements = ["-c", HERE.parent / "constraints.txt", "-r", HERE / "peers" / f"{self.package}.txt"]
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *requirements], check=True, stdout=sys.stderr)
+        words = [str(HERE / "peers" / word) if word.endswith(".py") else word for word in self.arguments.split()]
+        return ["env", *(f"{name}={value}" for name, value in self.environment.items()), str(python), *words]
 
 
 def measures(watched: Watched, frames: list[tuple[float, int]], warm_at: float) -> Measures:
@@ -57,7 +63,7 @@ def run_peer(command: list[str], folder: Path, seconds: float) -> Measures:
 
 
 def run_asyncrl(flags: list[str], folder: Path, seconds: float) -> Measures:
-    work = "--preset benchmark --device cpu --train_dir . --experiment run"
+    work = "--preset benchmark --device cpu --train_for_steps 1e12 --train_dir . --experiment run"
     command = [sys.executable, "-m", "asyncrl.train", *work.split(), *flags]
     watched = watch(command, folder, lambda line: line.startswith("First update"), seconds)
     # The last line is written while it stops.
@@ -71,47 +77,25 @@ def run_asyncrl(flags: list[str], folder: Path, seconds: float) -> Measures:
     return measures(watched, frames, warm_at=WARM_UP_SEC) | {"trained_share": share}
 
 
-def report(results: dict[str, list[Measures]], targets: Targets) -> bool:
-    print(json.dumps(machine.describe_hardware()))
-    print("\n| measure | trainer | median (range) | asyncrl's ratio | target |\n|---|---|---|---|---|")
-    share = min(run["trained_share"] for run in results["asyncrl"])
-    met = share >= MIN_TRAINED_SHARE
-    for measure in ("fps", "memory_gib", "first_update_sec"):
-        style = ",.0f" if measure == "fps" else ".2f"
-        ours = statistics.median(run[measure] for run in results["asyncrl"])
-        for name, runs in results.items():
-            values = sorted(run[measure] for run in runs)
-            median, ratio, target = statistics.median(values), "", ""
-            if name != "asyncrl":
-                ratio = f"{ours / median:.2f}"
-            if name != "asyncrl" and measure in targets:
-                side, bound = targets[measure]
-                hit = ours / median >= bound if side == "at least" else ours / median <= bound
-                met, target = met and hit, f"{side} {bound}{'' if hit else ': MISSED'}"
-            figures = f"{median:{style}} ({values[0]:{style}} to {values[-1]:{style}})"
-            print(f"| {measure} | {name} | {figures} | {ratio} | {target} |")
-    print(f"\nasyncrl did at least {share:.1%} of the training that its collected steps called for.")
-    return met
-
-
-def compare(about: str | None, work: str, peers: dict[str, list[str]], targets: Targets) -> int:
-    """`work` is asyncrl's flags, and `peers` each one's arguments for Python. The result is 1 if a target is missed."""
+def compare(about: str | None, ours: dict[str, str], peers: dict[str, Peer], targets: list[Target]) -> int:
+    """`ours` has the flags of each asyncrl run. The result is 1 if a target is missed."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the trainers are ended too
     parser = argparse.ArgumentParser(description=about, epilog="Other flags go to asyncrl.train.")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=60, help="how long each trains after its first update")
     parser.add_argument("--venvs", type=Path, default=HERE.parent / ".peers", help="where the peers are installed")
+    parser.add_argument("--out", type=Path, default=HERE.parent / "bench_results", help="for the table and the plot")
     args, extra = parser.parse_known_args()
     if args.seconds < 40 or args.rounds < 1:
         parser.error("a rate needs --seconds of 40 or more, and at least one round")
-    commands = {peer: [str(install(peer, args.venvs.absolute() / peer)), *rest] for peer, rest in peers.items()}
-    results: dict[str, list[Measures]] = {name: [] for name in ("asyncrl", *peers)}
+    commands = {name: peer.command(args.venvs) for name, peer in peers.items()}
+    results: dict[str, list[Measures]] = {name: [] for name in (*ours, *peers)}
     for round_ in range(1, args.rounds + 1):
         for name, runs in results.items():
             with tempfile.TemporaryDirectory() as folder:
-                if name == "asyncrl":
-                    runs.append(run_asyncrl([*work.split(), *extra], Path(folder), args.seconds))
+                if name in ours:
+                    runs.append(run_asyncrl([*ours[name].split(), *extra], Path(folder), args.seconds))
                 else:
                     runs.append(run_peer(commands[name], Path(folder), args.seconds))
             print(f"round {round_}, {name}: {runs[-1]}", file=sys.stderr)
-    return 0 if report(results, targets) else 1
+    return 0 if report(results, targets, args.out / Path(sys.argv[0]).stem) else 1

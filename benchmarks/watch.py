@@ -53,7 +53,7 @@ def watch(command: list[str], folder: Path, is_first_update: Callable[[str], boo
 
     def check_running() -> None:
         if process.poll() is not None or (not updated.is_set() and time.monotonic() - started > _START_LIMIT_SEC):
-            raise RuntimeError(f"{command[1:3]} did not train:\n" + "".join(line for _, line in watched.lines[-30:]))
+            raise RuntimeError(f"{command} did not train:\n" + "".join(line for _, line in watched.lines[-30:]))
 
     threading.Thread(target=read, daemon=True).start()
     try:

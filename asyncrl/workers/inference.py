@@ -20,6 +20,8 @@ from asyncrl.workers.component import Component, Emit, Healthy, Notice, Stopwatc
 from asyncrl.workers.forward import Direct, Staged
 from asyncrl.workers.snapshot import Snapshot
 
+_FEW_GROUPS, _SHARE_OF_A_TURN, _MOST_GATHERING_SEC = 8, 0.1, 0.02
+
 
 class WeightSource(Protocol):
     version: int
@@ -110,9 +112,14 @@ class InferenceWorker(Component):
     ) -> None:
         self._actor, self._requests, self._answers, self._stopwatch = actor, requests, answers, stopwatch
         self._last_row, self._emit, self._proven = rollout - 1, emit, False
+        self._asked_at: dict[int, float] = {}
 
     def step(self, timeout: float) -> None:
         if requests := self._requests.take_all(timeout):
+            if pause := self._time_to_gather(requests):
+                time.sleep(pause)
+                requests += self._requests.take_all(0)
+            self._asked_at |= dict.fromkeys((Slots.group_of(slot) for slot, _ in requests), time.perf_counter())
             self._actor.act(requests)
             for slot, _ in requests:
                 self._answers[Slots.group_of(slot)].put(slot)
@@ -122,3 +129,11 @@ class InferenceWorker(Component):
 
     def finish(self) -> None:
         self._stopwatch.flush()
+
+    def _time_to_gather(self, requests: list[Request]) -> float:
+        """With many groups, each would get a pass of its own. A worker has its other group to step meanwhile."""
+        slot, t = requests[0]
+        if len(requests) >= len(self._answers) // _FEW_GROUPS or t == 0:  # before row 0 it may have been idle
+            return 0.0
+        now = time.perf_counter()
+        return min((now - self._asked_at.get(Slots.group_of(slot), now)) * _SHARE_OF_A_TURN, _MOST_GATHERING_SEC)

@@ -1,0 +1,46 @@
+"""Training FPS over the ceiling that the env, inference and the learner allow, on Doom and Pong, in both placements."""
+
+import argparse
+import json
+import statistics
+import sys
+
+from asyncrl import machine
+from asyncrl.runner.forking import importing_torch
+
+LEAST_SHARE = 0.85
+
+
+def main() -> int:
+    from asyncrl.runner.bench import ceiling_fps
+    from asyncrl.runner.costs import stage_costs
+    from asyncrl.runner.timing import endless_plan, time_run
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=20)
+    args, met = parser.parse_args(), True
+    print(json.dumps(machine.describe_hardware()), "\n")
+    print("| | microseconds: env, inference, learner | ceiling | local | central |\n|---|---|---|---|---|")
+    for env in ("doom_battle", "atari_pong"):
+        work = {"env": env, "preset": "benchmark", "device": "cpu"}
+        local, central = (endless_plan(work | {"inference": place}) for place in ("local", "central"))
+        rounds = []
+        for _ in range(args.rounds):  # the costs come between the two runs, so each is near them in time
+            first, costs = time_run(local, args.seconds)[0], stage_costs(local, args.seconds)
+            ceiling, micros = ceiling_fps(local, costs), (1e6 * cost.seconds for cost in costs.values())
+            rounds.append((*micros, ceiling, first / ceiling, time_run(central, args.seconds)[0] / ceiling))
+        *spent, ceilings, of_local, of_central = zip(*rounds, strict=True)
+        cells = [", ".join(f"{statistics.median(x):.0f}" for x in spent), f"{statistics.median(ceilings):,.0f}"]
+        for shares in (of_local, of_central):
+            met &= (hit := statistics.median(shares) >= LEAST_SHARE)
+            cells.append(
+                f"{statistics.median(shares):.0%} ({min(shares):.0%} to {max(shares):.0%})" + ": MISSED" * (not hit)
+            )
+        print(f"| {env} | {' | '.join(cells)} |", flush=True)
+    return 0 if met else 1
+
+
+if __name__ == "__main__":
+    with importing_torch():
+        sys.exit(main())

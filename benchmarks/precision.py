@@ -1,0 +1,45 @@
+"""doom_battle kills at equal frames, with this machine's fastest arithmetic and with fp32.
+
+The fast one may fall short by no more than the spread between fp32's seeds. Run it again to resume.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+
+def kills(folder: Path, precision: str, seed: int, frames: str) -> tuple[str, float]:
+    """The precision that was used, and the mean of 30 episodes."""
+    run = folder / f"{precision}_{seed}"
+    flags = (
+        f"--env doom_battle --precision {precision} --seed {seed} --train_for_frames {frames} --experiment {run.name}"
+    )
+    train = [sys.executable, "-m", "asyncrl.train", "--train_dir", folder, *flags.split()]
+    subprocess.run(train, stdout=sys.stderr, check=True)
+    scored = json.loads(subprocess.check_output([sys.executable, "-m", "asyncrl.evaluate", run, "--json"]))
+    return json.loads((run / "config.json").read_text())["precision"], scored["mean"]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--frames", default="4M")
+    parser.add_argument("--train_dir", type=Path, default=Path("bench_results/precision"))
+    args = parser.parse_args()
+    runs = [[kills(args.train_dir, name, seed, args.frames) for name in ("auto", "fp32")] for seed in args.seeds]
+    print("| precision | kills, by seed | mean |\n|---|---|---|")
+    scores = []
+    for column in zip(*runs, strict=True):
+        scores.append(own := [score for _, score in column])
+        print(f"| {column[0][0]} | {', '.join(f'{x:.1f}' for x in own)} | {statistics.fmean(own):.1f} |")
+    fast, plain = scores
+    met = statistics.fmean(plain) - statistics.fmean(fast) <= max(plain) - min(plain)
+    print("No worse than the spread." if met else "MISSED")
+    return 0 if met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
