@@ -11,6 +11,9 @@ _COMMANDS = {
     "enjoy": "Watch a policy play, or record it",
     "evaluate": "Score a policy",
     "bench": "Measure frames per second and find the bottleneck",
+    "sweep": "Run a grid of settings and seeds",
+    "report": "Draw learning curves and tabulate scores",
+    "export": "Write a policy as ONNX",
     "list": "Show the algorithms, tasks and presets",
 }
 

@@ -20,7 +20,7 @@ _COMMAND = Command(
     "Watch a policy play in a window, or record it with no display. RUN is a run's folder.",
     (EnjoySettings,),
     _enjoy,
-    takes_run=True,
+    takes="RUN",
 )
 
 if __name__ == "__main__":

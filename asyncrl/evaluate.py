@@ -33,7 +33,7 @@ _COMMAND = Command(
     "Score a checkpoint on fresh envs. RUN is a run's folder.",
     (EvaluateSettings, OutputFlags),
     _evaluate,
-    takes_run=True,
+    takes="RUN",
 )
 
 if __name__ == "__main__":

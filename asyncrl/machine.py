@@ -50,6 +50,17 @@ def pin(cores: list[int]) -> None:
         process.cpu_affinity(cores)
 
 
+@contextlib.contextmanager
+def pinned(cores: list[int] | None) -> Iterator[None]:
+    """`pin`, for a while. A process that is started within stays there."""
+    allowed = allowed_cores()
+    try:
+        pin(cores or allowed)
+        yield
+    finally:
+        pin(allowed)
+
+
 def is_stopped(pid: int) -> bool:
     try:
         return _process(pid).status() == psutil.STATUS_STOPPED

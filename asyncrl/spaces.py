@@ -98,15 +98,20 @@ class Spaces:
         self.action_space = action_space
         self.masked, self.stacked = masked, stacked
         self.obs_leaves = list(_leaves(observation_space, "obs", ()))
-        self._action_leaves = sorted(_leaves(action_space, "action", ()), key=lambda leaf: not leaf.choices)
-        self.action_choices = tuple(n for leaf in self._action_leaves for n in leaf.choices)
-        self.action_size = sum(leaf.size for leaf in self._action_leaves)
+        self.action_leaves = sorted(_leaves(action_space, "action", ()), key=lambda leaf: not leaf.choices)
+        self.action_choices = tuple(n for leaf in self.action_leaves for n in leaf.choices)
+        self.action_size = sum(leaf.size for leaf in self.action_leaves)
         self.continuous_size = self.action_size - len(self.action_choices)
-        self._bounds = {leaf.path: _Bounds(leaf.space) for leaf in self._action_leaves if isinstance(leaf.space, Box)}
+        self._bounds = {leaf.path: Bounds(leaf.space) for leaf in self.action_leaves if isinstance(leaf.space, Box)}
 
     @property
     def has_images(self) -> bool:
         return any(leaf.is_image for leaf in self.obs_leaves)
+
+    def nest(self, leaves: list[Any]) -> Any:
+        """A value for each leaf of the observation, in dicts and tuples as the space has them."""
+        by_path = {leaf.path: [x] for leaf, x in zip(self.obs_leaves, leaves, strict=True)}
+        return _assemble(self.observation_space, (), by_path)[0]
 
     def find_mask(self, obs: Any, info: Mapping[str, Any]) -> Any:
         """The action mask that came with an observation, or None."""
@@ -186,7 +191,7 @@ class Spaces:
 
     def _decode_leaves(self, actions: np.ndarray) -> Iterator[tuple[Leaf, np.ndarray]]:
         offset = 0
-        for leaf in self._action_leaves:
+        for leaf in self.action_leaves:
             values = actions[:, offset : offset + leaf.size].reshape(len(actions), *leaf.shape)
             offset += leaf.size
             values = values.astype(np.int64) + leaf.start if leaf.choices else self._bounds[leaf.path].fit(values)
@@ -214,21 +219,21 @@ class Spaces:
         return None
 
 
-class _Bounds:
+class Bounds:
     """Maps [-1, 1] onto each bounded element of a Box. An unbounded element is only clipped."""
 
     _UNBOUNDED = 1e30  # envs often write "no bound" as the largest float
 
     def __init__(self, box: Box) -> None:
-        self._low, self._high = box.low.astype(np.float64), box.high.astype(np.float64)
-        bounded = (self._low > -self._UNBOUNDED) & (self._high < self._UNBOUNDED)
-        low, high = np.where(bounded, self._low, -1.0), np.where(bounded, self._high, 1.0)
-        self._middle, self._radius = (high + low) / 2, (high - low) / 2
-        self._whole = not np.issubdtype(box.low.dtype, np.floating)
+        self.low, self.high = box.low.astype(np.float64), box.high.astype(np.float64)
+        bounded = (self.low > -self._UNBOUNDED) & (self.high < self._UNBOUNDED)
+        low, high = np.where(bounded, self.low, -1.0), np.where(bounded, self.high, 1.0)
+        self.middle, self.radius = (high + low) / 2, (high - low) / 2
+        self.whole = not np.issubdtype(box.low.dtype, np.floating)
 
     def fit(self, values: np.ndarray) -> np.ndarray:
-        values = np.minimum(np.maximum(self._middle + self._radius * values, self._low), self._high)
-        return np.rint(values) if self._whole else values
+        values = np.minimum(np.maximum(self.middle + self.radius * values, self.low), self.high)
+        return np.rint(values) if self.whole else values
 
 
 def _leaves(space: Space[Any], name: str, path: tuple[str | int, ...]) -> Iterator[Leaf]:

@@ -5,16 +5,17 @@ from pathlib import Path
 from asyncrl.cli.flags import format_value
 from asyncrl.config.fields import defaults, specs
 from asyncrl.config.kinds import KINDS, Settings
-from asyncrl.config.playing import EnjoySettings, EvaluateSettings
+from asyncrl.config.playing import EnjoySettings, EvaluateSettings, ExportSettings
 from asyncrl.config.presets import preset_settings
 from asyncrl.config.q_settings import Q_ALGORITHMS, REPLAY_ALGORITHMS
 from asyncrl.config.settings import ALGORITHMS, GROUPS, PRESETS, Config
+from asyncrl.config.sweeping import ReportSettings, SweepSettings
 
 INTRO = """# Settings
 
 <!-- Written by `make docs`. Edit asyncrl/config/ or docs/make_settings.py, not this page. -->
 
-Each setting is a flag of `train` and `bench`, an entry in a `--config` file and a keyword of `asyncrl.run`.
+Each setting is a flag of `train`, `bench` and `sweep`, an entry in a `--config` file and a keyword of `asyncrl.run`.
 [Commands](commands.md#flags-and-files) has the syntax. Later wins: the base values below, those for the kind of
 env or the preset, a resumed run's saved settings, the file, the flags.
 """
@@ -100,6 +101,9 @@ def page() -> str:
             *(f"## `--preset {name}`\n\n{about}.\n\n{preset_tables(name)}" for name, about in PRESETS.items()),
             f"## Flags of `evaluate`\n\n{group_table(EvaluateSettings)}",
             f"## Flags of `enjoy`\n\n{group_table(EnjoySettings)}",
+            f"## Flags of `export`\n\n{group_table(ExportSettings)}",
+            f"## Flags of `sweep`\n\n{group_table(SweepSettings)}",
+            f"## Flags of `report`\n\n{group_table(ReportSettings)}",
         ]
     )
 

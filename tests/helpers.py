@@ -1,7 +1,9 @@
 import contextlib
+import importlib
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 import torch
 
 from asyncrl.config.fields import coerce
@@ -41,6 +44,25 @@ def command(name, *arguments, **options):
     """Run a command to its end."""
     line = [sys.executable, "-m", f"asyncrl.{name}", *map(str, arguments)]
     return subprocess.run(line, capture_output=True, text=True, timeout=240, **options)
+
+
+def on_loopback_alone():
+    """The start of a command line that cuts a program off from every other network. It skips the test if it cannot."""
+    up = "import fcntl, os, socket, struct, sys; fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH22x', b'lo', 1))"
+    launcher = ["unshare", "-rn", sys.executable, "-c", f"{up}; os.execvp(sys.argv[1], sys.argv[1:])"]
+    if not shutil.which("unshare") or subprocess.run([*launcher, "true"]).returncode:
+        pytest.skip("needs a network namespace")
+    return launcher
+
+
+def in_process(name, *arguments):
+    """A command's exit status, without the seconds that a new process takes to import torch."""
+    before = signal.getsignal(signal.SIGTERM), list(sys.path)
+    try:
+        return importlib.import_module(f"asyncrl.{name}")._COMMAND.main([str(word) for word in arguments])
+    finally:
+        signal.signal(signal.SIGTERM, before[0])
+        sys.path[:] = before[1]
 
 
 def script(text, *arguments):

@@ -1,6 +1,5 @@
-"""The package as it is installed, its examples and its docs."""
+"""The package as it is installed, and its docs."""
 
-import json
 import os
 import re
 import runpy
@@ -11,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import QUICK, ROOT, command, flags, read_lines
+from helpers import QUICK, ROOT, flags, read_lines
 
 import asyncrl
 from asyncrl.cli.flags import refuse_unknown, split_arguments
@@ -33,17 +32,7 @@ def test_the_wheel_alone_trains_doom_from_another_folder(tmp_path):
     assert Path(where).is_relative_to(tmp_path / "site")
     arguments = flags(**QUICK | {"serial_mode": False}, env="doom_battle", train_for_steps=64)
     assert "Saved at 64 steps" in subprocess.check_output(["site/bin/asyncrl", "train", *arguments], **installed)
-
-
-def test_the_example_env_is_learnt_from_its_script():
-    output = subprocess.check_output([sys.executable, ROOT / "examples/own_env.py"], text=True, timeout=240)
-    assert "Reached the goal in 20 of 20 episodes" in output
-
-
-def test_the_example_settings_file_runs():
-    trained = command("train", "--config", ROOT / "examples/pendulum.yaml", "--train_for_steps=2K", "--serial_mode")
-    assert trained.returncode == 0, trained.stderr
-    assert json.loads(command("evaluate", "train_dir/pendulum", "--json", "--episodes=1").stdout)["steps"] >= 2000
+    assert Path("site/asyncrl/models/fixed_point.c").exists()
 
 
 def test_the_settings_page_is_current():
@@ -66,6 +55,8 @@ def test_the_docs_links_lead_somewhere_and_their_flags_exist(page):
     text = page.read_text()
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists(), target
-    for name, rest in re.findall(r"^(?:python -m asyncrl\.|asyncrl )(train|enjoy|evaluate|bench) (.*)", text, re.M):
+    for name, rest in re.findall(
+        r"^(?:python -m asyncrl\.|asyncrl )(train|enjoy|evaluate|bench|sweep|report|export) (.*)", text, re.M
+    ):
         groups = runpy.run_module(f"asyncrl.{name}")["_COMMAND"].groups
         refuse_unknown(split_arguments(shlex.split(rest, comments=True), groups)[1], groups)

@@ -7,11 +7,13 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from asyncrl.cli.flags import format_help, refuse_unknown, split_arguments
 from asyncrl.descriptors import fill_standard_streams
 from asyncrl.errors import NeedsEnv, RunError, SettingsError, Stopped
+
+_WANTED = {"RUN": "a run's folder", "FILE": "a sweep file", "RUN_OR_DIR...": "runs, or folders that hold them"}
 
 
 @dataclass(frozen=True)
@@ -20,13 +22,13 @@ class Command:
     about: str
     groups: Sequence[type]
     action: Callable[..., None]
-    """Called with the flags, as text, after the run's folder if it takes one."""
-    takes_run: bool = False
+    """Called with the flags, as text, after the words that it takes."""
+    takes: Literal["", "RUN", "FILE", "RUN_OR_DIR..."] = ""
 
     def main(self, arguments: Sequence[str] | None = None) -> int:
         fill_standard_streams()
         arguments = sys.argv[1:] if arguments is None else arguments
-        usage = f"asyncrl {self.name}{' RUN' * self.takes_run}{' [flags]' * bool(self.groups)}"
+        usage = f"asyncrl {self.name}{f' {self.takes}'.rstrip()}{' [flags]' * bool(self.groups)}"
         if "--help" in arguments or "-h" in arguments:
             print(format_help(usage, self.about, self.groups))
             return 0
@@ -35,14 +37,13 @@ class Command:
         signal.signal(signal.SIGTERM, _terminate)
         try:
             words, flags = split_arguments(arguments, self.groups)
-            if len(words) > self.takes_run:
-                raise SettingsError(
-                    f"Unexpected {words[self.takes_run]!r}. Flags look like --name value. Usage: {usage}"
-                )
-            if len(words) < self.takes_run:
-                raise SettingsError(f"Name a run's folder. Usage: {usage}")
+            least, many = bool(self.takes), self.takes.endswith("...")
+            if len(words) > least and not many:
+                raise SettingsError(f"Unexpected {words[least]!r}. Flags look like --name value. Usage: {usage}")
+            if len(words) < least:
+                raise SettingsError(f"Name {_WANTED[self.takes]}. Usage: {usage}")
             refuse_unknown(flags, self.groups)
-            self.action(*words, flags)
+            self.action(*([words] if many else words), flags)
         except NeedsEnv as error:
             command = shlex.join(["asyncrl", self.name, *arguments, "--env", error.env])
             print(f"asyncrl {self.name}: {error.cause} If you trust it, run:\n  {command}", file=sys.stderr)

@@ -2,13 +2,14 @@
 
 import dataclasses
 import enum
+import functools
 import json
 import math
 import numbers
 import os
 import types
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
@@ -37,6 +38,8 @@ class Spec:
     default: Any
     help: str
     choices: tuple[str, ...] = ()
+    more_choices: Collection[str] = ()
+    """Those that users have registered by now."""
     low: float | None = None
     high: float | None = None
     parse: Callable[[Any], Any] | None = None
@@ -49,7 +52,8 @@ def setting(default: Any, help: str, **rules: Any) -> Any:
     return dataclasses.field(default=AUTO, metadata={"spec": Spec(default, help, **rules)})
 
 
-def specs(cls: type) -> dict[str, Spec]:
+@functools.cache
+def specs(cls: type) -> Mapping[str, Spec]:
     """The settings of a dataclass, by name."""
     found = {}
     for field in dataclasses.fields(cls):
@@ -57,7 +61,7 @@ def specs(cls: type) -> dict[str, Spec]:
         kinds = typing.get_args(field.type) if union else (field.type,)
         kind = typing.get_origin(kinds[0]) or kinds[0]
         found[field.name] = dataclasses.replace(field.metadata["spec"], kind=kind, optional=type(None) in kinds)
-    return found
+    return types.MappingProxyType(found)
 
 
 def defaults(cls: type) -> dict[str, Any]:
@@ -110,8 +114,8 @@ def _convert(spec: Spec, value: Any) -> Any:
     if spec.parse:
         return spec.parse(value)
     if spec.choices:
-        if word not in spec.choices:
-            raise ValueError(f"choose from {', '.join(spec.choices)}.{nearest(str(value), spec.choices)}")
+        if word not in (choices := (*spec.choices, *spec.more_choices)):
+            raise ValueError(f"choose from {', '.join(choices)}.{nearest(str(value), choices)}")
         return word
     converted = _PARSERS[spec.kind](value)
     for number in converted if isinstance(converted, tuple) else (converted,):

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from asyncrl.config.q_settings import Q_ALGORITHMS
 from asyncrl.config.resolve import SET_BY_THE_ENVS_NAME
 from asyncrl.config.settings import Config
 from asyncrl.errors import SettingsError
+from asyncrl.plugins import load_plugin
 
 RECORD_KEYS = ("format_version", "auto", "task_source")
 """The entries of a run's config.json that are not settings."""
@@ -41,18 +43,9 @@ _Loader.add_implicit_resolver(
 
 def read_settings_file(path: Path, algo: str | None = None) -> dict[str, Any]:
     """The typed settings in a file. `algo` is the one that a flag beside it names."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MOST_BYTES + 1)
-        if len(data) > _MOST_BYTES:
-            raise SettingsError("there is over 1 MiB, which is too much for a settings file. Check the path.")
-        text = data.decode(json.detect_encoding(data))
-        entries = _json_entries(text) or _yaml_entries(text)
-        raw: dict[str, Any] = {}
-        for key, value in entries:
-            if canonical(key) in raw:
-                raise SettingsError(f"{key} is set twice. Keep one.")
-            raw[canonical(key)] = value
+    with reading(path) as entries:
+        raw = by_canonical_name(entries)
+        load_plugin(raw)
         if "format_version" in raw:
             auto = raw["auto"] if isinstance(raw.get("auto"), list) else []
             saved = str(raw.get("algo"))
@@ -65,6 +58,34 @@ def read_settings_file(path: Path, algo: str | None = None) -> dict[str, Any]:
             raw = {key: value for key, value in raw.items() if key not in left_out}
             raw.pop("num_envs_per_worker", None)  # num_envs says the same, and also when the shares are uneven
         return coerce(Config, raw)
+
+
+def later_wins(base: Mapping[str, Any], winning: Mapping[str, Any]) -> dict[str, Any]:
+    """Of two ways to say one thing, the later one holds."""
+    pairs = ("num_envs", "num_envs_per_worker"), ("seed", "seeds")
+    outdated = {other for pair in pairs for name, other in (pair, pair[::-1]) if name in winning}
+    return {name: value for name, value in base.items() if name not in outdated} | dict(winning)
+
+
+def by_canonical_name(entries: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    raw: dict[str, Any] = {}
+    for key, value in entries:
+        if canonical(key) in raw:
+            raise SettingsError(f"{key} is set twice. Keep one.")
+        raw[canonical(key)] = value
+    return raw
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[list[tuple[str, Any]]]:
+    """Gives the file's entries. A problem that is found within is reported as one in the file."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MOST_BYTES + 1)
+        if len(data) > _MOST_BYTES:
+            raise SettingsError("there is over 1 MiB, which is too much for a settings file. Check the path.")
+        text = data.decode(json.detect_encoding(data))
+        yield _json_entries(text) or _yaml_entries(text)
     except OSError as error:
         raise SettingsError(f"Cannot read the settings file {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
@@ -126,6 +147,9 @@ def _check_nested(name: str, node: yaml.Node) -> None:
             raise SettingsError(f"{name} holds more than {_MOST_VALUES:,} values. Make it smaller.")
         if isinstance(node, yaml.MappingNode):
             _refuse_repeats(f"{name}: {key.value}" for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+            for key, _ in node.value:
+                if isinstance(key, yaml.ScalarNode) and not key.tag.endswith(":merge"):  # `on` is a name, not True
+                    key.tag = "tag:yaml.org,2002:str"
             nodes += [part for pair in node.value for part in pair]
         elif isinstance(node, yaml.SequenceNode):
             nodes += node.value

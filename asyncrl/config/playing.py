@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 
 from asyncrl.config.fields import setting
-from asyncrl.config.settings import EnvLike, parse_env
+from asyncrl.config.settings import PLUGIN_HELP, EnvLike, parse_env
 
 
 @dataclass(frozen=True, kw_only=True)
 class PlaySettings:
     checkpoint: str = setting("latest", "latest, best or a checkpoint file.")
     env: EnvLike | None = setting(None, "The env. Needed if it is your own code; else the run's.", parse=parse_env)
+    plugin: str | None = setting(None, PLUGIN_HELP)
     seed: int = setting(0, "Seeds the episodes and the sampled actions.", low=0, high=2**63)
     deterministic: bool = setting(False, "Take the most likely action, in place of sampling.")
     max_episode_steps: int = setting(27_000, "Cut an episode off after this many steps, and flag it.", low=1)
@@ -29,3 +30,12 @@ class EnjoySettings(PlaySettings):
 
     episodes: int | None = setting(None, "How many to play. A video has 1, and a window plays until closed.", low=1)
     video: str | None = setting(None, "Record to this .mp4 or .gif file, in place of opening a window.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportSettings:
+    """Exporting"""
+
+    out: str = setting("policy.onnx", "The file to write.")
+    checkpoint: str = setting("latest", "latest, best or a checkpoint file.")
+    plugin: str | None = setting(None, PLUGIN_HELP)

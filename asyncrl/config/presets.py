@@ -4,6 +4,7 @@ from asyncrl.config.kinds import IMAGE_KINDS, Kind, Settings
 from asyncrl.config.published import NATURE_CNN, PUBLISHED, SAMPLE_FACTORY, SAMPLE_FACTORY_DOOM
 from asyncrl.config.q_presets import q_preset
 from asyncrl.config.q_settings import Q_ALGORITHMS, REPLAY_ALGORITHMS
+from asyncrl.config.settings import family
 from asyncrl.errors import SettingsError
 
 _PIXELS: Settings = {
@@ -72,6 +73,8 @@ _BENCHMARK_NETWORKS: dict[Kind, Settings] = {"doom": SAMPLE_FACTORY_DOOM, "atari
 
 def preset_settings(preset: str | None, algo: str, kind: Kind, use_rnn: bool | None = None) -> Settings:
     """What a preset changes from the plain defaults. With no preset, the tuned settings."""
+    if algo != family(algo):  # nothing is known of what suits it
+        return preset_settings(preset, family(algo), kind, use_rnn) | {"optimizer": "adam"}
     if preset == "data_efficient" and algo not in REPLAY_ALGORITHMS:
         raise SettingsError(
             f"--preset=data_efficient reuses steps from a replay, and {algo} has none. Use --algo rainbow."

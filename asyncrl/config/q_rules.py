@@ -14,7 +14,7 @@ from asyncrl.config.q_settings import (
     ReplaySettings,
     TargetSettings,
 )
-from asyncrl.config.settings import ALGORITHMS, ActorCriticSettings, Config
+from asyncrl.config.settings import ALGORITHMS, ActorCriticSettings, Config, family
 
 _ONLY_FOR: dict[type, tuple[str, Any]] = {
     ActorCriticSettings: ("the actor-critics", ALGORITHMS.keys() - Q_ALGORITHMS),
@@ -86,7 +86,7 @@ def foreign_settings(algo: str, given: Mapping[str, Any]) -> list[str]:
     for group, (owners, algorithms) in _ONLY_FOR.items():
         plain = defaults(group)
         names = [n for n in plain if given.get(n, AUTO) not in (AUTO, plain[n], _INERT.get(n, AUTO))]
-        if names and algo not in algorithms:
+        if names and family(algo) not in algorithms:
             flags = " and ".join(f"--{name}" for name in names)
             problems.append(f"{algo} has no use for {flags}, which only {owners} have. Leave that out.")
     return problems

@@ -10,7 +10,7 @@ from asyncrl.config.presets import preset_settings
 from asyncrl.config.q_presets import FOLLOW_THE_LIMIT
 from asyncrl.config.q_rules import choose_q_settings, foreign_settings, q_problems
 from asyncrl.config.q_settings import Q_ALGORITHMS
-from asyncrl.config.settings import LIMITS, Config
+from asyncrl.config.settings import ALGORITHMS, LIMITS, Config
 from asyncrl.config.sizing import choose_sizes
 from asyncrl.errors import refuse
 
@@ -133,5 +133,10 @@ def _algorithm_problems(c: Config, given: Mapping[str, Any]) -> list[str]:
             given.get("lr_schedule") == "linear_decay" and not _has_horizon(vars(c))
         ),
         "--eval_video records evaluations. Add --eval_every_steps.": c.eval_video and not c.eval_every_steps,
+        f"--algo_kwargs is for an algorithm of your own, and {c.algo} is built in. Use its settings.": (
+            bool(c.algo_kwargs) and c.algo in ALGORITHMS
+        ),
+        "--encoder_kwargs is for an encoder of your own. Add --encoder.": bool(c.encoder_kwargs) and not c.encoder,
+        "Doom is drawn at 4:3 only. Leave out --wide_aspect_ratio.": c.wide_aspect_ratio,
     }
     return [message for message, holds in faults.items() if holds]

@@ -13,6 +13,7 @@ from typing import Any
 from asyncrl.config.fields import AUTO, parse_float, parse_int, parse_json, parse_text, setting
 from asyncrl.config.q_settings import Q_ALGORITHMS, QLearningSettings, QNetworkSettings, ReplaySettings, TargetSettings
 from asyncrl.errors import nearest
+from asyncrl.plugins import REGISTERED
 
 ALGORITHMS = {
     "appo": "Asynchronous PPO: IMPACT, with its target network, or Sample Factory's clipped form",
@@ -28,6 +29,7 @@ PRESETS = {
     "data_efficient": "Rainbow's settings for 100K steps, which the other replay algorithms can take too",
 }
 LIMITS = ("train_for_steps", "train_for_frames", "train_for_seconds", "stop_at_score")
+PLUGIN_HELP = "A .py file or module to import first, which registers your own envs, encoders or algorithms."
 
 Schedule = str | tuple[tuple[int, float], ...]
 EnvLike = str | Callable[..., Any]
@@ -75,16 +77,22 @@ def _parse_schedule(value: Any) -> Schedule:
 class RunSettings:
     """The run"""
 
-    algo: str = setting("appo", "The algorithm.", choices=tuple(ALGORITHMS))
+    algo: str = setting(
+        "appo", "The algorithm, built in or registered.", choices=tuple(ALGORITHMS), more_choices=REGISTERED["algo"]
+    )
+    algo_kwargs: dict[str, Any] = setting({}, "Keyword arguments for an algorithm of your own, as JSON.")
     env: EnvLike = setting(
         AUTO, "A built-in task, a Gymnasium id, module:factory or path/to/file.py:factory.", parse=parse_env
     )
     env_kwargs: dict[str, Any] = setting({}, "Keyword arguments for the env, as JSON.")
+    plugin: str | None = setting(None, PLUGIN_HELP)
     preset: str | None = setting(
         None, "Fix the network, learning settings and env count on any machine.", choices=tuple(PRESETS)
     )
     train_dir: str = setting("train_dir", "The folder that holds runs.")
     experiment: str | None = setting(None, "The run's folder in train_dir. Without it, each run gets a new one.")
+    variant: str | None = setting(None, "A label, by which report groups runs.")
+    init_from: str | None = setting(None, "Start from the weights and network settings of this run or checkpoint.")
     restart_behavior: str = setting(
         "resume",
         "If the experiment exists: go on with it, move it aside and start again, or delete it and start again.",
@@ -103,6 +111,8 @@ class RunSettings:
         None, "Also keep a permanent checkpoint this often. 0 or none is off.", low=0
     )
     experiment_summaries_interval: float = setting(5.0, "Seconds between lines of metrics.", low=0.1, high=10)
+    with_wandb: bool = setting(False, "Also send the metrics to Weights & Biases. It needs the wandb extra.")
+    wandb_project: str = setting("asyncrl", "The project there.")
     max_restarts_per_hour: int = setting(60, "End the run if envs and workers break more often than this.", low=0)
     stall_timeout_sec: float = setting(
         300.0,
@@ -185,6 +195,8 @@ class MachineSettings:
 class ModelSettings:
     """The network"""
 
+    encoder: str | None = setting(None, "A registered encoder of your own, in place of the built-in one.")
+    encoder_kwargs: dict[str, Any] = setting({}, "Keyword arguments for it, as JSON.")
     encoder_conv_architecture: str = setting(
         "convnet_small",
         "For images: 16-32-64 filters, the Doom net's 32-64-128, NatureCNN, the 42x42 net, data-efficient "
@@ -276,6 +288,15 @@ class ActorCriticSettings:
     )
 
 
+@dataclass(frozen=True, kw_only=True)
+class SampleFactorySettings:
+    """Taken so that Sample Factory's commands run"""
+
+    env_frameskip: int | None = setting(None, "It must be the task's own frame skip, which cannot be changed.", low=1)
+    wide_aspect_ratio: bool = setting(False, "It must be off: Doom is drawn at 4:3.")
+    num_policies: int = setting(1, "It must be 1.", low=1, high=1)
+
+
 @dataclass(frozen=True)
 class FileFlag:
     """From a file"""
@@ -295,11 +316,13 @@ GROUPS = (
     QLearningSettings,
     TargetSettings,
     ReplaySettings,
+    SampleFactorySettings,
 )
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Config(
+    SampleFactorySettings,
     ReplaySettings,
     TargetSettings,
     QLearningSettings,
@@ -316,6 +339,11 @@ class Config(
 
     def __repr__(self) -> str:
         return f"Config({', '.join(f'{name}={value!r}' for name, value in chosen(self).items())})"
+
+
+def family(algo: str) -> str:
+    """The built-in algorithm whose defaults and sizes this one gets."""
+    return algo if algo in ALGORITHMS else "impala"
 
 
 def chosen(config: Config) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 from asyncrl.config.fields import AUTO, choose, defaults
 from asyncrl.config.kinds import EnvCosts, Hardware, Settings
 from asyncrl.config.q_settings import REPLAY_ALGORITHMS
-from asyncrl.config.settings import Config
+from asyncrl.config.settings import Config, family
 
 _FEW_CORES = 4
 _MIN_ENVS_PER_WORKER = 8
@@ -42,7 +42,7 @@ def choose_sizes(s: Settings, fixed: Mapping[str, Any], hardware: Hardware, cost
         s["batch_size"] *= min(max(envs // defaults(Config)["num_envs"], 1), _MAX_BATCH_GROWTH)
         if costs.step_seconds * s["batch_size"] / s["num_workers"] > _TRAJECTORY_SEC:
             s["batch_size"] = min(s["batch_size"], one_round)
-    if s["algo"] in ("appo", "impala"):
+    if family(s["algo"]) in ("appo", "impala"):
         _fit_batch_to_rollout(s, fixed)
 
 

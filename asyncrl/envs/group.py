@@ -4,12 +4,13 @@ import contextlib
 import time
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from asyncrl.envs.task import Task
+from asyncrl.envs.values import set_attributes
 from asyncrl.pulse import beat
 from asyncrl.seeds import derive_seed
 from asyncrl.spaces import BadValue, Spaces
@@ -44,12 +45,19 @@ class EnvGroup(ABC):
         self._builds = [0] * len(self._spans)
         self._infos = {key: np.full(len(indices), np.nan) for key in task.info_keys}
         self._members: list[Any] = []
+        self._attributes: Mapping[str, Any] = {}
         try:
             for i in range(len(self._spans)):
                 self._members.append(self._build(i))
         except BaseException:
             self.close()
             raise
+
+    def set_attributes(self, attributes: Mapping[str, Any]) -> None:
+        """Of every env, and of those that are rebuilt later."""
+        self._attributes = attributes
+        for member in self._members:
+            set_attributes(member, attributes)
 
     def reset(self, row: Row) -> None:
         """Start every env's first episode, in `row`."""
@@ -124,6 +132,7 @@ class EnvGroup(ABC):
             self._builds[i] += 1
             try:
                 self._members[i] = self._build(i)
+                set_attributes(self._members[i], self._attributes)
                 beat()
                 self._start(i, next_row, self._member_seed(i))
                 return

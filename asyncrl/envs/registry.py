@@ -2,26 +2,23 @@
 
 import dataclasses
 import functools
-import hashlib
 import importlib
 import importlib.util
-import sys
-import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from asyncrl import plugins, user_code
 from asyncrl.envs import atari_protocol
 from asyncrl.envs.atari_protocol import named_protocol
 from asyncrl.envs.atari_scores import RANDOM_AND_HUMAN
 from asyncrl.envs.doom_tasks import DOOM_TASKS
 from asyncrl.envs.task import Task
 from asyncrl.envs.toys import TOY_TASKS
-from asyncrl.errors import RunError, SettingsError, nearest
+from asyncrl.errors import SettingsError, nearest
 
 _DOOM_ENGINE_BYTES, _DOOM_SHM_BYTES, _EMULATOR_BYTES = 8 << 20, 256 << 10, 1 << 20
 
@@ -74,6 +71,8 @@ def _other_task(env: str | Callable[..., Any], kwargs: Mapping[str, Any]) -> Tas
         inner = env.func if isinstance(env, functools.partial) else env
         name = f"{getattr(inner, '__module__', None)}:{getattr(inner, '__qualname__', type(inner).__name__)}"
         return Task(name, "code", env, kwargs)
+    if env in plugins.REGISTERED["env"]:
+        return Task(env, "code", plugins.find("env", env), kwargs)
     if env in DOOM_TASKS:
         from asyncrl.envs.doom import FRAME_SKIP, DoomEnv
 
@@ -90,7 +89,7 @@ def _code_task(env: str, kwargs: Mapping[str, Any]) -> Task:
     where, _, attribute = env.rpartition(":")
     if where.endswith(".py"):
         where = str(Path(where).expanduser().resolve())
-    module = _load(where)
+    module = user_code.load(where)
     name = f"{where}:{attribute}"
     if attribute in gymnasium.registry:
         task = _gymnasium_task(name, attribute, kwargs)
@@ -110,7 +109,7 @@ class _Located:
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:  # inspect.signature follows this
-        module = _load(self.where)
+        module = user_code.load(self.where)
         if self.attribute in gymnasium.registry:
             return functools.partial(_make_registered, gymnasium.spec(self.attribute))
         return getattr(module, self.attribute)
@@ -119,46 +118,15 @@ class _Located:
         return self.__wrapped__(**kwargs)
 
 
-def _load(where: str) -> ModuleType:
-    try:
-        if where.endswith(".py"):
-            return _load_file(Path(where))
-        if not all(part.isidentifier() for part in where.split(".")):
-            raise SettingsError(f"{where!r} is neither a module nor a .py file. Use module:factory or file.py:factory.")
-        return importlib.import_module(where)
-    except SettingsError:
-        raise
-    except Exception as error:
-        if isinstance(error, ModuleNotFoundError) and f"{where}.".startswith(f"{error.name}."):
-            raise SettingsError(f"There is no module {where!r}. Install it, or use path/to/file.py:factory.") from None
-        raise RunError(f"Importing {where} failed:\n{traceback.format_exc()}") from error
-
-
-def _load_file(path: Path) -> ModuleType:
-    name = f"_asyncrl_env_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
-    if name not in sys.modules:
-        if not path.is_file():
-            raise SettingsError(f"There is no file {path}. Check the path in --env.")
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None and spec.loader is not None
-        sys.path.append(str(path.parent))  # the file may import its neighbours
-        sys.modules[name] = module = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(module)
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
-
-
 def _gymnasium_task(name: str, env_id: str, kwargs: Mapping[str, Any]) -> Task:
     if env_id not in gymnasium.registry:
         importlib.import_module("ale_py")  # registers the Atari ids
     if env_id not in gymnasium.registry:
-        hint = nearest(env_id, [*built_in_tasks(), *gymnasium.registry])
+        hint = nearest(env_id, [*built_in_tasks(), *plugins.REGISTERED["env"], *gymnasium.registry])
         raise SettingsError(
             f"There is no env named {env_id!r}.{hint} `asyncrl list` shows the built-in tasks. "
-            "For your own env, use module:Id-v0, module:factory or path/to/file.py:factory."
+            "For your own env, use module:Id-v0, module:factory or path/to/file.py:factory, "
+            "or name the file that registers it with --plugin."
         )
     # The spec travels to the workers, so an id that only this process has registered works there too.
     spec = gymnasium.spec(env_id)

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.spaces import Dict, Space
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from asyncrl.errors import SettingsError, nearest
+from asyncrl.errors import RunError, SettingsError, nearest
 from asyncrl.spaces import BadValue
 
 LARGEST_REWARD = 3e38
@@ -52,6 +52,20 @@ def autoreset_mode(envs: VectorEnv[Any, Any, Any]) -> AutoresetMode:
     # The attribute comes first, because vector envs of one env class can share one metadata dict.
     declared = getattr(envs.unwrapped, "autoreset_mode", None) or envs.metadata.get("autoreset_mode")
     return AutoresetMode(declared or AutoresetMode.NEXT_STEP)
+
+
+def set_attributes(env: Any, attributes: Mapping[str, Any]) -> None:
+    """Each goes to the env or wrapper that has it. A vector env of ordinary envs passes it on to them."""
+    vector, inner = isinstance(env, VectorEnv), env.unwrapped
+    for name, value in attributes.items():
+        if vector and hasattr(inner, name):
+            setattr(inner, name, value)
+        elif vector and hasattr(inner, "set_attr") and all(inner.call("has_wrapper_attr", name)):
+            inner.set_attr(name, [value] * env.num_envs)
+        elif not vector and env.has_wrapper_attr(name):
+            env.set_wrapper_attr(name, value)
+        else:
+            raise RunError(f"set_envs: {type(inner).__name__} has no attribute {name!r}.{nearest(name, vars(inner))}")
 
 
 def select_keys(space: Space[Any], keys: tuple[str, ...], name: str = "obs") -> Space[Any]:

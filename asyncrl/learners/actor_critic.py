@@ -186,5 +186,14 @@ class ActorCriticAlgorithm(Algorithm[ActorCritic]):
     def value(self, model: ActorCritic, rows: Rows, state: Tensor) -> Tensor:
         return model.returns.undo(model(rows, state)[1])
 
+    def assess(self, model: ActorCritic, rows: Rows, state: Tensor) -> dict[str, Tensor]:
+        parameters, values, _ = model(rows, state)
+        policy = model.distribution(parameters, rows.get(MASK))
+        return {
+            "log_prob": policy.log_prob(rows["action"]),
+            "entropy": policy.entropy(),
+            "value": model.returns.undo(values),
+        }
+
     def held_rows(self) -> int:
         return (self.config.circular_buffer_size + 1) * self.config.batch_size

@@ -103,6 +103,13 @@ class Algorithm(ABC, Generic[M]):
     def value(self, model: M, rows: Rows, state: Tensor) -> Tensor:
         """The value of [1, B] rows, in the units of the trained reward."""
 
+    def has_value(self, model: M) -> bool:
+        return True
+
+    @abstractmethod
+    def assess(self, model: M, rows: Rows, state: Tensor) -> dict[str, Tensor]:
+        """What a learner outside asyncrl needs of [T + 1, B] rows, with gradients."""
+
     @abstractmethod
     def held_rows(self) -> int:
         """How many rows the learner holds at most, for the check of memory."""
@@ -110,6 +117,10 @@ class Algorithm(ABC, Generic[M]):
     def steps_before_training(self) -> int:
         """About how many are collected before the first update."""
         return self.config.batch_size
+
+    def data_bytes(self, model: M) -> int:
+        """The memory that the learner's data takes, beside its batches."""
+        return 0
 
     def check_room(self, model: M, free_memory: int, folder: Path, resume: bool) -> None:
         """Refuse the run if the learner's data does not fit in the memory that is left, or in its folder."""

@@ -205,6 +205,9 @@ class Dqn(QAlgorithm):
             padding={leaf.name: leaf.start for leaf in self.spaces.obs_leaves if leaf.choices},
         )
 
+    def data_bytes(self, model: QNetwork) -> int:
+        return self.layout(model).nbytes
+
     def check_room(self, model: QNetwork, free_memory: int, folder: Path, resume: bool) -> None:
         layout = self.layout(model)
         check_capacity(layout, free_memory)

@@ -122,6 +122,10 @@ class QAlgorithm(Algorithm[QNetwork]):
     def value(self, model: QNetwork, rows: Rows, state: Tensor) -> Tensor:
         return self._values(model, rows, state, None)[0].amax(-1)
 
+    def assess(self, model: QNetwork, rows: Rows, state: Tensor) -> dict[str, Tensor]:
+        values = self._values(model, rows, state, None)[0]
+        return {"q": pick(values, model.actions.join(rows["action"])), "value": values.amax(-1)}
+
     def remarks(self) -> Iterator[str]:
         c = self.config
         if not c.use_rnn and (c.algo in ("r2d2", "drqn") or c.match_rnn_parameters):

@@ -9,6 +9,7 @@ from asyncrl.learners.actor_critic import ActorCriticAlgorithm
 from asyncrl.learners.appo import Appo
 from asyncrl.learners.base import Algorithm
 from asyncrl.learners.dqn import Dqn
+from asyncrl.learners.own import OwnAlgorithm
 from asyncrl.learners.ppo import Ppo
 from asyncrl.learners.pqn import Pqn
 from asyncrl.spaces import Spaces
@@ -25,4 +26,4 @@ _ALGORITHMS: dict[str, type[Algorithm[Any]]] = {
 
 
 def make_algorithm(config: Config, spaces: Spaces) -> Algorithm[Any]:
-    return _ALGORITHMS[config.algo](config, spaces)
+    return _ALGORITHMS.get(config.algo, OwnAlgorithm)(config, spaces)

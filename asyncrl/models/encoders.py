@@ -43,7 +43,7 @@ class Inputs(nn.Module):
             if leaf.is_image:
                 images.append(_as_channels(prepare(x), leaf))
             else:
-                vectors.append(prepare(x if leaf.choices else x.float()).reshape(len(x), -1))
+                vectors.append(prepare(x if leaf.choices else x.float()).reshape(x.shape[0], -1))
         return images, join(vectors) if vectors else None
 
     def update_statistics(self, rows: Rows, valid: Tensor, total: Total) -> None:
@@ -69,8 +69,8 @@ class OneHot(nn.Module):
         self.register_buffer("offsets", torch.tensor(offsets, dtype=torch.int64), persistent=False)
 
     def forward(self, indices: Tensor) -> Tensor:
-        hot = torch.zeros(len(indices), self._width, device=indices.device)
-        return hot.scatter_(1, indices.reshape(len(indices), -1).long() + self.offsets, 1.0)
+        hot = torch.zeros(indices.shape[0], self._width, device=indices.device)
+        return hot.scatter_(1, indices.reshape(indices.shape[0], -1).long() + self.offsets, 1.0)
 
 
 class ImageEncoder(nn.Module):
@@ -109,7 +109,7 @@ class ImageEncoder(nn.Module):
         assert isinstance(first, nn.Conv2d)
         outputs = []
         # On a CPU, a chunk's activations stay in cache from one layer to the next.
-        for chunk in images.split(_CPU_CHUNK) if images.is_cpu else (images,):
+        for chunk in images.split(_CPU_CHUNK) if images.is_cpu and not torch.compiler.is_exporting() else (images,):
             x = convolve_pixels(chunk, first, self._mean, self._scale)
             for layer in rest:
                 x = layer(x)
@@ -140,8 +140,8 @@ def join(parts: list[Tensor], dim: int = -1) -> Tensor:
 def _as_channels(x: Tensor, leaf: Leaf) -> Tensor:
     """[N, ...] images as [N, C, H, W]. The frames of a stack become further channels."""
     if leaf.channels_first:
-        return x.reshape(len(x), -1, *leaf.sides)
-    return (x.movedim(1, 3) if x.dim() == 5 else x).reshape(len(x), *leaf.sides, -1).permute(0, 3, 1, 2)
+        return x.reshape(x.shape[0], -1, *leaf.sides)
+    return (x.movedim(1, 3) if x.dim() == 5 else x).reshape(x.shape[0], *leaf.sides, -1).permute(0, 3, 1, 2)
 
 
 def _is_pixels(leaf: Leaf) -> bool:

@@ -11,13 +11,14 @@ from asyncrl.models.cores import Core, make_core
 from asyncrl.models.dense import Mlp
 from asyncrl.models.encoders import Encoder, ImageEncoder, Inputs, OneHot, Rows, join
 from asyncrl.models.layers import mlp
+from asyncrl.models.own_encoder import OwnEncoder
 from asyncrl.spaces import Spaces
 
 
 class Tower(nn.Module):
     def __init__(self, spaces: Spaces, settings: ModelSettings, extra_inputs: int) -> None:
         super().__init__()
-        self.encoder = Encoder(spaces, settings)
+        self.encoder = (OwnEncoder if settings.encoder else Encoder)(spaces, settings)
         size = sum(self.encoder.sizes) + extra_inputs
         # Heads are linear. With nothing in between, what to do about a picture could not depend on the other inputs.
         has_core = settings.use_rnn or settings.match_rnn_parameters

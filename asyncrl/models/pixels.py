@@ -25,6 +25,8 @@ def convolve_pixels(pixels: Tensor, layer: nn.Conv2d, mean: float, scale: float)
 
 
 def _centred(pixels: Tensor, mean: float, dtype: torch.dtype) -> Tensor:
+    if torch.compiler.is_exporting():
+        return pixels.to(dtype) - mean
     if pixels.is_cpu and pixels.stride(3) == 1:  # a few copies of planes are three times as fast as one that transposes
         x = torch.empty_like(pixels, dtype=dtype, memory_format=torch.channels_last)
         for to, plane in zip(x.unbind(1), pixels.unbind(1), strict=True):

@@ -17,6 +17,7 @@ from asyncrl.errors import SettingsError
 from asyncrl.playing.policy import Policy
 from asyncrl.playing.rebuild import task_of
 from asyncrl.playing.source import PathLike, open_checkpoint
+from asyncrl.plugins import load_plugin
 from asyncrl.pulse import beat
 from asyncrl.runs.checkpoints import Contents
 from asyncrl.seeds import derive_seed
@@ -77,6 +78,7 @@ class Player:
 
 def open_player(run: PathLike, settings: PlaySettings) -> tuple[Path, Player]:
     """The checkpoint that the settings pick, and a player of it whose env is known to fit."""
+    load_plugin(vars(settings))
     path, checkpoint = open_checkpoint(run, settings.checkpoint)
     task = task_of(checkpoint["config"], settings.env)
     if mismatch := probe(task).spaces.mismatch(Spaces.from_description(checkpoint["spaces"])):

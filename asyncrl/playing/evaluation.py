@@ -20,7 +20,7 @@ from asyncrl.playing.watching import show_episodes
 def evaluate_run(run_dir: PathLike, **settings: Any) -> dict[str, Any]:
     """Score a run, and return what `evaluate --json` prints.
 
-    The keywords are that command's flags: env, episodes, frames, deterministic, checkpoint, seed and
+    The keywords are that command's flags: env, plugin, episodes, frames, deterministic, checkpoint, seed and
     max_episode_steps.
     """
     options = build(EvaluateSettings, settings)

@@ -6,7 +6,8 @@ from typing import Any
 
 import gymnasium
 
-from asyncrl.config.fields import coerce, specs
+from asyncrl import plugins
+from asyncrl.config.fields import build, coerce, specs
 from asyncrl.config.resolve import SET_BY_THE_ENVS_NAME
 from asyncrl.config.settings import EnvLike, EnvSettings
 from asyncrl.envs.atari_protocol import named_protocol
@@ -15,15 +16,17 @@ from asyncrl.envs.task import Task
 from asyncrl.errors import NeedsEnv, SettingsError
 from asyncrl.playing.source import PathLike
 from asyncrl.runs.folder import RunFolder
-from asyncrl.runs.record import Record, recorded_settings
+from asyncrl.runs.record import Record
 
 
 def task_of(record: Record, env: EnvLike | None, changes: Mapping[str, Any] = {}) -> Task:
     """The run's task, or `env` with the run's `env_kwargs` and settings."""
     if env is None and names_code(record["env"]):
         raise NeedsEnv(record["env"])
+    if env is None and record["task_source"] == "code":
+        plugins.find("env", record["env"], record.get("plugin"))
     kwargs, settings = _split(changes)
-    saved = {name: value for name, value in recorded_settings(record).items() if name in specs(EnvSettings)}
+    saved = dict(vars(build(EnvSettings, {name: record[name] for name in specs(EnvSettings) if name in record})))
     if env not in (None, record["env"]):
         saved |= dict.fromkeys(name for name in SET_BY_THE_ENVS_NAME if name in record["auto"])
         if not (isinstance(env, str) and named_protocol(env)):
@@ -37,7 +40,9 @@ def make_env(name_or_run_dir: PathLike, render_mode: str | None = None, **env_kw
     Keywords that begin with `atari_` are those settings. An Atari env plays whole games and pays raw rewards.
     """
     name, folder = str(name_or_run_dir), RunFolder(Path(name_or_run_dir).expanduser())
-    known = isinstance(name_or_run_dir, str) and (name in built_in_tasks() or name in gymnasium.registry)
+    known = isinstance(name_or_run_dir, str) and (
+        name in {*built_in_tasks(), *plugins.REGISTERED["env"], *gymnasium.registry}
+    )
     if known or not folder.path.is_dir():
         return find_task(name, *_split(env_kwargs)).make(render_mode=render_mode)
     record = folder.read_record()

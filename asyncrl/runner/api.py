@@ -1,10 +1,9 @@
 """`asyncrl.run` and `asyncrl.run_async`."""
 
 import asyncio
-import itertools
 import multiprocessing
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from os import PathLike
@@ -12,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.config.fields import coerce
-from asyncrl.config.files import read_settings_file
+from asyncrl.config.files import later_wins, read_settings_file
 from asyncrl.config.settings import Config, chosen
 from asyncrl.descriptors import fill_standard_streams
 from asyncrl.errors import SettingsError
+from asyncrl.plugins import load_plugin
+from asyncrl.runner.callbacks import Callback, check_callbacks
 from asyncrl.runner.child import NO_MAIN_GUARD
 from asyncrl.runner.forking import importing_torch
 from asyncrl.signals import StopRequest
@@ -31,7 +32,7 @@ class Result:
     summary: dict[str, Any]
 
 
-def run(config: ConfigSource = None, **settings: Any) -> Result:
+def run(config: ConfigSource = None, *, callbacks: Sequence[Callback] = (), **settings: Any) -> Result:
     """Train, and return when a limit is reached.
 
     `config` is a Config or the path of a settings file. Keywords are named as the flags are, and win over it.
@@ -43,23 +44,25 @@ def run(config: ConfigSource = None, **settings: Any) -> Result:
     with stop.listening():
         if _loop_is_running():  # as in a notebook
             with ThreadPoolExecutor(1) as pool:
-                result = pool.submit(asyncio.run, _train(given, stop)).result()
+                result = pool.submit(asyncio.run, _train(given, stop, callbacks)).result()
         else:
-            result = asyncio.run(_train(given, stop))
+            result = asyncio.run(_train(given, stop, callbacks))
     stop.raise_if_signalled()
     return result
 
 
-async def run_async(config: ConfigSource = None, **settings: Any) -> Result:
+async def run_async(config: ConfigSource = None, *, callbacks: Sequence[Callback] = (), **settings: Any) -> Result:
     """`run` as a coroutine. Cancelling it saves and stops the run."""
     given, stop = gather_settings(config, settings), StopRequest()
     with stop.listening():
-        result = await _train(given, stop)
+        result = await _train(given, stop, callbacks)
     stop.raise_if_signalled()
     return result
 
 
 def gather_settings(config: ConfigSource, settings: Mapping[str, Any]) -> dict[str, Any]:
+    load_plugin(vars(config) if isinstance(config, Config) else {})
+    load_plugin(settings)
     winning = coerce(Config, settings)
     if isinstance(config, Config):
         base = coerce(Config, chosen(config))
@@ -69,20 +72,22 @@ def gather_settings(config: ConfigSource, settings: Mapping[str, Any]) -> dict[s
         base = {}
     else:
         raise SettingsError("config must be an asyncrl.Config or the path of a file. Pass a dict as run(**settings).")
-    for name, other in itertools.permutations(("num_envs", "num_envs_per_worker")):  # two ways to say one thing
-        if name in winning:
-            base.pop(other, None)
-    return base | winning
+    return later_wins(base, winning)
 
 
-async def _train(given: Mapping[str, Any], stop: StopRequest) -> Result:
+def refuse_import_by_a_worker() -> None:
     process = multiprocessing.current_process()
     if getattr(process, "_inheriting", False) and process.name.startswith("asyncrl "):
         sys.exit(NO_MAIN_GUARD)
+
+
+async def _train(given: Mapping[str, Any], stop: StopRequest, callbacks: Sequence[Callback]) -> Result:
+    refuse_import_by_a_worker()
+    callbacks = check_callbacks(callbacks)
     with importing_torch():  # only now, since a refused setting need not wait for it
         from asyncrl.runner.launch import train
 
-        return Result(*await train(given, stop))
+        return Result(*await train(given, stop, callbacks))
 
 
 def _loop_is_running() -> bool:

@@ -1,4 +1,4 @@
-"""Checks of the machine, made before any worker starts."""
+"""Checks of the machine and the task, made before any worker starts."""
 
 import dataclasses
 import itertools
@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 import torch
 
-from asyncrl import machine
+from asyncrl import machine, plugins, user_code
 from asyncrl.config.fields import AUTO
 from asyncrl.config.kinds import Hardware
 from asyncrl.config.settings import Config
@@ -20,7 +20,10 @@ from asyncrl.errors import SettingsError
 from asyncrl.learners.base import Algorithm
 from asyncrl.models.kernels import why_unavailable
 from asyncrl.models.model import Model
+from asyncrl.playing.watching import check_renders
+from asyncrl.runner.wandb_log import check_wandb
 from asyncrl.shared_mem.slots import SLOTS_PER_GROUP
+from asyncrl.spaces import Spaces
 from asyncrl.trajectory import Column
 
 _PROCESS_BYTES = {"torch": 180 << 20, "plain": 40 << 20}
@@ -52,6 +55,27 @@ def with_usable_precision(config: Config, say: Callable[[str], None]) -> Config:
     return config
 
 
+def check_task(config: Config, task: Task, spaces: Spaces) -> None:
+    if config.exploration_loss == "symmetric_kl" and not spaces.action_choices:
+        raise SettingsError("--exploration_loss=symmetric_kl needs discrete actions. Use entropy.")
+    if config.env_frameskip not in (None, task.frame_skip):
+        raise SettingsError(f"{task.name} has a frame skip of {task.frame_skip}. Leave out --env_frameskip.")
+    if config.with_wandb:
+        check_wandb()
+    if config.eval_video:
+        check_renders(task)
+    parts = plugins.parts_of(config.algo, config.encoder).values()
+    travellers = {task.name: task} | {name: part for own in parts for name, part in own.items()}
+    for name, traveller in travellers.items() if not config.serial_mode else ():
+        try:
+            user_code.seal(traveller)
+        except Exception as error:
+            raise SettingsError(
+                f"{name} cannot be sent to the workers: {error}. "
+                "Create such objects inside the factory, or use --serial_mode."
+            ) from None
+
+
 def check_layers(config: Config) -> None:
     """Refuse layers that are far too large, before building them takes all the memory."""
     layers = ("encoder_conv_mlp_layers", "encoder_mlp_layers", "q_head_layers")
@@ -66,7 +90,7 @@ def check_layers(config: Config) -> None:
 
 
 def check_memory(algorithm: Algorithm[Any], model: Model, columns: Mapping[str, Column], task: Task) -> int:
-    """Refuse a run whose main allocations cannot fit, or give the bytes left. A user's env is not counted."""
+    """Refuse a run whose main allocations cannot fit, or give their bytes. A user's env is not counted."""
     c = algorithm.config
     row = sum(column.nbytes for column in columns.values())
     weights = 4 * sum(p.numel() for p in model.parameters())
@@ -93,7 +117,7 @@ def check_memory(algorithm: Algorithm[Any], model: Model, columns: Mapping[str, 
             f"This run needs about {needed / 2**30:,.1f} GiB of memory, and {available / 2**30:,.1f} GiB is free. "
             f"The largest part, {needs[largest] / 2**30:,.1f} GiB, is {largest}."
         )
-    return int(available - needed)
+    return int(needed)
 
 
 def check_shm(task: Task, envs: int) -> None:

@@ -7,7 +7,6 @@ in order, and one kill ends a worker together with every engine that it started.
 import contextlib
 import gc
 import os
-import pickle
 import signal
 import sys
 import threading
@@ -15,7 +14,7 @@ import time
 from multiprocessing.connection import Connection
 from typing import Any
 
-from asyncrl import machine, pulse
+from asyncrl import machine, pulse, user_code
 from asyncrl.runner.crew import Failed, Ready, describe_failure
 from asyncrl.runner.jobs import Job
 from asyncrl.shared_mem.arrays import SharedArrays
@@ -81,7 +80,7 @@ def main(job: Job, sealed_build: SharedArrays, control: Connection, vitals: Vita
 
 def _work(job: Job, sealed_build: SharedArrays, control: Connection, requests: _Requests) -> None:
     pulse.beat()
-    build = pickle.loads(sealed_build["pickle"].data)
+    build = user_code.unseal(sealed_build["pickle"].data)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(job.threads)
         torch.set_flush_denormal(job.saves)  # Adam's moments decay into them; a user's env may rely on them

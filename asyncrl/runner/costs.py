@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,7 +43,8 @@ def stage_costs(plan: Plan, seconds: float) -> dict[str, Cost]:
     """Each stage gets a third of `seconds`. The learner's cost covers every use of a collected step."""
     c, share = plan.config, seconds / 3
     device = c.device if c.inference == "central" else "cpu"
-    with _on_one_core():
+    machine.keep_freed_memory()
+    with machine.pinned(machine.allowed_cores()[:1]), torch_threads(1):
         model = plan.algorithm.build_model().place(device, acting_precision(c, device), trainable=False)
         env, sample = _env_cost(plan, model, share)
         widths = sorted({c.num_envs_per_worker, c.num_envs, 2 * c.num_envs})
@@ -53,18 +54,6 @@ def stage_costs(plan: Plan, seconds: float) -> dict[str, Cost]:
             sizes = sorted({max(c.batch_size // c.rollout * halves // 2, 1) * c.rollout for halves in (1, 2, 4)})
         learner = min(_learner_cost(plan, sample, size, share / len(sizes)) for size in sizes)
     return {"env": env, "inference": inference, "learner": learner}
-
-
-@contextlib.contextmanager
-def _on_one_core() -> Iterator[None]:
-    allowed = machine.allowed_cores()
-    machine.keep_freed_memory()
-    try:
-        machine.pin(allowed[:1])
-        with torch_threads(1):
-            yield
-    finally:
-        machine.pin(allowed)
 
 
 def _timed(work: Callable[[], int], seconds: float) -> float:

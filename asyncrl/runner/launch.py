@@ -1,7 +1,7 @@
 """One run, from the user's settings to its summary."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -9,18 +9,23 @@ from typing import Any
 from asyncrl.config.fields import AUTO, defaults
 from asyncrl.config.files import PLACE_SETTINGS
 from asyncrl.config.settings import Config
+from asyncrl.runner.callbacks import Callback, Callbacks, Run
 from asyncrl.runner.display import Display, make_display
 from asyncrl.runner.jobs import Job
 from asyncrl.runner.plan import Plan, make_plan
 from asyncrl.runner.reporter import Reporter
 from asyncrl.runner.supervisor import Supervisor
+from asyncrl.runner.wandb_log import Wandb
 from asyncrl.runner.wiring import wire
 from asyncrl.runs.files import write_json
 from asyncrl.runs.folder import RunFolder
+from asyncrl.shared_mem.bulletin import Bulletin
 from asyncrl.signals import StopRequest
 
 
-async def train(given: Mapping[str, Any], stop: StopRequest) -> tuple[Path, dict[str, Any]]:
+async def train(
+    given: Mapping[str, Any], stop: StopRequest, callbacks: Sequence[Callback]
+) -> tuple[Path, dict[str, Any]]:
     """Nothing is created, moved or deleted until every check has passed."""
     place = defaults(Config) | {name: given[name] for name in PLACE_SETTINGS if given.get(name, AUTO) is not AUTO}
     folder = RunFolder.named(place["train_dir"], place["experiment"]) if place["experiment"] else None
@@ -57,7 +62,9 @@ async def train(given: Mapping[str, Any], stop: StopRequest) -> tuple[Path, dict
         elif plan.resume_from:
             folder.checkpoints().set_aside_newer(plan.resume_from)
         folder.tidy()
-        return folder.path, await carry_out(plan, folder, display, stop)
+        return folder.path, await carry_out(
+            plan, folder, display, stop, callbacks=[*callbacks, *[Wandb()] * c.with_wandb]
+        )
 
 
 async def carry_out(
@@ -65,11 +72,19 @@ async def carry_out(
     folder: RunFolder,
     display: Display,
     stop: StopRequest,
-    make_jobs: Callable[[Plan, RunFolder], list[Job]] = wire,
+    make_jobs: Callable[[Plan, RunFolder, Bulletin], list[Job]] = wire,
+    callbacks: Sequence[Callback] = (),
 ) -> dict[str, Any]:
-    jobs = make_jobs(plan, folder)
+    jobs = make_jobs(plan, folder, bulletin := Bulletin())
+    hooks = Callbacks(callbacks, Run(folder.path, plan.config, plan.progress.values(), stop, bulletin))
     with folder.explained():
         write_json(folder.config, plan.record(folder))
-        reporter = Reporter(plan, folder, display)
-    await Supervisor(plan, jobs, reporter, stop).run()
+        reporter = Reporter(plan, folder, display, hooks)
+    hooks.call("on_start")
+    try:
+        await Supervisor(plan, jobs, reporter, stop).run()
+    finally:
+        hooks.call("on_end", reporter.summary)
+    if hooks.failure:
+        raise hooks.failure
     return reporter.summary

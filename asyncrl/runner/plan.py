@@ -2,17 +2,16 @@
 
 import dataclasses
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
+from asyncrl import machine, user_code
 from asyncrl.config.fields import AUTO, defaults, specs
 from asyncrl.config.files import PLACE_SETTINGS
-from asyncrl.config.kinds import EnvCosts, Kind
+from asyncrl.config.kinds import EnvCosts, Hardware, Kind
 from asyncrl.config.q_settings import QNetworkSettings
 from asyncrl.config.resolve import carry_over, resolve, with_preset
 from asyncrl.config.settings import Config, ModelSettings, chosen
@@ -23,12 +22,13 @@ from asyncrl.envs.task import Task
 from asyncrl.errors import NeedsEnv, SettingsError, refuse
 from asyncrl.learners.base import Algorithm
 from asyncrl.learners.registry import make_algorithm
-from asyncrl.playing.watching import check_renders
+from asyncrl.playing.source import open_checkpoint
 from asyncrl.runner.checks import (
     check_layers,
     check_memory,
     check_open_files,
     check_shm,
+    check_task,
     find_hardware,
     with_usable_precision,
 )
@@ -37,6 +37,7 @@ from asyncrl.runs.checkpoints import Contents
 from asyncrl.runs.folder import RunFolder
 from asyncrl.runs.progress import Progress
 from asyncrl.runs.record import Record, make_record, recorded_settings
+from asyncrl.runs.warm_start import describe_fit, network_settings
 from asyncrl.spaces import Spaces
 from asyncrl.trajectory import Column, row_columns
 from asyncrl.workers.hogwild import hogwild_layout
@@ -66,6 +67,8 @@ class Plan:
     resume_from: Path | None
     notes: list[str]
     costs: EnvCosts
+    nbytes: int
+    """Roughly the memory that it takes."""
 
     @property
     def config(self) -> Config:
@@ -76,13 +79,27 @@ class Plan:
         return make_record(config, self.auto, self.task.source)
 
 
-def make_plan(given: Mapping[str, Any], resumed: RunFolder | None) -> Plan:
-    """`given` is the user's typed settings. `resumed` is the folder to go on with, if any."""
+Basis = Callable[[Hardware, EnvCosts], tuple[Hardware, EnvCosts]]
+
+
+def make_plan(given: Mapping[str, Any], resumed: RunFolder | None, basis: Basis = lambda *found: found) -> Plan:
+    """`given` is the user's typed settings. `resumed` is the folder to go on with, if any.
+
+    `basis` turns the machine and the env's costs, as found, into those that the settings are chosen for.
+    """
     notes: list[str] = []
     record = resumed.read_record() if resumed else None
+    if record and isinstance(env := given.get("env"), str) and env.rpartition(":")[0].endswith(".py"):
+        user_code.load(env.rpartition(":")[0])  # it may register the run's encoder
     saved = recorded_settings(record) if record else {}
     kept = carry_over(saved, record["auto"], given) if record else {}
     kept = {name: value for name, value in kept.items() if name not in PLACE_SETTINGS}
+    latest = resumed.checkpoints().read_latest(notes.append) if resumed else None
+    source = None
+    if not latest and (origin := (kept | dict(given)).get("init_from", AUTO)) not in (AUTO, None):
+        source = open_checkpoint(origin)[1]
+        given = {**given, "init_from": str(Path(origin).expanduser().absolute())}
+        kept = network_settings(source, (defaults(Config) | kept | dict(given))["algo"]) | kept
     fixed = {name: value for name, value in {**kept, **given}.items() if value is not AUTO}
 
     hardware = find_hardware(fixed.get("device", "cpu" if fixed.get("algo") == "a3c" else AUTO))
@@ -96,7 +113,7 @@ def make_plan(given: Mapping[str, Any], resumed: RunFolder | None) -> Plan:
     by_task = {"env": task.name, "native_vector_env": bool(task.native)} | (
         task.protocol.settings() if task.protocol else {}
     )
-    config = resolve({**given, **by_task}, kept, _kind(task, spaces), hardware, found.costs)
+    config = resolve({**given, **by_task}, kept, _kind(task, spaces), *basis(hardware, found.costs))
     config = with_usable_precision(config, notes.append)
     notes += [
         f"Using {name}={getattr(config, name)}, not {given[name]}: {reason}."
@@ -108,19 +125,16 @@ def make_plan(given: Mapping[str, Any], resumed: RunFolder | None) -> Plan:
             f"One env took {found.costs.nbytes / 2**20:,.0f} MiB, and {hardware.free_bytes / 2**20:,.0f} MiB is free. "
             f"If {config.num_envs} do not fit, lower --num_envs."
         )
-    if config.exploration_loss == "symmetric_kl" and not spaces.action_choices:
-        raise SettingsError("--exploration_loss=symmetric_kl needs discrete actions. Use entropy.")
-    if config.eval_video:
-        check_renders(task)
-    if not config.serial_mode:
-        _check_travels(task)
+    check_task(config, task, spaces)
     check_layers(config)
     algorithm = make_algorithm(config, spaces)
     model = algorithm.empty_model()
     columns = row_columns(spaces, config.info_keys) | algorithm.columns(model)
 
     progress, resume_from = Progress(config, task.frame_skip), None
-    if resumed and (latest := resumed.checkpoints().read_latest(notes.append)):
+    if source:
+        notes.append(describe_fit(model, source, str(config.init_from)))
+    if latest:
         resume_from, checkpoint = latest
         _check_fits(config, spaces, checkpoint)
         progress.load_state_dict(checkpoint["progress"])
@@ -134,7 +148,8 @@ def make_plan(given: Mapping[str, Any], resumed: RunFolder | None) -> Plan:
     ]
     # A new run has no folder yet, but will be on the same disk as this one.
     data = (resumed or RunFolder.named(config.train_dir, config.experiment or "new")).replay
-    algorithm.check_room(model, check_memory(algorithm, model, columns, task), data, resumed is not None)
+    needed = check_memory(algorithm, model, columns, task)
+    algorithm.check_room(model, machine.available_memory() - needed, data, resumed is not None)
     notes += algorithm.remarks()
     check_open_files(config)
     check_shm(task, config.num_envs + bool(config.eval_every_steps))
@@ -143,8 +158,9 @@ def make_plan(given: Mapping[str, Any], resumed: RunFolder | None) -> Plan:
     auto = [name for name in specs(Config) if (given[name] is AUTO if name in given else name in was_auto)]
     parameters = sum(p.numel() for p in model.parameters())
     shared = hogwild_layout(model) if algorithm.hogwild else snapshot_layout(model)
+    sizes = found.costs, needed + algorithm.data_bytes(model)
     return Plan(
-        algorithm, task, auto, columns, shared, model.state_size, parameters, progress, resume_from, notes, found.costs
+        algorithm, task, auto, columns, shared, model.state_size, parameters, progress, resume_from, notes, *sizes
     )
 
 
@@ -175,16 +191,6 @@ def _kind(task: Task, spaces: Spaces) -> Kind:
     if spaces.has_images:
         return "pixels"
     return "continuous" if spaces.continuous_size else "discrete"
-
-
-def _check_travels(task: Task) -> None:
-    try:
-        cloudpickle.dumps(task)
-    except Exception as error:
-        raise SettingsError(
-            f"{task.name} cannot be sent to the workers: {error}. "
-            "Create such objects inside the factory, or use --serial_mode."
-        ) from None
 
 
 def _check_fits(config: Config, spaces: Spaces, checkpoint: Contents) -> None:

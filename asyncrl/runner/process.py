@@ -12,9 +12,7 @@ from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
-from asyncrl import machine
+from asyncrl import machine, user_code
 from asyncrl.runner import child
 from asyncrl.runner.crew import Event, Ready
 from asyncrl.runner.jobs import Job
@@ -117,7 +115,7 @@ class WorkerProcess:
 
 def _sealed(build: Callable[..., Component]) -> SharedArrays:
     """Large arguments would fill the pipe to a spawned worker, and the runner would hang if it never read them."""
-    data = cloudpickle.dumps(build)
+    data = user_code.seal(build)
     sealed = SharedArrays({"pickle": Column((len(data),), "uint8")})
     sealed["pickle"].data[:] = data
     return sealed

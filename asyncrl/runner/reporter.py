@@ -14,6 +14,7 @@ import torch
 import asyncrl
 from asyncrl import machine
 from asyncrl.config.settings import LIMITS
+from asyncrl.runner.callbacks import Callbacks
 from asyncrl.runner.display import Display, status_line
 from asyncrl.runner.introduction import introduce
 from asyncrl.runner.plan import Plan
@@ -34,7 +35,8 @@ _LIBRARIES = ("torch", "numpy", "gymnasium", "vizdoom", "ale-py")
 
 
 class Reporter:
-    def __init__(self, plan: Plan, folder: RunFolder, display: Display) -> None:
+    def __init__(self, plan: Plan, folder: RunFolder, display: Display, callbacks: Callbacks) -> None:
+        self.callbacks = callbacks
         self.summary: dict[str, Any] = {}
         self._plan, self._folder, self._display = plan, folder, display
         self._log = Appender(folder.log)
@@ -75,7 +77,8 @@ class Reporter:
         if not self._updated and values["trained_steps"] > self._plan.progress.trained_steps:
             self._updated = True
             self.say("First update done.")
-        self._display.refresh(self._current())
+        self.callbacks.call("on_metrics", current := self._current())
+        self._display.refresh(current)
 
     def busy(self, name: str, busy: Busy) -> None:
         self._busy.setdefault(name, deque(maxlen=_BUSY_WINDOW)).append(busy)
@@ -100,6 +103,7 @@ class Reporter:
             + (f", {s['capped']} of them cut off at the cap." if s["capped"] else ".")
             + (f" {s['warning']}" if s["warning"] else "")
         )
+        self.callbacks.call("on_evaluation", s)
 
     def tick(self) -> None:
         now = time.monotonic()
@@ -145,7 +149,8 @@ class Reporter:
         fps = (last - first) / (end - start) if end > start else 0.0
         busy = {f"busy_{stage}": self._busy_share(stage) for stage in _STAGES}
         facts = self._plan.task.score_facts(self._values["score_mean"])
-        return {**self._values, **facts, "fps": fps, "restarts": self._restarts, **busy, **self._resources}
+        own = {"fps": fps, "restarts": self._restarts}
+        return self._values | facts | own | busy | self._resources | self.callbacks.metrics
 
     def _busy_share(self, stage: str) -> float | None:
         shares = [

@@ -30,7 +30,7 @@ class SerialCrew:
         self._savers = {job.name for job in jobs if job.saves}
         self._slice_began: float | None = None
         self._held = ExitStack()
-        self._held.enter_context(torch_threads(jobs[0].threads))
+        self._held.enter_context(torch_threads(max(job.threads for job in jobs)))
         self._watchdog = Watchdog(stall_timeout, lambda text: on_event("", Notice(text)), self._may_abandon)
         self._held.enter_context(closing(self._watchdog))
         self._components: dict[str, Component] = {}

@@ -29,7 +29,7 @@ class Supervisor:
         if c.serial_mode:
             self._crew = SerialCrew(jobs, self._on_event, stop, self._cut_short, c.stall_timeout_sec)
         else:
-            fork = partial(may_fork, plan.task.source in ("doom", "atari", "toy"))
+            fork = partial(may_fork, plan.task.source in ("doom", "atari", "toy") and not c.plugin)
             self._crew = ProcessCrew(jobs, self._on_event, fork, c.stall_timeout_sec)
 
     async def run(self) -> None:
@@ -51,6 +51,7 @@ class Supervisor:
             if not signalled:
                 self._announce(math.inf)
             failure = None if signalled and (self._final or not self._begun) else self._failure
+            failure = failure or self._reporter.callbacks.failure
             outcome = self._reached() or ("failed" if failure else "stopped")
             self._reporter.finish(outcome, saved=self._final is not None, failure=failure)
         if failure:

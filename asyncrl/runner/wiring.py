@@ -7,7 +7,7 @@ from functools import partial
 from multiprocessing import Pipe
 from typing import Any
 
-from asyncrl import machine
+from asyncrl import machine, plugins
 from asyncrl.config.settings import Config
 from asyncrl.runner import jobs
 from asyncrl.runner.jobs import Job
@@ -15,6 +15,7 @@ from asyncrl.runner.plan import Plan
 from asyncrl.runs.folder import RunFolder
 from asyncrl.seeds import derive_seed
 from asyncrl.shared_mem.arrays import SharedArrays
+from asyncrl.shared_mem.bulletin import Bulletin
 from asyncrl.shared_mem.queues import make_queue
 from asyncrl.shared_mem.slots import Slots
 from asyncrl.shared_mem.weights import Weights
@@ -28,9 +29,14 @@ from asyncrl.workers.learner import LearnerWorker
 _YIELDING = 12
 
 
-def wire(plan: Plan, folder: RunFolder, local_rollout: Callable[..., Component] = jobs.local_rollout) -> list[Job]:
+def wire(
+    plan: Plan,
+    folder: RunFolder,
+    bulletin: Bulletin | None = None,
+    local_rollout: Callable[..., Component] = jobs.local_rollout,
+) -> list[Job]:
     """The jobs of a run, with the learner first and the rollout workers last."""
-    c, w = plan.config, _Wiring(plan, folder, local_rollout)
+    c, w = plan.config, _Wiring(plan, folder, bulletin or Bulletin(), local_rollout)
     squads: list[Callable[[int], list[Job]]] = [w.evaluator] if c.eval_every_steps else []
     if c.inference == "central":  # a kill can ruin their queues, so they restart together
         squads.append(w.central_samplers)
@@ -52,9 +58,12 @@ class _Lives:
 class _Wiring:
     """Holds what outlives a restart: the slots, the weights and both ends of each link to the learner."""
 
-    def __init__(self, plan: Plan, folder: RunFolder, local_rollout: Callable[..., Component]) -> None:
+    def __init__(
+        self, plan: Plan, folder: RunFolder, bulletin: Bulletin, local_rollout: Callable[..., Component]
+    ) -> None:
         c, hogwild = plan.config, plan.algorithm.hogwild
-        self._plan, self._config, self._folder = plan, c, folder
+        self._plan, self._config, self._folder, self._bulletin = plan, c, folder, bulletin
+        self._with_parts = partial(partial, plugins.with_parts, plugins.parts_of(c.algo, c.encoder))
         self._local_rollout = jobs.replica if hogwild else local_rollout
         self._groups = _share_envs(c, plan.task.vector_width or 1)
         widths = [len(envs) for groups in self._groups for envs in groups.values()]
@@ -78,15 +87,17 @@ class _Wiring:
             plan.resume_from,
         )
         handles = self._policy | {"samplers": [own for own, _ in self._links], "evaluator": self._evaluation_link[0]}
-        return Job("learner", build, handles, self._other_cores, c.learner_threads, saves=True)
+        return Job("learner", self._with_parts(build), handles, self._other_cores, c.learner_threads, saves=True)
 
     def evaluator(self, life: int) -> list[Job]:
         build = partial(Evaluator, self._config, self._plan.task, self._folder.videos, life)
-        return [Job("evaluator", build, {"learner": self._evaluation_link[1]}, niceness=self._niceness)]
+        return [
+            Job("evaluator", self._with_parts(build), {"learner": self._evaluation_link[1]}, niceness=self._niceness)
+        ]
 
     def local_sampler(self, i: int, life: int) -> list[Job]:
         build = partial(self._local_rollout, self._plan.algorithm, self._action_seed(i, life))
-        return [self._rollout(i, life, build, self._policy)]
+        return [self._rollout(i, life, self._with_parts(build), self._policy)]
 
     def central_samplers(self, life: int) -> list[Job]:
         requests = make_queue(sum(map(len, self._groups)))
@@ -95,7 +106,7 @@ class _Wiring:
         handles, wired = self._policy | {"requests": requests, "answers": answers}, []
         for i in range(self._config.policy_workers_per_policy):
             build = partial(jobs.central_inference, self._plan.algorithm, self._action_seed(i, life))
-            wired.append(Job(f"inference {i}", build, handles, self._other_cores))
+            wired.append(Job(f"inference {i}", self._with_parts(build), handles, self._other_cores))
         for i, queue in enumerate(own):
             handles = {"slots": self._policy["slots"], "requests": requests, "answers": queue}
             wired.append(self._rollout(i, life, jobs.central_rollout, handles))
@@ -105,7 +116,7 @@ class _Wiring:
         plan, c = self._plan, self._config
         envs = {"task": plan.task, "spaces": plan.algorithm.spaces, "groups": self._groups[i], "seed": self._seed(life)}
         build = partial(build, **envs, reward_scale=c.reward_scale, lock_step=not c.async_rl)
-        handles = handles | {"learner": self._links[i][1]}
+        handles = handles | {"learner": self._links[i][1], "bulletin": self._bulletin}
         return Job(f"rollout {i}", build, handles, self._worker_cores[i], niceness=self._niceness)
 
     def _seed(self, life: int) -> int:

@@ -23,10 +23,10 @@ _SECTIONS = {
 _TAGS = {name: f"{section}/{name}" for section, names in _SECTIONS.items() for name in names}
 
 
-def read_metrics(path: Path) -> list[dict[str, Any]]:
-    """Every whole line. One that a kill cut short is left out."""
-    lines = []
-    for text in path.read_bytes().splitlines() if path.exists() else ():
+def read_metrics(path: Path, about: int | None = None) -> list[dict[str, Any]]:
+    """Every whole line, or about that many from the first to the last. One that a kill cut short is left out."""
+    lines, texts = [], path.read_bytes().splitlines() if path.exists() else []
+    for text in texts[: -2 : max(len(texts) // about, 1)] + texts[-2:] if about else texts:
         try:
             line = json.loads(text)
         except ValueError:

@@ -4,9 +4,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from asyncrl import plugins
 from asyncrl.config.fields import coerce, defaults
 from asyncrl.config.files import RECORD_KEYS
-from asyncrl.config.settings import Config, chosen
+from asyncrl.config.settings import ALGORITHMS, Config, chosen
 from asyncrl.runs.files import FORMAT_VERSION
 
 Record = dict[str, Any]
@@ -19,4 +20,8 @@ def make_record(config: Config, auto: list[str], task_source: str) -> Record:
 
 def recorded_settings(record: Mapping[str, Any]) -> dict[str, Any]:
     """The typed settings in a record. One that was added since takes its plain default, never a tuned one."""
+    if (algo := str(record.get("algo", "appo"))) not in ALGORITHMS:
+        plugins.find("algo", algo, record.get("plugin"))
+    if encoder := record.get("encoder"):
+        plugins.find("encoder", str(encoder), record.get("plugin"))
     return defaults(Config) | coerce(Config, {key: value for key, value in record.items() if key not in RECORD_KEYS})

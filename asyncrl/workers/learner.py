@@ -13,9 +13,12 @@ from asyncrl.learners.base import Algorithm
 from asyncrl.learners.metrics import UpdateLog
 from asyncrl.learners.schedule import learning_rate
 from asyncrl.learners.team import Team
+from asyncrl.models.model import Model
+from asyncrl.playing.source import open_checkpoint
 from asyncrl.pulse import clock
 from asyncrl.runs.checkpoints import Checkpoints, Contents, read_checkpoint
 from asyncrl.runs.progress import Progress
+from asyncrl.runs.warm_start import fitting_weights
 from asyncrl.seeds import derive_seed
 from asyncrl.shared_mem.slots import Slots
 from asyncrl.shared_mem.weights import Weights
@@ -28,6 +31,17 @@ from asyncrl.workers.snapshot import Snapshot
 
 _REPORT_EVERY_SEC, _WHILE_PUBLISHING_SEC = 0.5, 1e-3
 _MOST_STALE_TRAJECTORIES = 100
+
+
+def starting_model(algorithm: Algorithm[Any], saved: Contents | None) -> Model:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(derive_seed(algorithm.config.seed, "weights"))
+        model = algorithm.empty_model() if saved else algorithm.build_model()
+    if saved:
+        model.load_state_dict(saved["model"])
+    elif source := algorithm.config.init_from:
+        model.load_state_dict(fitting_weights(model, open_checkpoint(source)[1]), strict=False)
+    return model
 
 
 class LearnerWorker(Component):
@@ -56,12 +70,7 @@ class LearnerWorker(Component):
         self._checkpoints, self._emit = checkpoints, emit
         self._progress = Progress(config, frame_skip)
         saved = read_checkpoint(resume_from) if resume_from else None
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(derive_seed(config.seed, "weights"))
-            self._model = algorithm.empty_model() if saved else algorithm.build_model()
-        if saved:
-            self._model.load_state_dict(saved["model"])
-        self._model.place(config.device, config.precision, trainable=True)
+        self._model = starting_model(algorithm, saved).place(config.device, config.precision, trainable=True)
         self._learner = algorithm.build_learner(self._model, team or Team())
         if saved:
             self._learner.load_state_dict(saved["learner"])

@@ -9,6 +9,7 @@ from typing import Protocol
 from asyncrl.envs.group import EnvGroup, Row
 from asyncrl.envs.grouping import make_group
 from asyncrl.envs.task import Task
+from asyncrl.shared_mem.bulletin import Bulletin
 from asyncrl.shared_mem.queues import Queue, Request, drain
 from asyncrl.shared_mem.slots import SLOTS_PER_GROUP, Slots, Ticket
 from asyncrl.spaces import Spaces
@@ -74,6 +75,7 @@ class _Group:
     rows: list[Row] = field(default_factory=list)
     t: int = 0
     faults_at_start: int = 0
+    bulletin_seen: int = -1
 
 
 class RolloutWorker(Component):
@@ -90,6 +92,7 @@ class RolloutWorker(Component):
         seed: int,
         reward_scale: float,
         slots: Slots,
+        bulletin: Bulletin,
         lock_step: bool,
         learner: LearnerLink,
         inference: InferenceClient,
@@ -99,6 +102,7 @@ class RolloutWorker(Component):
         self._slots, self._learner, self._inference = slots, learner, inference
         self._stopwatch, self._emit = stopwatch, emit
         self._faults, self._proven = 0, False
+        self._bulletin = bulletin
         self._rows: dict[int, list[Row]] = {}
         self._groups: dict[int, _Group] = {}
         drain(learner)
@@ -108,6 +112,7 @@ class RolloutWorker(Component):
                 envs = make_group(task, spaces, indices, seed, self._on_fault, reward_scale)
                 first_row = empty_row(input_columns(spaces), len(indices))
                 self._groups[group] = _Group(envs, free, first_row)
+                self._read_bulletin(self._groups[group])
                 envs.reset(first_row)
         except BaseException:
             self.close()
@@ -139,7 +144,13 @@ class RolloutWorker(Component):
                 self._groups[Slots.group_of(ticket.slot)].free.append(ticket.slot)
             timeout = 0
 
+    def _read_bulletin(self, group: _Group) -> None:
+        group.bulletin_seen, attributes = self._bulletin.news(group.bulletin_seen)
+        if attributes:
+            group.envs.set_attributes(attributes)
+
     def _begin_trajectory(self, group: _Group) -> None:
+        self._read_bulletin(group)
         slot = group.slot = group.free.popleft()
         if slot not in self._rows:
             self._rows[slot] = self._slots.rows(slot)

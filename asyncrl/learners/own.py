@@ -1,0 +1,114 @@
+"""Running a user's `asyncrl.Algorithm`, on the batches that IMPALA would get."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from asyncrl.config.settings import Config
+from asyncrl.errors import RunError, SettingsError
+from asyncrl.learners.base import Algorithm, Learner
+from asyncrl.learners.batches import Batcher, CircularBuffer
+from asyncrl.learners.optimizer import make_optimizer
+from asyncrl.learners.team import Team
+from asyncrl.models.encoders import Rows
+from asyncrl.models.own_algorithm import OwnNetwork
+from asyncrl.models.own_encoder import on_trial
+from asyncrl.spaces import MASK
+from asyncrl.trajectory import STATE, Column, row_columns
+
+_TRIAL_ROWS = 3
+
+
+class OwnLearner(Learner):
+    def __init__(self, model: OwnNetwork, team: Team, config: Config) -> None:
+        self._model, self._team, self._optimizer = model, team, make_optimizer(model, config)
+        team.join(model, self._optimizer)
+        self._batcher = Batcher(config.batch_size // config.rollout, self._optimizer.weights.device)
+        self._buffer = CircularBuffer(config.circular_buffer_size, config.num_epochs, self._batcher.full)
+
+    def ready(self) -> bool:
+        return self._buffer.ready()
+
+    def room(self) -> int:
+        return self._batcher.room
+
+    def add(self, trajectory: Mapping[str, np.ndarray]) -> None:
+        self._batcher.add(trajectory)
+
+    def update(self, learning_rate: float) -> dict[str, Tensor]:
+        batch, total = self._buffer.next(), self._team.total
+        valid, count = batch.steps["valid"], total(batch.steps["valid"].sum())
+        if batch.uses == 1:
+            self._model.inputs.update_statistics(batch.steps, valid, total)
+        [features], _ = self._model.features(batch.rows, batch.state)
+        terms = self._model.head.loss(features, batch.steps)
+        if not (isinstance(terms, Mapping) and "loss" in terms and all(x.shape == valid.shape for x in terms.values())):
+            raise RunError(
+                f"{type(self._model.head).__name__}.loss must return a dict that has 'loss', with each value of "
+                f"shape [T, B], here {list(valid.shape)}. asyncrl takes the means, over the valid rows."
+            )
+        terms = {name if name == "loss" else f"algo/{name}": x for name, x in terms.items()}
+        terms["policy_lag_mean"] = self.updates - batch.steps["policy_version"]
+        means = {name: torch.where(valid, x, 0).sum() / count.clamp(min=1) for name, x in terms.items()}
+        means["loss"].backward()
+        norm = self._team.apply(self._optimizer, learning_rate)
+        self.updates += 1
+        totals = {"trained_steps": count, "grad_norm": norm, "skipped": ~norm.isfinite()}
+        return {name: x.detach() for name, x in means.items()} | totals
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"updates": self.updates, "optimizer": self._optimizer.state_dict(), "batches": self._buffer.admitted}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.updates, self._buffer.admitted = state["updates"], state["batches"]
+        self._optimizer.load_state_dict(state["optimizer"])
+
+
+class OwnAlgorithm(Algorithm[OwnNetwork]):
+    def build_model(self) -> OwnNetwork:
+        with on_trial(f"The algorithm {self.config.algo!r}"):
+            return OwnNetwork(self.spaces, self.config)
+
+    def build_learner(self, model: OwnNetwork, team: Team) -> OwnLearner:
+        return OwnLearner(model, team, self.config)
+
+    def columns(self, model: OwnNetwork) -> dict[str, Column]:
+        spaces, name = self.spaces, f"{type(model.head).__name__}.act"
+        mask = torch.ones(_TRIAL_ROWS, sum(spaces.action_choices), dtype=torch.bool) if spaces.masked else None
+        with on_trial(name), torch.no_grad():
+            outputs = dict(model.head.act(torch.zeros(_TRIAL_ROWS, model.feature_size), mask, torch.Generator()))
+            shapes = {key: list(x.shape) for key, x in outputs.items()}
+        action = outputs.pop("action", torch.zeros(0))
+        if action.numel() != _TRIAL_ROWS * spaces.action_size or any(x[:1] != [_TRIAL_ROWS] for x in shapes.values()):
+            raise SettingsError(
+                f"{name} must return 'action' as [B, {spaces.action_size}], and all else as [B, ...]. "
+                f"For B={_TRIAL_ROWS} it returned {shapes}."
+            )
+        if taken := sorted(outputs.keys() & {*row_columns(spaces), STATE, "live_state", "owner", "generation"}):
+            raise SettingsError(f"{name} records {taken[0]!r}, which a trajectory already has. Rename it.")
+        return {key: Column(tuple(x.shape[1:]), x.numpy().dtype.name) for key, x in outputs.items()}
+
+    def act(
+        self, model: OwnNetwork, rows: Rows, state: Tensor, generator: torch.Generator | None
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        [features], state = model.features(rows, state)
+        outputs = dict(model.head.act(features[0], rows[MASK][0] if MASK in rows else None, generator))
+        outputs["action"] = outputs["action"].float().reshape(-1, self.spaces.action_size)
+        return {name: x.unsqueeze(0) for name, x in outputs.items()}, state
+
+    def value(self, model: OwnNetwork, rows: Rows, state: Tensor) -> Tensor:
+        if (value := self.act(model, rows, state, None)[0].get("value")) is None:
+            raise SettingsError(f"{self.config.algo} has no value. Return one from its act, as 'value'.")
+        return value
+
+    def has_value(self, model: OwnNetwork) -> bool:
+        return "value" in self.columns(model)
+
+    def assess(self, model: OwnNetwork, rows: Rows, state: Tensor) -> dict[str, Tensor]:
+        return {"features": model.features(rows, state)[0][0]}
+
+    def held_rows(self) -> int:
+        return (self.config.circular_buffer_size + 1) * self.config.batch_size

@@ -1,0 +1,1 @@
+"""Curves and tables from runs. Private: the public names are in `asyncrl`."""

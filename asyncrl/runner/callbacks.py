@@ -1,0 +1,76 @@
+"""`asyncrl.Callback`, and calling a run's callbacks."""
+
+import numbers
+import traceback
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from asyncrl.config.settings import Config
+from asyncrl.errors import RunError, SettingsError
+from asyncrl.shared_mem.bulletin import Bulletin
+from asyncrl.signals import StopRequest
+
+
+class Run:
+    """What a callback can see and do. `metrics` are the latest, and at a resume those of the checkpoint."""
+
+    def __init__(self, run_dir: Path, config: Config, metrics: dict[str, Any], stop: StopRequest, envs: Bulletin):
+        self.run_dir, self.config, self.metrics = run_dir, config, metrics
+        self._stop, self._envs = stop, envs
+
+    def stop(self) -> None:
+        """Save and end the run."""
+        self._stop.enough = True
+
+    def set_envs(self, **attributes: Any) -> None:
+        """Set attributes of every training env, from its next trajectory on, and of those that are rebuilt later."""
+        self._envs.post(attributes)
+
+
+class Callback:
+    """Override any of these. They are called in the process that started the run, which waits for them."""
+
+    def on_start(self, run: Run) -> None:
+        """Before any worker starts, also at a resume."""
+
+    def on_metrics(self, run: Run, metrics: dict[str, Any]) -> Mapping[str, float] | None:
+        """About twice a second. Numbers that it returns join the metrics, as `custom/NAME`."""
+
+    def on_evaluation(self, run: Run, scores: dict[str, Any]) -> None:
+        """After each evaluation during training."""
+
+    def on_end(self, run: Run, summary: dict[str, Any]) -> None:
+        """However the run ended, once it has saved. The summary is empty if training never began."""
+
+
+def check_callbacks(callbacks: Any) -> list[Callback]:
+    if not (isinstance(callbacks, list | tuple) and all(isinstance(x, Callback) for x in callbacks)):
+        raise SettingsError("callbacks must be a list of instances of asyncrl.Callback, as in callbacks=[Mine()].")
+    return list(callbacks)
+
+
+class Callbacks:
+    """One that raises ends the run, which still saves, and is not called again."""
+
+    def __init__(self, callbacks: Sequence[Callback], run: Run) -> None:
+        self.failure: RunError | None = None
+        self.metrics: dict[str, float] = {}
+        self._callbacks, self._run = list(callbacks), run
+
+    def call(self, method: str, *arguments: dict[str, Any]) -> None:
+        if method == "on_metrics":
+            self._run.metrics = arguments[0]
+        for callback in list(self._callbacks):
+            try:
+                returned = getattr(callback, method)(self._run, *(x.copy() for x in arguments))
+                for name, value in dict(returned or {}).items() if method == "on_metrics" else ():
+                    if not isinstance(value, numbers.Real):
+                        raise TypeError(f"it returned {name}={value!r:.40}, which is not a number")
+                    self.metrics[f"custom/{name}"] = float(value)
+            except Exception as error:
+                self._callbacks.remove(callback)
+                if not self.failure:
+                    self.failure = RunError(f"{type(callback).__name__}.{method} failed:\n{traceback.format_exc()}")
+                    self.failure.__cause__ = error
+                self._run.stop()

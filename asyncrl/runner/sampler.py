@@ -1,0 +1,111 @@
+"""`asyncrl.Sampler`: the workers of a run, with the caller in the learner's place."""
+
+import asyncio
+import contextlib
+import tempfile
+from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from torch import Tensor
+
+from asyncrl.errors import RunError, SettingsError
+from asyncrl.learners.batches import Batcher
+from asyncrl.learners.team import Team
+from asyncrl.runner.api import ConfigSource, gather_settings, refuse_import_by_a_worker
+from asyncrl.runner.display import Display
+from asyncrl.runner.launch import carry_out
+from asyncrl.runner.plan import make_plan
+from asyncrl.runner.wiring import wire
+from asyncrl.runs.folder import RunFolder
+from asyncrl.signals import StopRequest
+from asyncrl.trajectory import STATE
+from asyncrl.workers.intake import Intake, Trajectory
+from asyncrl.workers.learner import starting_model
+from asyncrl.workers.snapshot import Snapshot
+
+_POLL_SEC = 0.002
+
+
+class Sampler:
+    """Batches for a learner of your own. It takes what `run` takes, and keeps no files.
+
+        async with asyncrl.Sampler(env="CartPole-v1") as sampler:
+            async for batch in sampler:
+                ...  # train sampler.model
+
+    The actors get `model`'s weights whenever the next batch is asked for. The loop ends at the run's limit.
+    """
+
+    def __init__(self, config: ConfigSource = None, **settings: Any) -> None:
+        refuse_import_by_a_worker()
+        self._plan = plan = make_plan(gather_settings(config, settings), None)
+        self.config = c = plan.config
+        if plan.algorithm.hogwild or c.eval_every_steps or c.batch_size % c.rollout:
+            raise SettingsError(
+                "A Sampler takes neither a3c nor eval_every_steps, and its batch_size is a multiple of its rollout."
+            )
+        self.model = starting_model(plan.algorithm, None).place(c.device, c.precision, trainable=True)
+        self._batcher = Batcher(c.batch_size // c.rollout, next(self.model.parameters()).device)
+        self._batches = 0
+        self._held: contextlib.AsyncExitStack | None = None
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """The totals so far, and the means of the last 100 episodes."""
+        return self._plan.progress.values()
+
+    def evaluate(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """What `model` now makes of a batch, as [T + 1, B, ...] with gradients."""
+        return self._plan.algorithm.assess(self.model, batch, batch[STATE])
+
+    async def __aenter__(self) -> Self:
+        async with contextlib.AsyncExitStack() as stack:
+            folder = RunFolder(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="asyncrl-sampler-"))))
+            learner, *others = wire(self._plan, folder)
+            links = learner.handles
+            self._snapshot = Snapshot(self.model, links["weights"])
+            self._snapshot.publish(self._batches)
+            self._intake = Intake(links["slots"], links["samplers"], not self.config.async_rl, lambda _: None)
+            stack.callback(self._intake.close)
+            self._stop = StopRequest()
+            self._workers = asyncio.create_task(carry_out(self._plan, folder, Display(), self._stop, lambda *_: others))
+            stack.push_async_callback(self._end)
+            self._held = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        held, self._held = self._held, None
+        if held:
+            await held.aclose()
+
+    async def __aiter__(self) -> AsyncIterator[dict[str, Tensor]]:
+        progress, clock = self._plan.progress, asyncio.get_running_loop().time
+        last = clock()
+        while not progress.reached():
+            if not self._held:
+                raise RunError("A Sampler gives batches only within `async with`.")
+            self._snapshot.publish(self._batches)
+            await asyncio.sleep(0)
+            while not self._batcher.full:
+                if self._workers.done():
+                    self._workers.result()
+                    raise RunError("The Sampler's workers have stopped.")
+                if self._intake.wait(0):
+                    self._intake.hand_out(self._batcher.room, self._take)
+                else:
+                    await asyncio.sleep(0 if self.config.serial_mode else _POLL_SEC)
+            batch, now = self._batcher.full.popleft(), clock()
+            progress.seconds, last = progress.seconds + (now - last) * bool(self._batches), now
+            self._batches += 1
+            self.model.inputs.update_statistics(batch.steps, batch.steps["valid"], Team().total)
+            yield batch.rows | {STATE: batch.state}
+
+    def _take(self, trajectory: Trajectory) -> None:
+        self._plan.progress.add(trajectory)
+        self._batcher.add(trajectory)
+
+    async def _end(self) -> None:
+        self._stop.enough = True
+        if not self._workers.done():
+            await self._workers

@@ -1,0 +1,63 @@
+"""`--with_wandb`: the metrics in Weights & Biases. A failure there never ends the run."""
+
+import hashlib
+import importlib.util
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from asyncrl.config.settings import chosen
+from asyncrl.errors import SettingsError
+from asyncrl.runner.callbacks import Callback, Run
+
+
+def check_wandb() -> None:
+    spec = importlib.util.find_spec("wandb")
+    if not (spec and spec.origin):  # its own folder of logs has the same name
+        raise SettingsError("--with_wandb needs a package: pip install wandb, or asyncrl's extra of that name.")
+
+
+class Wandb(Callback):
+    def __init__(self) -> None:
+        self._remote: Any = None
+        self._logged_at = -math.inf
+
+    def on_start(self, run: Run) -> None:
+        c = run.config
+        with _surviving():
+            import wandb
+
+            self._remote = wandb.init(
+                project=c.wandb_project,
+                name=c.experiment or run.run_dir.name,
+                group=c.variant,
+                id=hashlib.sha256(bytes(run.run_dir) + str(c.seed).encode()).hexdigest()[:16],
+                resume="allow",
+                reinit="create_new",
+                dir=run.run_dir,
+                config=chosen(c),
+                settings=wandb.Settings(console="off"),
+            )
+            self._remote.define_metric("*", step_metric="frames")
+
+    def on_metrics(self, run: Run, metrics: dict[str, Any]) -> None:
+        if self._remote and metrics["seconds"] - self._logged_at >= run.config.experiment_summaries_interval:
+            self._logged_at = metrics["seconds"]
+            with _surviving():
+                self._remote.log({name: value for name, value in metrics.items() if value is not None})
+
+    def on_end(self, run: Run, summary: dict[str, Any]) -> None:
+        if self._remote:
+            with _surviving():
+                self._remote.summary.update(summary)
+                self._remote.finish(exit_code=int(summary.get("outcome", "failed") == "failed"))
+
+
+@contextmanager
+def _surviving() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        print(f"Weights & Biases failed, and training goes on: {error}", file=sys.stderr)

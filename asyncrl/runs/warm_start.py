@@ -1,0 +1,44 @@
+"""`--init_from`: starting from another run's weights."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from asyncrl.config.fields import specs
+from asyncrl.config.q_settings import Q_ALGORITHMS, QNetworkSettings
+from asyncrl.config.settings import ModelSettings
+from asyncrl.errors import SettingsError
+from asyncrl.runs.checkpoints import Contents
+from asyncrl.runs.record import recorded_settings
+
+
+def network_settings(source: Contents, algo: str) -> dict[str, Any]:
+    """Those that the new run takes over, unless it is given others."""
+    saved = recorded_settings(source["config"])
+    names = *specs(ModelSettings), *(specs(QNetworkSettings) if algo == saved["algo"] and algo in Q_ALGORITHMS else ())
+    return {name: saved[name] for name in names}
+
+
+def fitting_weights(model: nn.Module, source: Contents) -> dict[str, Tensor]:
+    """Those of the layers whose every tensor is in the source, with the same shape."""
+    theirs: Mapping[str, Tensor] = source["model"]
+    own = model.state_dict()
+    misfits = {_layer(name) for name, x in own.items() if name not in theirs or theirs[name].shape != x.shape}
+    return {name: theirs[name] for name in own if _layer(name) not in misfits}
+
+
+def describe_fit(model: nn.Module, source: Contents, path: str) -> str:
+    fitting = fitting_weights(model, source)
+    if not any(name in fitting for name, _ in model.named_parameters()):
+        raise SettingsError(
+            f"--init_from: no layer of {path} fits this network. Check the env and the network's settings."
+        )
+    fresh = dict.fromkeys(_layer(name) for name in model.state_dict() if name not in fitting)
+    return f"Starting from the weights in {path}." + f" These do not fit, and start afresh: {', '.join(fresh)}." * bool(
+        fresh
+    )
+
+
+def _layer(name: str) -> str:
+    return name.rpartition(".")[0] or name

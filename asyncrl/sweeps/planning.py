@@ -1,0 +1,116 @@
+"""Checking every trial, and fixing what it learns with, before the first one starts."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from asyncrl.config.fields import AUTO, specs
+from asyncrl.config.kinds import EnvCosts, Hardware
+from asyncrl.config.q_presets import FOLLOW_THE_LIMIT
+from asyncrl.config.q_settings import REPLAY_ALGORITHMS
+from asyncrl.config.settings import EvalSettings, MachineSettings, RunSettings, chosen
+from asyncrl.errors import RunError, SettingsError, refuse
+from asyncrl.runner.plan import Plan, make_plan
+from asyncrl.runs.files import FORMAT_VERSION, check_version, write_json
+from asyncrl.runs.folder import RunFolder
+from asyncrl.runs.progress import Progress
+from asyncrl.runs.record import recorded_settings
+from asyncrl.sweeps.grid import Trial
+
+_MOST_PROBLEMS = 10
+_MAY_CHANGE = {*specs(RunSettings), *specs(EvalSettings), *specs(MachineSettings), *FOLLOW_THE_LIMIT, "info_keys"}
+_MAY_CHANGE -= {"algo", "algo_kwargs", "env", "env_kwargs", "preset", "num_envs", "async_rl"}
+
+
+class Basis:
+    """The machine and the envs' costs that every trial's defaults are chosen for, kept in sweep.json.
+
+    So trials that start later, on fewer cores or on another machine, learn with the same settings as the first.
+    """
+
+    def __init__(self, folder: Path, cores: int, free_bytes: int) -> None:
+        self._path = folder / "sweep.json"
+        self._facts: dict[str, Any] = {
+            "format_version": FORMAT_VERSION,
+            "cores": cores,
+            "free_bytes": free_bytes,
+            "envs": {},
+        }
+        if self._path.exists():
+            try:
+                self._facts = json.loads(self._path.read_bytes())
+            except (OSError, ValueError) as error:
+                raise SettingsError(f"Cannot read {self._path}: {error}. Restore it, or delete it.") from None
+            check_version(self._facts, self._path)
+
+    def plan(self, settings: dict[str, Any]) -> Plan:
+        def basis(hardware: Hardware, costs: EnvCosts) -> tuple[Hardware, EnvCosts]:
+            env = json.dumps([settings["env"], settings.get("env_kwargs")], sort_keys=True, default=str)
+            share = {name: self._facts[name] for name in ("cores", "free_bytes")}
+            timed = self._facts["envs"].setdefault(env, {"step_seconds": costs.step_seconds, "nbytes": costs.nbytes})
+            return dataclasses.replace(hardware, **share), dataclasses.replace(costs, **timed)
+
+        return make_plan(settings, None, basis)
+
+    def save(self) -> None:
+        write_json(self._path, self._facts)
+
+
+@dataclass(frozen=True)
+class Checked:
+    name: str
+    settings: dict[str, Any]
+    """All that its train command is given."""
+    plan: Plan
+    folder: RunFolder
+    finished: bool
+
+
+def check_trials(trials: list[Trial], folder: Path, basis: Basis) -> list[Checked]:
+    """One error lists what is wrong with any of them."""
+    plans: dict[str, Plan | None] = {}
+    checked, problems = [], dict[str, str]()
+    for trial in trials:
+        settings = trial.settings | {"train_dir": str(folder), "experiment": trial.name}
+        try:
+            if (key := repr(sorted((trial.settings | {"seed": 0}).items()))) not in plans:
+                plans[key] = None  # if it is refused, its other seeds are not tried
+                plans[key] = basis.plan(settings)
+            if plan := plans[key]:
+                checked.append(_check(trial.name, settings | _sizes(plan), plan, RunFolder(folder / trial.name)))
+        except (SettingsError, RunError) as error:
+            problems.setdefault(str(error), f"{trial.name}: {error}")
+            if len(problems) == _MOST_PROBLEMS:
+                break
+    refuse(list(problems.values()))
+    return checked
+
+
+def _sizes(plan: Plan) -> dict[str, Any]:
+    """The settings that bear on learning and would otherwise follow a trial's cores, or a timing."""
+    c = plan.config
+    names = [
+        "num_envs",
+        *["num_workers"] * (c.algo == "a3c"),
+        *["rollout", "batch_size"] * (c.algo not in REPLAY_ALGORITHMS),
+    ]
+    return {name: getattr(c, name) for name in names} | {"num_envs_per_worker": AUTO}
+
+
+def _check(name: str, settings: dict[str, Any], plan: Plan, folder: RunFolder) -> Checked:
+    finished = False
+    if folder.is_used():
+        saved = recorded_settings(folder.read_record())
+        for key, value in chosen(plan.config).items():
+            if key not in _MAY_CHANGE and json.dumps(saved[key], default=str) != json.dumps(value):
+                raise SettingsError(
+                    f"It was started with {key}={saved[key]}, and would now have {value}. "
+                    "Undo that, or give another --experiment."
+                )
+        if latest := folder.checkpoints().read_latest(lambda _: None):
+            progress = Progress(plan.config, plan.task.frame_skip)
+            progress.load_state_dict(latest[1]["progress"])
+            finished = progress.reached() is not None
+    return Checked(name, {key: value for key, value in settings.items() if value is not AUTO}, plan, folder, finished)

@@ -1,0 +1,13 @@
+# asyncrl train --config examples/appo_pong.yaml
+env: atari_pong
+num_envs: 32
+rollout: 16
+batch_size: 256
+num_epochs: 2
+circular_buffer_size: 2
+learning_rate: 8e-4
+lr_schedule: constant
+max_grad_norm: 1
+gae_lambda: 0.9
+stop_at_score: 18
+train_for_steps: 5M

@@ -1,0 +1,216 @@
+"""Sweep files, RLlib's experiment files, and running their trials."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import USER_ENVS, command, in_process, on_loopback_alone, read_json, read_lines, wait_until
+
+from asyncrl.errors import SettingsError
+from asyncrl.sweeps.grid import read_sweep
+from asyncrl.sweeps.planning import Basis, check_trials
+
+SMALL = "env: toy_discrete\nserial_mode: true\nnum_envs: 4\nrollout: 8\nbatch_size: 32\ndevice: cpu\n"
+
+
+def sweep(text, **flags):
+    Path("grid.yaml").write_text(text)
+    return read_sweep(Path("grid.yaml"), flags)
+
+
+def test_grids_variants_and_seeds_multiply():
+    found = sweep(
+        "experiment: '007'\nenv: CartPole-v1\nlearning-rate: {grid_search: [1e-4, 3e-4]}\nseeds: [4, 5]\nnum_envs: 8\n"
+        "env_kwargs: {size: {grid_search: [1]}}\ngamma: 0.5\n"
+        "variants:\n  on:\n  ../off: {learning_rate: 1, seed: 9, num_envs_per_worker: 2}\n",
+        gamma=0.9,
+    )
+    assert found.place == {"experiment": "007"}
+    names = [f"on,learning_rate={rate},size=1,seed={seed}" for rate in (0.0001, 0.0003) for seed in (4, 5)]
+    assert [trial.name for trial in found.trials[:4]] == names
+    [last] = found.trials[4:]
+    assert last.name.startswith("_._off,size=1,seed=9_")
+    same = {"env": "CartPole-v1", "env_kwargs": {"size": 1}, "gamma": 0.9}
+    assert last.settings == same | {"variant": "../off", "learning_rate": 1, "seed": 9, "num_envs_per_worker": 2}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no settings"),
+        ("gama: 1", "Did you mean --gamma"),
+        ("gamma: [0.9, 0.99]", "must be a number"),
+        ("gamma: {grid_search: []}", "lists its values"),
+        ("gamma: {grid_search: [0.9, 2]}", "at most 1"),
+        ("gamma: {grid_search: [0.9, 0.9]}", "2 trials would be"),
+        ("seeds: 0", "seeds must be"),
+        ("seeds: [1, x]", "seeds must be"),
+        ("seeds: 1B", "more than 10,000"),
+        ("seeds: 2\nseed: 1", "Keep one"),
+        ("variants: [a, b]", "must map names"),
+        ("variants: {a: {}, a: {}}", "set twice"),
+        ("variants: {a: {experiment: b}}", "the whole sweep's"),
+        ("restart_behavior: overwrite", "always resumes"),
+        ("a: {run: SAC, env: x}", "SAC is not offered"),
+        ("a: {run: PPO}\nb: 1", "b has no `run`"),
+        ("a: {run: PPO, config: {num_workers: many}}", "num_workers: 'many' must be a number"),
+    ],
+)
+def test_a_bad_file_gets_one_message(text, message):
+    with pytest.raises(SettingsError, match=message):
+        sweep(text)
+
+
+def test_rllibs_old_form():
+    found = sweep(
+        "pong-impala:\n  run: IMPALA\n  env: {grid_search: [PongDeterministic-v4, BreakoutNoFrameskip-v4]}\n"
+        "  stop: {timesteps_total: 3000000, training_iteration: 5}\n  checkpoint_freq: 3\n  config:\n"
+        "    sample_batch_size: 250\n    train_batch_size: 520\n    num_workers: 4\n    num_envs_per_worker: 5\n"
+        "    entropy_coeff: -0.01\n    vf_loss_coeff: 0.5\n    grad_clip: null\n    clip_rewards: True\n    num_gpus: 1\n"
+        "    lr: 1\n    lr_schedule: [[0, 0.0005], [20000000, 1e-12]]\n    model: {use_lstm: true, dim: 42}\n"
+    )
+    assert [trial.settings.pop("env") for trial in found.trials] == ["PongNoFrameskip-v4", "BreakoutNoFrameskip-v4"]
+    sizes = {"rollout": 50, "batch_size": 500, "num_workers": 4, "num_envs": 20, "train_for_steps": 3_000_000}
+    loss = {"exploration_loss_coeff": 0.01, "value_loss_coeff": 0.25, "max_grad_norm": 0}
+    network = {"use_rnn": True, "rnn_type": "lstm", "atari_frame_size": 42, "encoder_conv_architecture": "convnet_42"}
+    rest = {"algo": "impala", "variant": "pong-impala", "seed": 0, "atari_clip_rewards": True}
+    assert found.trials[0].settings == sizes | loss | network | rest | {"lr_schedule": ((0, 5e-4), (20_000_000, 1e-12))}
+    said = "\n".join(found.notes)
+    assert "old sign" in said and "left out: checkpoint_freq, stop.training_iteration, num_gpus." in said
+
+
+@pytest.mark.parametrize(
+    ("run", "config", "expected"),
+    [
+        ("APPO", "{num_sgd_iter: 2, minibatch_buffer_size: 4, kl_coeff: 1}", {"num_epochs": 2, "use_kl_loss": False}),
+        ("IMPALA", "{rollout_fragment_length: auto, train_batch_size: 500, vtrace: false}", {"batch_size": 500}),
+        ("PPO", "{train_batch_size: 4000, sgd_minibatch_size: 128, lambda: 0.9}", {"rollout": 2000, "batch_size": 128}),
+        ("A2C", "{num_workers: 0, num_envs_per_worker: 4, sample_batch_size: 20}", {"num_envs": 4, "batch_size": 20}),
+        ("A3C", "{num_workers: 3, lr: 1e-4, train_batch_size: 9}", {"num_workers": 3, "learning_rate": 1e-4}),
+        (
+            "DQN",
+            "{num_workers: 0, rollout_fragment_length: 4, train_batch_size: 32, target_network_update_freq: 8000, "
+            "num_atoms: 1, replay_buffer_config: {type: MultiAgentPrioritizedReplayBuffer, capacity: 50000}}",
+            {"replay_ratio": 8, "target_update_every": 2000, "prioritized": True, "replay_capacity": 50_000},
+        ),
+        (
+            "APEX",
+            "{train_batch_size: 512, target_network_update_freq: 51200, num_atoms: 51}",
+            {"target_update_every": 100},
+        ),
+        (
+            "R2D2",
+            "{burn_in: 20, train_batch_size: 1280, model: {use_lstm: true, max_seq_len: 20}}",
+            {"sequence_length": 20},
+        ),
+    ],
+)
+def test_each_of_rllibs_algorithms_passes_the_checks(run, config, expected):
+    trials = sweep(f"test: {{run: {run}, env: CartPole-v1, config: {config}}}").trials
+    [trial] = check_trials(trials, Path("out").absolute(), Basis(Path("out"), 2, 2**40))
+    assert {name: getattr(trial.plan.config, name) for name in expected} == expected
+    assert trial.plan.config.algo == run.lower()
+
+
+def test_retired_ids_become_todays():
+    found = sweep("a: {run: PPO, env: {grid_search: [HalfCheetah-v2, Pendulum-v0, CartPole-v1]}}")
+    assert [trial.settings["env"] for trial in found.trials] == ["HalfCheetah-v5", "Pendulum-v1", "CartPole-v1"]
+
+
+def test_what_is_learnt_follows_the_first_machine_and_not_a_trials_cores():
+    def sizes(cores):
+        basis = Basis(Path(), cores, 2**40)
+        [trial] = check_trials(sweep("env: toy_image\ndevice: cpu").trials, Path().absolute(), basis)
+        basis.save()
+        return {name: trial.settings.get(name) for name in ("num_envs", "batch_size", "rollout", "num_workers")}
+
+    assert sizes(16) == sizes(1) == {"num_envs": 64, "batch_size": 1024, "rollout": 32, "num_workers": None}
+
+
+def test_every_trial_is_checked_before_any_starts_and_a_dry_run_writes_nothing(capsys):
+    sweep(f"{SMALL}variants: {{good: , bad: {{algo: dqn, env: Pendulum-v1}}, worse: {{batch_size: 33}}}}")
+    assert in_process("sweep", "grid.yaml") == 2
+    said = capsys.readouterr().err
+    assert "bad,seed=0: dqn learns a value for each action" in said and "worse,seed=0: --batch_size=33" in said
+    sweep(f"{SMALL}seeds: 2")
+    assert in_process("sweep", "grid.yaml", "--dry_run", "--train_for_steps=5") == 0
+    assert (
+        "seed=1  (new)  algo=appo env=toy_discrete num_envs=4 rollout=8 batch_size=32 train_for_steps=5"
+        in capsys.readouterr().out
+    )
+    assert list(Path().iterdir()) == [Path("grid.yaml")]
+
+
+BROKEN = f"variants: {{broken: {{env: '{USER_ENVS}:Faulty'}}, sound: }}"
+
+
+def test_a_failed_trial_stops_no_other_and_a_finished_one_is_not_run_again(capsys):
+    sweep(f"{SMALL}train_for_steps: 200\n{BROKEN}")
+    assert in_process("sweep", "grid.yaml") == 1
+    said = capsys.readouterr()
+    assert "1 of 2 trials failed: broken,seed=0." in said.err and "the simulator blew up" in said.out
+    assert read_json("train_dir/grid/sound,seed=0/config.json")["variant"] == "sound"
+    sweep(f"{SMALL}train_for_steps: 200\nvariants: {{sound: }}")
+    assert in_process("sweep", "grid.yaml") == 0
+    assert "1 of them finished" in (said := capsys.readouterr().out) and "Started" not in said
+    assert in_process("sweep", "grid.yaml", "--gamma=0.5") == 2
+    assert "started with gamma=0.99, and would now have 0.5" in capsys.readouterr().err
+
+
+def start(*arguments, launcher=(), **options):
+    process = psutil.Popen([*launcher, sys.executable, "-m", "asyncrl.sweep", "grid.yaml", *arguments], **options)
+    logs = [Path(f"train_dir/grid/seed={seed}/train.log") for seed in (0, 1)]
+    wait_until(lambda: process.poll() is not None or all(x.exists() and "First update" in x.read_text() for x in logs))
+    return process, process.children(recursive=True)
+
+
+def test_an_interrupted_sweep_saves_and_resumes_with_its_trials_on_cores_of_their_own():
+    sweep(f"{SMALL}train_for_seconds: 200\nseeds: 3")
+    process, started = start("--parallel=2")
+    shares = [set(x.cpu_affinity()) for x in started if "asyncrl.train" in x.cmdline()]
+    process.send_signal(signal.SIGINT)
+    assert process.wait(60) == 130 and not any(x.is_running() for x in started)
+    assert len(shares) == 2 and (not set.intersection(*shares) or len(os.sched_getaffinity(0)) == 1)
+    assert not Path("train_dir/grid/seed=2").exists()
+    steps = [read_json(f"train_dir/grid/seed={seed}/summary.json")["steps"] for seed in (0, 1)]
+    sweep(f"{SMALL}train_for_steps: {max(steps) + 64}\nseeds: 2")
+    assert in_process("sweep", "grid.yaml") == 0
+    for seed in (0, 1):
+        assert (
+            f"at {steps[seed]:,} steps"
+            in Path(f"train_dir/grid/seed={seed}/train.log").read_text().partition("Resuming")[2]
+        )
+        assert read_lines(f"train_dir/grid/seed={seed}")[-1]["steps"] >= max(steps) + 64
+
+
+@pytest.mark.full
+def test_a_killed_sweep_leaves_no_trial_and_two_cannot_share_a_folder():
+    sweep(f"{SMALL}train_for_seconds: 200\nseeds: 2")
+    process, started = start("--parallel=2")
+    second = command("sweep", "grid.yaml")
+    process.kill()
+    assert second.returncode == 2 and "Another run is using" in second.stderr
+    wait_until(lambda: all(not x.is_running() or x.status() == psutil.STATUS_ZOMBIE for x in started), 30)
+
+
+@pytest.mark.full
+def test_trials_run_stop_and_fail_on_a_ray_cluster():
+    environment = os.environ | {"RAY_ADDRESS": "local", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    on_ray, launcher = (
+        ("--executor=ray", f"--cores_per_trial={max(len(os.sched_getaffinity(0)) // 2, 1)}"),
+        on_loopback_alone(),
+    )
+    sweep(f"{SMALL}train_for_seconds: 200\nseeds: 2")
+    process, _ = start(*on_ray, launcher=launcher, env=environment)
+    process.terminate()
+    assert process.wait(90) == 143
+    assert [json.loads(x.read_text())["outcome"] for x in Path("train_dir").rglob("summary.json")] == ["stopped"] * 2
+    sweep(f"{SMALL}train_for_steps: 200\n{BROKEN}")
+    line = [*launcher, sys.executable, "-m", "asyncrl.sweep", "grid.yaml", *on_ray]
+    done = subprocess.run(line, env=environment, capture_output=True, text=True, timeout=240)
+    assert done.returncode == 1 and "the simulator blew up" in done.stdout and "Finished sound" in done.stdout
