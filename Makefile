@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 DEMO := demo_$(shell date +%Y%m%d_%H%M%S)
 
-.PHONY: demo test test-full test-gpu lint bench bench-faults docs
+.PHONY: demo test test-full test-gpu gpu lint bench bench-faults docs
 
 demo: $(INSTALLED)
 	$(BIN)/python -m asyncrl.train --algo appo --env doom_battle --experiment $(DEMO) \
@@ -18,10 +18,16 @@ test: $(INSTALLED)
 	$(BIN)/python -m pytest $(PARALLEL) -m "not full"
 
 test-full: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[ray,wandb]'
 	$(BIN)/python -m pytest $(PARALLEL)
 
 test-gpu: $(INSTALLED)
 	$(BIN)/python -m pytest -m gpu
+
+gpu: $(INSTALLED)
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit(f'PyTorch {torch.__version__} finds no GPU.')"
+	$(BIN)/python -m pytest $(PARALLEL) -m gpu
+	for env in doom_battle atari_pong; do $(BIN)/asyncrl bench --env $$env --preset benchmark --device cuda --seconds 5 || exit; done
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -30,7 +36,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 bench: $(INSTALLED)
-	status=0; for name in doom_battle pong memory dqn replay replay_saves; do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
+	status=0; for name in doom_battle pong cartpole ceiling many_workers dqn memory replay replay_saves; do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 bench-faults: $(INSTALLED)
 	status=0; for name in faults stops soak; do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status

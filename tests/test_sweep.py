@@ -71,7 +71,8 @@ def test_rllibs_old_form():
         "pong-impala:\n  run: IMPALA\n  env: {grid_search: [PongDeterministic-v4, BreakoutNoFrameskip-v4]}\n"
         "  stop: {timesteps_total: 3000000, training_iteration: 5}\n  checkpoint_freq: 3\n  config:\n"
         "    sample_batch_size: 250\n    train_batch_size: 520\n    num_workers: 4\n    num_envs_per_worker: 5\n"
-        "    entropy_coeff: -0.01\n    vf_loss_coeff: 0.5\n    grad_clip: null\n    clip_rewards: True\n    num_gpus: 1\n"
+        "    entropy_coeff: -0.01\n    vf_loss_coeff: 0.5\n    grad_clip: null\n"
+        "    clip_rewards: True\n    num_gpus: 1\n"
         "    lr: 1\n    lr_schedule: [[0, 0.0005], [20000000, 1e-12]]\n    model: {use_lstm: true, dim: 42}\n"
     )
     assert [trial.settings.pop("env") for trial in found.trials] == ["PongNoFrameskip-v4", "BreakoutNoFrameskip-v4"]
