@@ -1,6 +1,7 @@
 """The envs, encoders and algorithms that a user has registered. A run's files hold only their names."""
 
 import re
+import shlex
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -28,12 +29,24 @@ def register(setting: str, name: str, part: Callable[..., Any], taken: Iterable[
 def find(setting: str, name: str, plugin: str | None = None) -> Callable[..., Any]:
     """`plugin` is the one that a run was trained with. It is only named, never imported."""
     if name not in REGISTERED[setting]:
-        fix = f"If you trust it, add --plugin {plugin}" if plugin else "Name the file that does so with --plugin"
+        fix = (
+            f"If you trust it, add --plugin {shlex.quote(str(plugin))}"
+            if plugin
+            else "Name the file that does so with --plugin"
+        )
         raise SettingsError(
             f"--{setting}={name} has not been registered.{nearest(name, REGISTERED[setting])} "
             f"{fix}, or call asyncrl.{_FUNCTIONS[setting]} first."
         )
     return REGISTERED[setting][name]
+
+
+def require_parts(record: Mapping[str, Any], built_in_algorithms: Iterable[str]) -> None:
+    """Refuse a run's settings if its algorithm or encoder is not registered."""
+    if (algo := str(record.get("algo", "appo"))) not in built_in_algorithms:
+        find("algo", algo, record.get("plugin"))
+    if encoder := record.get("encoder"):
+        find("encoder", str(encoder), record.get("plugin"))
 
 
 def load_plugin(given: Mapping[str, Any]) -> None:

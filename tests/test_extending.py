@@ -70,6 +70,18 @@ def test_a_bad_encoder_is_refused_before_anything_starts(encoder, message):
     assert not list(Path().iterdir())
 
 
+def test_a_frozen_layer_stays_frozen_and_batch_norm_acts_on_one_env():
+    def encoder(space):
+        frozen = nn.Linear(4, 8).requires_grad_(False)
+        return nn.Sequential(frozen, nn.BatchNorm1d(8), nn.Linear(8, 8))
+
+    asyncrl.register_encoder("mine", encoder)
+    settings = QUICK | {"env": "toy_discrete", "encoder": "mine", "num_envs": 1, "experiment": "run"}
+    before, after = (load(asyncrl.run(**settings, train_for_steps=steps).run_dir)["model"] for steps in (64, 256))
+    names = (f"towers.0.encoder.own.{layer}.weight" for layer in (0, 2))
+    assert [torch.equal(before[name], after[name]) for name in names] == [True, False]
+
+
 def test_a_built_in_name_cannot_be_taken():
     with pytest.raises(asyncrl.SettingsError, match="built in"):
         asyncrl.register_env("doom_battle", dict)
@@ -98,8 +110,8 @@ def test_a_plugin_reaches_every_worker_and_is_never_imported_for_a_run_that_only
 
     Path("imported").unlink()
     lines = ["evaluate train_dir/run", "export train_dir/run", "train --experiment run --train_for_steps 400"]
-    assert [in_process(*line.split()) for line in lines] == [2, 2, 2]
-    assert capsys.readouterr().err.count("If you trust it, add --plugin mine.py") == 3
+    assert [in_process(*line.split()) for line in (*lines, "train --config train_dir/run/config.json")] == [2] * 4
+    assert capsys.readouterr().err.count("If you trust it, add --plugin mine.py") == 4
     assert in_process("report", "train_dir", "--out", "table.csv") == 0
     assert not Path("imported").exists()
     resume = f"{lines[2]} --serial_mode --inference local"
@@ -129,7 +141,7 @@ class Lengthening(asyncrl.Callback):
             self.calls.append(("five", metrics["restarts"] >= 0))
         if metrics["length_mean"] == 7 and metrics["restarts"]:
             run.stop()
-        return {"twice": 2 * metrics["steps"]}
+        return {"twice": 2 * metrics["steps"], "unknown": None}
 
     def on_end(self, run, summary):
         self.calls.append(("end", summary["outcome"]))
@@ -175,6 +187,8 @@ def test_a_warm_start_takes_the_network_and_what_fits_of_its_weights(capsys):
     assert all(torch.equal(old[name], new[name]) for name in kept) and any("from_state" in name for name in kept)
     assert "start afresh: action_head." in capsys.readouterr().out
     assert second.summary["steps"] < 100
+    with pytest.raises(asyncrl.SettingsError, match="would be emptied"):
+        asyncrl.run(**frozen, env="CartPole-v1", experiment=first.name, restart_behavior="overwrite")
     shutil.rmtree(first)
     assert asyncrl.run(experiment="second", train_for_steps=128).summary["steps"] >= 128
     with pytest.raises(asyncrl.SettingsError, match="There is no run at"):
@@ -199,6 +213,16 @@ def test_the_sampler_acts_with_the_callers_weights_and_leaves_nothing(placement)
     assert (batches[0]["reward"].shape, metrics["steps"]) == ((9, 4), 96)
     assert not [p for p in set(psutil.Process().children()) - before if "resource_tracker" not in " ".join(p.cmdline())]
     assert not list(Path().iterdir())
+
+
+def test_the_sampler_lowers_a_q_learners_epsilon():
+    async def sample():
+        async with asyncrl.Sampler(**QUICK, algo="dqn", env="toy_discrete", train_for_steps=200) as sampler:
+            return [sampler.evaluate(batch) async for batch in sampler], sampler
+
+    results, sampler = asyncio.run(sample())
+    assert float(sampler.model.epsilon) == pytest.approx(sampler.config.epsilon_final)
+    assert all((x["q"] <= x["value"]).all() and x["q"].requires_grad for x in results)
 
 
 def test_the_sampler_raises_what_ended_its_workers():

@@ -66,6 +66,11 @@ def test_a_bad_file_gets_one_message(text, message):
         sweep(text)
 
 
+def test_a_flag_ends_the_search_of_its_setting():
+    [trial] = sweep("gamma: {grid_search: [0.1, 0.2]}\nenv_kwargs: {pays: {1: 10}}", gamma=0.5).trials
+    assert (trial.name, trial.settings["gamma"], trial.settings["env_kwargs"]) == ("seed=0", 0.5, {"pays": {1: 10}})
+
+
 def test_rllibs_old_form():
     found = sweep(
         "pong-impala:\n  run: IMPALA\n  env: {grid_search: [PongDeterministic-v4, BreakoutNoFrameskip-v4]}\n"
@@ -89,6 +94,10 @@ def test_rllibs_old_form():
     ("run", "config", "expected"),
     [
         ("APPO", "{num_sgd_iter: 2, minibatch_buffer_size: 4, kl_coeff: 1}", {"num_epochs": 2, "use_kl_loss": False}),
+        ("APPO", "{model: {fcnet_activation: linear}}", {"nonlinearity": "tanh"}),
+        ("APPO", "{rollout_fragment_length: 512, train_batch_size: 512, num_sgd_iter: 500}", {"max_policy_lag": 5000}),
+        ("APEX", "{exploration_final_eps: 0.01}", {"epsilon_ladder": True}),
+        ("DQN", "{rollout_fragment_length: 4, train_batch_size: 32}", {"replay_ratio": 8}),
         ("IMPALA", "{rollout_fragment_length: auto, train_batch_size: 500, vtrace: false}", {"batch_size": 500}),
         ("PPO", "{train_batch_size: 4000, sgd_minibatch_size: 128, lambda: 0.9}", {"rollout": 2000, "batch_size": 128}),
         ("A2C", "{num_workers: 0, num_envs_per_worker: 4, sample_batch_size: 20}", {"num_envs": 4, "batch_size": 20}),
@@ -181,6 +190,7 @@ def test_an_interrupted_sweep_saves_and_resumes_with_its_trials_on_cores_of_thei
     steps = [read_json(f"train_dir/grid/seed={seed}/summary.json")["steps"] for seed in (0, 1)]
     sweep(f"{SMALL}train_for_steps: {max(steps) + 64}\nseeds: 2")
     assert in_process("sweep", "grid.yaml") == 0
+    assert read_json("train_dir/grid/seed=0/config.json")["train_for_seconds"] is None
     for seed in (0, 1):
         assert (
             f"at {steps[seed]:,} steps"

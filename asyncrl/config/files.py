@@ -13,9 +13,9 @@ from asyncrl.config.fields import canonical, coerce
 from asyncrl.config.q_presets import DERIVED as DERIVED_FOR_Q
 from asyncrl.config.q_settings import Q_ALGORITHMS
 from asyncrl.config.resolve import SET_BY_THE_ENVS_NAME
-from asyncrl.config.settings import Config
+from asyncrl.config.settings import ALGORITHMS, Config
 from asyncrl.errors import SettingsError
-from asyncrl.plugins import load_plugin
+from asyncrl.plugins import load_plugin, require_parts
 
 RECORD_KEYS = ("format_version", "auto", "task_source")
 """The entries of a run's config.json that are not settings."""
@@ -41,11 +41,15 @@ _Loader.add_implicit_resolver(
 )
 
 
-def read_settings_file(path: Path, algo: str | None = None) -> dict[str, Any]:
-    """The typed settings in a file. `algo` is the one that a flag beside it names."""
+def read_settings_file(path: Path, flags: Mapping[str, Any] = {}) -> dict[str, Any]:
+    """The typed settings in a file. `flags` are those beside it. A run's config.json does not import its plugin."""
+    algo = flags.get("algo")
     with reading(path) as entries:
         raw = by_canonical_name(entries)
-        load_plugin(raw)
+        if "format_version" in raw:
+            require_parts(raw | dict(flags) | {"plugin": raw.pop("plugin", None)}, ALGORITHMS)
+        elif "plugin" not in flags:
+            load_plugin(raw)
         if "format_version" in raw:
             auto = raw["auto"] if isinstance(raw.get("auto"), list) else []
             saved = str(raw.get("algo"))
@@ -70,7 +74,7 @@ def later_wins(base: Mapping[str, Any], winning: Mapping[str, Any]) -> dict[str,
 def by_canonical_name(entries: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     raw: dict[str, Any] = {}
     for key, value in entries:
-        if canonical(key) in raw:
+        if canonical(key := str(key)) in raw:
             raise SettingsError(f"{key} is set twice. Keep one.")
         raw[canonical(key)] = value
     return raw
@@ -132,6 +136,9 @@ def _yaml_entries(text: str) -> list[tuple[str, Any]]:
         if not isinstance(key, yaml.ScalarNode):
             raise SettingsError(f"line {key.start_mark.line + 1} does not start with a setting's name.")
         _check_nested(key.value, node)
+        for name, _ in node.value if key.value == "variants" and isinstance(node, yaml.MappingNode) else ():
+            if isinstance(name, yaml.ScalarNode):
+                name.tag = "tag:yaml.org,2002:str"  # `on` is a name, not True
         # A scalar stays text, as a flag is, so YAML cannot guess that `experiment: 007` means 7.
         if isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null"):
             return node.value
@@ -147,9 +154,6 @@ def _check_nested(name: str, node: yaml.Node) -> None:
             raise SettingsError(f"{name} holds more than {_MOST_VALUES:,} values. Make it smaller.")
         if isinstance(node, yaml.MappingNode):
             _refuse_repeats(f"{name}: {key.value}" for key, _ in node.value if isinstance(key, yaml.ScalarNode))
-            for key, _ in node.value:
-                if isinstance(key, yaml.ScalarNode) and not key.tag.endswith(":merge"):  # `on` is a name, not True
-                    key.tag = "tag:yaml.org,2002:str"
             nodes += [part for pair in node.value for part in pair]
         elif isinstance(node, yaml.SequenceNode):
             nodes += node.value

@@ -33,6 +33,10 @@ def epsilon_of(config: Config, model: QNetwork, envs: Tensor) -> Tensor | float:
     return model.epsilon
 
 
+def epsilon_at(c: Config, steps: int) -> float:
+    return c.epsilon_final + (c.epsilon_start - c.epsilon_final) * max(1 - steps / c.epsilon_decay_steps, 0)
+
+
 class QLearner(Learner):
     def __init__(self, model: QNetwork, team: Team, config: Config) -> None:
         self.config = config
@@ -82,8 +86,7 @@ class QLearner(Learner):
             self._generator.manual_seed(derive_seed(self.config.seed, "learner's noise", self.updates))
 
     def _epsilon(self) -> float:
-        c = self.config
-        return c.epsilon_final + (c.epsilon_start - c.epsilon_final) * max(1 - self._steps / c.epsilon_decay_steps, 0)
+        return epsilon_at(self.config, self._steps)
 
 
 class QAlgorithm(Algorithm[QNetwork]):

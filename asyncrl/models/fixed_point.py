@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
 from asyncrl.models.kernels import library
 
@@ -100,6 +101,7 @@ class _Differentiable(torch.autograd.Function):
         return y
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, of_y: Tensor) -> tuple[Tensor | None, ...]:
         x, y = ctx.saved_tensors
         return *ctx.product.backward(x, y, of_y, ctx.needs_input_grad[0]), None

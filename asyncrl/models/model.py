@@ -57,7 +57,11 @@ class Model(nn.Module):
             self.float()  # it has no float64
         if self._bf16 and not trainable:
             self.towers.to(torch.bfloat16)
-        return self.to(device).requires_grad_(trainable)
+        if not trainable:
+            self.requires_grad_(False)
+            for tower in self.towers.children():
+                tower.get_submodule("encoder").eval()  # a user's may have dropout or batch norm
+        return self.to(device)
 
     def features(self, rows: Rows, state: Tensor) -> tuple[list[Tensor], Tensor]:
         """Each tower's fp32 outputs [T, B, feature_size], and the state [B, state_size] after the last row."""

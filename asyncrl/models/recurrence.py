@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from asyncrl.models.fixed_point import Product
@@ -100,6 +101,7 @@ class Gru(_Recurrence):
         return torch.stack(outputs), state
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, of_outputs: Tensor, carried: Tensor) -> tuple[Tensor | None, ...]:
         keep, before, h_new, reset, update, new = ctx.saved_tensors
         to_new = _tanh_slope(1 - update, new)
@@ -132,6 +134,7 @@ class Lstm(_Recurrence):
         return torch.stack(outputs), torch.cat((h, c), -1)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, of_outputs: Tensor, of_state: Tensor) -> tuple[Tensor | None, ...]:
         keep, h_before, c_before, gates, new, shown = ctx.saved_tensors
         write, forget, _, read = gates.chunk(4, -1)

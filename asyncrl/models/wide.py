@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 WIDE = 2**17
@@ -32,6 +33,7 @@ class _AddsInPlace(torch.autograd.Function):
         return out
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         [x] = ctx.saved_tensors
         ctx.weight.grad.t().addmm_(x.flatten(0, -2).t(), flat := grad.flatten(0, -2))

@@ -14,7 +14,7 @@ from asyncrl.reports.reading import Run
 
 _POINTS = 200
 _PROTOCOL = [name for name in specs(EnvSettings) if name.startswith("atari_")]
-_BESIDE_THE_POINT = {*specs(RunSettings), *specs(EvalSettings), *specs(SampleFactorySettings), *_PROTOCOL, "info_keys"}
+_BESIDE_THE_POINT = {*specs(RunSettings), *specs(EvalSettings), *specs(SampleFactorySettings), "info_keys"}
 _BESIDE_THE_POINT -= {"algo", "algo_kwargs", "env_kwargs", "preset", "init_from"}
 _BESIDE_THE_POINT |= {"num_envs_per_worker", "save_replay_every_sec"}
 

@@ -34,7 +34,8 @@ class Run:
 
     @property
     def task(self) -> str:
-        return f"atari_{self.game}" if self.game else str(self.settings["env"])
+        name = str(self.settings["env"])
+        return f"atari_{self.game}" if self.game and not name.endswith("_flicker") else name
 
 
 def read_runs(places: list[Path], warn: Callable[[str], None]) -> list[Run]:

@@ -67,7 +67,7 @@ def gather_settings(config: ConfigSource, settings: Mapping[str, Any]) -> dict[s
     if isinstance(config, Config):
         base = coerce(Config, chosen(config))
     elif isinstance(config, str | PathLike):
-        base = read_settings_file(Path(config).expanduser(), winning.get("algo"))
+        base = read_settings_file(Path(config).expanduser(), winning)
     elif config is None:
         base = {}
     else:

@@ -34,7 +34,7 @@ class Callback:
     def on_start(self, run: Run) -> None:
         """Before any worker starts, also at a resume."""
 
-    def on_metrics(self, run: Run, metrics: dict[str, Any]) -> Mapping[str, float] | None:
+    def on_metrics(self, run: Run, metrics: dict[str, Any]) -> Mapping[str, float | None] | None:
         """About twice a second. Numbers that it returns join the metrics, as `custom/NAME`."""
 
     def on_evaluation(self, run: Run, scores: dict[str, Any]) -> None:
@@ -55,7 +55,7 @@ class Callbacks:
 
     def __init__(self, callbacks: Sequence[Callback], run: Run) -> None:
         self.failure: RunError | None = None
-        self.metrics: dict[str, float] = {}
+        self.metrics: dict[str, float | None] = {}
         self._callbacks, self._run = list(callbacks), run
 
     def call(self, method: str, *arguments: dict[str, Any]) -> None:
@@ -65,9 +65,9 @@ class Callbacks:
             try:
                 returned = getattr(callback, method)(self._run, *(x.copy() for x in arguments))
                 for name, value in dict(returned or {}).items() if method == "on_metrics" else ():
-                    if not isinstance(value, numbers.Real):
+                    if not (value is None or isinstance(value, numbers.Real)):
                         raise TypeError(f"it returned {name}={value!r:.40}, which is not a number")
-                    self.metrics[f"custom/{name}"] = float(value)
+                    self.metrics[f"custom/{name}"] = None if value is None else float(value)
             except Exception as error:
                 self._callbacks.remove(callback)
                 if not self.failure:

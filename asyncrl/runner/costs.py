@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from asyncrl.errors import RunError
 from asyncrl.learners.base import Algorithm
 from asyncrl.learners.team import Team
 from asyncrl.models.model import Model
+from asyncrl.models.q_network import QNetwork
 from asyncrl.runner.plan import Plan
 from asyncrl.shared_mem.queues import Request
 from asyncrl.shared_mem.slots import Slots
@@ -25,6 +26,8 @@ from asyncrl.trajectory import ENV, STATE, agents_of
 from asyncrl.workers.component import Stopwatch
 from asyncrl.workers.inference import Actor, acting_precision
 from asyncrl.workers.intake import Trajectory
+
+_MOST_FAULTS = 5
 
 
 class Cost(NamedTuple):
@@ -46,6 +49,8 @@ def stage_costs(plan: Plan, seconds: float) -> dict[str, Cost]:
     machine.keep_freed_memory()
     with machine.pinned(machine.allowed_cores()[:1]), torch_threads(1):
         model = plan.algorithm.build_model().place(device, acting_precision(c, device), trainable=False)
+        if isinstance(model, QNetwork):
+            model.epsilon.fill_(c.epsilon_final)
         env, sample = _env_cost(plan, model, share)
         widths = sorted({c.num_envs_per_worker, c.num_envs, 2 * c.num_envs})
         inference = min(_inference_cost(plan, model, sample, width, share / len(widths)) for width in widths)
@@ -73,8 +78,9 @@ def _actor(plan: Plan, model: Model, width: int) -> tuple[Actor, Slots]:
 def _env_cost(plan: Plan, model: Model, seconds: float) -> tuple[Cost, Trajectory]:
     """That of one worker's envs, and a trajectory that the policy played in them."""
 
-    def fail(text: str) -> None:
-        raise RunError(text)
+    def fail(text: str, faults: Iterator[int] = itertools.count(1)) -> None:  # noqa: B008
+        if next(faults) >= _MOST_FAULTS:
+            raise RunError(text)
 
     c, spaces, random = plan.config, plan.algorithm.spaces, np.random.default_rng(0)
     width = c.num_envs_per_worker

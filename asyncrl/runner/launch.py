@@ -9,6 +9,7 @@ from typing import Any
 from asyncrl.config.fields import AUTO, defaults
 from asyncrl.config.files import PLACE_SETTINGS
 from asyncrl.config.settings import Config
+from asyncrl.errors import SettingsError
 from asyncrl.runner.callbacks import Callback, Callbacks, Run
 from asyncrl.runner.display import Display, make_display
 from asyncrl.runner.jobs import Job
@@ -51,6 +52,9 @@ async def train(
                     return existing.path, summary
             return existing.path, plan.progress.values()
 
+        source = c.init_from and Path(c.init_from).resolve()
+        if existing and c.restart_behavior != "resume" and source and source.is_relative_to(existing.path.resolve()):
+            raise SettingsError(f"--init_from is inside {existing.path}, which would be emptied. Change --experiment.")
         folder = folder or RunFolder.create_new(c.train_dir, f"{c.algo}_{plan.task.name.rpartition(':')[2]}")
         if not existing:
             stack.enter_context(folder.locked())

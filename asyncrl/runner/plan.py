@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from asyncrl import machine, user_code
+from asyncrl import machine, plugins, user_code
 from asyncrl.config.fields import AUTO, defaults, specs
 from asyncrl.config.files import PLACE_SETTINGS
 from asyncrl.config.kinds import EnvCosts, Hardware, Kind
@@ -95,10 +95,13 @@ def make_plan(given: Mapping[str, Any], resumed: RunFolder | None, basis: Basis 
     kept = carry_over(saved, record["auto"], given) if record else {}
     kept = {name: value for name, value in kept.items() if name not in PLACE_SETTINGS}
     latest = resumed.checkpoints().read_latest(notes.append) if resumed else None
+    if record and "env" not in given and record["task_source"] == "code" and not names_code(record["env"]):
+        plugins.find("env", record["env"], record.get("plugin"))
     source = None
-    if not latest and (origin := (kept | dict(given)).get("init_from", AUTO)) not in (AUTO, None):
-        source = open_checkpoint(origin)[1]
+    if (origin := (kept | dict(given)).get("init_from", AUTO)) not in (AUTO, None):
         given = {**given, "init_from": str(Path(origin).expanduser().absolute())}
+        source = None if latest else open_checkpoint(origin)[1]
+    if source:
         kept = network_settings(source, (defaults(Config) | kept | dict(given))["algo"]) | kept
     fixed = {name: value for name, value in {**kept, **given}.items() if value is not AUTO}
 

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from asyncrl.errors import RunError, SettingsError
 from asyncrl.learners.batches import Batcher
+from asyncrl.learners.q import epsilon_at
 from asyncrl.learners.team import Team
+from asyncrl.models.q_network import QNetwork
 from asyncrl.runner.api import ConfigSource, gather_settings, refuse_import_by_a_worker
 from asyncrl.runner.display import Display
 from asyncrl.runner.launch import carry_out
@@ -85,6 +87,8 @@ class Sampler:
         while not progress.reached():
             if not self._held:
                 raise RunError("A Sampler gives batches only within `async with`.")
+            if isinstance(self.model, QNetwork):
+                self.model.epsilon.fill_(epsilon_at(self.config, progress.steps))
             self._snapshot.publish(self._batches)
             await asyncio.sleep(0)
             while not self._batcher.full:

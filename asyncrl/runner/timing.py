@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from asyncrl.config.q_settings import REPLAY_ALGORITHMS
+from asyncrl.config.q_settings import Q_ALGORITHMS, REPLAY_ALGORITHMS
 from asyncrl.config.settings import LIMITS
 from asyncrl.runner import jobs
 from asyncrl.runner.display import Display, Values
@@ -23,6 +23,8 @@ def endless_plan(given: Mapping[str, Any]) -> Plan:
     # A limit that is never reached, since a schedule may need one.
     given = {**given, **dict.fromkeys(LIMITS), "train_for_steps": 10**15, "save_every_sec": 1e9}
     given |= {"eval_every_steps": None, "eval_video": False, "with_wandb": False}
+    if given.get("algo") in Q_ALGORITHMS:  # as for most of a run: a random action may skip the network
+        given |= {"epsilon_decay_steps": 1}
     if given.get("algo") in REPLAY_ALGORITHMS:
         given |= {"replay_start": 0, "save_replay_every_sec": 0.0}
     return make_plan(given, None)

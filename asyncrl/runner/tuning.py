@@ -8,7 +8,7 @@ from typing import Any
 from asyncrl import machine
 from asyncrl.config.fields import AUTO
 from asyncrl.config.settings import Config
-from asyncrl.errors import SettingsError
+from asyncrl.errors import RunError, SettingsError
 from asyncrl.runner.timing import endless_plan, time_run
 
 _WORTH_A_CHANGE = 1.05
@@ -57,7 +57,7 @@ def tune(given: Mapping[str, Any], seconds: float) -> dict[str, Any]:
                 break
             try:
                 config, changes, fps = measure(kept | {name: value})
-            except SettingsError:  # it does not fit this algorithm, env or machine
+            except (SettingsError, RunError):  # it does not fit this algorithm, env or machine
                 break
             if fps < _WORTH_A_CHANGE * best_fps:
                 break

@@ -20,8 +20,5 @@ def make_record(config: Config, auto: list[str], task_source: str) -> Record:
 
 def recorded_settings(record: Mapping[str, Any]) -> dict[str, Any]:
     """The typed settings in a record. One that was added since takes its plain default, never a tuned one."""
-    if (algo := str(record.get("algo", "appo"))) not in ALGORITHMS:
-        plugins.find("algo", algo, record.get("plugin"))
-    if encoder := record.get("encoder"):
-        plugins.find("encoder", str(encoder), record.get("plugin"))
+    plugins.require_parts(record, ALGORITHMS)
     return defaults(Config) | coerce(Config, {key: value for key, value in record.items() if key not in RECORD_KEYS})

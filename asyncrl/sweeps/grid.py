@@ -86,7 +86,7 @@ def _variants(base: Settings) -> dict[str | None, Settings]:
 def _trials(
     variant: str | None, raw: Settings, translate: Callable[[Settings], Settings], flags: Settings
 ) -> list[Trial]:
-    raw = dict(raw)
+    raw = {name: value for name, value in raw.items() if name not in flags}  # a flag also ends a search
     if "seed" in raw and "seeds" in raw:
         raise SettingsError("seed and seeds are both set. Keep one.")
     seeds, trials = _seeds(raw.pop("seeds", None)), []

@@ -10,7 +10,7 @@ from asyncrl.config.fields import AUTO, specs
 from asyncrl.config.kinds import EnvCosts, Hardware
 from asyncrl.config.q_presets import FOLLOW_THE_LIMIT
 from asyncrl.config.q_settings import REPLAY_ALGORITHMS
-from asyncrl.config.settings import EvalSettings, MachineSettings, RunSettings, chosen
+from asyncrl.config.settings import LIMITS, EvalSettings, MachineSettings, RunSettings, chosen
 from asyncrl.errors import RunError, SettingsError, refuse
 from asyncrl.runner.plan import Plan, make_plan
 from asyncrl.runs.files import FORMAT_VERSION, check_version, write_json
@@ -30,7 +30,8 @@ class Basis:
     So trials that start later, on fewer cores or on another machine, learn with the same settings as the first.
     """
 
-    def __init__(self, folder: Path, cores: int, free_bytes: int) -> None:
+    def __init__(self, folder: Path, cores: int, free_bytes: int, remote: bool = False) -> None:
+        self._remote = remote
         self._path = folder / "sweep.json"
         self._facts: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
@@ -52,7 +53,7 @@ class Basis:
             timed = self._facts["envs"].setdefault(env, {"step_seconds": costs.step_seconds, "nbytes": costs.nbytes})
             return dataclasses.replace(hardware, **share), dataclasses.replace(costs, **timed)
 
-        return make_plan(settings, None, basis)
+        return make_plan(settings | ({"device": AUTO} if self._remote else {}), None, basis)  # its GPUs are elsewhere
 
     def save(self) -> None:
         write_json(self._path, self._facts)
@@ -89,14 +90,17 @@ def check_trials(trials: list[Trial], folder: Path, basis: Basis) -> list[Checke
 
 
 def _sizes(plan: Plan) -> dict[str, Any]:
-    """The settings that bear on learning and would otherwise follow a trial's cores, or a timing."""
+    """The settings that bear on learning and would otherwise follow a trial's cores, or a timing.
+
+    The limits are here since a resume would keep one that has been taken out.
+    """
     c = plan.config
     names = [
         "num_envs",
         *["num_workers"] * (c.algo == "a3c"),
         *["rollout", "batch_size"] * (c.algo not in REPLAY_ALGORITHMS),
     ]
-    return {name: getattr(c, name) for name in names} | {"num_envs_per_worker": AUTO}
+    return {name: getattr(c, name) for name in (*names, *LIMITS)} | {"num_envs_per_worker": AUTO}
 
 
 def _check(name: str, settings: dict[str, Any], plan: Plan, folder: RunFolder) -> Checked:

@@ -6,8 +6,9 @@ from typing import Any
 
 import gymnasium
 
-from asyncrl.config.fields import parse_float, parse_int
+from asyncrl.config.fields import parse_float, parse_int, specs
 from asyncrl.config.resolve import with_preset
+from asyncrl.config.settings import Config
 from asyncrl.envs.atari_protocol import named_protocol
 from asyncrl.errors import SettingsError, nearest
 
@@ -17,6 +18,7 @@ Say = Callable[[str], None]
 _ALGORITHMS = {name: name.lower() for name in ("APPO", "IMPALA", "PPO", "A2C", "A3C", "DQN", "APEX", "R2D2")}
 _ALGORITHMS["APEX_DQN"] = "apex"
 _Q = ("dqn", "apex", "r2d2")
+_DEFAULT_WORKERS = {"dqn": 1, "r2d2": 1, "apex": 32}
 _STOP = {
     **dict.fromkeys(("timesteps_total", "num_env_steps_sampled_lifetime"), "train_for_steps"),
     "time_total_s": "train_for_seconds",
@@ -136,7 +138,7 @@ def _flat(section: Any, name: str) -> Settings:
             prefix = "" if key == "replay_buffer_config" else f"{key}."
             flat |= {f"{prefix}{inner}": x for inner, x in _flat(value, key).items()}
         else:
-            flat[key] = value
+            flat[str(key)] = value
     return flat
 
 
@@ -172,6 +174,10 @@ def _convert_meanings(s: Settings, config: Settings, say: Say) -> None:
     if "value_loss_coeff" in s and algo != "ppo":
         s["value_loss_coeff"] = _number(s, "value_loss_coeff") / 2
         say("RLlib's vf_loss_coeff weighs half the squared error, so value_loss_coeff is half of it.")
+    if s.get("nonlinearity", "relu") not in specs(Config)["nonlinearity"].choices:
+        config[f"model.fcnet_activation ({s['nonlinearity']})"] = s.pop("nonlinearity")
+    if algo == "apex" and not s.get("noisy"):  # its workers keep their own epsilons, whatever the schedule
+        s["epsilon_ladder"] = True
     if s.get("use_rnn"):
         s["rnn_type"] = "lstm"
     if "lr_schedule" in s:
@@ -201,9 +207,10 @@ def _convert_sizes(s: Settings, config: Settings, say: Say) -> None:
     algo = s["algo"]
     workers = take("num_workers", "num_rollout_workers", "num_env_runners")
     each = take("num_envs_per_worker", "num_envs_per_env_runner")
-    envs = (workers or 2) * (each or 1)  # RLlib's defaults
+    samplers = workers or _DEFAULT_WORKERS.get(algo, 2)
+    envs = samplers * (each or 1)
     if workers or each:
-        s |= {"num_workers": workers or 2, "num_envs": envs}
+        s |= {"num_workers": samplers, "num_envs": envs}
     summed, rollout = take("sample_batch_size"), take("rollout_fragment_length")
     rollout = rollout or (summed and max(summed // (each or 1), 1))
     batch = take("train_batch_size") if algo != "a3c" and not (algo == "a2c" and rollout) else None
@@ -225,5 +232,8 @@ def _convert_sizes(s: Settings, config: Settings, say: Say) -> None:
             s["target_update_every"] = max(round(trained / (batch or ours["batch_size"])), 1)
     if batch:
         s["batch_size"] = max(round(batch / unit), 1) * unit
+        if rollout and "num_epochs" in s:  # a round of rollouts arrives at once, and its last batch waits for them all
+            updates = envs * rollout * _number(s, "num_epochs", parse_int) // s["batch_size"]
+            s |= {"max_policy_lag": 5 * updates} if 5 * updates > specs(Config)["max_policy_lag"].default else {}
         if s["batch_size"] != batch:
             say(f"train_batch_size: {batch} becomes {s['batch_size']}, a whole number of sequences of {unit}.")

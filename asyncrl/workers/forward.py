@@ -34,9 +34,16 @@ class Staged:
     A graph has fixed shapes, so a batch is padded to a power of two. The results last until the next call.
     """
 
-    def __init__(self, act: Act, device: torch.device, generator: torch.Generator, say: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        act: Act,
+        device: torch.device,
+        generator: torch.Generator,
+        say: Callable[[str], None],
+        records: bool = True,
+    ) -> None:
         self._act, self._device, self._generator, self._say = act, device, generator, say
-        self._records = device.type == "cuda"
+        self._records = records and device.type == "cuda"
         self._by_size: dict[int, _Stage] = {}
 
     def __call__(self, parts: Parts) -> dict[str, np.ndarray]:
@@ -53,7 +60,8 @@ class Staged:
         try:
             stage.record(self._generator)
         except RuntimeError as error:
-            self._records = False
+            self._records, self._by_size = False, {len(stage): stage}
+            self._generator.graphsafe_set_state(torch.Generator(self._device))  # it may think that it is still captured
             self._say(f"Inference runs without CUDA graphs, which is slower: {str(error).splitlines()[0]}")
         self._generator.set_state(random_state)
 
@@ -68,16 +76,18 @@ class _Stage:
         self._results: dict[str, Tensor] = {}
         self._recorded: tuple[torch.cuda.CUDAGraph, dict[str, Tensor]] | None = None
 
+    def __len__(self) -> int:
+        return len(self._host[STATE])
+
     def record(self, generator: torch.Generator) -> None:
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(self._device)
         stream.wait_stream(torch.cuda.current_stream(self._device))
-        with torch.cuda.stream(stream):
+        with torch.cuda.device(self._device), torch.cuda.stream(stream):  # a failed capture would not restore these
             for _ in range(_WARM_UP_PASSES):  # the libraries choose their kernels and take their workspaces
                 self._act(self._inputs)
-        stream.synchronize()
-        graph.register_generator_state(generator)
-        with torch.cuda.device(self._device), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            outputs = self._act(self._inputs)
+            graph.register_generator_state(generator)
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                outputs = self._act(self._inputs)
         self._recorded = graph, outputs
 
     def run(self, parts: Parts, count: int) -> dict[str, np.ndarray]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from asyncrl import machine
-from asyncrl.config.settings import Config
+from asyncrl.config.settings import ALGORITHMS, Config
 from asyncrl.errors import RunError
 from asyncrl.learners.base import Algorithm
 from asyncrl.models.model import Model
@@ -60,7 +60,10 @@ class Actor:
         self._generator = torch.Generator(device).manual_seed(seed)
         self._forward: Direct | Staged = Direct(self._act)
         if device.type != "cpu":
-            self._forward = Staged(self._act, device, self._generator, lambda text: emit(Notice(text)))
+            # A graph would replay whatever a user's Python did on its first call.
+            built_in = algorithm.config.algo in ALGORITHMS and not algorithm.config.encoder
+            self._forward = Staged(self._act, device, self._generator, lambda text: emit(Notice(text)), built_in)
+        self.joins_requests = algorithm.config.async_rl
         self._inputs = [*input_columns(algorithm.spaces), STATE]
         self._rows: dict[int, list[dict[str, np.ndarray]]] = {}
 
@@ -68,7 +71,7 @@ class Actor:
         """Fill in the requests' rows, and advance their groups' state."""
         started = time.perf_counter()
         self._source.fetch()
-        if self._algorithm.config.async_rl:
+        if self.joins_requests:
             self._act_together(requests)
         else:  # neither a row's batch nor its noise may depend on which process met it, or when
             for slot, t in requests:
@@ -133,7 +136,8 @@ class InferenceWorker(Component):
     def _time_to_gather(self, requests: list[Request]) -> float:
         """With many groups, each would get a pass of its own. A worker has its other group to step meanwhile."""
         slot, t = requests[0]
-        if len(requests) >= len(self._answers) // _FEW_GROUPS or t == 0:  # before row 0 it may have been idle
+        few = self._actor.joins_requests and len(requests) < len(self._answers) // _FEW_GROUPS
+        if not few or t == 0:  # before row 0 it may have been idle
             return 0.0
         now = time.perf_counter()
         return min((now - self._asked_at.get(Slots.group_of(slot), now)) * _SHARE_OF_A_TURN, _MOST_GATHERING_SEC)

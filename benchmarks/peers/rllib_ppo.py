@@ -1,6 +1,6 @@
 """RLlib's PPO on `pong` or `cartpole`. It prints the frames trained on after each round of updates.
 
-On two cores it is fastest with no remote workers, so no Ray cluster is started for them.
+It samples and learns in one process, since remote workers would only take turns on two cores.
 """
 
 import sys
