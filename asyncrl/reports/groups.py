@@ -77,7 +77,7 @@ def make_groups(runs: list[Run]) -> list[Group]:
                 "algo" in names or not (variant or words)
             )
             grouped[run.task, ", ".join([*first, *words])].append(run)
-    return [Group(*key, own) for key, own in sorted(grouped.items(), key=lambda item: item[0][0])]
+    return [Group(*key, own) for key, own in sorted(grouped.items(), key=lambda item: item[0])]
 
 
 def mixed_protocols(groups: list[Group]) -> Iterator[str]:

@@ -21,7 +21,8 @@ p { color: #555 }
 .wide { overflow-x: auto }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
 th, td { padding: .3rem .6rem; border-bottom: 1px solid #ddd; text-align: right; white-space: nowrap }
-.name { text-align: left; white-space: normal; overflow-wrap: break-word; min-width: 8rem; max-width: 24rem }
+th { white-space: normal; vertical-align: bottom }
+.name { text-align: left; white-space: normal; overflow-wrap: break-word; max-width: 24rem }
 .warnings { background: #fff6dd; border-left: 4px solid #d99800; padding: .6rem 1rem .6rem 2rem }
 li { overflow-wrap: anywhere }
 </style>

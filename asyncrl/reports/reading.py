@@ -88,7 +88,12 @@ def _machine(folder: RunFolder) -> str:
     try:
         summary = json.loads(folder.summary.read_bytes())
         h, versions = summary["hardware"], summary["versions"]
-        parts = f"{h['cores']} of {h['cpu']}'s cores", h["gpu"], *(f"{x} {versions[x]}" for x in ("asyncrl", "torch"))
+        parts = (
+            h["cpu"],
+            f"{h['cores']} core{'s' * (h['cores'] != 1)}",
+            h["gpu"],
+            *(f"{x} {versions[x]}" for x in ("asyncrl", "torch")),
+        )
         return ", ".join(filter(None, parts))
     except (OSError, ValueError, KeyError, TypeError):
         return ""

@@ -1,11 +1,13 @@
 """Named arrays in shared memory that has no name, and so cannot outlive its processes or fill /dev/shm."""
 
+import fcntl
 import math
 import mmap
 import os
 import tempfile
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from multiprocessing.reduction import DupFd
 from typing import Any
 
@@ -36,6 +38,15 @@ class SharedArrays:
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self.arrays[name]
+
+    @contextmanager
+    def locked(self, how: int = fcntl.LOCK_EX) -> Iterator[None]:
+        """A POSIX record lock on the memory's own file, which the kernel frees if its holder dies."""
+        fcntl.lockf(self.fd, how)
+        try:
+            yield
+        finally:
+            fcntl.lockf(self.fd, fcntl.LOCK_UN)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SharedArrays, (self._layout, DupFd(self.fd))

@@ -9,9 +9,7 @@ and the learner then ignores tickets that the old worker had sent. The new worke
 learner sent back to the old one.
 """
 
-import fcntl
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -67,7 +65,7 @@ class Slots:
     def reclaim(self, group: int, count: int = SLOTS_PER_GROUP) -> list[int]:
         """Those of the group's first `count` slots that the learner does not hold. Their tickets become void."""
         own = range(group * SLOTS_PER_GROUP, group * SLOTS_PER_GROUP + count)
-        with self._locked():
+        with self._shared.locked():
             free = [slot for slot in own if self._shared["owner"][slot] == _SAMPLER]
             self._shared["generation"][free] += 1
         self.live_state(group)[:] = 0
@@ -84,7 +82,7 @@ class Slots:
 
     def accept(self, ticket: Ticket) -> bool:
         """Take the slot for the learner, unless the ticket is void."""
-        with self._locked():
+        with self._shared.locked():
             if self.is_void(ticket):
                 return False
             self._shared["owner"][ticket.slot] = _LEARNER
@@ -92,15 +90,7 @@ class Slots:
 
     def release(self, ticket: Ticket) -> Ticket:
         """The result tells the samplers that the slot is free."""
-        with self._locked():
+        with self._shared.locked():
             self._shared["generation"][ticket.slot] += 1
             self._shared["owner"][ticket.slot] = _SAMPLER
             return self.submit(ticket.slot)
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        fcntl.lockf(self._shared.fd, fcntl.LOCK_EX)  # the kernel frees it if its holder dies
-        try:
-            yield
-        finally:
-            fcntl.lockf(self._shared.fd, fcntl.LOCK_UN)

@@ -1,11 +1,8 @@
-"""The snapshot through which a policy's weights go from the learner to the actors.
-
-The lock is a POSIX record lock on the memory's own file, which the kernel frees if its holder dies.
-"""
+"""The snapshot through which a policy's weights go from the learner to the actors."""
 
 import fcntl
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
@@ -31,22 +28,17 @@ class Weights:
 
     @contextmanager
     def writing(self, version: int) -> Iterator[None]:
-        fcntl.lockf(self._shared.fd, fcntl.LOCK_EX)
-        try:
+        with self._shared.locked():
             yield
             self._shared[_VERSION][0] = version
-        finally:
-            fcntl.lockf(self._shared.fd, fcntl.LOCK_UN)
 
     @contextmanager
     def reading(self, wait: bool) -> Iterator[bool]:
         """Gives False if the learner is writing and `wait` is off. The reader then keeps the weights it has."""
-        try:
-            fcntl.lockf(self._shared.fd, fcntl.LOCK_SH | (0 if wait else fcntl.LOCK_NB))
-        except (BlockingIOError, PermissionError):
-            yield False
-            return
-        try:
-            yield True
-        finally:
-            fcntl.lockf(self._shared.fd, fcntl.LOCK_UN)
+        with ExitStack() as held:
+            try:
+                held.enter_context(self._shared.locked(fcntl.LOCK_SH | (0 if wait else fcntl.LOCK_NB)))
+                free = True
+            except (BlockingIOError, PermissionError):
+                free = False
+            yield free
