@@ -3,7 +3,7 @@ env: atari_pong
 num_envs: 32
 rollout: 16
 batch_size: 256
-num_epochs: 2
+num_epochs: 3
 circular_buffer_size: 2
 learning_rate: 8e-4
 lr_schedule: constant

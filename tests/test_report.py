@@ -27,8 +27,9 @@ def write_run(scores=(0, 1), chosen=None, **given):
     folder = Path(f"runs/{(number := next(COUNT)):03d}")
     folder.mkdir(parents=True)
     given = {"env": "CartPole-v1", "seed": number} | given
-    auto = [name for name in RECORD if name not in given]
-    (folder / "config.json").write_text(json.dumps(RECORD | (chosen or {}) | given | {"auto": auto}))
+    record = RECORD | (chosen or {})
+    auto = [name for name in record if name not in given]
+    (folder / "config.json").write_text(json.dumps(record | given | {"auto": auto}))
     lines = [
         {"steps": i, "frames": 100 * i, "seconds": i, "score_mean": x, "progress": 1} for i, x in enumerate(scores)
     ]
@@ -72,6 +73,14 @@ def test_a_group_that_mixes_protocols_or_budgets_is_warned_of(capsys):
     for text in (capsys.readouterr().err, Path("report.html").read_text()):
         assert "mixes protocols: atari_sticky_actions is 0 or 0.25" in text
         assert "mixes budgets: train_for_steps is 100 or 200" in text
+
+
+def test_a_protocol_that_was_given_splits_groups_with_a_warning(capsys):
+    for chance in (0.0, 0.25):
+        write_run(env="atari_pong", atari_sticky_actions=chance)
+    assert [group.label for group in groups()] == ["atari_sticky_actions=0", "atari_sticky_actions=0.25"]
+    assert in_process("report", "runs") == 0
+    assert "The groups on atari_pong differ in atari_sticky_actions" in capsys.readouterr().err
 
 
 def test_the_atari_figures_are_those_of_the_literal_formulas():

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-from asyncrl.config.fields import AUTO, BOOLEANS, Spec, T, build, canonical, specs, unknown_setting
+from asyncrl.config.fields import AUTO, BOOLEANS, Spec, T, build, canonical, defaults, specs, unknown_setting
 from asyncrl.errors import SettingsError, refuse
 
 
@@ -46,7 +46,8 @@ def refuse_unknown(flags: dict[str, Any], groups: Sequence[type]) -> None:
 
 def take_flags(flags: dict[str, Any], group: type[T]) -> T:
     """Remove the flags that belong to one group, and read them."""
-    return build(group, {key: flags.pop(key) for key in list(flags) if canonical(key) in specs(group)})
+    names = defaults(group)
+    return build(group, {key: flags.pop(key) for key in list(flags) if canonical(key) in names})
 
 
 def format_help(usage: str, about: str, groups: Sequence[type]) -> str:
