@@ -174,8 +174,8 @@ def _convert_meanings(s: Settings, config: Settings, say: Say) -> None:
     if "value_loss_coeff" in s and algo != "ppo":
         s["value_loss_coeff"] = _number(s, "value_loss_coeff") / 2
         say("RLlib's vf_loss_coeff weighs half the squared error, so value_loss_coeff is half of it.")
-    if s.get("nonlinearity", "relu") not in specs(Config)["nonlinearity"].choices:
-        config[f"model.fcnet_activation ({s['nonlinearity']})"] = s.pop("nonlinearity")
+    if (activation := s.get("nonlinearity", "relu")) not in specs(Config)["nonlinearity"].choices:
+        config[f"model.fcnet_activation ({activation})"] = s.pop("nonlinearity")
     if algo == "apex" and not s.get("noisy"):  # its workers keep their own epsilons, whatever the schedule
         s["epsilon_ladder"] = True
     if s.get("use_rnn"):
