@@ -48,7 +48,10 @@ def test_a_script_with_no_file_needs_no_guard():
 
 @pytest.mark.parametrize(
     "text",
-    [f"{OWN_ENV}\nmain(Mine)", "import asyncrl, torch\nasyncrl.run(env='doom_basic', num_envs=1)"],
+    [
+        f"{OWN_ENV}\nmain(Mine)",
+        pytest.param("import asyncrl, torch\nasyncrl.run(env='doom_basic', num_envs=1)", marks=pytest.mark.full),
+    ],
     ids=["own env", "large spaces"],
 )
 def test_a_missing_main_guard_is_named(text):
@@ -70,6 +73,7 @@ def test_keywords_win_over_a_config():
     assert (saved["gamma"], saved["train_for_steps"]) == (0.25, 64)
 
 
+@pytest.mark.full
 def test_run_works_inside_a_running_loop_and_runs_can_share_one():
     async def notebook():
         settings = QUICK | {"env": "toy_discrete", "serial_mode": False, "num_workers": 1}

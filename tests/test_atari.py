@@ -100,6 +100,7 @@ def test_an_action_out_of_range_is_an_error_and_no_hang():
         env.step(6)
 
 
+@pytest.mark.full
 def test_a_run_records_its_protocol_and_plays_by_it():
     settings = QUICK | {"serial_mode": False, "num_workers": 2, "atari_max_frames": 200, "atari_frame_size": 42}
     result = asyncrl.run(**settings, env="atari_pong", train_for_steps=400)

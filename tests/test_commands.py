@@ -122,6 +122,7 @@ def test_evaluate_repeats_from_its_seed_in_a_new_process(runs):
     assert scores != asyncrl.evaluate_run(run, seed=4, checkpoint="best")["scores"]
 
 
+@pytest.mark.full
 def test_enjoy_records_doom_at_full_size_playing_the_game_that_evaluate_scores(runs):
     run = runs("doom_battle")
     result = command("enjoy", run, "--video", "clips/it's 100%: a.mp4", "--max_episode_steps", 60, env=NO_DISPLAY)
@@ -162,6 +163,7 @@ def test_enjoy_says_why_it_cannot_and_keeps_an_earlier_video(runs, env, argument
     assert {path.name: path.read_text() for path in Path().iterdir()} == {"old.mp4": "kept"}
 
 
+@pytest.mark.full
 def test_bench_finds_a_slow_env_and_keeps_no_files():
     settings = {"env": f"{USER_ENVS}:Slow", "num_workers": 1, "num_envs": 2, "rollout": 4, "batch_size": 8}
     result = command("bench", *flags(**settings, num_epochs=1, seconds=0.5, device="cpu"), "--json")

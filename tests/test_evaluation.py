@@ -43,6 +43,7 @@ def test_evaluating_changes_nothing_in_training():
     torch.testing.assert_close(plain["model"], evaluated["model"], rtol=0, atol=0)
 
 
+@pytest.mark.full
 def test_training_goes_on_through_a_long_evaluation_which_skips_the_next_and_says_so(capsys, tmp_path):
     class WaitsForTraining(Counter):
         """The evaluator's env, whose index follows the others', cannot step until they are well ahead."""

@@ -31,7 +31,8 @@ def test_every_example_is_tested():
     assert {path.name for path in EXAMPLES.rglob("*.*") if "__pycache__" not in path.parts} == tested
 
 
-@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.full] * (x != "own_encoder.py")) for x in SCRIPTS])
+@pytest.mark.full
+@pytest.mark.parametrize("name", SCRIPTS)
 def test_a_script_learns(name):
     assert re.search(SCRIPTS[name], subprocess.check_output([sys.executable, EXAMPLES / name], text=True, timeout=300))
 
@@ -61,6 +62,7 @@ def test_each_variant_of_a_sweep_trains(name):
         assert asyncrl.run(**trial.settings | small).summary["updates"], trial.name
 
 
+@pytest.mark.full
 def test_an_exported_policy_plays_in_onnx_runtime(monkeypatch, capsys):
     settings = {"serial_mode": True, "num_envs": 4, "seed": 0, "use_rnn": True, "use_prev_action_reward": True}
     run = asyncrl.run(env="CartPole-v1", train_for_steps=200, **settings).run_dir

@@ -40,11 +40,8 @@ PLACEMENTS = {
 IN_CI = {
     *((skill, "impact", "serial") for skill in SKILLS),
     *(("discrete", form, "serial") for form in FORMS),
-    ("continuous", "clipped", "serial"),
-    ("gru", "ppo", "serial"),
     ("gru", "impact", "local"),
     ("gru", "impact", "central"),
-    ("time_limit", "ppo", "local"),
     ("lstm", "a3c", "local"),
 }
 MAIN_SKILLS = ("discrete", "continuous", "lstm", "time_limit")
@@ -52,6 +49,7 @@ IN_FULL = {
     *itertools.product(MAIN_SKILLS, ("impact", "impala", "ppo", "a2c", "a3c"), ("serial", "local")),
     *itertools.product(MAIN_SKILLS, ("clipped", "impact_kl", "clipped_vtrace"), ("serial",)),
     *itertools.product(("discrete",), ("clipped", "impala", "ppo", "a2c"), ("central",)),
+    ("gru", "ppo", "serial"),
 }
 MATRIX = [pytest.param(*case, marks=() if case in IN_CI else pytest.mark.full) for case in sorted(IN_CI | IN_FULL)]
 

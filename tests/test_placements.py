@@ -21,7 +21,10 @@ from asyncrl.config.settings import ALGORITHMS
     "settings",
     [
         {"env": "CartPole-v1", "train_for_steps": 1500},
-        {"env": "Pendulum-v1", "train_for_steps": 1500, "inference": "central", "num_workers": 2, "use_rnn": True},
+        pytest.param(
+            {"env": "Pendulum-v1", "train_for_steps": 1500, "inference": "central", "num_workers": 2, "use_rnn": True},
+            marks=pytest.mark.full,
+        ),
         {"env": "doom_battle", "train_for_steps": 200},
     ],
     ids=lambda settings: settings["env"],
@@ -36,7 +39,9 @@ def test_serial_mode_repeats_exactly_from_a_seed(settings):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"algo": "ppo", "env": "Pendulum-v1", "use_rnn": True, "inference": "local"},
+        pytest.param(
+            {"algo": "ppo", "env": "Pendulum-v1", "use_rnn": True, "inference": "local"}, marks=pytest.mark.full
+        ),
         {"algo": "a2c", "env": "CartPole-v1", "inference": "central", "policy_workers_per_policy": 2},
     ],
     ids=lambda settings: settings["algo"],

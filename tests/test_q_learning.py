@@ -29,7 +29,6 @@ IN_CI = {
     *(("discrete", form, "serial") for form in FORMS),
     *itertools.product(SKILLS, ("dqn", "pqn"), ("serial",)),
     ("lstm", "r2d2", "serial"),
-    ("lstm", "r2d2", "central"),
     ("time_limit", "rainbow", "local"),
 }
 IN_FULL = {

@@ -23,6 +23,7 @@ def after(commands, unshared=False):
     return [*["unshare", "-rm"] * unshared, "sh", "-ec", f'{commands}; exec "$@"', "sh"]
 
 
+@pytest.mark.full
 @can_mount
 def test_doom_trains_with_64_mb_of_shm_and_with_home_and_the_working_directory_read_only(tmp_path):
     Path("home").mkdir()
