@@ -58,6 +58,7 @@ def test_grids_variants_and_seeds_multiply():
         ("restart_behavior: overwrite", "always resumes"),
         ("a: {run: SAC, env: x}", "SAC is not offered"),
         ("a: {run: PPO}\nb: 1", "b has no `run`"),
+        ("a: {env: x, config: {lr: 1}}", "a has no `run`"),
         ("a: {run: PPO, config: {num_workers: many}}", "num_workers: 'many' must be a number"),
     ],
 )
@@ -69,6 +70,10 @@ def test_a_bad_file_gets_one_message(text, message):
 def test_a_flag_ends_the_search_of_its_setting():
     [trial] = sweep("gamma: {grid_search: [0.1, 0.2]}\nenv_kwargs: {pays: {1: 10}}", gamma=0.5).trials
     assert (trial.name, trial.settings["gamma"], trial.settings["env_kwargs"]) == ("seed=0", 0.5, {"pays": {1: 10}})
+
+
+def test_an_envs_own_arguments_do_not_make_a_file_rllibs():
+    assert sweep("env-kwargs: {config: a, run: b}").trials[0].settings["env_kwargs"] == {"config": "a", "run": "b"}
 
 
 def test_rllibs_old_form():

@@ -6,7 +6,7 @@ from typing import Any
 
 import gymnasium
 
-from asyncrl.config.fields import parse_float, parse_int, specs
+from asyncrl.config.fields import canonical, parse_float, parse_int, specs
 from asyncrl.config.resolve import with_preset
 from asyncrl.config.settings import Config
 from asyncrl.envs.atari_protocol import named_protocol
@@ -85,9 +85,8 @@ _COUNTERPARTS = {
 
 
 def is_experiment_file(entries: list[tuple[str, Any]]) -> bool:
-    return any(
-        isinstance(value, dict) and "run" in value for key, value in entries if key not in ("env_kwargs", "variants")
-    )
+    sections = (value for key, value in entries if canonical(key) not in ("env_kwargs", "algo_kwargs", "variants"))
+    return any(isinstance(x, dict) and x.keys() & {"run", "stop", "config"} for x in sections)
 
 
 def variants(entries: list[tuple[str, Any]]) -> dict[str | None, Settings]:
