@@ -6,14 +6,13 @@ The rest of the family changes the policy that an update is measured against, th
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from asyncrl.config.settings import Config
-from asyncrl.learners.base import Algorithm, Learner
-from asyncrl.learners.batches import Batch, Batcher, CircularBuffer
-from asyncrl.learners.optimizer import make_optimizer
+from asyncrl.learners.base import Algorithm
+from asyncrl.learners.batches import Batch
+from asyncrl.learners.buffered import BufferedLearner
 from asyncrl.learners.team import Team
 from asyncrl.models.actor_critic import ActorCritic
 from asyncrl.models.distributions import Distribution
@@ -36,25 +35,11 @@ class Comparison(NamedTuple):
     """Under the policy whose value V-trace estimates."""
 
 
-class ActorCriticLearner(Learner):
+class ActorCriticLearner(BufferedLearner):
     def __init__(self, model: ActorCritic, team: Team, config: Config) -> None:
-        self.config = config
-        self._model, self._team = model, team
-        self._optimizer = make_optimizer(model, config)
-        team.join(model, self._optimizer)
-        device = self._optimizer.weights.device
-        self._batcher = Batcher(self._batch_width(), device)
-        self._buffer = CircularBuffer(config.circular_buffer_size, config.num_epochs, self._batcher.full)
-        self._kl_weight = torch.tensor(config.kl_loss_coeff, device=device)
-
-    def ready(self) -> bool:
-        return self._buffer.ready()
-
-    def room(self) -> int:
-        return self._batcher.room
-
-    def add(self, trajectory: Mapping[str, np.ndarray]) -> None:
-        self._batcher.add(trajectory)
+        self.config, self._model = config, model
+        super().__init__(model, team, config, self._batch_width())
+        self._kl_weight = torch.tensor(config.kl_loss_coeff, device=self._optimizer.weights.device)
 
     def update(self, learning_rate: float) -> dict[str, Tensor]:
         c = self.config

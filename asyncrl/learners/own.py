@@ -3,15 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from asyncrl.config.settings import Config
 from asyncrl.errors import RunError, SettingsError
-from asyncrl.learners.base import Algorithm, Learner
-from asyncrl.learners.batches import Batcher, CircularBuffer
-from asyncrl.learners.optimizer import make_optimizer
+from asyncrl.learners.base import Algorithm
+from asyncrl.learners.buffered import BufferedLearner
 from asyncrl.learners.team import Team
 from asyncrl.models.encoders import Rows
 from asyncrl.models.own_algorithm import OwnNetwork
@@ -22,21 +20,10 @@ from asyncrl.trajectory import STATE, Column, row_columns
 _TRIAL_ROWS = 3
 
 
-class OwnLearner(Learner):
+class OwnLearner(BufferedLearner):
     def __init__(self, model: OwnNetwork, team: Team, config: Config) -> None:
-        self._model, self._team, self._optimizer = model, team, make_optimizer(model, config)
-        team.join(model, self._optimizer)
-        self._batcher = Batcher(config.batch_size // config.rollout, self._optimizer.weights.device)
-        self._buffer = CircularBuffer(config.circular_buffer_size, config.num_epochs, self._batcher.full)
-
-    def ready(self) -> bool:
-        return self._buffer.ready()
-
-    def room(self) -> int:
-        return self._batcher.room
-
-    def add(self, trajectory: Mapping[str, np.ndarray]) -> None:
-        self._batcher.add(trajectory)
+        self._model = model
+        super().__init__(model, team, config, config.batch_size // config.rollout)
 
     def update(self, learning_rate: float) -> dict[str, Tensor]:
         batch, total = self._buffer.next(), self._team.total

@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,8 +77,9 @@ def _actor(plan: Plan, model: Model, width: int) -> tuple[Actor, Slots]:
 
 def _env_cost(plan: Plan, model: Model, seconds: float) -> tuple[Cost, Trajectory]:
     """That of one worker's envs, and a trajectory that the policy played in them."""
+    faults = itertools.count(1)
 
-    def fail(text: str, faults: Iterator[int] = itertools.count(1)) -> None:  # noqa: B008
+    def fail(text: str) -> None:
         if next(faults) >= _MOST_FAULTS:
             raise RunError(text)
 
