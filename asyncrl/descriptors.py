@@ -1,6 +1,8 @@
 """File descriptors whose closing must mean that this very process has ended."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _own: set[int] = set()
 
@@ -14,6 +16,21 @@ def keep_from_forks(fd: int) -> int:
 def close(fd: int) -> None:
     _own.discard(fd)
     os.close(fd)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """A process that is started within has nowhere to print."""
+    kept, nowhere = {fd: os.dup(fd) for fd in (1, 2)}, os.open(os.devnull, os.O_WRONLY)
+    try:
+        for fd in kept:
+            os.dup2(nowhere, fd)
+        yield
+    finally:
+        for fd, copy in kept.items():
+            os.dup2(copy, fd)
+            os.close(copy)
+        os.close(nowhere)
 
 
 def fill_standard_streams() -> None:

@@ -19,6 +19,8 @@ def _evaluate(run: str, flags: dict[str, Any]) -> None:
 def _describe(result: dict[str, Any]) -> str:
     figures = "  ".join(f"{name} {result[name]:.5g}" for name in ("mean", "median", "stdev", "min", "max"))
     lines = [f"{result['env']} after {result['steps']:,} steps, {result['episodes']} episodes", figures]
+    if "win_rate" in result:
+        lines.append("won {win_rate:.1%}  drew {draw_rate:.1%}  lost {loss_rate:.1%}".format(**result))
     if protocol := result.get("protocol"):
         lines.append("protocol: " + ", ".join(f"{name} {value}" for name, value in protocol.items()))
     if result.get("human_normalized_score") is not None:

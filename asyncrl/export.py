@@ -17,7 +17,7 @@ def _export(run: str, flags: dict[str, Any]) -> None:
 
     check_target(out := Path(settings.out).expanduser())
     load_plugin(vars(settings))
-    path, checkpoint = open_checkpoint(run, settings.checkpoint)
+    path, checkpoint = open_checkpoint(run, settings.checkpoint, settings.policy)
     lines = export(checkpoint, out)
     print(f"Wrote {out}, from {path}.", *lines, sep="\n  ")
 

@@ -189,6 +189,11 @@ class Spaces:
         boxes = random.uniform(-1, 1, (count, self.continuous_size))
         return np.column_stack([*(head.argmax(axis=1) for head in heads), boxes]).astype(np.float32)
 
+    def random_action(self, random: np.random.Generator, obs: Any, info: Mapping[str, Any]) -> Any:
+        """One that is legal there, in the env's own space."""
+        mask = self.read_mask(self.find_mask(obs, info))[None] if self.masked else None
+        return self.decode_actions(self.random_actions(random, 1, mask))[0]
+
     def _decode_leaves(self, actions: np.ndarray) -> Iterator[tuple[Leaf, np.ndarray]]:
         offset = 0
         for leaf in self.action_leaves:

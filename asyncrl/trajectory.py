@@ -21,7 +21,7 @@ from asyncrl.spaces import MASK, Spaces
 
 STATE = "state"
 ENV = "env"
-"""The column with each env's index in the run."""
+"""The column with each agent's number among all that its policy plays."""
 
 
 class Column(NamedTuple):

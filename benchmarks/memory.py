@@ -52,7 +52,7 @@ def is_flat(minutes: float) -> bool:
 def envs_cost_little() -> bool:
     emulator = emulator_bytes()
     plan = make_plan({"env": "atari_pong", "preset": "benchmark"}, None)
-    slots = SLOTS_PER_GROUP * (plan.config.rollout + 1) * sum(column.nbytes for column in plan.columns.values())
+    slots = SLOTS_PER_GROUP * (plan.config.rollout + 1) * sum(column.nbytes for column in plan.first.columns.values())
     # Long enough for every slot to have been filled.
     few, many = (max(memory_samples(f"--preset=benchmark --num_envs={n}", s)) for n, s in ((FEW, 20), (MANY, 50)))
     each = (many - few) / (MANY - FEW)

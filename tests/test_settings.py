@@ -17,7 +17,7 @@ from asyncrl.config.presets import preset_settings
 from asyncrl.config.q_settings import REPLAY_ALGORITHMS
 from asyncrl.config.settings import ALGORITHMS, Config, chosen
 from asyncrl.errors import SettingsError
-from asyncrl.runner.wiring import share_cores, share_out
+from asyncrl.runner.shares import share_cores, share_out
 
 
 def parse(line):

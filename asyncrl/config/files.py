@@ -25,7 +25,7 @@ PLACE_SETTINGS = ("experiment", "train_dir", "restart_behavior")
 
 _DERIVED = (
     *("async_rl", "with_vtrace", "native_vector_env", "target_update_every"),
-    *("use_kl_loss", "kl_loss_coeff", "kl_target", *SET_BY_THE_ENVS_NAME),
+    *("use_kl_loss", "kl_loss_coeff", "kl_target", "num_policies", *SET_BY_THE_ENVS_NAME),
 )
 """Settings that follow from others. Left out of a config.json, they come out the same, or follow a changed flag."""
 

@@ -27,3 +27,5 @@ class EnvCosts:
     width: int = 1
     step_seconds: float = 0.0
     nbytes: int = 0
+    agents: int = 0
+    """Of a parallel env. Any other has 0."""

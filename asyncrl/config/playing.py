@@ -3,11 +3,15 @@
 from dataclasses import dataclass
 
 from asyncrl.config.fields import setting
-from asyncrl.config.settings import PLUGIN_HELP, EnvLike, parse_env
+from asyncrl.config.settings import OPPONENT_HELP, PLUGIN_HELP, EnvLike, parse_env
+
+_POLICY_HELP = "Which of the run's policies. By default the one that leads a population, or else 0."
 
 
 @dataclass(frozen=True, kw_only=True)
 class PlaySettings:
+    policy: int | None = setting(None, _POLICY_HELP, low=0)
+    opponent: str | None = setting(None, OPPONENT_HELP)
     checkpoint: str = setting("latest", "latest, best or a checkpoint file.")
     env: EnvLike | None = setting(None, "The env. Needed if it is your own code; else the run's.", parse=parse_env)
     plugin: str | None = setting(None, PLUGIN_HELP)
@@ -37,5 +41,6 @@ class ExportSettings:
     """Exporting"""
 
     out: str = setting("policy.onnx", "The file to write.")
+    policy: int | None = setting(None, _POLICY_HELP, low=0)
     checkpoint: str = setting("latest", "latest, best or a checkpoint file.")
     plugin: str | None = setting(None, PLUGIN_HELP)

@@ -1,18 +1,21 @@
 """From what the user gave to a whole, consistent Config."""
 
+import dataclasses
 import secrets
 from collections.abc import Mapping
 from typing import Any
 
 from asyncrl.config.fields import AUTO, choose, defaults
 from asyncrl.config.kinds import IMAGE_KINDS, EnvCosts, Hardware, Kind, Settings
+from asyncrl.config.policy_settings import choose_policies, policy_problems
 from asyncrl.config.presets import preset_settings
 from asyncrl.config.q_presets import FOLLOW_THE_LIMIT
 from asyncrl.config.q_rules import choose_q_settings, foreign_settings, q_problems
 from asyncrl.config.q_settings import Q_ALGORITHMS
 from asyncrl.config.settings import ALGORITHMS, LIMITS, Config
-from asyncrl.config.sizing import choose_sizes
+from asyncrl.config.sizing import choose_sizes, columns
 from asyncrl.errors import refuse
+from asyncrl.seeds import derive_seed
 
 _MIN_TARGET_PERIOD = 8
 _ENVS_FOR_FIXED_POINT = 128  # with fewer, a small network is mostly Python
@@ -76,16 +79,25 @@ def resolve(
     choose(s, "inference", "local" if hardware.device == "cpu" else "central")
     choose(s, "async_rl", s["algo"] not in _SYNCHRONOUS)
     choose(s, "native_vector_env", False)
+    choose_policies(s)
+    refuse(policy_problems(s, given, costs.agents > 0))
     if s["algo"] in Q_ALGORITHMS:
         choose_q_settings(s, fixed, kind)
     choose_sizes(s, fixed, hardware, costs, images)
-    fixed_point = hardware.int16 and (images or s["num_envs"] >= _ENVS_FOR_FIXED_POINT)
+    fixed_point = hardware.int16 and (images or columns(s, costs, s["num_envs"]) >= _ENVS_FOR_FIXED_POINT)
     choose(s, "precision", "bf16" if images and hardware.bf16 else "int16" if fixed_point else "fp32")
     _choose_loss(s, given)
     config = Config(**s)
     problems = foreign_settings(config.algo, given) or (q_problems(config) if config.algo in Q_ALGORITHMS else [])
     refuse([*problems, *_size_problems(config, given, costs.width), *_algorithm_problems(config, given)])
     return config
+
+
+def for_policy(config: Config, policy: int, agents: int) -> Config:
+    """The settings as one policy's algorithm sees them: its envs are the agents that it plays."""
+    seed = derive_seed(config.seed, "policy", policy) if policy else config.seed
+    batch_size = agents * config.rollout if config.algo == "a2c" else config.batch_size
+    return dataclasses.replace(config, num_envs=agents, seed=seed, batch_size=batch_size)
 
 
 def _choose_loss(s: Settings, given: Mapping[str, Any]) -> None:
@@ -132,6 +144,7 @@ def _algorithm_problems(c: Config, given: Mapping[str, Any]) -> list[str]:
         "Add --train_for_steps, --train_for_frames or --train_for_seconds.": (
             given.get("lr_schedule") == "linear_decay" and not _has_horizon(vars(c))
         ),
+        "--eval_opponent plays in evaluations. Add --eval_every_steps.": c.eval_opponent and not c.eval_every_steps,
         "--eval_video records evaluations. Add --eval_every_steps.": c.eval_video and not c.eval_every_steps,
         f"--algo_kwargs is for an algorithm of your own, and {c.algo} is built in. Use its settings.": (
             bool(c.algo_kwargs) and c.algo in ALGORITHMS

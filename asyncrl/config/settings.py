@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncrl.config.fields import AUTO, parse_float, parse_int, parse_json, parse_text, setting
+from asyncrl.config.policy_settings import PbtSettings, PolicySettings
 from asyncrl.config.q_settings import Q_ALGORITHMS, QLearningSettings, QNetworkSettings, ReplaySettings, TargetSettings
 from asyncrl.errors import nearest
 from asyncrl.plugins import REGISTERED
@@ -30,6 +31,7 @@ PRESETS = {
 }
 LIMITS = ("train_for_steps", "train_for_frames", "train_for_seconds", "stop_at_score")
 PLUGIN_HELP = "A .py file or module to import first, which registers your own envs, encoders or algorithms."
+OPPONENT_HELP = "In a game of several agents, whom to play against: random, a run's folder or a checkpoint file."
 
 Schedule = str | tuple[tuple[int, float], ...]
 EnvLike = str | Callable[..., Any]
@@ -159,6 +161,7 @@ class EvalSettings:
     eval_frames: int | None = setting(None, "In place of a count, play whole episodes until this many frames.", low=1)
     eval_deterministic: bool = setting(False, "Take the most likely action, in place of sampling.")
     eval_max_episode_steps: int = setting(27_000, "Cut an episode off after this many steps, and flag it.", low=1)
+    eval_opponent: str | None = setting(None, OPPONENT_HELP)
     eval_video: bool = setting(False, "Record the first episode of each evaluation in the run's videos folder.")
 
 
@@ -294,7 +297,6 @@ class SampleFactorySettings:
 
     env_frameskip: int | None = setting(None, "It must be the task's own frame skip, which cannot be changed.", low=1)
     wide_aspect_ratio: bool = setting(False, "It must be off: Doom is drawn at 4:3.")
-    num_policies: int = setting(1, "It must be 1.", low=1, high=1)
 
 
 @dataclass(frozen=True)
@@ -316,6 +318,8 @@ GROUPS = (
     QLearningSettings,
     TargetSettings,
     ReplaySettings,
+    PolicySettings,
+    PbtSettings,
     SampleFactorySettings,
 )
 
@@ -323,6 +327,8 @@ GROUPS = (
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Config(
     SampleFactorySettings,
+    PbtSettings,
+    PolicySettings,
     ReplaySettings,
     TargetSettings,
     QLearningSettings,

@@ -1,5 +1,6 @@
 """How many workers, envs, threads and rows a run gets, where the user has not said."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,28 +23,36 @@ def choose_sizes(s: Settings, fixed: Mapping[str, Any], hardware: Hardware, cost
     """Fill in `s`. `fixed` is what the user chose, now or before a resume."""
     # A run that repeats from its seed must not depend on a measurement.
     if s["serial_mode"] or not s["async_rl"] or s["preset"]:
-        costs = EnvCosts(costs.width)
+        costs = EnvCosts(costs.width, agents=costs.agents)
     slow = costs.step_seconds * s["rollout"] > _TRAJECTORY_SEC
     replays = s["algo"] in REPLAY_ALGORITHMS  # its batch and its sequences have nothing to do with the machine
     if slow and not replays and "rollout" not in fixed and "batch_size" not in fixed:
         s["rollout"] = min(s["rollout"], _SHORT_ROLLOUT)
+    if "num_envs" not in fixed:  # each policy gets as many agents as it would alone
+        s["num_envs"] = math.ceil(s["num_envs"] * s["num_policies"] / max(costs.agents, 1))
     _choose_workers(s, fixed, hardware, costs, cheap=not images and costs.step_seconds < _CHEAP_STEP_SEC)
-    choose(s, "learner_threads", _learner_threads(s, hardware) if images else 1)
+    choose(s, "learner_threads", max(_learner_threads(s, hardware) // s["num_policies"], 1) if images else 1)
 
-    one_round = s["num_envs"] * s["rollout"]
+    agents = columns(s, costs, s["num_envs"])
+    one_round = agents * s["rollout"]
     if s["algo"] == "a3c":
-        s["batch_size"] = s["num_envs_per_worker"] * s["rollout"]
+        s["batch_size"] = columns(s, costs, s["num_envs_per_worker"]) * s["rollout"]
     elif s["algo"] == "a2c":
         s["batch_size"] = one_round
     elif "batch_size" not in fixed and not s["preset"] and not replays:
         # More envs fill more batches at a time, which would age the data. Larger batches keep the lag as it is.
         # A large batch of images takes much memory, so there it follows only the machine.
-        envs = min(s["num_envs"], _MIN_ENVS_PER_WORKER * s["num_workers"]) if images else s["num_envs"]
+        envs = min(agents, _MIN_ENVS_PER_WORKER * s["num_workers"]) if images else agents
         s["batch_size"] *= min(max(envs // defaults(Config)["num_envs"], 1), _MAX_BATCH_GROWTH)
         if costs.step_seconds * s["batch_size"] / s["num_workers"] > _TRAJECTORY_SEC:
             s["batch_size"] = min(s["batch_size"], one_round)
     if family(s["algo"]) in ("appo", "impala"):
         _fit_batch_to_rollout(s, fixed)
+
+
+def columns(s: Settings, costs: EnvCosts, envs: int) -> int:
+    """About how many agents one policy plays in that many envs."""
+    return max(envs * max(costs.agents, 1) // s["num_policies"], 1)
 
 
 def _choose_workers(s: Settings, fixed: Mapping[str, Any], hardware: Hardware, costs: EnvCosts, cheap: bool) -> None:
@@ -63,9 +72,8 @@ def _choose_workers(s: Settings, fixed: Mapping[str, Any], hardware: Hardware, c
         fitting = max(hardware.free_bytes // 2 // max(costs.nbytes * width, 1), 1) * width
         # More copies of a cheap env would spend the default budget in fewer updates, and save little time.
         choose(s, "num_workers", min(most, fitting // width, _MAX_CHEAP_WORKERS if cheap else most))
-        each = min(
-            max(s["num_envs"] // s["num_workers"], 1 if cheap else _MIN_ENVS_PER_WORKER), fitting // s["num_workers"]
-        )
+        least = 1 if cheap else math.ceil(_MIN_ENVS_PER_WORKER / max(costs.agents, 1))
+        each = min(max(s["num_envs"] // s["num_workers"], least), fitting // s["num_workers"])
         while each > 1 and each * s["rollout"] * costs.step_seconds > _TRAJECTORY_SEC:
             each //= 2
         s["num_envs"] = s["num_workers"] * max(each // width, 1) * width

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import functools
+import itertools
 import os
 import shutil
 import signal
@@ -10,9 +11,9 @@ import tempfile
 import threading
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import envpool_assets
 import psutil
 import vizdoom
 
@@ -21,16 +22,15 @@ from asyncrl.envs.doom_tasks import DoomTask
 from asyncrl.janitor import Janitor
 from asyncrl.signals import blocked_signals
 
-VARIABLES = ("SELECTED_WEAPON", "SELECTED_WEAPON_AMMO", "HEALTH", "USER2")
-
 _CHDIR_LOCK = threading.Lock()
 _SHM = Path("/dev/shm")
 
 
-def start_engine(task: DoomTask, buttons: list[str], resolution: str) -> vizdoom.DoomGame:
-    maps = envpool_assets.asset_path() / "vizdoom" / "maps" if task.battle_map else Path(vizdoom.scenarios_path)
+def configure(
+    task: DoomTask, wad: Path, buttons: list[str], variables: tuple[str, ...], resolution: str
+) -> vizdoom.DoomGame:
     game = vizdoom.DoomGame()
-    game.set_doom_scenario_path(str(maps / task.wad))
+    game.set_doom_scenario_path(str(wad))
     game.set_doom_config_path(os.devnull)
     game.set_doom_map("map01")
     game.set_doom_skill(task.skill)
@@ -40,7 +40,7 @@ def start_engine(task: DoomTask, buttons: list[str], resolution: str) -> vizdoom
     game.set_screen_format(vizdoom.ScreenFormat.RGB24)
     game.set_render_hud(task.hud)
     game.set_render_weapon(task.weapon)
-    game.set_render_crosshair(task.battle_map)
+    game.set_render_crosshair(task.battle_map or task.crosshair)
     game.set_render_decals(False)
     game.set_render_particles(False)
     game.set_episode_start_time(task.start_tic)
@@ -48,22 +48,23 @@ def start_engine(task: DoomTask, buttons: list[str], resolution: str) -> vizdoom
     game.set_living_reward(task.living_reward)
     game.set_death_penalty(task.death_penalty)
     game.set_available_buttons([getattr(vizdoom.Button, name) for name in buttons])
-    game.set_available_game_variables([getattr(vizdoom.GameVariable, name) for name in VARIABLES])
-    try:
-        _launch(game)
-    except BaseException:
-        game.close()
-        raise
+    game.set_available_game_variables([getattr(vizdoom.GameVariable, name) for name in variables])
     return game
 
 
-def _launch(game: vizdoom.DoomGame) -> None:
-    # The engine inherits the signal mask. Left unblocked, Ctrl-C would end it and look like a crash.
-    with blocked_signals(), _CHDIR_LOCK, _in_a_scratch_folder():
-        _init_on_a_lifeline(game)
-        # Both sides have mapped these by now. Without names, they cannot outlive the processes.
-        for file in _SHM.glob(f"ViZDoom*{game.get_instance_id()}"):
-            file.unlink(missing_ok=True)
+def launch(*games: vizdoom.DoomGame) -> None:
+    """The players of one match start together, since each waits for the others."""
+    try:
+        # An engine inherits the signal mask. Left unblocked, Ctrl-C would end it and look like a crash.
+        with blocked_signals(), _CHDIR_LOCK, _in_a_scratch_folder():
+            _init_on_lifelines(games)
+            # Both sides have mapped these by now. Without names, they cannot outlive the processes.
+            for file in (file for game in games for file in _SHM.glob(f"ViZDoom*{game.get_instance_id()}")):
+                file.unlink(missing_ok=True)
+    except BaseException:
+        for game in games:
+            game.close()
+        raise
 
 
 @contextlib.contextmanager
@@ -74,6 +75,7 @@ def _in_a_scratch_folder() -> Iterator[None]:
     janitor.tell(" ".join(path.name for path in _SHM.glob("ViZDoom*") if path.name.isprintable()))
     try:
         scratch.mkdir(0o700)
+        (scratch / "_vizdoom").mkdir()  # engines that start together would race to
         with contextlib.chdir(scratch):
             yield
         shutil.rmtree(scratch, ignore_errors=True)
@@ -82,21 +84,23 @@ def _in_a_scratch_folder() -> Iterator[None]:
         janitor.dismiss(after_the_chore=failed)
 
 
-def _init_on_a_lifeline(game: vizdoom.DoomGame) -> None:
+def _init_on_lifelines(games: tuple[vizdoom.DoomGame, ...]) -> None:
     """An engine whose parent is killed would wait for it for ever. So have the kernel kill the engine too.
 
     The engine inherits the read end of a pipe, set to signal it when the write end, which only we hold, closes.
     """
-    if not hasattr(fcntl, "F_SETSIG"):  # Linux only
-        game.init()
-        return
-    with Path(f"/proc/self/fd/{_lifeline(os.getpid())}").open(
-        "rb"
-    ) as end:  # opened anew, as each opening has one owner
-        os.set_inheritable(end.fileno(), True)
+    with contextlib.ExitStack() as stack:
+        lifeline = Path(f"/proc/self/fd/{_lifeline(os.getpid())}")  # opened anew, as each opening has one owner
+        ends = {game: stack.enter_context(lifeline.open("rb")) for game in games if hasattr(fcntl, "F_SETSIG")}  # Linux
+        for end in ends.values():
+            os.set_inheritable(end.fileno(), True)
         others = set(psutil.Process().children())
-        game.init()
-        for child in set(psutil.Process().children()) - others:
+        with ThreadPoolExecutor(len(games)) as pool:
+            guests = [pool.submit(game.init) for game in games[1:]]
+            games[0].init()
+            for guest in guests:
+                guest.result()
+        for child, (game, end) in itertools.product(set(psutil.Process().children()) - others, ends.items()):
             with contextlib.suppress(psutil.Error):
                 if game.get_instance_id() in child.cmdline():
                     fcntl.fcntl(end, fcntl.F_SETOWN, child.pid)

@@ -1,7 +1,9 @@
-"""The single-player Doom tasks, as data. They follow Sample Factory 2 (Petrenko et al. 2020)."""
+"""The Doom tasks, as data. They follow Sample Factory 2 (Petrenko et al. 2020)."""
 
 from dataclasses import dataclass
 from typing import Literal
+
+TICS_PER_SECOND, MATCH_FRAME_SKIP = 35, 2
 
 Head = tuple[tuple[str, float] | None, ...]
 """One action head: for each choice, the button it presses and how hard, or None to press nothing."""
@@ -32,6 +34,7 @@ class DoomTask:
     shaping: Literal["battle", "health"] | None = None
     battle_map: bool = False
     """The map comes from envpool-assets, has a crosshair and is scored in kills."""
+    crosshair: bool = False
     measurements: bool = False
     hud: bool = True
     weapon: bool = True
@@ -103,4 +106,29 @@ DOOM_TASKS = {
     "doom_health_gathering_supreme": _health_gathering(
         "The same in a maze, with poison", "health_gathering_supreme.wad"
     ),
+}
+
+
+@dataclass(frozen=True)
+class DoomMatch:
+    task: DoomTask
+    players: int
+    bots: int
+    respawn_sec: int
+
+
+def _match(about: str, players: int, bots: int) -> DoomMatch:
+    duel = players + bots == 2
+    weapons = _buttons(*(f"SELECT_WEAPON{slot}" for slot in range(1, 8)))
+    aim: Head = tuple(("TURN_LEFT_RIGHT_DELTA", 1.25 * step) for step in range(-10, 11))
+    heads = _buttons(*_MOVE), _buttons(*_STRAFE), weapons, _ATTACK, _buttons("SPEED"), *[_buttons("USE")] * duel, aim
+    return DoomMatch(
+        DoomTask(about, "multi_deathmatch.wad", heads, crosshair=True), players, bots, respawn_sec=2 * duel
+    )
+
+
+DOOM_MATCHES = {
+    "doom_deathmatch_bots": _match("Four minutes against seven bots, scored in frags", 1, 7),
+    "doom_duel_bots": _match("Four minutes against one bot", 1, 1),
+    "doom_duel": _match("Four minutes between two agents", 2, 0),
 }

@@ -15,18 +15,23 @@ from asyncrl import plugins, user_code
 from asyncrl.envs import atari_protocol
 from asyncrl.envs.atari_protocol import named_protocol
 from asyncrl.envs.atari_scores import RANDOM_AND_HUMAN
-from asyncrl.envs.doom_tasks import DOOM_TASKS
+from asyncrl.envs.doom_tasks import DOOM_MATCHES, DOOM_TASKS, MATCH_FRAME_SKIP
 from asyncrl.envs.task import Task
 from asyncrl.envs.toys import TOY_TASKS
 from asyncrl.errors import SettingsError, nearest
 
 _DOOM_ENGINE_BYTES, _DOOM_SHM_BYTES, _EMULATOR_BYTES = 8 << 20, 256 << 10, 1 << 20
+_OPEN_PORTS = (
+    "The players connect over loopback, but Doom's engines listen for UDP on every interface. "
+    "Unless you trust the network, use a firewall or a network namespace: see docs/many-agents.md."
+)
 
 
 def built_in_tasks() -> dict[str, str]:
     """Each built-in task's name and what it is."""
     return {
         **{name: task.about for name, task in DOOM_TASKS.items()},
+        **{name: match.task.about for name, match in DOOM_MATCHES.items()},
         **{f"atari_{game}": game.replace("_", " ").title() for game in RANDOM_AND_HUMAN},
         "atari_pong_flicker": "Pong with one frame, blanked half the time. Any game takes this ending",
         **{name: str(toy.__doc__) for name, toy in TOY_TASKS.items()},
@@ -76,8 +81,17 @@ def _other_task(env: str | Callable[..., Any], kwargs: Mapping[str, Any]) -> Tas
     if env in DOOM_TASKS:
         from asyncrl.envs.doom import FRAME_SKIP, DoomEnv
 
-        factory = functools.partial(DoomEnv, env)
+        factory: Callable[..., Any] = functools.partial(DoomEnv, env)
         return Task(env, "doom", factory, kwargs, FRAME_SKIP, "score", _DOOM_ENGINE_BYTES, _DOOM_SHM_BYTES)
+    if env in DOOM_MATCHES:
+        from asyncrl.envs.doom_match import DoomBots, DoomPlayers
+
+        alone = DOOM_MATCHES[env].players == 1
+        factory = functools.partial(DoomBots if alone else DoomPlayers, env)
+        sizes = _DOOM_ENGINE_BYTES, _DOOM_SHM_BYTES
+        return Task(
+            env, "doom", factory, kwargs, MATCH_FRAME_SKIP, "score", *sizes, caution="" if alone else _OPEN_PORTS
+        )
     if env in TOY_TASKS:
         return Task(env, "toy", TOY_TASKS[env], kwargs)
     if names_code(env):

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from asyncrl.envs.group import EnvGroup, Row
-from asyncrl.envs.values import LARGEST_REWARD, read_info, read_reward
+from asyncrl.envs.group import EnvGroup
+from asyncrl.envs.rows import Row
+from asyncrl.envs.values import LARGEST_REWARD, read_reward
 from asyncrl.pulse import beat
 from asyncrl.spaces import MASK
 
@@ -24,7 +25,7 @@ class SingleGroup(EnvGroup):
     def _step_members(self, actions: list[Any], row: Row, next_row: Row) -> dict[int, str]:
         """A cheap env's step takes a few microseconds, so the usual case here makes almost no call of its own."""
         faults, rewards = {}, [0.0] * len(actions)
-        returns, lengths, showing_final, infos = self._returns, self._lengths, self._showing_final, self._infos
+        returns, lengths, showing_final, infos = self._returns, self._lengths, self._showing_final, self._task.info_keys
         leaf, ndarray = self._spaces.obs_leaves[0], np.ndarray
         one_array, shape, dtype = not (leaf.path or self._spaces.masked), leaf.shape, leaf.space.dtype
         observations = next_row[leaf.name]
@@ -42,7 +43,7 @@ class SingleGroup(EnvGroup):
                 returns[i] += reward
                 lengths[i] += 1
                 if infos:
-                    self._note_info(i, info)
+                    self._keeper.note_info(i, info)
                 if terminated or truncated:
                     self._end_episode(i, obs, terminated, info, row, next_row)
                 elif one_array and type(obs) is ndarray and obs.shape == shape and obs.dtype is dtype:
@@ -53,11 +54,6 @@ class SingleGroup(EnvGroup):
                 faults[i] = traceback.format_exc()
         row["reward"][:] = rewards
         return faults
-
-    def _note_info(self, i: int, info: dict[str, Any]) -> None:
-        for key, latest in self._infos.items():
-            if (value := read_info(info, key)) is not None:
-                latest[i] = value
 
     def _end_episode(self, i: int, obs: Any, terminated: bool, info: dict[str, Any], row: Row, next_row: Row) -> None:
         row["episode_length"][i] = self._lengths[i]

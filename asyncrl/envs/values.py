@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 import numpy as np
+from gymnasium import Env
 from gymnasium.spaces import Dict, Space
 from gymnasium.vector import AutoresetMode, VectorEnv
 
@@ -12,6 +14,8 @@ from asyncrl.errors import RunError, SettingsError, nearest
 from asyncrl.spaces import BadValue
 
 LARGEST_REWARD = 3e38
+SHAPING = "reward_shaping"
+"""An env's attribute with the constants of its reward, by name. That of a multi-agent env has them for each agent."""
 
 
 def read_reward(reward: Any) -> float:
@@ -56,16 +60,31 @@ def autoreset_mode(envs: VectorEnv[Any, Any, Any]) -> AutoresetMode:
 
 def set_attributes(env: Any, attributes: Mapping[str, Any]) -> None:
     """Each goes to the env or wrapper that has it. A vector env of ordinary envs passes it on to them."""
-    vector, inner = isinstance(env, VectorEnv), env.unwrapped
+    vector, plain, inner = isinstance(env, VectorEnv), isinstance(env, Env), env.unwrapped
     for name, value in attributes.items():
-        if vector and hasattr(inner, name):
+        if not plain and hasattr(inner, name):
             setattr(inner, name, value)
         elif vector and hasattr(inner, "set_attr") and all(inner.call("has_wrapper_attr", name)):
             inner.set_attr(name, [value] * env.num_envs)
-        elif not vector and env.has_wrapper_attr(name):
+        elif plain and env.has_wrapper_attr(name):
             env.set_wrapper_attr(name, value)
         else:
             raise RunError(f"set_envs: {type(inner).__name__} has no attribute {name!r}.{nearest(name, vars(inner))}")
+
+
+def read_shaping(env: Any, agent: Any = None) -> dict[str, float]:
+    """The numbers in an env's `reward_shaping`, if it has one."""
+    inner = getattr(env, "unwrapped", env)
+    if isinstance(env, Env) and env.has_wrapper_attr(SHAPING):
+        found = env.get_wrapper_attr(SHAPING)
+    elif isinstance(env, VectorEnv) and hasattr(inner, "set_attr") and all(inner.call("has_wrapper_attr", SHAPING)):
+        found = inner.get_attr(SHAPING)[0]
+    else:
+        found = getattr(inner, SHAPING, None)
+    found = found.get(agent) if agent is not None and isinstance(found, Mapping) else found
+    if isinstance(found, Mapping) and all(isinstance(k, str) and isinstance(x, Real) for k, x in found.items()):
+        return {name: float(x) for name, x in found.items()}
+    return {}
 
 
 def select_keys(space: Space[Any], keys: tuple[str, ...], name: str = "obs") -> Space[Any]:

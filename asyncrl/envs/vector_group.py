@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from asyncrl.envs.group import EnvGroup, Row
-from asyncrl.envs.values import LARGEST_REWARD, autoreset_mode, read_info, unbatch
+from asyncrl.envs.group import EnvGroup
+from asyncrl.envs.rows import Row
+from asyncrl.envs.values import LARGEST_REWARD, autoreset_mode, unbatch
 from asyncrl.pulse import beat
 from asyncrl.spaces import MASK, BadValue
 
@@ -51,7 +52,7 @@ class VectorGroup(EnvGroup):
         terminated = np.logical_and(terminated, real)
         ended = terminated | np.logical_and(truncated, real)
         self._count(span, np.where(real, rewards, 0.0), real, ended, row)
-        if self._infos:
+        if self._task.info_keys:
             self._note_info(span, info, real)
         cut = info[self._task.cut_key] & real & ~ended if self._task.cut_key else False
         row["terminated"][span] = terminated | cut
@@ -87,9 +88,7 @@ class VectorGroup(EnvGroup):
     def _note_info(self, span: slice, info: dict[str, Any], real: np.ndarray) -> None:
         for env in np.flatnonzero(real).tolist():
             own = unbatch(info, env)
-            for key, latest in self._infos.items():
-                if (value := read_info(own.get("final_info", own), key)) is not None:
-                    latest[span.start + env] = value
+            self._keeper.note_info(span.start + env, own.get("final_info", own))
 
     def _observe(self, span: slice, obs: Any, info: dict[str, Any], row: Row, acting: np.ndarray) -> None:
         self._spaces.write_batch(obs, row, span)

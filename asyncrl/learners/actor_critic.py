@@ -38,6 +38,8 @@ class Comparison(NamedTuple):
 class ActorCriticLearner(BufferedLearner):
     def __init__(self, model: ActorCritic, team: Team, config: Config) -> None:
         self.config, self._model = config, model
+        self._first_own_version = 0
+        """Steps from earlier versions are those of weights that have since been replaced by another policy's."""
         super().__init__(model, team, config, self._batch_width())
         self._kl_weight = torch.tensor(config.kl_loss_coeff, device=self._optimizer.weights.device)
 
@@ -48,7 +50,7 @@ class ActorCriticLearner(BufferedLearner):
         norm = self._team.apply(self._optimizer, learning_rate)
         self.updates += 1
         if c.use_kl_loss and c.kl_target and self.updates % c.target_update_every == 0:
-            self._kl_weight = losses.adapt_kl_weight(self._kl_weight, self._team.total(metrics["kl"]), c.kl_target)
+            self._kl_weight = losses.adapt_kl_weight(self._kl_weight, metrics["kl"], c.kl_target)
         return metrics | {"grad_norm": norm, "skipped": ~norm.isfinite()}
 
     def loss(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
@@ -56,6 +58,8 @@ class ActorCriticLearner(BufferedLearner):
         c, model, total, steps = self.config, self._model, self._team.total, batch.steps
         length, lag = len(steps["valid"]), self.updates - steps["policy_version"]
         valid = steps["valid"] & (lag < c.max_policy_lag) if c.async_rl else steps["valid"]
+        if self._first_own_version:
+            valid = valid & (steps["policy_version"] >= self._first_own_version)
         count = total(valid.sum())
         divisor = count.clamp(min=1)
 
@@ -93,17 +97,24 @@ class ActorCriticLearner(BufferedLearner):
         loss = m["policy_loss"] + c.value_loss_coeff * m["value_loss"] + c.exploration_loss_coeff * exploration_loss
         if c.use_kl_loss:
             loss = loss + self._kl_weight * m["kl"]
-            m["kl_weight"] = self._kl_weight
+        m = self._team.totals(m | {"loss": loss}) | ({"kl_weight": self._kl_weight} if c.use_kl_loss else {})
 
         collected = steps["valid"].sum().clamp(min=1)
         m |= {
-            "loss": loss,
             "explained_variance": explained_variance(live_values[:length], returns, valid, total),
             "policy_lag_mean": (lag * steps["valid"]).sum() / collected,
             "stale_fraction": (steps["valid"] & ~valid).sum() / collected,
             "trained_steps": count,
         }
         return loss, {name: x.detach() for name, x in m.items()}
+
+    def retune(self, config: Config) -> None:
+        super().retune(config)
+        self.config = config
+
+    def take_over(self, state: Mapping[str, Any]) -> None:
+        super().take_over(state)
+        self._first_own_version = self.updates + 1
 
     def _batch_width(self) -> int:
         return self.config.batch_size // self.config.rollout

@@ -59,6 +59,13 @@ class Learner(ABC):
     @abstractmethod
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
+    def retune(self, config: Config) -> None:  # noqa: B027
+        """Go on with other values of the settings that population-based training changes."""
+
+    def take_over(self, state: Mapping[str, Any]) -> None:
+        """Go on from another learner's state, whose weights the model now has. The counts stay this one's own."""
+        self.load_state_dict({**state, **{name: x for name, x in self.state_dict().items() if type(x) is int}})
+
     def open_data(self, folder: Path, resume: bool) -> float:
         """Keep in `folder` what is too large for a checkpoint. The result is the seconds between saves, or 0."""
         return 0.0

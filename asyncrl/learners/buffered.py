@@ -20,6 +20,9 @@ class BufferedLearner(Learner):
         self._batcher = Batcher(width, self._optimizer.weights.device)
         self._buffer = CircularBuffer(config.circular_buffer_size, config.num_epochs, self._batcher.full)
 
+    def retune(self, config: Config) -> None:
+        self._optimizer.settings = config
+
     def ready(self) -> bool:
         return self._buffer.ready()
 

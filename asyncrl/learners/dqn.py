@@ -46,6 +46,7 @@ class ReplayLearner(QLearner):
         self._saver, self._saving = ThreadPoolExecutor(1, "asyncrl replay saver"), Future[None]()
         self._saving.set_result(None)
         self._notices: list[str] = []
+        self._unmeasured: list[dict[str, Tensor]] = []
 
     @property
     def replay(self) -> Replay:
@@ -64,11 +65,21 @@ class ReplayLearner(QLearner):
         replay.add(trajectory)
         self._owed = self._owed + c.replay_ratio * max(replay.steps - counted, 0) if replay.tree.total else 0.0
         if names := self._model.inputs.normalized():
-            steps = {name: torch.from_numpy(trajectory[name][:-1]).to(self._device) for name in ("valid", *names)}
-            self._model.inputs.update_statistics(steps, steps["valid"], self._team.total)
+            self._unmeasured.append({name: torch.tensor(trajectory[name][:-1]) for name in ("valid", *names)})
+            if self._team.size == 1:
+                self._measure()
+
+    def _measure(self) -> None:
+        """Update the normalisers. Ranks add trajectories at different times, so they do this at every update."""
+        parts = self._unmeasured
+        steps = {name: torch.cat([part[name] for part in parts], 1).to(self._device) for name in parts[0]}
+        self._model.inputs.update_statistics(steps, steps["valid"], self._team.total)
+        self._unmeasured = [{name: x[:, :0] for name, x in parts[0].items()}]
 
     def _next_loss(self) -> tuple[Tensor, dict[str, Tensor]]:
         c, target = self.config, self.loss.target
+        if self._team.size > 1 and self._unmeasured:
+            self._measure()
         if target is not None and self.updates % c.target_update_every == 0:
             target.load_state_dict(self._model.state_dict())
             self._target_updates += 1

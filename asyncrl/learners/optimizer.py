@@ -23,7 +23,7 @@ class Optimizer(ABC):
     MOMENTS: tuple[str, ...]
 
     def __init__(self, model: nn.Module, settings: LearningSettings) -> None:
-        self._settings = settings
+        self.settings = settings
         self._parameters = dict(model.named_parameters())
         device = next(model.parameters()).device
         size = sum(p.numel() for p in self._parameters.values())
@@ -41,7 +41,7 @@ class Optimizer(ABC):
         It is applied to `weights`, if given, in place of the model's own.
         """
         norm = self.gradient.dot(self.gradient).sqrt()
-        if most := self._settings.max_grad_norm:
+        if most := self.settings.max_grad_norm:
             self.gradient.mul_((most / (norm + 1e-6)).clamp(max=1))
         self._apply(self.weights if weights is None else weights, learning_rate, norm.isfinite())
         self.gradient.zero_()
@@ -75,7 +75,7 @@ class Adam(Optimizer):
     MOMENTS = ("first", "second")
 
     def _apply(self, weights: Tensor, learning_rate: float, finite: Tensor) -> None:
-        s = self._settings
+        s = self.settings
         adam(
             [weights],
             [self.gradient],
@@ -101,7 +101,7 @@ class RAdam(Optimizer):
     MOMENTS = ("first", "second")
 
     def _apply(self, weights: Tensor, learning_rate: float, finite: Tensor) -> None:
-        s, first, second = self._settings, self.statistics["first"], self.statistics["second"]
+        s, first, second = self.settings, self.statistics["first"], self.statistics["second"]
         gradient, on = self._finite_gradient(finite), finite.float()
         first.lerp_(gradient, (1 - s.adam_beta1) * on)
         second.lerp_(gradient.square_().clamp_(min=_LEAST_SQUARE), (1 - s.adam_beta2) * on)
@@ -120,7 +120,7 @@ class RmsProp(Optimizer):
     MOMENTS: tuple[str, ...] = ("second",)
 
     def _apply(self, weights: Tensor, learning_rate: float, finite: Tensor) -> None:
-        s, second = self._settings, self.statistics["second"]
+        s, second = self.settings, self.statistics["second"]
         gradient, share = self._finite_gradient(finite), (1 - s.rmsprop_decay) * finite.float()
         scratch = gradient.square().clamp_(min=_LEAST_SQUARE)
         spread = second.lerp_(scratch, share)

@@ -44,7 +44,7 @@ class OwnLearner(BufferedLearner):
         norm = self._team.apply(self._optimizer, learning_rate)
         self.updates += 1
         totals = {"trained_steps": count, "grad_norm": norm, "skipped": ~norm.isfinite()}
-        return {name: x.detach() for name, x in means.items()} | totals
+        return self._team.totals({name: x.detach() for name, x in means.items()}) | totals
 
     def state_dict(self) -> dict[str, Any]:
         return {"updates": self.updates, "optimizer": self._optimizer.state_dict(), "batches": self._buffer.admitted}

@@ -53,7 +53,7 @@ class QLearner(Learner):
         valid = trajectory["valid"][:-1]
         if valid.any():
             self._lag = self.updates - float(trajectory["policy_version"][:-1][valid].mean())
-        self._steps += int(np.count_nonzero(valid))
+        self._steps += int(np.count_nonzero(valid)) * self._team.size
         self._model.epsilon.fill_(self._epsilon())
 
     def update(self, learning_rate: float) -> dict[str, Tensor]:
@@ -62,7 +62,11 @@ class QLearner(Learner):
         loss.backward()
         norm = self._team.apply(self._optimizer, learning_rate)
         self.updates += 1
-        return metrics | {"loss": loss.detach(), "grad_norm": norm, "skipped": ~norm.isfinite()}
+        whole = {"trained_steps": metrics.pop("trained_steps"), "grad_norm": norm, "skipped": ~norm.isfinite()}
+        return self._team.totals(metrics | {"loss": loss.detach()}) | whole
+
+    def retune(self, config: Config) -> None:
+        self._optimizer.settings = config
 
     @abstractmethod
     def _next_loss(self) -> tuple[Tensor, dict[str, Tensor]]: ...

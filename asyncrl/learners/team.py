@@ -17,12 +17,19 @@ class Team:
     need only another implementation of these methods.
     """
 
+    size = 1
+    """How many learners make each update together."""
+
     def join(self, model: nn.Module, optimizer: Optimizer) -> None:
         """Called once, by the learner as it is built."""
 
     def total(self, x: Tensor) -> Tensor:
         """x summed over the team."""
         return x
+
+    def totals(self, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The same for several scalars."""
+        return dict(parts)
 
     def apply(self, optimizer: Optimizer, learning_rate: float) -> Tensor:
         """Apply the gradient that is in `optimizer`, and return its norm before clipping."""

@@ -3,21 +3,15 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import gymnasium
 
 from asyncrl.config.playing import PlaySettings
 from asyncrl.envs.one_of import OneOf
-from asyncrl.envs.probe import probe
 from asyncrl.envs.task import Task
 from asyncrl.envs.values import read_reward
-from asyncrl.errors import SettingsError
 from asyncrl.playing.policy import Policy
-from asyncrl.playing.rebuild import task_of
-from asyncrl.playing.source import PathLike, open_checkpoint
-from asyncrl.plugins import load_plugin
 from asyncrl.pulse import beat
 from asyncrl.runs.checkpoints import Contents
 from asyncrl.seeds import derive_seed
@@ -32,6 +26,8 @@ class Episode:
     capped: bool
     fingerprint: bytes
     """Equal for episodes in which all that was seen and paid is equal."""
+    outcome: float | None = None
+    """Against other players: 1 for a win, 0.5 for a draw and 0 for a loss."""
 
 
 class Player:
@@ -41,7 +37,7 @@ class Player:
         self._spaces = Spaces.from_description(checkpoint["spaces"])
         self._policy = Policy(checkpoint, derive_seed(settings.seed, "playing actions"))
 
-    def make_env(self, render_mode: str | None = None) -> gymnasium.Env[Any, Any]:
+    def make_env(self, render_mode: str | None = None) -> Any:
         beat()
         with self.task.blamed():
             return self.task.make(self._env_index, derive_seed(self._settings.seed, "playing env"), render_mode)
@@ -74,13 +70,3 @@ class Player:
         # An Atari game has no time limit of its own, so its truncation is a cap too.
         capped = not terminated and (not truncated or task.protocol is not None)
         return Episode(float(info[task.score_key]) if task.score_key else total, steps, capped, seen.digest())
-
-
-def open_player(run: PathLike, settings: PlaySettings) -> tuple[Path, Player]:
-    """The checkpoint that the settings pick, and a player of it whose env is known to fit."""
-    load_plugin(vars(settings))
-    path, checkpoint = open_checkpoint(run, settings.checkpoint)
-    task = task_of(checkpoint["config"], settings.env)
-    if mismatch := probe(task).spaces.mismatch(Spaces.from_description(checkpoint["spaces"])):
-        raise SettingsError(f"{task.name} does not fit this policy: {mismatch}. Check --env.")
-    return path, Player(checkpoint, task, settings)

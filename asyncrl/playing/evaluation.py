@@ -11,17 +11,20 @@ from typing import Any
 from asyncrl.config.fields import build
 from asyncrl.config.playing import EvaluateSettings
 from asyncrl.envs.task import Task
-from asyncrl.playing.episodes import Episode, Player, open_player
+from asyncrl.playing.episodes import Episode, Player
+from asyncrl.playing.players import open_player
 from asyncrl.playing.screens import Video
 from asyncrl.playing.source import PathLike
 from asyncrl.playing.watching import show_episodes
+
+_OUTCOMES = {"win_rate": 1.0, "draw_rate": 0.5, "loss_rate": 0.0}
 
 
 def evaluate_run(run_dir: PathLike, **settings: Any) -> dict[str, Any]:
     """Score a run, and return what `evaluate --json` prints.
 
-    The keywords are that command's flags: env, plugin, episodes, frames, deterministic, checkpoint, seed and
-    max_episode_steps.
+    The keywords are that command's flags: env, plugin, episodes, frames, deterministic, checkpoint, policy, opponent,
+    seed and max_episode_steps.
     """
     options = build(EvaluateSettings, settings)
     path, player = open_player(run_dir, options)
@@ -44,6 +47,7 @@ def play_sample(player: Player, settings: EvaluateSettings, video: Path | None =
 
 def summarize(episodes: list[Episode], task: Task, deterministic: bool) -> dict[str, Any]:
     scores, distinct = [episode.score for episode in episodes], len({episode.fingerprint for episode in episodes})
+    outcomes = [episode.outcome for episode in episodes if episode.outcome is not None]
     warning = None
     if distinct < len(scores) and (deterministic or distinct == 1):
         warning = (
@@ -62,6 +66,7 @@ def summarize(episodes: list[Episode], task: Task, deterministic: bool) -> dict[
         "distinct": distinct,
         "warning": warning,
         "frames": sum(episode.steps for episode in episodes) * task.frame_skip,
+        **{name: outcomes.count(x) / len(outcomes) for name, x in _OUTCOMES.items() if outcomes},
         **task.score_facts(statistics.fmean(scores)),
         **({"protocol": task.protocol.describe()} if task.protocol else {}),
     }
@@ -72,6 +77,6 @@ def _episodes(player: Player, video: Path | None) -> Generator[Episode]:
         with contextlib.closing(Video(video)) as screen:
             [recorded] = show_episodes(player, screen, 1)
         yield recorded
-    with player.make_env() as env:
+    with contextlib.closing(player.make_env()) as env:
         for index in itertools.count(1 if video else 0):
             yield player.play(env, index)

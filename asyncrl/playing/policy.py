@@ -70,9 +70,12 @@ class Policy:
         return {name: torch.from_numpy(x[None]) for name, x in row.items()}, core
 
 
-def load_policy(run_dir: PathLike, checkpoint: PathLike = "latest", seed: int | None = None) -> Policy:
+def load_policy(
+    run_dir: PathLike, checkpoint: PathLike = "latest", seed: int | None = None, policy: int | None = None
+) -> Policy:
     """Load a policy from a run's folder or a checkpoint file. No env is built, and none of its code runs.
 
     `checkpoint` is "latest", "best" or a file. `seed` fixes the actions that it samples.
+    `policy` picks one of several. By default it is the one that leads a population, or else 0.
     """
-    return Policy(open_checkpoint(run_dir, checkpoint)[1], seed)
+    return Policy(open_checkpoint(run_dir, checkpoint, policy)[1], seed)

@@ -13,7 +13,8 @@ import numpy as np
 from asyncrl.config.playing import EnjoySettings
 from asyncrl.envs.task import Task
 from asyncrl.errors import SettingsError
-from asyncrl.playing.episodes import Episode, Player, open_player
+from asyncrl.playing.episodes import Episode, Player
+from asyncrl.playing.players import open_player
 from asyncrl.playing.screens import Closed, Screen, Video, Window
 from asyncrl.playing.source import PathLike
 
@@ -26,7 +27,7 @@ def watch(run: PathLike, settings: EnjoySettings) -> None:
     count = settings.episodes or (1 if settings.video else None)
     with contextlib.closing(screen), contextlib.suppress(Closed):
         for number, episode in enumerate(show_episodes(player, screen, count), 1):
-            note = ", cut off" * episode.capped
+            note = {1: ", won", 0.5: ", drawn", 0: ", lost", None: ""}[episode.outcome] + ", cut off" * episode.capped
             print(f"Episode {number}: score {episode.score:g} in {episode.steps} steps{note}", flush=True)
     if isinstance(screen, Video):
         print(f"Wrote {screen.path}")
@@ -37,7 +38,7 @@ def show_episodes(player: Player, screen: Screen, count: int | None) -> Iterator
 
         def show() -> None:
             for frame in _render(env, player.task):
-                screen.show(frame, env.metadata.get("render_fps") or _DEFAULT_FPS)
+                screen.show(frame, getattr(env, "metadata", {}).get("render_fps") or _DEFAULT_FPS)
 
         for index in itertools.islice(itertools.count(), count):
             yield player.play(env, index, show)
@@ -54,7 +55,7 @@ def _rendering(task: Task, make: Callable[[str], gymnasium.Env[Any, Any]]) -> It
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*render_mode")  # _render has a clearer word on that
         # Doom draws several frames in a step, and showing them all is far smoother.
-        with make("rgb_array_list" if task.source == "doom" else "rgb_array") as env:
+        with contextlib.closing(make("rgb_array_list" if task.source == "doom" else "rgb_array")) as env:
             yield env
 
 

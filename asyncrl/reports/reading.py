@@ -65,7 +65,8 @@ def _folders(place: Path) -> Iterator[Path]:
 
 
 def _read(folder: RunFolder) -> Run:
-    record, lines = folder.read_record(), read_metrics(folder.metrics, _LINES_READ)
+    record = folder.read_record()
+    lines = read_metrics(folder.metrics, _LINES_READ, folder.leader() if record.get("num_policies", 1) > 1 else None)
     if not lines:
         raise SettingsError("it has no metrics yet.")
     plain = json.loads(json.dumps({name: None if x is AUTO else x for name, x in defaults(Config).items()}))

@@ -16,6 +16,7 @@ from asyncrl.config.settings import Config, chosen
 from asyncrl.descriptors import fill_standard_streams
 from asyncrl.errors import SettingsError
 from asyncrl.plugins import load_plugin
+from asyncrl.ranks import Rank
 from asyncrl.runner.callbacks import Callback, check_callbacks
 from asyncrl.runner.child import NO_MAIN_GUARD
 from asyncrl.runner.forking import importing_torch
@@ -86,7 +87,10 @@ async def _train(given: Mapping[str, Any], stop: StopRequest, callbacks: Sequenc
     callbacks = check_callbacks(callbacks)
     with importing_torch():  # only now, since a refused setting need not wait for it
         from asyncrl.runner.launch import train
+        from asyncrl.runner.ranked import train_as
 
+        if rank := Rank.from_environment():
+            return Result(*await train_as(rank, given, stop, callbacks))
         return Result(*await train(given, stop, callbacks))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from asyncrl import machine
 from asyncrl.config.q_settings import REPLAY_ALGORITHMS
 from asyncrl.config.settings import Config
+from asyncrl.errors import SettingsError
 from asyncrl.runner.costs import Cost, stage_costs
 from asyncrl.runner.display import Values
 from asyncrl.runner.partial_runs import random_rollout, without_learning
@@ -20,9 +21,11 @@ _SATURATED = 0.9
 def bench(given: Mapping[str, Any], seconds: float) -> dict[str, Any]:
     plan = endless_plan(given)
     c, cores = plan.config, machine.usable_cores()
-    local = type(plan.algorithm)(dataclasses.replace(c, inference="local"), plan.algorithm.spaces)
+    if c.num_policies > 1 or plan.has_rivals:
+        raise SettingsError("bench times one policy. Leave out the flags for several, or for a pool, or add --tune.")
+    local = dataclasses.replace(plan, config=dataclasses.replace(c, inference="local"))
     _announce("the envs alone")
-    env_fps, _ = time_run(without_learning(dataclasses.replace(plan, algorithm=local)), seconds, False, random_rollout)
+    env_fps, _ = time_run(without_learning(local), seconds, False, random_rollout)
     _announce("sampling")
     sample_fps, _ = time_run(without_learning(plan), seconds, trains=False)
     _announce("training")

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncrl import machine
-from asyncrl.envs.grouping import make_group
+from asyncrl.envs.grouping import open_share
 from asyncrl.errors import RunError
 from asyncrl.learners.base import Algorithm
 from asyncrl.learners.team import Team
 from asyncrl.models.model import Model
 from asyncrl.models.q_network import QNetwork
 from asyncrl.runner.plan import Plan
+from asyncrl.runner.shares import share_envs
 from asyncrl.shared_mem.queues import Request
 from asyncrl.shared_mem.slots import Slots
 from asyncrl.spaces import MASK
@@ -44,15 +45,15 @@ class _FixedWeights:
 
 def stage_costs(plan: Plan, seconds: float) -> dict[str, Cost]:
     """Each stage gets a third of `seconds`. The learner's cost covers every use of a collected step."""
-    c, share = plan.config, seconds / 3
+    c, share = plan.first.algorithm.config, seconds / 3
     device = c.device if c.inference == "central" else "cpu"
     machine.keep_freed_memory()
     with machine.pinned(machine.allowed_cores()[:1]), torch_threads(1):
-        model = plan.algorithm.build_model().place(device, acting_precision(c, device), trainable=False)
+        model = plan.first.algorithm.build_model().place(device, acting_precision(c, device), trainable=False)
         if isinstance(model, QNetwork):
             model.epsilon.fill_(c.epsilon_final)
         env, sample = _env_cost(plan, model, share)
-        widths = sorted({c.num_envs_per_worker, c.num_envs, 2 * c.num_envs})
+        widths = sorted({env.batch, c.num_envs, 2 * c.num_envs})
         inference = min(_inference_cost(plan, model, sample, width, share / len(widths)) for width in widths)
         sizes = [c.batch_size]
         if c.algo in ("appo", "impala"):  # elsewhere it is tied to the envs or to the replay ratio
@@ -71,8 +72,10 @@ def _timed(work: Callable[[], int], seconds: float) -> float:
 
 
 def _actor(plan: Plan, model: Model, width: int) -> tuple[Actor, Slots]:
-    slots = Slots(plan.columns, plan.config.rollout, [width], plan.state_size)
-    return Actor(plan.algorithm, model, _FixedWeights(), 0, slots, Stopwatch(lambda _: None), lambda _: None), slots
+    slots = Slots(plan.first.columns, plan.config.rollout, [width], plan.first.state_size)
+    return Actor(
+        plan.first.algorithm, model, _FixedWeights(), 0, slots, Stopwatch(lambda _: None), lambda _: None
+    ), slots
 
 
 def _env_cost(plan: Plan, model: Model, seconds: float) -> tuple[Cost, Trajectory]:
@@ -83,20 +86,22 @@ def _env_cost(plan: Plan, model: Model, seconds: float) -> tuple[Cost, Trajector
         if next(faults) >= _MOST_FAULTS:
             raise RunError(text)
 
-    c, spaces, random = plan.config, plan.algorithm.spaces, np.random.default_rng(0)
-    width = c.num_envs_per_worker
+    c, spaces, random = plan.config, plan.first.algorithm.spaces, np.random.default_rng(0)
+    alone = dataclasses.replace(c, num_workers=1, num_envs=c.num_envs_per_worker, inference="local")
+    [[share]] = share_envs(alone, plan.seats, plan.task.vector_width or 1)
+    width = len(share.parts[0].columns)
     actor, slots = _actor(plan, model, width)
-    with plan.task.blamed(), contextlib.closing(make_group(plan.task, spaces, range(width), 0, fail)) as envs:
+    with plan.task.blamed(), contextlib.closing(open_share(plan.task, [spaces], share, 0, fail)) as envs:
         rows = slots.rows(0)
-        envs.reset(rows[0])
+        envs.reset_parts([rows[0]])
         for t in range(c.rollout):
             actor.act([Request(0, t)])
-            envs.step(rows[t], rows[t + 1])
+            envs.step_parts([rows[t]], [rows[t + 1]])
         sample, spent, steps = copy.deepcopy(slots.trajectory(0)), 0.0, 0
         for row, following in itertools.cycle(itertools.permutations(rows[-2:][::-1])):
             row["action"][:] = spaces.random_actions(random, width, row.get(MASK))
             started = time.perf_counter()
-            envs.step(row, following)
+            envs.step_parts([row], [following])
             spent, steps = spent + time.perf_counter() - started, steps + int(np.count_nonzero(row["valid"]))
             if steps and spent >= seconds:
                 break
@@ -113,7 +118,7 @@ def _widened(sample: Trajectory, width: int) -> Trajectory:
 def _inference_cost(plan: Plan, model: Model, sample: Trajectory, width: int, seconds: float) -> Cost:
     actor, slots = _actor(plan, model, width)
     for name, x in _widened(sample, width).items():
-        slots.trajectory(0)[name][:] = x % plan.config.num_envs if name == ENV else x
+        slots.trajectory(0)[name][:] = x % plan.first.algorithm.config.num_envs if name == ENV else x
     rows = itertools.cycle(range(plan.config.rollout))
 
     def act() -> int:
@@ -124,8 +129,8 @@ def _inference_cost(plan: Plan, model: Model, sample: Trajectory, width: int, se
 
 
 def _learner_cost(plan: Plan, sample: Trajectory, batch_size: int, seconds: float) -> Cost:
-    c = dataclasses.replace(plan.config, batch_size=batch_size)
-    algorithm: Algorithm[Any] = type(plan.algorithm)(c, plan.algorithm.spaces)
+    c = dataclasses.replace(plan.first.algorithm.config, batch_size=batch_size)
+    algorithm: Algorithm[Any] = type(plan.first.algorithm)(c, plan.first.algorithm.spaces)
     model = algorithm.build_model().place(c.device, c.precision, trainable=True)
     everyone, start = _widened(sample, c.num_envs), 0
     with contextlib.closing(algorithm.build_learner(model, Team())) as learner:

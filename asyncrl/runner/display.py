@@ -41,8 +41,11 @@ class Display:
     def refresh(self, values: Values) -> None:
         """Called with every report."""
 
-    def record(self, values: Values) -> None:
-        """Called with every line of metrics."""
+    def warn(self, text: str) -> None:
+        self.say(text)
+
+    def record(self, line: str) -> None:
+        """Called with the status line of every line of metrics."""
 
     def close(self) -> None:
         """End any live part. `say` still works."""
@@ -54,8 +57,16 @@ class PlainDisplay(Display):
         with contextlib.suppress(OSError):  # a closed pipe or terminal is no reason to lose the run
             print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
-    def record(self, values: Values) -> None:
-        self.say(status_line(values))
+    def record(self, line: str) -> None:
+        self.say(line)
+
+
+class FaultsOnly(Display):
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+
+    def warn(self, text: str) -> None:
+        PlainDisplay().say(self._prefix + text)
 
 
 class LiveDisplay(Display):
@@ -131,7 +142,14 @@ class LiveDisplay(Display):
             share = v[f"busy_{stage}"] or 0.0
             cells += [f" {stage}", ProgressBar(1, share, width=8), f"{share:4.0%}"]
         busy.add_row(*cells)
-        body = Group(progress, score, "", figures, "", busy)
+        rivals = [
+            Text(
+                f"policy {x['policy']}  {_figures(x, {'frames': 'frames', 'score': 'score_mean'})}",
+                "" if x["policy"] == v["policy"] else "dim",
+            )
+            for x in v.get("policies", [v] if "rating" in v else [])
+        ]
+        body = Group(progress, score, *rivals, "", figures, "", busy)
         return Panel(body, title=Text(self._title), title_align="left", width=min(self._console.width, 90))
 
 
@@ -150,8 +168,12 @@ def status_line(v: Values) -> str:
     )
     shown = {"frames": "frames", "fps": "fps", "score": "score_mean", "loss": "loss", **own, "lag": "policy_lag_mean"}
     busy = "/".join(f"{v[f'busy_{stage}'] or 0:.0%}" for stage in ("env", "inference", "learner"))
-    figures = "  ".join(f"{label} {number(v.get(key))}" for label, key in shown.items())
-    return f"{duration(v['seconds'])}{done}  {figures}  busy env/inference/learner {busy}"
+    return f"{duration(v['seconds'])}{done}  {_figures(v, shown)}  busy env/inference/learner {busy}"
+
+
+def _figures(v: Values, keys: dict[str, str]) -> str:
+    games = {"wins": "win_rate", "rating": "rating"} if "rating" in v else {}
+    return "  ".join(f"{label} {number(v.get(key))}" for label, key in (keys | games).items())
 
 
 def number(value: float | None) -> str:

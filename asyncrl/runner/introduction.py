@@ -13,9 +13,19 @@ def introduce(plan: Plan) -> Iterator[str]:
     form = f" ({c.appo_form})" if c.algo == "appo" else ""
     workers = "one process" if c.serial_mode else f"{c.num_workers} worker{'s' * (c.num_workers > 1)}"
     yield (
-        f"{c.algo}{form} on {c.env}: {plan.parameters:,} parameters, {c.num_envs} env{'s' * (c.num_envs > 1)} in "
+        f"{c.algo}{form} on {c.env}: {plan.first.parameters:,} parameters, {c.num_envs} env{'s' * (c.num_envs > 1)} in "
         f"{workers}, {c.inference} inference, {c.device} in {c.precision}, seed {c.seed}."
     )
+    if plan.rank:
+        yield f"That is on each of {plan.rank.count} ranks. Every total and limit is of them all."
+    if c.policy_mapping:
+        for policy in range(c.num_policies):
+            agents = (str(agent) for agent, own in zip(plan.task.agents, plan.seats[0], strict=True) if own == policy)
+            yield f"Policy {policy} plays {', '.join(agents)}."
+    elif c.num_policies > 1:
+        yield f"{c.num_policies} policies share those envs{', with population-based training' * c.with_pbt}."
+    elif len(plan.task.agents) > 1:
+        yield f"One policy plays all {len(plan.task.agents)} agents{', or plays its past versions' * plan.has_rivals}."
     if protocol := plan.task.protocol:
         yield "Protocol: " + ", ".join(f"{name} {value}" for name, value in protocol.describe().items()) + "."
     limits = [
@@ -23,7 +33,11 @@ def introduce(plan: Plan) -> Iterator[str]:
         for name in LIMITS
         if (value := getattr(c, name)) is not None
     ]
-    yield f"Stops at {' or '.join(limits)}." if limits else "No limit is set. Ctrl-C saves and stops."
+    yield (
+        f"{'Each policy stops' if c.num_policies > 1 else 'Stops'} at {' or '.join(limits)}."
+        if limits
+        else "No limit is set. Ctrl-C saves and stops."
+    )
     yield (
         f"An env's step takes {1000 * plan.costs.step_seconds:.3g} ms. "
         f"Expect the first update about {seconds_to_first_update(plan):,} s after the workers have started."
@@ -32,7 +46,7 @@ def introduce(plan: Plan) -> Iterator[str]:
 
 def seconds_to_first_update(plan: Plan) -> int:
     """By the envs' steps alone, which are what can make it long."""
-    c = plan.config
+    c, algorithm = plan.config, plan.first.algorithm
     in_turn = c.num_envs if c.serial_mode else c.num_envs_per_worker
-    rounds = math.ceil(plan.algorithm.steps_before_training() / (c.num_envs * c.rollout))
+    rounds = math.ceil(algorithm.steps_before_training() / (algorithm.config.num_envs * c.rollout))
     return max(math.ceil(rounds * c.rollout * in_turn * plan.costs.step_seconds), 1)

@@ -1,8 +1,7 @@
 """A job: how to build one component, wherever it is placed. Only builders that need torch import it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
 from asyncrl.shared_mem.arrays import SharedArrays
@@ -10,7 +9,7 @@ from asyncrl.shared_mem.queues import Queue
 from asyncrl.shared_mem.slots import Slots
 from asyncrl.shared_mem.weights import Weights
 from asyncrl.workers.component import Component, Emit, Stopwatch
-from asyncrl.workers.rollout import CentralInference, LocalInference, RolloutWorker
+from asyncrl.workers.rollout import CentralInference, Lane, LocalInference, RolloutWorker
 
 if TYPE_CHECKING:
     from asyncrl.learners.base import Algorithm
@@ -32,39 +31,41 @@ class Job:
     """After a fault, replaces every job that has this same `renew`. Without one, a fault ends the run."""
 
 
+Actors = Mapping[int, tuple["Algorithm[Any]", int]]
+"""For each policy that a worker serves, its algorithm and the seed of its actions."""
+
+
 def local_rollout(
-    algorithm: "Algorithm[Any]", action_seed: int, slots: Slots, weights: Weights, emit: Emit, **rollout: Any
+    actors: Actors, lanes: Mapping[int, Lane], weights: Mapping[int, Weights], emit: Emit, **rollout: Any
 ) -> Component:
     from asyncrl.workers.inference import Actor, follow
 
     stopwatch = Stopwatch(emit)
-    actor = Actor(algorithm, *follow(algorithm, "cpu", weights), action_seed, slots, stopwatch, emit)
-    return RolloutWorker(slots=slots, inference=LocalInference(actor.act), stopwatch=stopwatch, emit=emit, **rollout)
+    acts = {
+        p: Actor(algorithm, *follow(algorithm, "cpu", weights[p]), seed, lanes[p].slots, stopwatch, emit).act
+        for p, (algorithm, seed) in actors.items()
+    }
+    return RolloutWorker(lanes=lanes, inference=LocalInference(acts), stopwatch=stopwatch, emit=emit, **rollout)
 
 
 def replica(
-    algorithm: "Algorithm[Any]",
-    action_seed: int,
-    slots: Slots,
-    shared: SharedArrays,
-    learner: Connection,
-    emit: Emit,
-    **rollout: Any,
+    actors: Actors, lanes: Mapping[int, Lane], weights: Mapping[int, SharedArrays], emit: Emit, **rollout: Any
 ) -> Component:
     from asyncrl.workers.hogwild import Replica
     from asyncrl.workers.inference import Actor
 
-    stopwatch, [envs] = Stopwatch(emit), rollout["groups"].values()
-    own = Replica(algorithm, len(envs), shared, slots, learner, stopwatch)
-    inference = LocalInference(Actor(algorithm, own.model, own, action_seed, slots, stopwatch, emit).act)
-    return RolloutWorker(slots=slots, learner=own, inference=inference, stopwatch=stopwatch, emit=emit, **rollout)
+    stopwatch, (algorithm, seed), slots, [share] = Stopwatch(emit), actors[0], lanes[0].slots, rollout["shares"]
+    own = Replica(algorithm, len(share.parts[0].columns), weights[0], slots, lanes[0].learner, stopwatch)
+    inference = LocalInference({0: Actor(algorithm, own.model, own, seed, slots, stopwatch, emit).act})
+    return RolloutWorker(lanes={0: Lane(slots, own)}, inference=inference, stopwatch=stopwatch, emit=emit, **rollout)
 
 
-def central_rollout(requests: Queue, answers: Queue, emit: Emit, **rollout: Any) -> Component:
+def central_rollout(requests: Mapping[int, Queue], answers: Queue, emit: Emit, **rollout: Any) -> Component:
     return RolloutWorker(inference=CentralInference(requests, answers), stopwatch=Stopwatch(emit), emit=emit, **rollout)
 
 
 def central_inference(
+    policy: int,
     algorithm: "Algorithm[Any]",
     action_seed: int,
     slots: Slots,
@@ -77,4 +78,4 @@ def central_inference(
 
     stopwatch = Stopwatch(emit)
     actor = Actor(algorithm, *follow(algorithm, algorithm.config.device, weights), action_seed, slots, stopwatch, emit)
-    return InferenceWorker(actor, requests, answers, slots.rollout, stopwatch, emit)
+    return InferenceWorker(policy, actor, requests, answers, slots.rollout, stopwatch, emit)

@@ -10,6 +10,7 @@ from asyncrl.config.fields import AUTO, defaults
 from asyncrl.config.files import PLACE_SETTINGS
 from asyncrl.config.settings import Config
 from asyncrl.errors import SettingsError
+from asyncrl.ranks import Rank
 from asyncrl.runner.callbacks import Callback, Callbacks, Run
 from asyncrl.runner.display import Display, make_display
 from asyncrl.runner.jobs import Job
@@ -18,16 +19,19 @@ from asyncrl.runner.reporter import Reporter
 from asyncrl.runner.supervisor import Supervisor
 from asyncrl.runner.wandb_log import Wandb
 from asyncrl.runner.wiring import wire
-from asyncrl.runs.files import write_json
 from asyncrl.runs.folder import RunFolder
 from asyncrl.shared_mem.bulletin import Bulletin
 from asyncrl.signals import StopRequest
 
 
 async def train(
-    given: Mapping[str, Any], stop: StopRequest, callbacks: Sequence[Callback]
+    given: Mapping[str, Any],
+    stop: StopRequest,
+    callbacks: Sequence[Callback],
+    rank: Rank | None = None,
+    brief: Callable[[Plan, RunFolder], None] = lambda *_: None,
 ) -> tuple[Path, dict[str, Any]]:
-    """Nothing is created, moved or deleted until every check has passed."""
+    """Nothing is created, moved or deleted until every check has passed. Then the other ranks get their `brief`."""
     place = defaults(Config) | {name: given[name] for name in PLACE_SETTINGS if given.get(name, AUTO) is not AUTO}
     folder = RunFolder.named(place["train_dir"], place["experiment"]) if place["experiment"] else None
     existing = folder if folder and folder.is_used() else None
@@ -37,20 +41,21 @@ async def train(
             stack.enter_context(existing.locked())
         with stop.interrupting():
             stop.raise_if_signalled()
-            plan = make_plan(given, existing if place["restart_behavior"] == "resume" else None)
+            plan = make_plan(given, existing if place["restart_behavior"] == "resume" else None, rank=rank)
         stop.raise_if_signalled()
         c = plan.config
         display = make_display(f"{c.algo} on {c.env}")
 
-        if existing and (limit := plan.progress.reached()):
+        if existing and (limit := plan.reached()):
             display.say(
                 f"This run has already finished: it reached {limit}={getattr(c, limit)}. Raise that limit to go on."
             )
             display.say(f"Run folder: {existing.path}")
+            steps = sum(own.progress.steps for own in plan.policies)
             with suppress(OSError, ValueError, KeyError):  # a kill may have come between the save and the summary
-                if (summary := json.loads(existing.summary.read_bytes()))["steps"] == plan.progress.steps:
+                if (summary := json.loads(existing.summary.read_bytes()))["steps"] == steps:
                     return existing.path, summary
-            return existing.path, plan.progress.values()
+            return existing.path, plan.first.progress.values() | {"steps": steps}
 
         source = c.init_from and Path(c.init_from).resolve()
         if existing and c.restart_behavior != "resume" and source and source.is_relative_to(existing.path.resolve()):
@@ -63,9 +68,11 @@ async def train(
         elif c.restart_behavior == "overwrite":
             folder.clear()
             plan.notes.append("Deleted the earlier run.")
-        elif plan.resume_from:
-            folder.checkpoints().set_aside_newer(plan.resume_from)
+        for policy, own in enumerate(plan.policies):
+            if own.resume_from:
+                folder.of_policy(policy).checkpoints().set_aside_newer(own.resume_from)
         folder.tidy()
+        brief(plan, folder)
         return folder.path, await carry_out(
             plan, folder, display, stop, callbacks=[*callbacks, *[Wandb()] * c.with_wandb]
         )
@@ -80,10 +87,8 @@ async def carry_out(
     callbacks: Sequence[Callback] = (),
 ) -> dict[str, Any]:
     jobs = make_jobs(plan, folder, bulletin := Bulletin())
-    hooks = Callbacks(callbacks, Run(folder.path, plan.config, plan.progress.values(), stop, bulletin))
-    with folder.explained():
-        write_json(folder.config, plan.record(folder))
-        reporter = Reporter(plan, folder, display, hooks)
+    hooks = Callbacks(callbacks, Run(folder.path, plan.config, plan.first.progress.values(), stop, bulletin))
+    reporter = Reporter(plan, folder, display, hooks)
     hooks.call("on_start")
     try:
         await Supervisor(plan, jobs, reporter, stop).run()

@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from asyncrl.learners.base import Algorithm, Learner
+from asyncrl.learners.base import Learner
+from asyncrl.runner.jobs import Actors
 from asyncrl.runner.plan import Plan
 from asyncrl.shared_mem.queues import Request
-from asyncrl.shared_mem.slots import Slots
-from asyncrl.shared_mem.weights import Weights
 from asyncrl.spaces import MASK
 from asyncrl.workers.component import Component, Emit, Stopwatch
-from asyncrl.workers.rollout import LocalInference, RolloutWorker
+from asyncrl.workers.rollout import Lane, LocalInference, RolloutWorker
 from asyncrl.workers.snapshot import snapshot_layout
 
 
@@ -42,15 +41,16 @@ class _Discarding(Learner):
 def without_learning(plan: Plan) -> Plan:
     """The same run, with a learner that throws every trajectory away."""
     changes = {"build_learner": lambda *_: _Discarding(), "hogwild": False}
-    algorithm = type("Sampling", (type(plan.algorithm),), changes)(plan.config, plan.algorithm.spaces)
-    return dataclasses.replace(plan, algorithm=algorithm, shared=snapshot_layout(algorithm.empty_model()))
+    own = plan.first.algorithm
+    algorithm = type("Sampling", (type(own),), changes)(own.config, own.spaces)
+    idle = dataclasses.replace(plan.first, algorithm=algorithm, shared=snapshot_layout(algorithm.empty_model()))
+    return dataclasses.replace(plan, policies=[idle])
 
 
-def random_rollout(
-    algorithm: Algorithm[Any], action_seed: int, slots: Slots, weights: Weights, emit: Emit, **rollout: Any
-) -> Component:
+def random_rollout(actors: Actors, lanes: Mapping[int, Lane], weights: Any, emit: Emit, **rollout: Any) -> Component:
     """A rollout worker that runs no network, and takes random legal actions."""
-    spaces, random = algorithm.spaces, np.random.default_rng(action_seed)
+    (algorithm, seed), slots = actors[0], lanes[0].slots
+    spaces, random = algorithm.spaces, np.random.default_rng(seed)
     trajectories: dict[int, dict[str, np.ndarray]] = {}
 
     def act(requests: list[Request]) -> None:
@@ -59,4 +59,6 @@ def random_rollout(
             actions = trajectory["action"][t]
             actions[:] = spaces.random_actions(random, len(actions), trajectory[MASK][t] if spaces.masked else None)
 
-    return RolloutWorker(slots=slots, inference=LocalInference(act), stopwatch=Stopwatch(emit), emit=emit, **rollout)
+    return RolloutWorker(
+        lanes=lanes, inference=LocalInference({0: act}), stopwatch=Stopwatch(emit), emit=emit, **rollout
+    )

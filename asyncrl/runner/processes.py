@@ -87,7 +87,7 @@ class ProcessCrew:
         elif isinstance(event, Failed):
             self._lose(worker, event.cause)
         else:
-            worker.excused |= isinstance(event, Report) and bool(event.reached)
+            worker.excused |= isinstance(event, Report) and event.final and bool(event.reached)
             self._on_event(worker.job.name, event)
 
     def _notice_exits(self) -> None:

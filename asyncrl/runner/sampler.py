@@ -43,11 +43,18 @@ class Sampler:
         refuse_import_by_a_worker()
         self._plan = plan = make_plan(gather_settings(config, settings), None)
         self.config = c = plan.config
-        if plan.algorithm.hogwild or c.eval_every_steps or c.batch_size % c.rollout:
+        if (
+            plan.first.algorithm.hogwild
+            or c.eval_every_steps
+            or c.batch_size % c.rollout
+            or plan.has_rivals
+            or c.num_policies > 1
+        ):
             raise SettingsError(
-                "A Sampler takes neither a3c nor eval_every_steps, and its batch_size is a multiple of its rollout."
+                "A Sampler takes neither a3c nor eval_every_steps, and its batch_size is a multiple of its rollout. "
+                "It serves one policy, with no pool."
             )
-        self.model = starting_model(plan.algorithm, None).place(c.device, c.precision, trainable=True)
+        self.model = starting_model(plan.first.algorithm, None).place(c.device, c.precision, trainable=True)
         self._batcher = Batcher(c.batch_size // c.rollout, next(self.model.parameters()).device)
         self._batches = 0
         self._held: contextlib.AsyncExitStack | None = None
@@ -55,11 +62,11 @@ class Sampler:
     @property
     def metrics(self) -> dict[str, Any]:
         """The totals so far, and the means of the last 100 episodes."""
-        return self._plan.progress.values()
+        return self._plan.first.progress.values()
 
     def evaluate(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """What `model` now makes of a batch, as [T + 1, B, ...] with gradients."""
-        return self._plan.algorithm.assess(self.model, batch, batch[STATE])
+        return self._plan.first.algorithm.assess(self.model, batch, batch[STATE])
 
     async def __aenter__(self) -> Self:
         async with contextlib.AsyncExitStack() as stack:
@@ -68,7 +75,7 @@ class Sampler:
             links = learner.handles
             self._snapshot = Snapshot(self.model, links["weights"])
             self._snapshot.publish(self._batches)
-            self._intake = Intake(links["slots"], links["samplers"], not self.config.async_rl, lambda _: None)
+            self._intake = Intake(links["slots"], links["samplers"], not self.config.async_rl)
             stack.callback(self._intake.close)
             self._stop = StopRequest()
             self._workers = asyncio.create_task(carry_out(self._plan, folder, Display(), self._stop, lambda *_: others))
@@ -82,7 +89,7 @@ class Sampler:
             await held.aclose()
 
     async def __aiter__(self) -> AsyncIterator[dict[str, Tensor]]:
-        progress, clock = self._plan.progress, asyncio.get_running_loop().time
+        progress, clock = self._plan.first.progress, asyncio.get_running_loop().time
         last = clock()
         while not progress.reached():
             if not self._held:
@@ -106,7 +113,7 @@ class Sampler:
             yield batch.rows | {STATE: batch.state}
 
     def _take(self, trajectory: Trajectory) -> None:
-        self._plan.progress.add(trajectory)
+        self._plan.first.progress.add(trajectory)
         self._batcher.add(trajectory)
 
     async def _end(self) -> None:

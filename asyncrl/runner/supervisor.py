@@ -14,8 +14,9 @@ from asyncrl.runner.plan import Plan
 from asyncrl.runner.processes import ProcessCrew
 from asyncrl.runner.reporter import Reporter
 from asyncrl.runner.serial import SerialCrew
+from asyncrl.runs.progress import limit_of_all
 from asyncrl.signals import StopRequest
-from asyncrl.workers.component import Busy, Evaluated, Fault, Healthy, Notice, Report
+from asyncrl.workers.component import Busy, Evaluated, Fault, Games, Healthy, Notice, Report
 
 
 class Supervisor:
@@ -23,13 +24,15 @@ class Supervisor:
         c, self._reporter, self._stop = plan.config, reporter, stop
         self._faults = Faults(c.max_restarts_per_hour)
         self._failure: RunError | None = None
-        self._final: Report | None = None
+        self._reached_by: list[str | None] = [None] * c.num_policies
+        self._unsaved = set(range(c.num_policies))
         self._begun = False
         self._crew: Crew
         if c.serial_mode:
             self._crew = SerialCrew(jobs, self._on_event, stop, self._cut_short, c.stall_timeout_sec)
         else:
-            fork = partial(may_fork, plan.task.source in ("doom", "atari", "toy") and not c.plugin)
+            serves = plan.rank and plan.rank.hosts_store  # from a thread
+            fork = partial(may_fork, plan.task.source in ("doom", "atari", "toy") and not (c.plugin or serves))
             self._crew = ProcessCrew(jobs, self._on_event, fork, c.stall_timeout_sec)
 
     async def run(self) -> None:
@@ -50,10 +53,10 @@ class Supervisor:
             signalled = self._stop.signal is not None
             if not signalled:
                 self._announce(math.inf)
-            failure = None if signalled and (self._final or not self._begun) else self._failure
+            failure = None if signalled and not (self._unsaved and self._begun) else self._failure
             failure = failure or self._reporter.callbacks.failure
             outcome = self._reached() or ("failed" if failure else "stopped")
-            self._reporter.finish(outcome, saved=self._final is not None, failure=failure)
+            self._reporter.finish(outcome, saved=not self._unsaved, failure=failure)
         if failure:
             raise failure
 
@@ -64,7 +67,7 @@ class Supervisor:
         return bool(self._failure or self._stop.signal)
 
     def _reached(self) -> str | None:
-        return self._final.reached if self._final else None
+        return limit_of_all(self._reached_by)
 
     def _on_event(self, name: str, event: Event) -> None:
         match event:
@@ -75,7 +78,11 @@ class Supervisor:
                 self._reporter.begin()
             case Report():
                 self._reporter.report(event.values)
-                self._final = event if event.final else self._final
+                policy = event.values["policy"]
+                self._reached_by[policy] = event.reached or self._reached_by[policy]
+                self._unsaved -= {policy} if event.final else set()
+            case Games():
+                self._reporter.games(event)
             case Busy():
                 self._reporter.busy(name, event)
             case Notice():

@@ -22,7 +22,7 @@ def check_wandb() -> None:
 class Wandb(Callback):
     def __init__(self) -> None:
         self._remote: Any = None
-        self._logged_at = -math.inf
+        self._logged_at: dict[int, float] = {}
 
     def on_start(self, run: Run) -> None:
         c = run.config
@@ -43,10 +43,13 @@ class Wandb(Callback):
             self._remote.define_metric("*", step_metric="frames")
 
     def on_metrics(self, run: Run, metrics: dict[str, Any]) -> None:
-        if self._remote and metrics["seconds"] - self._logged_at >= run.config.experiment_summaries_interval:
-            self._logged_at = metrics["seconds"]
+        policy, interval = metrics["policy"], run.config.experiment_summaries_interval
+        if self._remote and metrics["seconds"] - self._logged_at.get(policy, -math.inf) >= interval:
+            self._logged_at[policy] = metrics["seconds"]
+            prefix = f"policy_{policy}/" * (run.config.num_policies > 1)
             with _surviving():
-                self._remote.log({name: value for name, value in metrics.items() if value is not None})
+                named = {prefix + name: value for name, value in metrics.items() if value is not None}
+                self._remote.log(named | {"frames": metrics["frames"]})
 
     def on_end(self, run: Run, summary: dict[str, Any]) -> None:
         if self._remote:

@@ -1,4 +1,4 @@
-"""From a plan to jobs: share out the envs and the cores, and allocate what joins the components."""
+"""From a plan to jobs, and the shared memory, queues and sockets that join them."""
 
 import dataclasses
 import itertools
@@ -8,10 +8,15 @@ from multiprocessing import Pipe
 from typing import Any
 
 from asyncrl import machine, plugins
-from asyncrl.config.settings import Config
+from asyncrl.config.resolve import for_policy, with_preset
+from asyncrl.envs.seating import Share, column_counts
+from asyncrl.learners.pbt import mutable_settings, review_period
 from asyncrl.runner import jobs
 from asyncrl.runner.jobs import Job
 from asyncrl.runner.plan import Plan
+from asyncrl.runner.policy_plan import PolicyPlan
+from asyncrl.runner.shares import share_cores, share_envs
+from asyncrl.runs.checkpoints import Unsaved
 from asyncrl.runs.folder import RunFolder
 from asyncrl.seeds import derive_seed
 from asyncrl.shared_mem.arrays import SharedArrays
@@ -21,8 +26,13 @@ from asyncrl.shared_mem.slots import Slots
 from asyncrl.shared_mem.weights import Weights
 from asyncrl.workers.component import Component
 from asyncrl.workers.evaluator import Evaluator
+from asyncrl.workers.evolution import Genes, make_board
 from asyncrl.workers.hogwild import Keeper
 from asyncrl.workers.learner import LearnerWorker
+from asyncrl.workers.pool import Pool
+from asyncrl.workers.population import EvolvingMember, Member
+from asyncrl.workers.rank_learner import RankLearner
+from asyncrl.workers.rollout import Lane
 
 # On shared cores, a learner that is behind must get a whole one. Given equal shares, the workers fill their slots
 # and then leave a core idle while it catches up.
@@ -35,14 +45,16 @@ def wire(
     bulletin: Bulletin | None = None,
     local_rollout: Callable[..., Component] = jobs.local_rollout,
 ) -> list[Job]:
-    """The jobs of a run, with the learner first and the rollout workers last."""
+    """The jobs of a run, with the learners first and the rollout workers last."""
     c, w = plan.config, _Wiring(plan, folder, bulletin or Bulletin(), local_rollout)
-    squads: list[Callable[[int], list[Job]]] = [w.evaluator] if c.eval_every_steps else []
+    policies = range(c.num_policies)
+    squads: list[Callable[[int], list[Job]]] = [partial(w.evaluator, p) for p in policies if c.eval_every_steps]
     if c.inference == "central":  # a kill can ruin their queues, so they restart together
         squads.append(w.central_samplers)
     else:
         squads += [partial(w.local_sampler, i) for i in range(c.num_workers)]
-    return [w.learner(), *(job for make in squads for job in _Lives(make)())]
+    lasting = [*map(w.learner, policies), *([w.pool()] if c.self_play == "pool" else [])]
+    return [*lasting, *(job for make in squads for job in _Lives(make)())]
 
 
 class _Lives:
@@ -55,102 +67,130 @@ class _Lives:
         return [dataclasses.replace(job, renew=self) for job in self._make(next(self._lives))]
 
 
-class _Wiring:
-    """Holds what outlives a restart: the slots, the weights and both ends of each link to the learner."""
+class _Policy:
+    """What outlives a restart, for one policy: its slots, its weights and both ends of each link to its learner."""
 
+    def __init__(self, number: int, plan: PolicyPlan, shares: list[list[Share]]) -> None:
+        c, self.algorithm = plan.algorithm.config, plan.algorithm
+        parts = [(i, part) for i, own in enumerate(shares) for x in own for part in x.parts if part.policy == number]
+        self.workers = [i for i, _ in parts]
+        """Of each of its groups."""
+        self.slots = Slots(plan.columns, c.rollout, [len(part.columns) for _, part in parts], plan.state_size)
+        self.weights = SharedArrays(plan.shared) if plan.algorithm.hogwild else Weights(plan.shared)
+        self.shaping = Bulletin() if c.with_pbt else None
+        self.links = {i: Pipe() for i in dict.fromkeys(self.workers)}
+        self.evaluation_link: tuple[Any, Any] = Pipe() if c.eval_every_steps else (None, None)
+
+    def learners_ends(self) -> dict[str, Any]:
+        weights = {"shared" if self.algorithm.hogwild else "weights": self.weights}
+        return {"slots": self.slots, "samplers": [own for own, _ in self.links.values()], **weights}
+
+    def lane(self, worker: int) -> Lane:
+        return Lane(self.slots, self.links[worker][1], self.shaping)
+
+
+class _Wiring:
     def __init__(
         self, plan: Plan, folder: RunFolder, bulletin: Bulletin, local_rollout: Callable[..., Component]
     ) -> None:
-        c, hogwild = plan.config, plan.algorithm.hogwild
+        c, hogwild = plan.config, plan.first.algorithm.hogwild
         self._plan, self._config, self._folder, self._bulletin = plan, c, folder, bulletin
         self._with_parts = partial(partial, plugins.with_parts, plugins.parts_of(c.algo, c.encoder))
         self._local_rollout = jobs.replica if hogwild else local_rollout
-        self._groups = _share_envs(c, plan.task.vector_width or 1)
-        widths = [len(envs) for groups in self._groups for envs in groups.values()]
-        self._policy: dict[str, Any] = {"slots": Slots(plan.columns, c.rollout, widths, plan.state_size)}
-        self._policy |= {"shared": SharedArrays(plan.shared)} if hogwild else {"weights": Weights(plan.shared)}
-        self._links = [Pipe() for _ in self._groups]
-        self._evaluation_link: tuple[Any, Any] = Pipe() if c.eval_every_steps else (None, None)
+        self._shares = share_envs(
+            c, plan.seats, plan.task.vector_width or 1, c.num_envs * (plan.rank.index if plan.rank else 0)
+        )
+        plans = [*plan.policies, *([_past_of(plan)] if c.self_play == "pool" else [])]
+        self._policies = [_Policy(number, own, self._shares) for number, own in enumerate(plans)]
+        self._board = make_board(c.num_policies) if c.with_pbt else None
         self._worker_cores, self._other_cores = share_cores(c, machine.allowed_cores(), machine.usable_cores())
-        crowded = c.num_workers + c.learner_threads > machine.usable_cores()
+        crowded = c.num_workers + c.num_policies * c.learner_threads > machine.usable_cores()
         self._niceness = _YIELDING if crowded and c.async_rl and not hogwild else 0
 
-    def learner(self) -> Job:
-        plan, folder, c = self._plan, self._folder, self._config
-        build = partial(
-            Keeper if plan.algorithm.hogwild else LearnerWorker,
-            plan.algorithm,
-            plan.task.frame_skip,
-            plan.record(folder),
-            folder.checkpoints(c.keep_checkpoints),
-            folder.replay,
-            plan.resume_from,
-        )
-        handles = self._policy | {"samplers": [own for own, _ in self._links], "evaluator": self._evaluation_link[0]}
-        return Job("learner", self._with_parts(build), handles, self._other_cores, c.learner_threads, saves=True)
+    def learner(self, number: int) -> Job:
+        plan, c, policy, own = self._plan, self._config, self._policies[number], self._folder.of_policy(number)
+        handles = policy.learners_ends() | {"evaluator": policy.evaluation_link[0]}
+        kind: Callable[..., Component] = Keeper if policy.algorithm.hogwild else LearnerWorker
+        if plan.rank:
+            kind = partial(RankLearner, rank=plan.rank)
+        elif c.with_pbt:
+            kind = partial(EvolvingMember, shares_games=bool(plan.task.agents), genes=self._genes())
+            handles |= {"board": self._board, "shaping": policy.shaping}
+        elif c.num_policies > 1:
+            kind = partial(Member, shares_games=bool(plan.task.agents))
+        checkpoints = own.checkpoints(c.keep_checkpoints) if plan.writes else Unsaved(own.checkpoints().folder)
+        files = plan.record(self._folder), checkpoints, own.replay, plan.policies[number].resume_from
+        build = self._with_parts(partial(kind, policy.algorithm, number, plan.task.frame_skip, *files))
+        return Job(self._name("learner", number), build, handles, self._other_cores, c.learner_threads, saves=True)
 
-    def evaluator(self, life: int) -> list[Job]:
-        build = partial(Evaluator, self._config, self._plan.task, self._folder.videos, life)
-        return [
-            Job("evaluator", self._with_parts(build), {"learner": self._evaluation_link[1]}, niceness=self._niceness)
-        ]
+    def pool(self) -> Job:
+        past = self._policies[-1]
+        build = partial(Pool, past.algorithm, self._folder.checkpoints(), self._plan.first.resume_from)
+        return Job("pool", self._with_parts(build), past.learners_ends(), self._other_cores)
+
+    def evaluator(self, number: int, life: int) -> list[Job]:
+        plan, c = self._plan, self._config
+        # Its env's index follows those of the training envs, since an env may take a port or a folder from it.
+        index = c.num_envs * (plan.rank.count if plan.rank else 1) // (plan.task.vector_width or 1) + number
+        build = self._with_parts(partial(Evaluator, c, plan.task, self._folder, index, life))
+        handles = {"learner": self._policies[number].evaluation_link[1]}
+        return [Job(self._name("evaluator", number), build, handles, niceness=self._niceness)]
 
     def local_sampler(self, i: int, life: int) -> list[Job]:
-        build = partial(self._local_rollout, self._plan.algorithm, self._action_seed(i, life))
-        return [self._rollout(i, life, self._with_parts(build), self._policy)]
+        served = self._served_by(i)
+        actors = {p: (own.algorithm, self._action_seed(p, i, life)) for p, own in served.items()}
+        handles = {"weights": {p: own.weights for p, own in served.items()}}
+        return [self._rollout(i, life, self._with_parts(partial(self._local_rollout, actors)), handles)]
 
     def central_samplers(self, life: int) -> list[Job]:
-        requests = make_queue(sum(map(len, self._groups)))
-        own = [make_queue(len(groups)) for groups in self._groups]
-        answers = [queue for queue, groups in zip(own, self._groups, strict=True) for _ in groups]
-        handles, wired = self._policy | {"requests": requests, "answers": answers}, []
-        for i in range(self._config.policy_workers_per_policy):
-            build = partial(jobs.central_inference, self._plan.algorithm, self._action_seed(i, life))
-            wired.append(Job(f"inference {i}", self._with_parts(build), handles, self._other_cores))
-        for i, queue in enumerate(own):
-            handles = {"slots": self._policy["slots"], "requests": requests, "answers": queue}
-            wired.append(self._rollout(i, life, jobs.central_rollout, handles))
+        requests = [make_queue(len(own.workers)) for own in self._policies]
+        answers, wired = [make_queue(sum(len(share.parts) for share in own)) for own in self._shares], []
+        for (p, own), i in itertools.product(enumerate(self._policies), range(self._config.policy_workers_per_policy)):
+            build = self._with_parts(partial(jobs.central_inference, p, own.algorithm, self._action_seed(p, i, life)))
+            queues = {"requests": requests[p], "answers": [answers[worker] for worker in own.workers]}
+            handles = {"slots": own.slots, "weights": own.weights, **queues}
+            wired.append(Job(self._name(f"inference {i}", p), build, handles, self._other_cores))
+        for i, queue in enumerate(answers):
+            queues = {"requests": {p: requests[p] for p in self._served_by(i)}, "answers": queue}
+            wired.append(self._rollout(i, life, jobs.central_rollout, queues))
         return wired
 
     def _rollout(self, i: int, life: int, build: Callable[..., Component], handles: dict[str, Any]) -> Job:
-        plan, c = self._plan, self._config
-        envs = {"task": plan.task, "spaces": plan.algorithm.spaces, "groups": self._groups[i], "seed": self._seed(life)}
+        c, served = self._config, self._served_by(i)
+        spaces = {p: own.algorithm.spaces for p, own in served.items()}
+        envs = {"task": self._plan.task, "spaces": spaces, "shares": self._shares[i], "seed": self._seed(life)}
         build = partial(build, **envs, reward_scale=c.reward_scale, lock_step=not c.async_rl)
-        handles = handles | {"learner": self._links[i][1], "bulletin": self._bulletin}
+        handles = handles | {"lanes": {p: own.lane(i) for p, own in served.items()}, "bulletin": self._bulletin}
         return Job(f"rollout {i}", build, handles, self._worker_cores[i], niceness=self._niceness)
+
+    def _served_by(self, worker: int) -> dict[int, _Policy]:
+        return {p: own for p, own in enumerate(self._policies) if worker in own.links}
+
+    def _name(self, job: str, policy: int) -> str:
+        if policy == self._config.num_policies:
+            return f"{job} of the pool"
+        return job + f" of policy {policy}" * (self._config.num_policies > 1)
+
+    def _genes(self) -> Genes:
+        plan, c = self._plan, self._config
+        usual = with_preset({name: getattr(c, name) for name in ("algo", "preset", "use_rnn")}, plan.kind)
+        folders = [self._folder.of_policy(p).checkpoints() for p in range(c.num_policies)]
+        settings = {name: usual[name] for name in mutable_settings(c)}
+        return Genes(settings, plan.shaping, review_period(c, plan.task.frame_skip), folders)
 
     def _seed(self, life: int) -> int:
         """Neither a resume nor a restart may replay the episodes and action noise of the first start."""
-        seed = derive_seed(self._config.seed, "sampling", self._plan.progress.steps)
+        seed = derive_seed(self._config.seed, "sampling", sum(own.progress.steps for own in self._plan.policies))
         return derive_seed(seed, "restart", life) if life else seed
 
-    def _action_seed(self, worker: int, life: int) -> int:
+    def _action_seed(self, policy: int, worker: int, life: int) -> int:
         # In lock step, it varies by group.
-        return derive_seed(self._seed(life), "actions", worker if self._config.async_rl else 0)
+        seed = derive_seed(self._seed(life), "actions", worker if self._config.async_rl else 0)
+        return derive_seed(seed, "policy", policy) if policy else seed
 
 
-def _share_envs(config: Config, width: int) -> list[dict[int, range]]:
-    """For each worker, the ids of its groups and the indices of their envs. A vector env of `width` stays whole."""
-    ids, most_groups = itertools.count(), 2 if config.inference == "central" else 1
-    return [
-        {next(ids): range(g.start * width, g.stop * width) for g in share_out(own, min(most_groups, len(own)))}
-        for own in share_out(range(config.num_envs // width), config.num_workers)
-    ]
-
-
-def share_out(items: range, parts: int) -> list[range]:
-    """Consecutive parts whose sizes differ by at most 1."""
-    return [items[len(items) * i // parts : len(items) * (i + 1) // parts] for i in range(parts)]
-
-
-def share_cores(config: Config, allowed: list[int], usable: int) -> tuple[list[list[int] | None], list[int] | None]:
-    """The cores of each rollout worker, and those of the other processes. None leaves it to the scheduler.
-
-    A worker and its engines hand over to each other on every step, which is much faster on one core.
-    """
-    # Under a quota the cores are shared with strangers, who would all pick the first ones too.
-    if not config.set_workers_cpu_affinity or usable < len(allowed):
-        return [None] * config.num_workers, None
-    spare = allowed[config.num_workers :]
-    needed = config.learner_threads + (config.policy_workers_per_policy if config.inference == "central" else 0)
-    return [[allowed[i % len(allowed)]] for i in range(config.num_workers)], spare if len(spare) >= needed else None
+def _past_of(plan: Plan) -> PolicyPlan:
+    """The pool acts as the policy does, in seats of its own."""
+    live = plan.first.algorithm
+    algorithm = type(live)(for_policy(plan.config, 0, column_counts(plan.seats)[1]), live.spaces)
+    return dataclasses.replace(plan.first, algorithm=algorithm)

@@ -40,11 +40,24 @@ class Checkpoints:
     def milestones(self) -> Path:
         return self.folder / "milestones"
 
+    @property
+    def pool(self) -> Path:
+        return self.folder / "pool"
+
     def newest_first(self) -> list[Path]:
         """The latest ones and the milestones."""
-        paths = *self.folder.glob("*.pt"), *self.milestones.glob("*.pt")
-        steps = {path: int(name[1]) for path in paths if (name := re.fullmatch(r"step_(\d+)\.pt", path.name))}
-        return sorted(steps, key=lambda path: -steps[path])
+        return list(self._steps_in(self.folder, self.milestones))
+
+    def past_versions(self) -> list[Path]:
+        """Those in the pool, newest first."""
+        return list(self._steps_in(self.pool))
+
+    def save_past_version(self, contents: Contents, steps: int, keep: int) -> None:
+        """Any that is newer is of a future that a kill has lost."""
+        self._write(self.pool / f"step_{steps:012d}.pt", contents)
+        found = self._steps_in(self.pool)
+        for path in found.keys() - [path for path, at in found.items() if at <= steps][:keep]:
+            path.unlink(missing_ok=True)
 
     def save_latest(self, contents: Contents, steps: int) -> None:
         self._write(self.folder / f"step_{steps:012d}.pt", contents)
@@ -59,6 +72,9 @@ class Checkpoints:
 
     def save_candidate(self, contents: Contents) -> None:
         self._write(self.candidate, contents)
+
+    def drop_candidate(self) -> None:
+        self.candidate.unlink(missing_ok=True)
 
     def promote_candidate(self) -> None:
         self.candidate.replace(self.best)
@@ -86,12 +102,30 @@ class Checkpoints:
         for path in paths[: paths.index(resumed)]:
             path.replace(path.with_suffix(".damaged"))
 
+    def _steps_in(self, *folders: Path) -> dict[Path, int]:
+        paths = (path for folder in folders for path in folder.glob("*.pt"))
+        steps = {path: int(name[1]) for path in paths if (name := re.fullmatch(r"step_(\d+)\.pt", path.name))}
+        return dict(sorted(steps.items(), key=lambda item: -item[1]))
+
     def _write(self, path: Path, contents: Contents) -> None:
         data = io.BytesIO()  # writing to the file, torch would hide why it failed
         torch.save({"format_version": FORMAT_VERSION, **_plain(contents)}, data)
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
             file.write(data.getbuffer())
+
+
+class Unsaved(Checkpoints):
+    """Those of a rank that leaves the writing to rank 0."""
+
+    def drop_candidate(self) -> None:
+        pass
+
+    def _steps_in(self, *folders: Path) -> dict[Path, int]:
+        return {}
+
+    def _write(self, path: Path, contents: Contents) -> None:
+        pass
 
 
 def read_checkpoint(path: Path) -> Contents:

@@ -29,4 +29,10 @@ def write_json(path: Path, value: Any) -> None:
 
 def finite_or_none(values: dict[str, Any]) -> dict[str, Any]:
     """JSON has no NaN or infinity."""
-    return {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in values.items()}
+    return {name: _finite(value) for name, value in values.items()}
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, list):
+        return [finite_or_none(item) if isinstance(item, dict) else item for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -10,7 +10,7 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from asyncrl.runs.checkpoints import Checkpoints
 from asyncrl.runs.files import check_version
 from asyncrl.runs.record import Record
 
-_LOCK = ".lock"
+_LOCK, _POLICIES = ".lock", "policies"
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,20 @@ class RunFolder:
     def replay(self) -> Path:
         return self.path / "replay"
 
+    @property
+    def ratings(self) -> Path:
+        return self.path / "ratings.json"
+
+    def of_policy(self, policy: int) -> "RunFolder":
+        """Where that policy has its checkpoints, replay, evaluations and events. Policy 0 has the run's own folder."""
+        return RunFolder(self.path / _POLICIES / str(policy)) if policy else self
+
+    def leader(self) -> int:
+        """The policy that the summary is about."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return int(json.loads(self.summary.read_bytes())["policy"])
+        return 0
+
     def checkpoints(self, keep: int = 1) -> Checkpoints:
         return Checkpoints(self.path / "checkpoints", keep)
 
@@ -119,10 +133,11 @@ class RunFolder:
 
     def tidy(self) -> None:
         """Delete the unfinished files that a kill left."""
-        checkpoints = self.checkpoints()
-        for folder in (self.path, checkpoints.folder, checkpoints.milestones, self.replay):
-            for path in folder.glob(PARTIAL):
-                path.unlink()
+        for own in self._of_policies():
+            checkpoints = own.checkpoints()
+            for folder in (own.path, checkpoints.folder, checkpoints.milestones, checkpoints.pool, own.replay):
+                for path in folder.glob(PARTIAL):
+                    path.unlink()
 
     def move_aside(self) -> Path:
         """Move the contents to a new folder beside this one."""
@@ -135,11 +150,16 @@ class RunFolder:
 
     def clear(self) -> None:
         """Delete what the run wrote. Whatever else is kept inside stays."""
-        for folder in (self.checkpoints().folder, self.replay):
-            shutil.rmtree(folder, ignore_errors=True)
-        many = *self.path.glob("events.out.tfevents.*"), *self.videos.glob("step_*.mp4")
-        for path in (self.metrics, self.summary, self.log, self.scores, *many, self.config):
+        for own in self._of_policies():
+            for folder in (own.checkpoints().folder, own.replay):
+                shutil.rmtree(folder, ignore_errors=True)
+            for path in (own.scores, *own.path.glob("events.out.tfevents.*"), *own.videos.glob("step_*.mp4")):
+                path.unlink(missing_ok=True)
+        for path in (self.metrics, self.summary, self.log, self.ratings, self.config):
             path.unlink(missing_ok=True)
+
+    def _of_policies(self) -> list["RunFolder"]:
+        return [self, *(RunFolder(path) for path in self.path.glob(f"{_POLICIES}/*") if path.name.isdigit())]
 
     def _contents(self) -> list[Path]:
         return [path for path in self.path.iterdir() if path.name != _LOCK]

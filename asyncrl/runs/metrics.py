@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +18,21 @@ from asyncrl.runs.progress import Progress
 
 _SECTIONS = {
     "episode": ("score_mean", "return_mean", "length_mean", "human_normalized_score", "eval_score_mean"),
+    "games": ("win_rate", "rating"),
     "speed": ("fps", "busy_env", "busy_inference", "busy_learner", "cpu_percent", "memory_mib"),
     "totals": ("steps", "episodes", "updates", "seconds", "trained_steps", "target_updates", "restarts", "progress"),
 }
 _TAGS = {name: f"{section}/{name}" for section, names in _SECTIONS.items() for name in names}
 
 
-def read_metrics(path: Path, about: int | None = None) -> list[dict[str, Any]]:
-    """Every whole line, or about that many from the first to the last. One that a kill cut short is left out."""
+def read_metrics(path: Path, about: int | None = None, policy: int | None = None) -> list[dict[str, Any]]:
+    """Every whole line, or about that many from the first to the last. One that a kill cut short is left out.
+
+    `policy` picks the lines of one.
+    """
     lines, texts = [], path.read_bytes().splitlines() if path.exists() else []
+    if policy is not None:
+        texts = [text for text in texts if text.startswith(b'{"policy": %d,' % policy)]
     for text in texts[: -2 : max(len(texts) // about, 1)] + texts[-2:] if about else texts:
         try:
             line = json.loads(text)
@@ -37,38 +44,45 @@ def read_metrics(path: Path, about: int | None = None) -> list[dict[str, Any]]:
 
 
 class MetricsWriter:
-    """Goes on from the checkpoint at `start`. What was written after it is of a lost future, and goes."""
+    """Goes on from each policy's checkpoint, at `starts`. What was written after it is of a lost future, and goes."""
 
-    def __init__(self, folder: RunFolder, start: Progress) -> None:
-        lines = read_metrics(folder.metrics) if start.steps else []
-        kept = [line for line in lines if line["steps"] <= start.steps and line["seconds"] <= start.seconds]
-        self.last_kept = kept[-1] if kept else {}
-        self._last_steps: int | None = None
+    def __init__(self, folder: RunFolder, starts: Sequence[Progress]) -> None:
+        def has_happened(line: dict[str, Any]) -> bool:
+            start = starts[line.get("policy", 0)]
+            return bool(start.steps and line["steps"] <= start.steps and line["seconds"] <= start.seconds)
+
+        kept = list(filter(has_happened, read_metrics(folder.metrics))) if any(x.steps for x in starts) else []
+        self.restarts: int = kept[-1].get("restarts", 0) if kept else 0
+        self._kept_steps = {line.get("policy", 0): line["steps"] for line in kept}
+        self._last: tuple[int, int] | None = None
         with replacing(folder.metrics) as file:
             file.writelines(json.dumps(line).encode() + b"\n" for line in kept)
         self._file = Appender(folder.metrics)
-        # TensorBoard's own writer would start a thread. It reads the files in the order of their names.
-        self._events = RecordWriter(Appender(folder.path / f"events.out.tfevents.{time.time():.6f}"))
-        self._add_event(file_version="brain.Event:2")
-        self._add_event(step=start.frames + 1, session_log=SessionLog(status=SessionLog.START))
+        self._events: list[RecordWriter] = []
+        for policy, start in enumerate(starts):
+            (own := folder.of_policy(policy).path).mkdir(parents=True, exist_ok=True)
+            # TensorBoard's own writer would start a thread. It reads the files in the order of their names.
+            self._events.append(RecordWriter(Appender(own / f"events.out.tfevents.{time.time():.6f}")))
+            self._add_event(policy, file_version="brain.Event:2")
+            self._add_event(policy, step=start.frames + 1, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, values: dict[str, Any], final: bool = False) -> None:
         """Neither a stop nor a resume repeats a count of steps."""
-        if values["steps"] == self.last_kept.get("steps"):
+        policy, steps = values["policy"], values["steps"]
+        if steps == self._kept_steps.get(policy):
             return
-        values, again = finite_or_none(values), final and values["steps"] == self._last_steps
-        self._last_steps = values["steps"]
+        values, again, self._last = finite_or_none(values), final and (policy, steps) == self._last, (policy, steps)
         self._file.write(json.dumps(values).encode() + b"\n", replace_last=again)
         scalars = [
             Summary.Value(tag=name if "/" in name else _TAGS.get(name, f"train/{name}"), simple_value=value)
             for name, value in values.items()
             if value is not None and name not in ("frames", "policy")
         ]
-        self._add_event(step=values["frames"], summary=Summary(value=scalars))
+        self._add_event(policy, step=values["frames"], summary=Summary(value=scalars))
 
     def close(self) -> None:
-        self._file.close()
-        self._events.close()
+        for file in (self._file, *self._events):
+            file.close()
 
-    def _add_event(self, **fields: Any) -> None:
-        self._events.write(Event(wall_time=time.time(), **fields).SerializeToString())
+    def _add_event(self, policy: int, **fields: Any) -> None:
+        self._events[policy].write(Event(wall_time=time.time(), **fields).SerializeToString())

@@ -1,7 +1,7 @@
 """How far a run has come, counted across resumes."""
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -13,6 +13,11 @@ _WINDOW = 100
 _TOTALS = ("steps", "frames", "episodes", "seconds", "trained_steps", "skipped_updates")
 
 
+def limit_of_all(reached: Sequence[str | None]) -> str | None:
+    """What ends a run, given the limit that each policy has reached: any one's score, or else the last one's limit."""
+    return "stop_at_score" if "stop_at_score" in reached else reached[0] if all(reached) else None
+
+
 class Progress:
     def __init__(self, settings: Config, frame_skip: int) -> None:
         self._settings, self._frame_skip = settings, frame_skip
@@ -22,6 +27,18 @@ class Progress:
         self._recent: dict[str, deque[float]] = {name: deque(maxlen=_WINDOW) for name in names}
         self._score: float | None = None
         self._best: list[float] | None = None
+        self._steps_of_other_ranks: list[int] = []
+
+    @property
+    def score(self) -> float | None:
+        return self._score
+
+    @property
+    def steps_by_rank(self) -> list[int]:
+        return [self.steps - sum(self._steps_of_other_ranks), *self._steps_of_other_ranks]
+
+    def fresh(self) -> "Progress":
+        return Progress(self._settings, self._frame_skip)
 
     def add(self, trajectory: Mapping[str, np.ndarray]) -> None:
         steps = int(np.count_nonzero(trajectory["valid"][:-1]))
@@ -34,6 +51,33 @@ class Progress:
                 totals = trajectory[f"episode_{name}"][:-1][ended]
                 window.extend(totals[np.isfinite(totals)][-_WINDOW:].tolist())
             self._score = fmean(self._recent["score"])
+
+    def as_numbers(self) -> list[float]:
+        """What one rank tells the others. The length is always the same, and the steps come first."""
+        windows = (
+            x for window in self._recent.values() for x in (len(window), *window, *[0] * (_WINDOW - len(window)))
+        )
+        return [self.steps, self.episodes, self.seconds, *windows]
+
+    def add_numbers(self, numbers: np.ndarray, rank: int) -> None:
+        """The seconds that count are rank 0's."""
+        steps, episodes = int(numbers[0]), int(numbers[1])
+        self.steps, self.frames = self.steps + steps, self.frames + steps * self._frame_skip
+        if rank:
+            self._steps_of_other_ranks += [0] * (rank - len(self._steps_of_other_ranks))
+            self._steps_of_other_ranks[rank - 1] += steps
+        else:
+            self.seconds += float(numbers[2])
+        if episodes:
+            self.episodes += episodes
+            for window, told in zip(self._recent.values(), numbers[3:].reshape(-1, _WINDOW + 1), strict=True):
+                window.extend(told[1 : 1 + int(told[0])].tolist())
+            self._score = fmean(self._recent["score"])
+
+    def take_scores_of(self, state: Mapping[str, Any]) -> None:
+        """The recent episodes of a saved policy, whose weights these now are."""
+        self._recent = {name: deque(state["recent"].get(name, ()), maxlen=_WINDOW) for name in self._recent}
+        self._score = fmean(self._recent["score"]) if self._recent["score"] else None
 
     def reached(self) -> str | None:
         """The name of a limit that has been reached."""
@@ -80,14 +124,17 @@ class Progress:
 
     def state_dict(self) -> dict[str, Any]:
         recent = {name: list(window) for name, window in self._recent.items()}
-        return {**{name: getattr(self, name) for name in _TOTALS}, "recent": recent, "best": self._best}
+        return {
+            **{name: getattr(self, name) for name in (*_TOTALS, "steps_by_rank")},
+            "recent": recent,
+            "best": self._best,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name in _TOTALS:
             setattr(self, name, state[name])
-        self._recent = {name: deque(state["recent"].get(name, ()), maxlen=_WINDOW) for name in self._recent}
-        self._score = fmean(self._recent["score"]) if self.episodes else None
-        self._best = state["best"]
+        self.take_scores_of(state)
+        self._best, self._steps_of_other_ranks = state["best"], list(state.get("steps_by_rank", ())[1:])
 
     def _fractions(self) -> dict[str, float]:
         s = self._settings

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 from asyncrl import machine
 from asyncrl.janitor import Janitor
-from asyncrl.runner.wiring import share_out
+from asyncrl.runner.shares import share_out
 from asyncrl.sweeps.planning import Checked
 
 _LAST_WORDS = 4000

@@ -15,7 +15,7 @@ from asyncrl.errors import RunError, SettingsError, refuse
 from asyncrl.runner.plan import Plan, make_plan
 from asyncrl.runs.files import FORMAT_VERSION, check_version, write_json
 from asyncrl.runs.folder import RunFolder
-from asyncrl.runs.progress import Progress
+from asyncrl.runs.progress import Progress, limit_of_all
 from asyncrl.runs.record import recorded_settings
 from asyncrl.sweeps.grid import Trial
 
@@ -103,6 +103,13 @@ def _sizes(plan: Plan) -> dict[str, Any]:
     return {name: getattr(c, name) for name in (*names, *LIMITS)} | {"num_envs_per_worker": AUTO}
 
 
+def _reached(plan: Plan, folder: RunFolder) -> str | None:
+    progress = Progress(plan.config, plan.task.frame_skip)
+    if latest := folder.checkpoints().read_latest(lambda _: None):
+        progress.load_state_dict(latest[1]["progress"])
+    return progress.reached()
+
+
 def _check(name: str, settings: dict[str, Any], plan: Plan, folder: RunFolder) -> Checked:
     finished = False
     if folder.is_used():
@@ -113,8 +120,5 @@ def _check(name: str, settings: dict[str, Any], plan: Plan, folder: RunFolder) -
                     f"It was started with {key}={saved[key]}, and would now have {value}. "
                     "Undo that, or give another --experiment."
                 )
-        if latest := folder.checkpoints().read_latest(lambda _: None):
-            progress = Progress(plan.config, plan.task.frame_skip)
-            progress.load_state_dict(latest[1]["progress"])
-            finished = progress.reached() is not None
+        finished = limit_of_all([_reached(plan, folder.of_policy(p)) for p in range(len(plan.policies))]) is not None
     return Checked(name, {key: value for key, value in settings.items() if value is not AUTO}, plan, folder, finished)

@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ class Report:
     values: dict[str, Any]
     final: bool = False
     reached: str | None = None
-    """The limit that ended the run."""
+    """Why this learner is done: the name of a limit, or "stopped" if another rank has stopped."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,14 @@ class Evaluated:
     scores: dict[str, Any]
 
 
-Message = Report | Busy | Fault | Healthy | Notice | Evaluated
+@dataclass(frozen=True)
+class Games:
+    """How often one player has got 1, 0.5 or 0 against another, since the last such message."""
+
+    results: Mapping[tuple[str, str, float], int]
+
+
+Message = Report | Busy | Fault | Healthy | Notice | Evaluated | Games
 Emit = Callable[[Message], None]
 
 

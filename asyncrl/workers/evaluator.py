@@ -8,9 +8,11 @@ from asyncrl.config.playing import EvaluateSettings
 from asyncrl.config.settings import Config
 from asyncrl.envs.task import Task
 from asyncrl.errors import RunError, SettingsError
-from asyncrl.playing.episodes import Episode, Player
+from asyncrl.playing.episodes import Episode
 from asyncrl.playing.evaluation import play_sample, summarize
+from asyncrl.playing.players import make_player
 from asyncrl.runs.checkpoints import read_checkpoint
+from asyncrl.runs.folder import RunFolder
 from asyncrl.seeds import derive_seed
 from asyncrl.shared_mem.queues import drain
 from asyncrl.workers.component import Component, Emit, Healthy, Notice
@@ -19,8 +21,11 @@ from asyncrl.workers.component import Component, Emit, Healthy, Notice
 class Evaluator(Component):
     """A step is one episode. For each checkpoint the learner gets a summary with its `steps`, or None if it failed."""
 
-    def __init__(self, config: Config, task: Task, videos: Path, life: int, learner: Connection, emit: Emit) -> None:
-        self._config, self._task, self._videos, self._learner, self._emit = config, task, videos, learner, emit
+    def __init__(
+        self, config: Config, task: Task, run: RunFolder, env_index: int, life: int, learner: Connection, emit: Emit
+    ) -> None:
+        self._config, self._task, self._run, self._env_index = config, task, run, env_index
+        self._learner, self._emit = learner, emit
         self._playing: Generator[Episode] | None = None
         self._episodes: list[Episode] = []
         self._steps = 0
@@ -59,7 +64,8 @@ class Evaluator(Component):
             max_episode_steps=c.eval_max_episode_steps,
             episodes=c.eval_episodes,
             frames=c.eval_frames,
+            opponent=c.eval_opponent,
         )
-        # Its index follows those of the training envs, since an env may take a port or a folder from it.
-        player = Player(checkpoint, self._task, settings, env_index=c.num_envs // (self._task.vector_width or 1))
-        yield from play_sample(player, settings, self._videos / f"step_{steps:012d}.mp4" if c.eval_video else None)
+        player = make_player(self._run.path, checkpoint, self._task, settings, self._env_index)
+        video = self._run.of_policy(checkpoint["policy"]).videos / f"step_{steps:012d}.mp4"
+        yield from play_sample(player, settings, video if c.eval_video else None)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import time
-from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
@@ -36,7 +35,7 @@ class Replica:
         envs: int,
         shared: SharedArrays,
         slots: Slots,
-        keeper: Connection,
+        keeper: Any,
         stopwatch: Stopwatch,
     ) -> None:
         c = dataclasses.replace(algorithm.config, batch_size=envs * algorithm.config.rollout)

@@ -111,8 +111,16 @@ class InferenceWorker(Component):
     """Central inference: batches whatever requests are waiting. `answers` is the queue of each group's worker."""
 
     def __init__(
-        self, actor: Actor, requests: Queue, answers: list[Queue], rollout: int, stopwatch: Stopwatch, emit: Emit
+        self,
+        policy: int,
+        actor: Actor,
+        requests: Queue,
+        answers: list[Queue],
+        rollout: int,
+        stopwatch: Stopwatch,
+        emit: Emit,
     ) -> None:
+        self._policy = policy
         self._actor, self._requests, self._answers, self._stopwatch = actor, requests, answers, stopwatch
         self._last_row, self._emit, self._proven = rollout - 1, emit, False
         self._asked_at: dict[int, float] = {}
@@ -125,7 +133,7 @@ class InferenceWorker(Component):
             self._asked_at |= dict.fromkeys((Slots.group_of(slot) for slot, _ in requests), time.perf_counter())
             self._actor.act(requests)
             for slot, _ in requests:
-                self._answers[Slots.group_of(slot)].put(slot)
+                self._answers[Slots.group_of(slot)].put((self._policy, slot))
             if not self._proven and any(t == self._last_row for _, t in requests):
                 self._proven = True
                 self._emit(Healthy())

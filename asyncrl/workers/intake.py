@@ -1,6 +1,7 @@
 """How full slots reach the learner, and when they go back."""
 
 import selectors
+import sys
 from collections import deque
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -26,7 +27,7 @@ class Intake:
         slots: Slots,
         samplers: list[Connection],
         lock_step: bool,
-        on_other: Callable[[Any], None],
+        on_other: Callable[[Any], None] = lambda _: None,
     ) -> None:
         self._slots, self._samplers, self._lock_step = slots, samplers, lock_step
         self._on_other = on_other
@@ -69,6 +70,10 @@ class Intake:
             self._spent.append(self._waiting.popleft())
             if not self._lock_step:
                 self._give_back()
+
+    def discard(self, timeout: float) -> None:
+        if self.wait(timeout):
+            self.hand_out(sys.maxsize, lambda _: None)
 
     def close(self) -> None:
         self._selector.close()

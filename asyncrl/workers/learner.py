@@ -53,6 +53,7 @@ class LearnerWorker(Component):
     def __init__(
         self,
         algorithm: Algorithm[Any],
+        policy: int,
         frame_skip: int,
         record: dict[str, Any],
         checkpoints: Checkpoints,
@@ -66,18 +67,14 @@ class LearnerWorker(Component):
         team: Team | None = None,
     ) -> None:
         config = self._config = algorithm.config
-        self._header = {"config": record, "spaces": algorithm.spaces.describe()}
-        self._checkpoints, self._emit = checkpoints, emit
+        self._header = {"config": record, "spaces": algorithm.spaces.describe(), "policy": policy}
+        self._policy, self._checkpoints, self._emit = policy, checkpoints, emit
         self._progress = Progress(config, frame_skip)
-        saved = read_checkpoint(resume_from) if resume_from else None
+        saved = self._read(resume_from)
         self._model = starting_model(algorithm, saved).place(config.device, config.precision, trainable=True)
         self._learner = algorithm.build_learner(self._model, team or Team())
-        if saved:
-            self._learner.load_state_dict(saved["learner"])
-            self._progress.load_state_dict(saved["progress"])
-            with contextlib.suppress(SettingsError):  # after a kill, the best checkpoint may be the newer one
-                self._progress.keep_best_of(read_checkpoint(checkpoints.best)["progress"])
-        self._data_period = self._learner.open_data(data, resume=saved is not None)
+        self._restore(saved)
+        self._data_period = self._learner.open_data(data, resume=resume_from is not None)
         self._pass_on_notices()
         self._snapshot = Snapshot(self._model, weights) if weights else None
         self._publish()
@@ -111,28 +108,38 @@ class LearnerWorker(Component):
             self._learner.save_data(wait=True)
         self._pass_on_notices()
         self._stopwatch.flush()
-        self._emit(Report(self._values(), final=True, reached=self._progress.reached()))
+        self._emit(Report(self._values(), final=True, reached=self._ended_by() or self._progress.reached()))
 
     def close(self) -> None:
         self._intake.close()
         self._learner.close()
-        self._checkpoints.candidate.unlink(missing_ok=True)
+        self._checkpoints.drop_candidate()
+
+    def _read(self, checkpoint: Path | None) -> Contents | None:
+        return read_checkpoint(checkpoint) if checkpoint else None
+
+    def _restore(self, saved: Contents | None) -> None:
+        if saved:
+            self._learner.load_state_dict(saved["learner"])
+            self._progress.load_state_dict(saved["progress"])
+            with contextlib.suppress(SettingsError):  # after a kill, the best checkpoint may be the newer one
+                self._progress.keep_best_of(read_checkpoint(self._checkpoints.best)["progress"])
 
     def _train(self, timeout: float) -> None:
         self._tick()
         progress = self._progress
         if self._snapshot and not self._snapshot.settle():
             timeout = min(timeout, _WHILE_PUBLISHING_SEC)
-        if self._learner.ready():
+        if self._may_update():
             started = time.perf_counter()
             self._log.add(self._learner.update(self._rate))
             if (self._config.async_rl and self._learner.publishes_each_update) or not self._learner.ready():
                 self._publish(wait=not self._config.async_rl)
             self._stopwatch.add("learner", started)
-        elif self._intake.wait(timeout):
+        elif self._wants_data() and self._intake.wait(timeout):
             started = time.perf_counter()
-            if not self._intake.midway:  # before the new steps count, so that the last ones still get a rate above 0
-                self._rate, self._learner.fraction_done = self._learning_rate(), progress.fraction_done() or 0.0
+            if not self._intake.midway:
+                self._before_new_steps()
             self._intake.hand_out(self._learner.room(), self._take)
             self._stopwatch.add("learner", started)
         self._tick()
@@ -144,9 +151,7 @@ class LearnerWorker(Component):
         if self._data_period and progress.seconds - self._data_saved_at >= self._data_period:
             self._save_with_data()
         self._saver.save_if_due()
-        # At any limit but that on time, what was collected is still trained on.
-        reached = progress.reached()
-        self._trained_enough = reached is not None and (reached == "train_for_seconds" or self._settled())
+        self._trained_enough = self._ended_by() is not None
         if self._trained_enough and self._evaluations:
             self._saver.save()
 
@@ -154,14 +159,40 @@ class LearnerWorker(Component):
         if evaluations.collect(timeout if self._trained_enough else 0):
             self._saver.save()  # so that a resume after a kill knows the score to beat
         if (self._trained_enough or self._settled()) and evaluations.due(final=self._trained_enough):
-            with self._saver.surviving():
-                evaluations.start(self._contents(), {"updates": self._learner.updates, **self._log.take_means()})
+            self._start_evaluation()
+
+    def _start_evaluation(self) -> None:
+        assert self._evaluations
+        with self._saver.surviving():
+            contents = self._contents()
+            self._evaluations.start(
+                contents, {"policy": self._policy, "updates": self._learner.updates, **self._log.take_means()}
+            )
+
+    def _may_update(self) -> bool:
+        return self._learner.ready()
+
+    def _wants_data(self) -> bool:
+        return True
+
+    def _ended_by(self) -> str | None:
+        """At any limit but that on time, what was collected is still trained on."""
+        reached = self._progress.reached()
+        return reached if reached == "train_for_seconds" or self._settled() else None
+
+    def _tally(self) -> Progress:
+        """Where new steps and seconds are counted."""
+        return self._progress
+
+    def _before_new_steps(self) -> None:
+        """Schedules move now, so that the last steps still get a rate above 0."""
+        self._rate, self._learner.fraction_done = self._learning_rate(), self._progress.fraction_done() or 0.0
 
     def _settled(self) -> bool:
         return not (self._learner.ready() or self._intake.midway)
 
     def _take(self, trajectory: Trajectory) -> None:
-        self._progress.add(trajectory)
+        self._tally().add(trajectory)
         self._learner.add(trajectory)
         env, version = int(trajectory[ENV][0, 0]), int(trajectory["policy_version"][-2, 0])
         before, count = self._stale.get(env, (-1, 0))
@@ -185,7 +216,7 @@ class LearnerWorker(Component):
 
     def _tick(self) -> None:
         now = clock.read()
-        self._progress.seconds += 0 if self._last_tick is None else now - self._last_tick
+        self._tally().seconds += 0 if self._last_tick is None else now - self._last_tick
         self._last_tick = now
 
     def _learning_rate(self) -> float:
@@ -203,10 +234,17 @@ class LearnerWorker(Component):
     def _values(self) -> dict[str, Any]:
         self._read_updates()
         self._reported_at = self._progress.seconds
-        current = {"learning_rate": self._learning_rate(), "policy_lag_mean": None}
+        current: dict[str, Any] = {"learning_rate": self._learning_rate(), "policy_lag_mean": None}
+        current["steps_by_rank"] = self._progress.steps_by_rank
         if self._evaluations:
             current["eval_score_mean"] = self._evaluations.score
-        return {"policy": 0, **self._progress.values(), **current, **self._learner.counters(), **self._metrics}
+        return {
+            "policy": self._policy,
+            **self._progress.values(),
+            **current,
+            **self._learner.counters(),
+            **self._metrics,
+        }
 
     def _contents(self) -> Contents:
         self._read_updates()

@@ -2,19 +2,22 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from multiprocessing.connection import wait
+from typing import Any, Protocol
 
-from asyncrl.envs.group import EnvGroup, Row
-from asyncrl.envs.grouping import make_group
+from asyncrl.envs.grouping import open_share
+from asyncrl.envs.members import Members
+from asyncrl.envs.rows import Row
+from asyncrl.envs.seating import Share
 from asyncrl.envs.task import Task
 from asyncrl.shared_mem.bulletin import Bulletin
 from asyncrl.shared_mem.queues import Queue, Request, drain
 from asyncrl.shared_mem.slots import SLOTS_PER_GROUP, Slots, Ticket
 from asyncrl.spaces import Spaces
 from asyncrl.trajectory import STATE, empty_row, input_columns
-from asyncrl.workers.component import Component, Emit, Fault, Healthy, Stopwatch
+from asyncrl.workers.component import Component, Emit, Fault, Games, Healthy, Stopwatch
 
 
 class LearnerLink(Protocol):
@@ -30,148 +33,197 @@ class LearnerLink(Protocol):
 
 
 class InferenceClient(Protocol):
-    def ask(self, request: Request) -> None: ...
+    def ask(self, policy: int, request: Request) -> None: ...
 
-    def answered(self, timeout: float) -> list[int]:
-        """The slots whose requests now have their actions written in."""
+    def answered(self, timeout: float) -> list[tuple[int, int]]:
+        """The policy and slot of each request that now has its actions written in."""
 
 
 class CentralInference:
-    """Asks the inference processes. While one group waits for them, the worker steps its other one."""
+    """Asks each policy's inference processes. While one group waits for them, the worker steps its other one."""
 
-    def __init__(self, requests: Queue, answers: Queue) -> None:
+    def __init__(self, requests: Mapping[int, Queue], answers: Queue) -> None:
         self._requests, self._answers = requests, answers
 
-    def ask(self, request: Request) -> None:
-        self._requests.put(tuple(request))
+    def ask(self, policy: int, request: Request) -> None:
+        self._requests[policy].put(tuple(request))
 
-    def answered(self, timeout: float) -> list[int]:
+    def answered(self, timeout: float) -> list[tuple[int, int]]:
         return self._answers.take_all(timeout)
 
 
 class LocalInference:
-    """Calls `act` in this process."""
+    """Calls each policy's `act` in this process."""
 
-    def __init__(self, act: Callable[[list[Request]], None]) -> None:
-        self._act = act
-        self._requests: list[Request] = []
+    def __init__(self, acts: Mapping[int, Callable[[list[Request]], None]]) -> None:
+        self._acts = acts
+        self._requests: dict[int, list[Request]] = {}
 
-    def ask(self, request: Request) -> None:
-        self._requests.append(request)
+    def ask(self, policy: int, request: Request) -> None:
+        self._requests.setdefault(policy, []).append(request)
 
-    def answered(self, timeout: float) -> list[int]:
-        requests, self._requests = self._requests, []
-        self._act(requests)
-        return [request.slot for request in requests]
+    def answered(self, timeout: float) -> list[tuple[int, int]]:
+        asked, self._requests = self._requests, {}
+        for policy, requests in asked.items():
+            self._acts[policy](requests)
+        return [(policy, request.slot) for policy, requests in asked.items() for request in requests]
+
+
+@dataclass(frozen=True)
+class Lane:
+    """What joins a worker to one policy. Its learner posts the reward `shaping`, if that can change."""
+
+    slots: Slots
+    learner: LearnerLink
+    shaping: Bulletin | None = None
+
+
+@dataclass
+class _Part:
+    policy: int
+    lane: Lane
+    free: deque[int]
+    next_inputs: Row
+    """Row 0 of the next trajectory."""
+    slot: int = -1
+    shaping_seen: int = -1
 
 
 @dataclass
 class _Group:
-    envs: EnvGroup
-    free: deque[int]
-    next_inputs: Row
-    """Row 0 of the next trajectory."""
-    slot: int | None = None
-    rows: list[Row] = field(default_factory=list)
+    envs: Members
+    parts: list[_Part]
+    rows: list[tuple[Row, ...]] = field(default_factory=list)
+    """For each step, a row of each part. Empty between trajectories."""
     t: int = 0
+    unanswered: int = 0
     faults_at_start: int = 0
     bulletin_seen: int = -1
 
 
 class RolloutWorker(Component):
-    """`groups` gives each group's id and the indices of its envs.
+    """`spaces` and `lanes` are by policy. A group steps once every policy that plays in it has acted.
 
-    In `lock_step` a group uses one slot only, so it cannot go on until the learner has trained on it.
+    In `lock_step` a group uses one slot of each only, so it cannot go on until the learners have trained on them.
     """
 
     def __init__(
         self,
         task: Task,
-        spaces: Spaces,
-        groups: dict[int, range],
+        spaces: Mapping[int, Spaces],
+        shares: Sequence[Share],
         seed: int,
         reward_scale: float,
-        slots: Slots,
+        lanes: Mapping[int, Lane],
         bulletin: Bulletin,
         lock_step: bool,
-        learner: LearnerLink,
         inference: InferenceClient,
         stopwatch: Stopwatch,
         emit: Emit,
     ) -> None:
-        self._slots, self._learner, self._inference = slots, learner, inference
+        self._lanes, self._bulletin, self._inference = lanes, bulletin, inference
         self._stopwatch, self._emit = stopwatch, emit
         self._faults, self._proven = 0, False
-        self._bulletin = bulletin
-        self._rows: dict[int, list[Row]] = {}
-        self._groups: dict[int, _Group] = {}
-        drain(learner)
+        self._rows: dict[tuple[int, int], list[Row]] = {}
+        self._groups: list[_Group] = []
+        self._places: dict[tuple[int, int], tuple[_Group, _Part]] = {}
+        """By policy, and the group's number among that policy's."""
+        for lane in lanes.values():
+            drain(lane.learner)
         try:
-            for group, indices in groups.items():
-                free = deque(slots.reclaim(group, 1 if lock_step else SLOTS_PER_GROUP))
-                envs = make_group(task, spaces, indices, seed, self._on_fault, reward_scale)
-                first_row = empty_row(input_columns(spaces), len(indices))
-                self._groups[group] = _Group(envs, free, first_row)
-                self._read_bulletin(self._groups[group])
-                envs.reset(first_row)
+            for share in shares:
+                parts = [
+                    _Part(
+                        policy,
+                        lanes[policy],
+                        deque(lanes[policy].slots.reclaim(number, 1 if lock_step else SLOTS_PER_GROUP)),
+                        empty_row(input_columns(spaces[policy]), len(columns)),
+                    )
+                    for policy, number, columns in share.parts
+                ]
+                envs = open_share(task, [spaces[p.policy] for p in parts], share, seed, self._on_fault, reward_scale)
+                self._groups.append(group := _Group(envs, parts))
+                self._places |= {key[:2]: (group, part) for key, part in zip(share.parts, parts, strict=True)}
+                self._read_bulletins(group)
+                envs.reset_parts([part.next_inputs for part in parts])
         except BaseException:
             self.close()
             raise
 
     def step(self, timeout: float) -> None:
-        idle = [group for group in self._groups.values() if group.slot is None]
+        idle = [group for group in self._groups if not group.rows]
         if idle:
-            stuck = len(idle) == len(self._groups) and not any(group.free for group in idle)
+            stuck = len(idle) == len(self._groups) and not any(map(_may_begin, idle))
             self._take_back_slots(timeout if stuck else 0)
-            for group in idle:
-                if group.free:
-                    self._begin_trajectory(group)
-            if all(group.slot is None for group in self._groups.values()):
+            for group in filter(_may_begin, idle):
+                self._begin_trajectory(group)
+            if not any(group.rows for group in self._groups):
                 return
-        for slot in self._inference.answered(timeout):
-            self._advance(self._groups[Slots.group_of(slot)], slot)
+        for policy, slot in self._inference.answered(timeout):
+            group, _ = self._places[policy, Slots.group_of(slot)]
+            group.unanswered -= 1
+            if not group.unanswered:
+                self._advance(group)
 
     def finish(self) -> None:
         self._stopwatch.flush()
 
     def close(self) -> None:
-        for group in self._groups.values():
+        for group in self._groups:
             group.envs.close()
 
     def _take_back_slots(self, timeout: float) -> None:
-        while self._learner.poll(timeout):
-            if not self._slots.is_void(ticket := self._learner.recv()):
-                self._groups[Slots.group_of(ticket.slot)].free.append(ticket.slot)
-            timeout = 0
+        if timeout:
+            links: list[Any] = [lane.learner for lane in self._lanes.values()]
+            wait(links, timeout)
+        for policy, lane in self._lanes.items():
+            while lane.learner.poll(0):
+                if not lane.slots.is_void(ticket := lane.learner.recv()):
+                    self._places[policy, Slots.group_of(ticket.slot)][1].free.append(ticket.slot)
 
-    def _read_bulletin(self, group: _Group) -> None:
+    def _read_bulletins(self, group: _Group) -> None:
         group.bulletin_seen, attributes = self._bulletin.news(group.bulletin_seen)
         if attributes:
             group.envs.set_attributes(attributes)
+        for number, part in enumerate(group.parts):
+            if part.lane.shaping:
+                part.shaping_seen, shaping = part.lane.shaping.news(part.shaping_seen)
+                if shaping:
+                    group.envs.set_shaping(number, shaping)
 
     def _begin_trajectory(self, group: _Group) -> None:
-        self._read_bulletin(group)
-        slot = group.slot = group.free.popleft()
-        if slot not in self._rows:
-            self._rows[slot] = self._slots.rows(slot)
-        group.rows, group.t, group.faults_at_start = self._rows[slot], 0, self._faults
-        for name, values in group.next_inputs.items():
-            group.rows[0][name][:] = values
-        self._slots.trajectory(slot)[STATE][:] = self._slots.live_state(Slots.group_of(slot))
-        self._inference.ask(Request(slot, 0))
+        self._read_bulletins(group)
+        for part in group.parts:
+            slots, part.slot = part.lane.slots, part.free.popleft()
+            if (key := (part.policy, part.slot)) not in self._rows:
+                self._rows[key] = slots.rows(part.slot)
+            for name, values in part.next_inputs.items():
+                self._rows[key][0][name][:] = values
+            slots.trajectory(part.slot)[STATE][:] = slots.live_state(Slots.group_of(part.slot))
+        group.rows = list(zip(*(self._rows[part.policy, part.slot] for part in group.parts), strict=True))
+        group.t, group.faults_at_start = 0, self._faults
+        self._ask(group)
 
-    def _advance(self, group: _Group, slot: int) -> None:
+    def _ask(self, group: _Group) -> None:
+        group.unanswered = len(group.parts)
+        for part in group.parts:
+            self._inference.ask(part.policy, Request(part.slot, group.t))
+
+    def _advance(self, group: _Group) -> None:
         started = time.perf_counter()
-        group.envs.step(group.rows[group.t], group.rows[group.t + 1])
+        group.envs.step_parts(group.rows[group.t], group.rows[group.t + 1])
         group.t += 1
         self._stopwatch.add("env", started)
-        if group.t < self._slots.rollout:
-            self._inference.ask(Request(slot, group.t))
+        if group.t < len(group.rows) - 1:
+            self._ask(group)
             return
-        # The learner only reads a slot, so its last row stays as it is until this group writes there again.
-        group.next_inputs = {name: group.rows[-1][name] for name in group.next_inputs}
-        group.slot = None
-        self._learner.send(self._slots.submit(slot))
+        last_rows, group.rows = group.rows[-1], []
+        if results := group.envs.take_results():
+            self._emit(Games(results))
+        for part, last in zip(group.parts, last_rows, strict=True):
+            # The learner only reads a slot, so its last row stays as it is until this group writes there again.
+            part.next_inputs = {name: last[name] for name in part.next_inputs}
+            part.lane.learner.send(part.lane.slots.submit(part.slot))
         if not self._proven and self._faults == group.faults_at_start:
             self._proven = True
             self._emit(Healthy())
@@ -179,3 +231,7 @@ class RolloutWorker(Component):
     def _on_fault(self, text: str) -> None:
         self._faults, self._proven = self._faults + 1, False
         self._emit(Fault(text))
+
+
+def _may_begin(group: _Group) -> bool:
+    return all(part.free for part in group.parts)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from asyncrl.config.settings import RunSettings
+from asyncrl.config.settings import Config
 from asyncrl.errors import RunError
 from asyncrl.runs.checkpoints import Checkpoints, Contents
 from asyncrl.runs.progress import Progress
@@ -17,7 +17,7 @@ class Saver:
 
     def __init__(
         self,
-        settings: RunSettings,
+        settings: Config,
         checkpoints: Checkpoints,
         progress: Progress,
         contents: Callable[[], Contents],
@@ -27,7 +27,9 @@ class Saver:
         self._settings, self._checkpoints, self._progress = settings, checkpoints, progress
         self._contents, self._keeps_best, self._emit = contents, keeps_best, emit
         self._saved_at = self._best_checked_at = progress.seconds
-        self._milestones = self._milestones_passed()
+        self._milestones = self._periods(settings.save_milestones_every_steps)
+        self._pool_every = settings.pool_every_steps if settings.self_play == "pool" else None
+        self._past_versions = self._periods(self._pool_every)
         self._failing = False
 
     def save_if_due(self) -> None:
@@ -36,10 +38,14 @@ class Saver:
             self._save_if_best()
         if p.seconds - self._saved_at >= period:
             self.save()
-        if (passed := self._milestones_passed()) > self._milestones:
+        if (passed := self._periods(self._settings.save_milestones_every_steps)) > self._milestones:
             self._milestones = passed
             with self.surviving():
                 self._checkpoints.save_milestone(self._contents(), p.steps)
+        if (passed := self._periods(self._pool_every)) > self._past_versions:
+            self._past_versions = passed
+            with self.surviving():
+                self._checkpoints.save_past_version(self._contents(), p.steps, self._settings.pool_size)
 
     def save(self) -> bool:
         self._saved_at = self._progress.seconds
@@ -72,8 +78,7 @@ class Saver:
             with self.surviving():
                 self._progress.claim_best(lambda: self._checkpoints.save_best(self._contents()))
 
-    def _milestones_passed(self) -> int:
-        every = self._settings.save_milestones_every_steps
+    def _periods(self, every: int | None) -> int:
         return self._progress.steps // every if every else 0
 
     def _describe(self, error: OSError) -> str:

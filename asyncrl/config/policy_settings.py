@@ -1,0 +1,101 @@
+"""The settings for several agents and policies, and the rules between them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from asyncrl.config.fields import AUTO, choose, defaults, parse_int, parse_json, setting
+from asyncrl.config.kinds import Settings
+
+_MOST_POLICIES, _POPULATION = 256, 4
+
+
+def _parse_policy_mapping(value: Any) -> dict[str, int]:
+    example = '{"hunter_*": 0, "prey": 1}'
+    try:
+        mapping = {str(agent): parse_int(policy) for agent, policy in parse_json(value, example).items()}
+    except (AttributeError, ValueError):
+        raise ValueError(f"must map agents to the numbers of policies, such as '{example}'.") from None
+    if set(mapping.values()) != set(range(len(set(mapping.values())))):
+        raise ValueError("must number its policies from 0, and leave none out.")
+    return mapping
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicySettings:
+    """Several agents and policies"""
+
+    num_policies: int = setting(
+        AUTO,
+        f"Policies to train. auto is 1, or as many as policy_mapping names, or {_POPULATION} with with_pbt.",
+        low=1,
+        high=_MOST_POLICIES,
+    )
+    policy_mapping: dict[str, int] = setting(
+        {}, "Each agent's policy, as JSON. A name may have the wildcards * and ?.", parse=_parse_policy_mapping
+    )
+    pbt_mix_policies_in_one_env: bool = setting(
+        True, "With several policies and no mapping, they meet in each game. Otherwise each has games of its own."
+    )
+    self_play: str = setting(
+        "current",
+        "Whom one shared policy plays: itself, or also a pool of its past versions.",
+        choices=("current", "pool"),
+    )
+    pool_share: float = setting(0.5, "The share of the envs in which it plays the pool.", low=1e-6, high=1)
+    pool_size: int = setting(20, "How many of the newest past versions the pool keeps.", low=1)
+    pool_every_steps: int = setting(50_000, "Steps between the versions that join it.", low=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PbtSettings:
+    """Population-based training"""
+
+    with_pbt: bool = setting(False, "Weak policies copy strong ones, and settings and reward shaping mutate.")
+    pbt_period_env_steps: int | None = setting(
+        None, "A policy's frames between its reviews. By default a fortieth of the run, and at most 5M.", low=1
+    )
+    pbt_start_mutation: int = setting(0, "No review comes before this many frames.", low=0)
+    pbt_replace_fraction: float = setting(
+        0.3, "This share at the top stays as it is, and this share at the bottom copies it.", low=1e-6, high=0.5
+    )
+    pbt_replace_reward_gap: float = setting(0.1, "Copy only a score that is better by this share of itself.", low=0)
+    pbt_mutation_rate: float = setting(0.15, "The chance that each value mutates.", low=0, high=1)
+    pbt_perturb_min: float = setting(1.1, "The least factor by which a mutation multiplies or divides.", low=1)
+    pbt_perturb_max: float = setting(1.5, "The greatest.", low=1)
+    pbt_reset_rate: float = setting(0.2, "The share of mutations that restore the default instead.", low=0, high=1)
+    pbt_optimize_gamma: bool = setting(False, "An actor-critic's gamma mutates too.")
+
+
+def choose_policies(s: Settings) -> None:
+    choose(s, "num_policies", len(set(s["policy_mapping"].values())) or (_POPULATION if s["with_pbt"] else 1))
+
+
+def policy_problems(s: Mapping[str, Any], given: Mapping[str, Any], several_agents: bool) -> list[str]:
+    count, mapped, pool = s["num_policies"], len(set(s["policy_mapping"].values())), s["self_play"] == "pool"
+
+    def changed(group: type, prefix: str) -> str:
+        plain = defaults(group)
+        return " and ".join(
+            f"--{n}" for n in plain if n.startswith(prefix) and given.get(n, AUTO) not in (AUTO, plain[n])
+        )
+
+    of_pbt, of_pool = changed(PbtSettings, "pbt_"), changed(PolicySettings, "pool_")
+    faults = {
+        f"{s['env']} has one agent. Leave out --policy_mapping and --self_play, or use a PettingZoo parallel env.": (
+            (mapped or pool) and not several_agents
+        ),
+        f"--policy_mapping names {mapped} policies, and --num_policies is {count}. Leave out --num_policies.": (
+            mapped and mapped != count
+        ),
+        "--with_pbt compares policies that do the same job. Leave out --policy_mapping.": s["with_pbt"] and mapped,
+        "--with_pbt needs a population. Raise --num_policies.": s["with_pbt"] and count == 1 and not mapped,
+        "--self_play=pool is for one policy. Leave it out: several policies play each other.": pool and count > 1,
+        "a3c's replicas share one policy. Use --algo impala for several policies or a pool.": (
+            s["algo"] == "a3c" and (count > 1 or pool)
+        ),
+        f"{of_pbt} would have no effect. Add --with_pbt.": of_pbt and not s["with_pbt"],
+        f"{of_pool} would have no effect. Add --self_play=pool.": of_pool and not pool,
+        "--pbt_perturb_min is above --pbt_perturb_max. Swap them.": s["pbt_perturb_min"] > s["pbt_perturb_max"],
+    }
+    return [message for message, holds in faults.items() if holds]

@@ -1,0 +1,217 @@
+"""Doom deathmatches: one player against bots as a Gymnasium env, and two players as a parallel env."""
+
+import contextlib
+import itertools
+import re
+import socket
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+import vizdoom
+from gymnasium.spaces import Box, Dict, MultiDiscrete
+
+from asyncrl.descriptors import silenced
+from asyncrl.envs.doom_engine import configure, launch
+from asyncrl.envs.doom_player import Buttons, Frames, observation_space, shrink
+from asyncrl.envs.doom_shaping import MATCH_VARIABLES, Fighter, match_shaping
+from asyncrl.envs.doom_tasks import DOOM_MATCHES, MATCH_FRAME_SKIP, TICS_PER_SECOND, DoomMatch
+from asyncrl.errors import SettingsError
+
+_RULES = ("forcerespawn", "noautoaim", "respawnprotect", "spawnfarthest", "nocrouch", "nojump", "nofreelook", "noexit")
+_MOST_BOTS = 15
+
+
+class _Engines:
+    """One for each player, in one game. The first is its host."""
+
+    def __init__(self, match: DoomMatch, wad: Path, level: str, bots: int, resolution: str) -> None:
+        self._bots = bots
+        self.games = [
+            configure(match.task, wad, Buttons(match.task.heads).names, MATCH_VARIABLES, resolution)
+            for _ in range(match.players)
+        ]
+        port = _free_port() if match.players > 1 else None
+        rules = f"-deathmatch {' '.join(f'+sv_{rule} 1' for rule in _RULES)} +viz_respawn_delay {match.respawn_sec}"
+        for i, game in enumerate(self.games):
+            game.set_doom_map(level)
+            hosting = f"-host {match.players} {rules}" + f" -port {port} -netmode 0" * bool(port)
+            game.add_game_args(f"{f'-join 127.0.0.1:{port}' if i else hosting} +name player_{i} +colorset {i}")
+        self._guests = ThreadPoolExecutor(max(match.players - 1, 1), "asyncrl doom guest")
+        with silenced() if port else contextlib.nullcontext():  # they would tell of every packet as they connect
+            launch(*self.games)
+
+    def new_game(self, seed: int) -> None:
+        for game in self.games:
+            game.set_seed(seed)
+        self._together(lambda _, game: game.new_episode())
+        for command in ("removebots", *["addbot"] * self._bots) if self._bots else ():
+            self.games[0].send_game_command(command)
+
+    def advance(self, pressed: list[list[float]], tics: int, draws: bool) -> None:
+        """Each engine waits for the others on every tic, so all must be advanced at once."""
+
+        def advance(i: int, game: vizdoom.DoomGame) -> None:
+            game.set_action(pressed[i])
+            game.advance_action(tics, draws)
+
+        self._together(advance)
+
+    def close(self) -> None:
+        self._together(lambda _, game: game.close())
+        self._guests.shutdown()
+
+    def _together(self, call: Any) -> None:
+        guests = [self._guests.submit(call, i, game) for i, game in enumerate(self.games) if i]
+        call(0, self.games[0])
+        for guest in guests:
+            guest.result()
+
+
+class DoomPlayers:
+    """A match, by PettingZoo's parallel API. It ends only by its time limit. `info` holds the `score`, in frags.
+
+    `wad` and `map` name another arena. To render, a second set of engines plays the same game at 640x480.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        wad: str | None = None,
+        map: str = "map01",
+        bots: int | None = None,
+        minutes: float = 4,
+        render_mode: str | None = None,
+    ) -> None:
+        match = DOOM_MATCHES[name]
+        arena = _find_arena(wad or match.task.wad, map)
+        bots = match.bots if bots is None else bots
+        if type(bots) is not int or not 0 <= bots <= _MOST_BOTS * (match.players == 1):
+            raise SettingsError(
+                f"--env_kwargs: {name} takes 0 to {_MOST_BOTS * (match.players == 1)} bots, not {bots!r}."
+            )
+        if not (isinstance(minutes, int | float) and minutes > 0):
+            raise SettingsError(f"--env_kwargs: minutes must be a number above 0, not {minutes!r}.")
+        self._limit_tics, self._buttons = minutes * 60 * TICS_PER_SECOND, Buttons(match.task.heads)
+        self.possible_agents = [f"player_{i}" for i in range(match.players)]
+        self.agents: list[str] = []
+        self.reward_shaping = {agent: match_shaping(duel=match.players > 1) for agent in self.possible_agents}
+        self._spaces = observation_space(measurements=True), self._buttons.space
+        self._frames = Frames(render_mode, MATCH_FRAME_SKIP)
+        self.render_mode, self.metadata, self.render = render_mode, self._frames.metadata, self._frames.take
+        self._random = np.random.default_rng()
+        self._engines = _Engines(match, *arena, bots, "RES_160X120")
+        self._twin = _Engines(match, *arena, bots, "RES_640X480") if render_mode else None
+
+    @property
+    def unwrapped(self) -> "DoomPlayers":
+        return self
+
+    def observation_space(self, agent: str) -> Box | Dict:
+        return self._spaces[0]
+
+    def action_space(self, agent: str) -> MultiDiscrete:
+        return self._spaces[1]
+
+    def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
+        self._random = self._random if seed is None else np.random.default_rng(seed)
+        game_seed = int(self._random.integers(2**31))
+        for engines in filter(None, (self._engines, self._twin)):
+            engines.new_game(game_seed)
+        self._frames.restart(self._twin.games[0] if self._twin else None)
+        self.agents, self._tics = list(self.possible_agents), 0
+        states = self._states()
+        self._fighters = {agent: Fighter(state.game_variables) for agent, state in states.items()}
+        return self._observations(states), {agent: {} for agent in self.agents}
+
+    def step(self, actions: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
+        pressed = [self._buttons.press(actions[agent]) for agent in self.agents]
+        # With several players, an engine that is asked for more than one tic can hold the others up for ever.
+        turns = MATCH_FRAME_SKIP if len(pressed) > 1 else 1
+        for turn in range(turns):
+            self._engines.advance(pressed, MATCH_FRAME_SKIP // turns, draws=turn == turns - 1)
+        for _ in range(MATCH_FRAME_SKIP) if self._twin else ():
+            assert self._twin
+            self._twin.advance(pressed, 1, draws=True)
+            self._frames.keep(self._twin.games[0])
+        self._tics += MATCH_FRAME_SKIP
+        states, over = self._states(), self._tics >= self._limit_tics
+        rewards = {a: self._fighters[a].reward(x.game_variables, self.reward_shaping[a]) for a, x in states.items()}
+        infos = {agent: {"score": fighter.frags} for agent, fighter in self._fighters.items()}
+        self.agents = [] if over else self.agents
+        return self._observations(states), rewards, dict.fromkeys(states, False), dict.fromkeys(states, over), infos
+
+    def close(self) -> None:
+        for engines in filter(None, (self._engines, self._twin)):
+            engines.close()
+
+    def _states(self) -> dict[str, Any]:
+        return {agent: game.get_state() for agent, game in zip(self.possible_agents, self._engines.games, strict=True)}
+
+    def _observations(self, states: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            agent: {"measurements": self._fighters[agent].measurements(), "screen": shrink(state.screen_buffer)}
+            for agent, state in states.items()
+        }
+
+
+class DoomBots(gymnasium.Env[Any, Any]):
+    """A match with one player. It opens no socket."""
+
+    def __init__(
+        self,
+        name: str,
+        wad: str | None = None,
+        map: str = "map01",
+        bots: int | None = None,
+        minutes: float = 4,
+        render_mode: str | None = None,
+    ) -> None:
+        match = self._match = DoomPlayers(name, wad, map, bots, minutes, render_mode)
+        [self._player] = match.possible_agents
+        self.observation_space, self.action_space = (
+            match.observation_space(self._player),
+            match.action_space(self._player),
+        )
+        self.reward_shaping = match.reward_shaping[self._player]
+        self.render_mode, self.metadata = render_mode, match.metadata
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        return self._match.reset(seed)[0][self._player], {}
+
+    def step(self, action: Any) -> Any:
+        self._match.reward_shaping[self._player] = self.reward_shaping
+        return tuple(part[self._player] for part in self._match.step({self._player: action}))
+
+    def render(self) -> Any:
+        return self._match.render()
+
+    def close(self) -> None:
+        self._match.close()
+
+
+def _find_arena(wad: Any, level: Any) -> tuple[Path, str]:
+    places = Path(str(wad)).expanduser().absolute(), Path(vizdoom.scenarios_path) / str(wad)
+    if not (path := next(filter(Path.is_file, places), None)):
+        raise SettingsError(f"--env_kwargs: there is no file {places[0]}. Give wad a path, or one of vizdoom's names.")
+    data = path.read_bytes()
+    if data[:4] not in (b"PWAD", b"IWAD"):
+        raise SettingsError(f"--env_kwargs: {path} is not a WAD file. Name another wad.")
+    listing = data[int.from_bytes(data[8:12], "little") :]
+    names = [
+        listing[at + 8 : at + 16].partition(b"\0")[0].decode("latin-1").lower() for at in range(0, len(listing), 16)
+    ]
+    levels = [a for a, b in itertools.pairwise(names) if b in ("things", "textmap") and re.fullmatch(r"\w+", a)]
+    if str(level).lower() not in levels:
+        raise SettingsError(f"--env_kwargs: {path.name} has no map {level!r}. Choose from {levels}.")
+    return path, level.lower()
+
+
+def _free_port() -> int:
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

@@ -1,0 +1,81 @@
+"""PettingZoo's parallel API, read one way for training and for playing. PettingZoo itself is never imported."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from asyncrl.envs.values import read_reward
+from asyncrl.errors import SettingsError
+from asyncrl.spaces import BadValue
+
+Agent = Hashable
+
+
+def is_parallel(env: Any, name: str) -> bool:
+    """Refuses a turn-based env."""
+    if hasattr(env, "agent_iter"):
+        raise SettingsError(
+            f"{name} is turn-based (PettingZoo's AEC API), and asyncrl steps all agents at once. Use its parallel_env, "
+            "or wrap it in pettingzoo.utils.aec_to_parallel. Where agents really take turns, write a parallel env "
+            "whose action_mask leaves the waiting ones one action, to pass."
+        )
+    return hasattr(env, "possible_agents")
+
+
+def outcome(own: float, other: float) -> float:
+    """1 for a win, 0.5 for a draw and 0 for a loss."""
+    return float(np.sign(own - other) + 1) / 2
+
+
+class Seen(NamedTuple):
+    obs: Any
+    info: Mapping[str, Any]
+
+
+class Moved(NamedTuple):
+    """What came of one agent's action. An agent that has terminated may have no `obs`."""
+
+    seen: Seen
+    reward: float
+    terminated: bool
+    truncated: bool
+
+
+class Game:
+    """One game, from its reset until nobody is `playing`. An agent that finishes may join again, with a new episode."""
+
+    def __init__(self, env: Any, seed: int | None, score_key: str | None) -> None:
+        self._env, self._score_key = env, score_key
+        first = env.reset(seed=seed)
+        if not (isinstance(first, tuple) and len(first) == 2 and all(isinstance(x, Mapping) for x in first)):
+            raise BadValue("reset() must return (observations, infos), each a dict by agent")
+        self.playing: dict[Agent, Seen] = {}
+        self.scores: dict[Agent, float] = {}
+        """Of all who have played, over all their episodes."""
+        self._admit(*first, finished=set())
+        if not self.playing:
+            raise BadValue("reset() left no agent in env.agents that has an observation")
+
+    def step(self, actions: Mapping[Agent, Any]) -> dict[Agent, Moved]:
+        """Takes an action from each that is `playing`, and tells each what came of it."""
+        obs, rewards, terminations, truncations, infos = self._env.step(actions)
+        present, moves, self.playing = set(self._env.agents), {}, {}
+        for agent in actions:
+            truncated = bool(truncations.get(agent)) and agent in obs
+            terminated = bool(terminations.get(agent)) or not (truncated or agent in present)
+            if not (terminated or agent in obs):
+                raise BadValue(f"{agent} is still playing, and has no observation")
+            seen, reward = Seen(obs.get(agent), infos.get(agent) or {}), read_reward(rewards.get(agent, 0.0))
+            moves[agent] = Moved(seen, reward, terminated, truncated and not terminated)
+            self.scores[agent] = seen.info[self._score_key] if self._score_key else self.scores[agent] + reward
+        self._admit(obs, infos, {agent for flags in (terminations, truncations) for agent in flags if flags[agent]})
+        return moves
+
+    def _admit(self, obs: Mapping[Agent, Any], infos: Mapping[Agent, Any], finished: set[Agent]) -> None:
+        for agent in self._env.agents:
+            if agent in obs and agent not in finished:
+                if agent not in self.scores and agent not in self._env.possible_agents:
+                    raise BadValue(f"{agent} has joined, and is not in possible_agents")
+                self.playing[agent] = Seen(obs[agent], infos.get(agent) or {})
+                self.scores.setdefault(agent, 0.0)

@@ -1,0 +1,62 @@
+"""The rules of population-based training (Jaderberg et al. 2017), as pure functions."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from asyncrl.config.policy_settings import PbtSettings
+from asyncrl.config.q_settings import Q_ALGORITHMS
+from asyncrl.config.settings import ALGORITHMS, Config
+
+_LEAST_GAP = 1e-6
+_HORIZON_FACTORS = 1.01, 1.2
+_PERIODS_IN_A_RUN, _LONGEST_PERIOD = 40, 5_000_000
+
+
+class Verdict(NamedTuple):
+    donor: int | None
+    mutates: bool
+
+
+def mutable_settings(c: Config) -> list[str]:
+    names = ["learning_rate", "max_grad_norm"]
+    if c.algo in ALGORITHMS and c.algo not in Q_ALGORITHMS:
+        names += ["exploration_loss_coeff", "value_loss_coeff", "ppo_clip_value", *["gamma"] * c.pbt_optimize_gamma]
+        names += ["ppo_clip_ratio"] * (c.algo in ("appo", "ppo"))
+    return names
+
+
+def review_period(c: Config, frame_skip: int) -> int:
+    """In frames."""
+    limits = filter(None, (c.train_for_frames, (c.train_for_steps or 0) * frame_skip))
+    return c.pbt_period_env_steps or min([_LONGEST_PERIOD, *(max(x // _PERIODS_IN_A_RUN, 1) for x in limits)])
+
+
+def judge(scores: Sequence[float], policy: int, s: PbtSettings, random: np.random.Generator) -> Verdict:
+    """The top stay as they are, and the bottom copy one of them. Policy 0 never mutates, as a control."""
+    order = sorted(range(len(scores)), key=lambda p: -scores[p])
+    count = min(math.ceil(s.pbt_replace_fraction * len(order)), len(order) // 2)
+    if policy in order[:count]:
+        return Verdict(None, False)
+    donor = order[int(random.integers(count))]
+    behind = scores[donor] - scores[policy] > max(_LEAST_GAP, s.pbt_replace_reward_gap * abs(scores[donor]))
+    return Verdict(donor if behind and policy in order[-count:] else None, policy != 0)
+
+
+def mutate(
+    values: Mapping[str, float], defaults: Mapping[str, float], s: PbtSettings, random: np.random.Generator
+) -> dict[str, float]:
+    mutated = dict(values)
+    for name, value in values.items():
+        if random.random() >= s.pbt_mutation_rate:
+            continue
+        sign = 1 if random.random() < 0.5 else -1
+        if random.random() < s.pbt_reset_rate:
+            mutated[name] = defaults[name]
+        elif name == "gamma":
+            mutated[name] = max(1 - (1 - value) * random.uniform(*_HORIZON_FACTORS) ** sign, 0.0)
+        else:
+            mutated[name] = value * random.uniform(s.pbt_perturb_min, s.pbt_perturb_max) ** sign
+    return mutated

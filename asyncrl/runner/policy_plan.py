@@ -1,0 +1,90 @@
+"""The part of a plan that is one policy's own."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from asyncrl.config.fields import specs
+from asyncrl.config.q_settings import QNetworkSettings
+from asyncrl.config.resolve import for_policy
+from asyncrl.config.settings import Config, ModelSettings
+from asyncrl.envs.task import Task
+from asyncrl.errors import refuse
+from asyncrl.learners.base import Algorithm
+from asyncrl.learners.registry import make_algorithm
+from asyncrl.playing.source import open_checkpoint
+from asyncrl.runs.checkpoints import Contents
+from asyncrl.runs.folder import RunFolder
+from asyncrl.runs.progress import Progress
+from asyncrl.runs.record import recorded_settings
+from asyncrl.runs.warm_start import describe_fit
+from asyncrl.spaces import Spaces
+from asyncrl.trajectory import Column, row_columns
+from asyncrl.workers.hogwild import hogwild_layout
+from asyncrl.workers.snapshot import snapshot_layout
+
+
+@dataclass(frozen=True)
+class PolicyPlan:
+    algorithm: Algorithm[Any]
+    columns: dict[str, Column]
+    shared: dict[str, Column]
+    """The layout of the weights in shared memory."""
+    state_size: int
+    parameters: int
+    progress: Progress
+    """Where it starts from."""
+    resume_from: Path | None
+
+
+def plan_policy(
+    config: Config,
+    policy: int,
+    agents: int,
+    spaces: Spaces,
+    task: Task,
+    resumed: RunFolder | None,
+    say: Callable[[str], None],
+) -> PolicyPlan:
+    own, label = for_policy(config, policy, agents), f"Policy {policy}: " * (config.num_policies > 1)
+    if config.init_from and config.policy_mapping and RunFolder(Path(config.init_from)).of_policy(policy).path.is_dir():
+        own = dataclasses.replace(own, init_from=str(RunFolder(Path(config.init_from)).of_policy(policy).path))
+    algorithm = make_algorithm(own, spaces)
+    model, progress = algorithm.empty_model(), Progress(config, task.frame_skip)
+    columns = row_columns(spaces, config.info_keys) | algorithm.columns(model)
+    latest = resumed.of_policy(policy).checkpoints().read_latest(say) if resumed else None
+    if latest:
+        _check_fits(config, spaces, latest[1])
+        progress.load_state_dict(latest[1]["progress"])
+        say(f"{label}Resuming from {latest[0].name}, at {progress.steps:,} steps.")
+    else:
+        if own.init_from:
+            say(label + describe_fit(model, open_checkpoint(own.init_from)[1], own.init_from))
+        if resumed:
+            say(f"{label}This run has no checkpoint yet, so it starts from step 0.")
+    shared = hogwild_layout(model) if algorithm.hogwild else snapshot_layout(model)
+    sizes = model.state_size, sum(p.numel() for p in model.parameters())
+    return PolicyPlan(algorithm, columns, shared, *sizes, progress, latest[0] if latest else None)
+
+
+def check_same_policies(config: Config, saved: Mapping[str, Any]) -> None:
+    refuse(_changes(config, saved, "num_policies", "policy_mapping"))
+
+
+def _check_fits(config: Config, spaces: Spaces, checkpoint: Contents) -> None:
+    names = "algo", "preset", "optimizer", *specs(ModelSettings), *specs(QNetworkSettings)
+    problems = _changes(config, recorded_settings(checkpoint["config"]), *names)
+    if mismatch := spaces.mismatch(Spaces.from_description(checkpoint["spaces"])):
+        problems.append(f"{config.env} does not fit the checkpoint: {mismatch}. Start another --experiment.")
+    refuse(problems)
+
+
+def _changes(config: Config, trained: Mapping[str, Any], *names: str) -> list[str]:
+    fix = "Leave it out, or start another --experiment."
+    return [
+        f"--{name}={getattr(config, name)} does not fit the checkpoint, which has {trained[name]}. {fix}"
+        for name in names
+        if getattr(config, name) != trained[name]
+    ]

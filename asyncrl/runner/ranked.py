@@ -1,0 +1,73 @@
+"""One rank of a job. Rank 0 plans the run and writes it. The others follow its settings, and write nothing."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from asyncrl.errors import SettingsError
+from asyncrl.ranks import Rank
+from asyncrl.runner.callbacks import Callback
+from asyncrl.runner.display import FaultsOnly
+from asyncrl.runner.launch import carry_out, train
+from asyncrl.runner.party import Party, own_share
+from asyncrl.runner.plan import Plan, make_plan
+from asyncrl.runs.folder import RunFolder
+from asyncrl.seeds import derive_seed
+from asyncrl.signals import StopRequest
+
+Outcome = tuple[Path, dict[str, Any]]
+_LEFT_TO_RANK_0: dict[str, Any] = {
+    "init_from": None,
+    "eval_every_steps": None,
+    "eval_opponent": None,
+    "eval_video": False,
+}
+_LEFT_TO_RANK_0 |= {"with_wandb": False, "save_replay_every_sec": 0.0}
+
+
+async def train_as(rank: Rank, given: Mapping[str, Any], stop: StopRequest, callbacks: Sequence[Callback]) -> Outcome:
+    """Every rank returns rank 0's folder and summary, and fails if any did."""
+    with ExitStack() as stack:
+        with stop.interrupting():
+            stop.raise_if_signalled()
+            party = Party(rank)
+        stack.callback(party.leave)
+        try:
+            stack.enter_context(own_share(rank, wants_gpu=given.get("device") != "cpu"))
+            path, summary = await (_follow if rank.index else _lead)(party, given, stop, callbacks)
+            stop.raise_if_signalled()
+        except BaseException as error:
+            text = str(error) if isinstance(error, Exception) else "It was told to stop."
+            party.say("end", error=text, refused=isinstance(error, SettingsError))
+            raise
+        party.say("end", path=str(path), summary=summary)
+        with stop.interrupting():
+            ends = [party.hear("end", other) for other in range(rank.count)]
+        return Path(ends[0]["path"]), ends[0]["summary"]
+
+
+async def _lead(party: Party, given: Mapping[str, Any], stop: StopRequest, callbacks: Sequence[Callback]) -> Outcome:
+    def brief(plan: Plan, folder: RunFolder) -> None:
+        party.say("plan", path=str(folder.path), record=plan.record(folder), progress=plan.first.progress.state_dict())
+        with stop.interrupting():
+            for other in range(1, party.rank.count):
+                party.hear("plan", other)
+
+    return await train(given, stop, callbacks, party.rank, brief)
+
+
+async def _follow(party: Party, given: Mapping[str, Any], stop: StopRequest, callbacks: Sequence[Callback]) -> Outcome:
+    with stop.interrupting():
+        heard = party.hear("plan", 0)
+        if "summary" in heard:  # the run had already finished
+            return Path(heard["path"]), heard["summary"]
+        seed = derive_seed(heard["record"]["seed"], "rank", party.rank.index)
+        own = {name: given[name] for name in ("env", "plugin") if name in given}
+        plan = make_plan(own, None, rank=party.rank, lead=heard["record"] | _LEFT_TO_RANK_0 | {"seed": seed})
+    plan.first.progress.load_state_dict(heard["progress"])
+    party.say("plan")
+    folder = RunFolder(Path(heard["path"]))
+    return folder.path, await carry_out(
+        plan, folder, FaultsOnly(f"Rank {party.rank.index}: "), stop, callbacks=callbacks
+    )

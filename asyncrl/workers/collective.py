@@ -1,0 +1,90 @@
+"""A team of ranks, over torch.distributed. Every rank must make the same calls in the same order."""
+
+import datetime
+import io
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, distributed, nn
+
+from asyncrl.config.settings import Config
+from asyncrl.errors import RunError
+from asyncrl.learners.optimizer import Optimizer
+from asyncrl.learners.team import Team
+from asyncrl.ranks import JOINING_SEC, Rank
+from asyncrl.runs.checkpoints import Contents
+from asyncrl.threads import environment
+
+_NO_LIMIT_SEC = 365 * 86400.0
+
+
+class RankLost(RunError):
+    pass
+
+
+class Ranks(Team):
+    """Each rank's loss is its part of the mean over all their batches, so the sum of their gradients is the mean's."""
+
+    def __init__(self, rank: Rank, config: Config) -> None:
+        self.size, self._rank = rank.count, rank
+        backend = "cpu:gloo,cuda:nccl" if config.device.startswith("cuda") else "gloo"
+        # The others' own watchdogs name the cause of a stall, so they go first.
+        patience = datetime.timedelta(seconds=max(2 * config.stall_timeout_sec or _NO_LIMIT_SEC, JOINING_SEC))
+        loopback = rank.local_count == rank.count and sys.platform == "linux" and "GLOO_SOCKET_IFNAME" not in os.environ
+        with _in_contact(), environment({"GLOO_SOCKET_IFNAME": "lo"} if loopback else {}):
+            store = distributed.PrefixStore(f"{rank.token}/learners", rank.open_store())
+            distributed.init_process_group(
+                backend, store=store, rank=rank.index, world_size=rank.count, timeout=patience
+            )
+
+    def join(self, model: nn.Module, optimizer: Optimizer) -> None:
+        with _in_contact():
+            for x in (optimizer.weights, *model.buffers()):
+                distributed.broadcast(whole := x.contiguous(), 0)
+                x.copy_(whole)
+
+    def total(self, x: Tensor) -> Tensor:
+        with _in_contact():
+            distributed.all_reduce(summed := x.detach().clone(memory_format=torch.contiguous_format))
+        return summed
+
+    def totals(self, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return dict(zip(parts, self.total(torch.stack([x.float() for x in parts.values()])), strict=True))
+
+    def apply(self, optimizer: Optimizer, learning_rate: float) -> Tensor:
+        with _in_contact():
+            distributed.all_reduce(optimizer.gradient)
+        return optimizer.step(learning_rate)
+
+    def gather(self, x: Tensor) -> Tensor:
+        """Every rank's x, in their order."""
+        everyone = x.new_zeros(self.size, *x.shape)
+        everyone[self._rank.index] = x
+        return self.total(everyone)
+
+    def checkpoint_of_rank_0(self, own: Contents | None) -> Contents | None:
+        """The ranks need not share a file system."""
+        torch.save(own, file := io.BytesIO())
+        data = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
+        size = int(self.gather(torch.tensor(len(data)))[0])
+        with _in_contact():
+            distributed.broadcast(data := torch.empty(size, dtype=torch.uint8) if self._rank.index else data, 0)
+        return torch.load(io.BytesIO(data.numpy().tobytes()), weights_only=True)
+
+    def close(self) -> None:
+        distributed.destroy_process_group()
+
+
+@contextmanager
+def _in_contact() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        cause = str(error).strip().splitlines()[0].rpartition("] ")[2].partition(". ")[0]
+        raise RankLost(
+            f"Lost contact with another rank ({cause}), so the job ends. That rank's own output has the cause. "
+            "The same command with --experiment resumes the run, and so does torchrun's --max-restarts."
+        ) from None
