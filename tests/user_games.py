@@ -1,0 +1,80 @@
+"""Multi-agent envs, as users would write them."""
+
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
+from pettingzoo import ParallelEnv
+from pettingzoo.utils import parallel_to_aec
+
+
+class Shifts(ParallelEnv):
+    """Each agent is present from its first step to its last, sees the clock and earns its number plus 1."""
+
+    metadata = {"name": "shifts"}  # noqa: RUF012
+    render_mode = None
+
+    def __init__(self, shifts=((0, 2), (1, 4)), truncate=False, breaks_at=None):
+        self.possible_agents = [f"worker_{i}" for i in range(len(shifts))]
+        self.shifts, self.truncate = dict(zip(self.possible_agents, shifts, strict=True)), truncate
+        self.breaks_at, self.steps = breaks_at, 0
+
+    def observation_space(self, agent):
+        return Box(0, 100, (1,))
+
+    def action_space(self, agent):
+        return Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        self.t = 0
+        self.agents = [agent for agent, (start, _) in self.shifts.items() if start == 0]
+        return {agent: np.float32([10]) for agent in self.agents}, {}
+
+    def step(self, actions):
+        assert set(actions) == set(self.agents)
+        self.t, self.steps = self.t + 1, self.steps + 1
+        if self.steps == self.breaks_at:
+            raise OSError("the referee left")
+        self.agents = [agent for agent, (start, end) in self.shifts.items() if start <= self.t < end]
+        told = {*actions, *self.agents}
+        ended, never = {agent: agent not in self.agents for agent in told}, dict.fromkeys(told, False)
+        rewards = {agent: self.possible_agents.index(agent) + 1 for agent in actions}
+        flags = (never, ended) if self.truncate else (ended, never)
+        return {agent: np.float32([10 + self.t]) for agent in told}, rewards, *flags, {}
+
+
+class Echo(ParallelEnv):
+    """Each agent earns 1 for naming the sign that it is shown. With `masked`, one wrong answer is forbidden."""
+
+    def __init__(self, signs=(3, 3), masked=False):
+        self.possible_agents = [f"caller_{i}" for i in range(len(signs))]
+        self.signs, self.masked = dict(zip(self.possible_agents, signs, strict=True)), masked
+        self.reward_shaping = {agent: {"right": 1.0} for agent in self.possible_agents}
+        self.random = np.random.default_rng()
+
+    def observation_space(self, agent):
+        sign = Discrete(self.signs[agent])
+        return Dict(observation=sign, action_mask=MultiBinary(self.signs[agent])) if self.masked else sign
+
+    def action_space(self, agent):
+        return Discrete(self.signs[agent])
+
+    def reset(self, seed=None, options=None):
+        self.random = self.random if seed is None else np.random.default_rng(seed)
+        self.agents = list(self.possible_agents)
+        self.shown = {agent: int(self.random.integers(count)) for agent, count in self.signs.items()}
+        return {agent: self.view(agent) for agent in self.agents}, {}
+
+    def step(self, actions):
+        assert not self.masked or all(self.view(agent)["action_mask"][x] for agent, x in actions.items())
+        self.agents = []
+        rewards = {a: (x == self.shown[a]) * self.reward_shaping[a]["right"] for a, x in actions.items()}
+        infos = {agent: {"pay": self.reward_shaping[agent]["right"]} for agent in actions}
+        return {}, rewards, dict.fromkeys(actions, True), dict.fromkeys(actions, False), infos
+
+    def view(self, agent):
+        count, shown = self.signs[agent], self.shown[agent]
+        mask = np.int8(np.arange(count) != (shown + 1) % count)
+        return {"observation": shown, "action_mask": mask} if self.masked else shown
+
+
+def turn_based():
+    return parallel_to_aec(Shifts())
