@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import psutil
@@ -27,13 +27,14 @@ def wait_until(condition: Callable[[], object], seconds: float) -> bool:
 class Trainer:
     """A mark in its environment finds all its descendants, even orphans."""
 
-    def __init__(self, folder: Path, flags: str) -> None:
+    def __init__(self, folder: Path, flags: str, launcher: Sequence[str] = ()) -> None:
         self.run, self._temp, self._output = folder / "run", folder / "temp", folder / "output.txt"
         self._temp.mkdir(exist_ok=True)
         self._mark, self._shm_before = uuid.uuid4().hex, set(Path("/dev/shm").iterdir())
+        train = [sys.executable, "-m", "asyncrl.train", "--train_dir", folder, "--experiment=run", *flags.split()]
         with self._output.open("w") as output:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "asyncrl.train", "--train_dir", folder, "--experiment=run", *flags.split()],
+                [*launcher, *train],
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 env=os.environ | {"ASYNCRL_MARK": self._mark, "TMPDIR": str(self._temp)},

@@ -44,7 +44,13 @@ class LightCycles(ParallelEnv):
         over = bool(crashed.any())
         self.agents = [] if over else self.agents
         rewards = {agent: float(crashed[1 - i]) - float(crashed[i]) for i, agent in enumerate(players)}
-        return self.views(), rewards, dict.fromkeys(players, over), dict.fromkeys(players, False), {a: {} for a in players}
+        return (
+            self.views(),
+            rewards,
+            dict.fromkeys(players, over),
+            dict.fromkeys(players, False),
+            {a: {} for a in players},
+        )
 
     def views(self):
         """What is around each, with its heading up: 1 is a wall, and -1 the other cycle."""

@@ -13,6 +13,7 @@ from helpers import PROCESSES, QUICK, ROOT, Training, flags, in_process, load, m
 from user_games import Echo, Shifts, turn_based
 
 import asyncrl
+from asyncrl.config.kinds import EnvCosts
 from asyncrl.envs.grouping import open_share
 from asyncrl.envs.probe import probe
 from asyncrl.envs.registry import find_task
@@ -134,7 +135,7 @@ def test_every_ordered_pair_of_policies_meets_equally_often():
     assert Counter(seat_all(config, ["a", "b"], 1)) == {(a, b): 2 for a in range(4) for b in range(4) if a != b}
     apart = dataclasses.replace(config, pbt_mix_policies_in_one_env=False)
     assert Counter(seat_all(apart, ["a", "b"], 1)) == {(a, a): 6 for a in range(4)}
-    pool = make_config(self_play="pool", pool_share=0.25, num_envs=16)
+    pool = make_config(costs=EnvCosts(agents=2), self_play="pool", pool_share=0.25, num_envs=16)
     assert Counter(seat_all(pool, ["a", "b"], 1)) == {(0, 0): 12, (0, 1): 2, (1, 0): 2}
 
 

@@ -11,6 +11,7 @@ import pytest
 from helpers import QUICK, Training, in_process, on_loopback_alone, read_json
 
 import asyncrl
+from asyncrl.envs.doom_match import DoomPlayers
 from asyncrl.envs.doom_shaping import MATCH_VARIABLES, Fighter, match_shaping
 
 
@@ -40,6 +41,16 @@ def test_a_match_has_its_bots_ends_by_its_clock_and_opens_no_socket(name, player
         assert not [c for engine in psutil.Process().children(recursive=True) for c in engine.net_connections()]
 
 
+def test_a_seed_repeats_a_match():
+    def play(seed):
+        env.reset(seed=seed)
+        env.action_space.seed(0)
+        return [env.step(env.action_space.sample())[0]["screen"].tobytes() for _ in range(200)]
+
+    with closing(asyncrl.make_env("doom_deathmatch_bots")) as env:
+        assert play(1) == play(1) != play(2)
+
+
 @pytest.mark.parametrize(
     ("kwargs", "message"),
     [
@@ -55,20 +66,31 @@ def test_a_bad_arena_is_refused(kwargs, message):
         asyncrl.run(**QUICK, env="doom_deathmatch_bots", env_kwargs=kwargs)
 
 
-@pytest.mark.parametrize("name", ["doom_deathmatch_bots", pytest.param("doom_duel", marks=pytest.mark.full)])
-def test_the_engines_that_draw_a_match_play_the_same_game(name):
-    program = f"""
+def test_the_engine_that_draws_a_match_plays_the_same_game():
+    with closing(DoomPlayers("doom_deathmatch_bots", minutes=0.2, render_mode="rgb_array")) as match:
+        random = np.random.default_rng(0)
+        for seed in (0, None, 1):
+            match.reset(seed)
+            while match.agents:
+                match.step({agent: random.integers(match.action_space(agent).nvec) for agent in match.agents})
+                own, twin = (engines.games[0].get_state().game_variables.tolist() for engines in match._running)
+                assert own == twin
+
+
+@pytest.mark.full
+def test_the_players_of_a_recorded_duel_see_nearly_what_they_see_in_training():
+    program = """
 import asyncrl.envs.doom_match as m, numpy as np
-match, random = m.DoomPlayers({name!r}, minutes=0.4, render_mode="rgb_array"), np.random.default_rng(0)
-for seed in range(2):
-    match.reset(seed)
-    while match.agents:
-        match.step({{agent: random.integers(match.action_space(agent).nvec) for agent in match.agents}})
-        own, twin = (e.games[0].get_state().game_variables.tolist() for e in (match._engines, match._twin))
-        assert own == twin, (seed, match._tics, own, twin)
-match.close()
+seen = []
+for mode in (None, "rgb_array"):
+    match = m.DoomPlayers("doom_duel", render_mode=mode)
+    seen.append([obs["screen"] for obs in match.reset(0)[0].values()])
+    match.close()
+np.save("seen", seen)
 """
     subprocess.run([*on_loopback_alone(), sys.executable, "-c", program], check=True, timeout=200)
+    plain, recorded = np.load("seen.npy").astype(float)
+    assert np.abs(plain - recorded).mean() < 0.5 * np.abs(plain[0] - plain[1]).mean()
 
 
 def test_two_policies_duel_in_processes_and_a_match_is_recorded():

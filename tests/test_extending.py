@@ -236,7 +236,7 @@ def test_the_sampler_raises_what_ended_its_workers():
 
 @pytest.mark.parametrize(
     ("flag", "message"),
-    [("--env_frameskip=2", "frame skip of 1"), ("--wide_aspect_ratio=True", "4:3"), ("--num_policies=2", "at most 1")],
+    [("--env_frameskip=2", "frame skip of 1"), ("--wide_aspect_ratio=True", "4:3")],
 )
 def test_a_flag_of_sample_factory_that_cannot_be_honoured_is_refused(flag, message, capsys):
     assert in_process("train", "--env=toy_discrete", flag) == 2

@@ -71,6 +71,8 @@ def test_a_copy_takes_the_weights_the_optimiser_and_the_settings(algo, monkeypat
         if len(told) > copies.count(self._policy):
             copies.append(self._policy)
             donor, own = load("train_dir/run" + f"/policies/{told[-1]}" * (told[-1] != "0")), self._contents()
+            for saved in (own, donor):  # exploration keeps to each policy's own steps
+                saved["model"].pop("epsilon", None)
             torch.testing.assert_close(own["model"], donor["model"], rtol=0, atol=0)
             torch.testing.assert_close(own["learner"]["optimizer"], donor["learner"]["optimizer"], rtol=0, atol=0)
             assert self._policy or own["pbt"]["values"] == donor["pbt"]["values"]

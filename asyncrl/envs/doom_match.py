@@ -1,6 +1,7 @@
 """Doom deathmatches: one player against bots as a Gymnasium env, and two players as a parallel env."""
 
 import contextlib
+import functools
 import itertools
 import re
 import socket
@@ -26,9 +27,9 @@ _MOST_BOTS = 15
 
 
 class _Engines:
-    """One for each player, in one game. The first is its host."""
+    """One for each player, in one game. The first is its host. A match takes a seed only as its engines start."""
 
-    def __init__(self, match: DoomMatch, wad: Path, level: str, bots: int, resolution: str) -> None:
+    def __init__(self, match: DoomMatch, wad: Path, level: str, bots: int, resolution: str, seed: int) -> None:
         self._bots = bots
         self.games = [
             configure(match.task, wad, Buttons(match.task.heads).names, MATCH_VARIABLES, resolution)
@@ -38,15 +39,14 @@ class _Engines:
         rules = f"-deathmatch {' '.join(f'+sv_{rule} 1' for rule in _RULES)} +viz_respawn_delay {match.respawn_sec}"
         for i, game in enumerate(self.games):
             game.set_doom_map(level)
+            game.set_seed(seed)
             hosting = f"-host {match.players} {rules}" + f" -port {port} -netmode 0" * bool(port)
             game.add_game_args(f"{f'-join 127.0.0.1:{port}' if i else hosting} +name player_{i} +colorset {i}")
         self._guests = ThreadPoolExecutor(max(match.players - 1, 1), "asyncrl doom guest")
         with silenced() if port else contextlib.nullcontext():  # they would tell of every packet as they connect
             launch(*self.games)
 
-    def new_game(self, seed: int) -> None:
-        for game in self.games:
-            game.set_seed(seed)
+    def new_game(self) -> None:
         self._together(lambda _, game: game.new_episode())
         for command in ("removebots", *["addbot"] * self._bots) if self._bots else ():
             self.games[0].send_game_command(command)
@@ -74,7 +74,8 @@ class _Engines:
 class DoomPlayers:
     """A match, by PettingZoo's parallel API. It ends only by its time limit. `info` holds the `score`, in frags.
 
-    `wad` and `map` name another arena. To render, a second set of engines plays the same game at 640x480.
+    `wad` and `map` name another arena. To render, a second engine plays the same game at 640x480. Between two
+    players a button can arrive a tic late, so no game repeats. There they draw 640x480, and see every fourth pixel.
     """
 
     def __init__(
@@ -102,9 +103,11 @@ class DoomPlayers:
         self._spaces = observation_space(measurements=True), self._buttons.space
         self._frames = Frames(render_mode, MATCH_FRAME_SKIP)
         self.render_mode, self.metadata, self.render = render_mode, self._frames.metadata, self._frames.take
-        self._random = np.random.default_rng()
-        self._engines = _Engines(match, *arena, bots, "RES_160X120")
-        self._twin = _Engines(match, *arena, bots, "RES_640X480") if render_mode else None
+        self._launch = functools.partial(_Engines, match, *arena, bots)
+        small, large = "RES_160X120", "RES_640X480"
+        self._resolutions = [small] if not render_mode else [large] if match.players > 1 else [small, large]
+        self._running: list[_Engines] = []
+        """The players see the first, and `render` the last."""
 
     @property
     def unwrapped(self) -> "DoomPlayers":
@@ -117,11 +120,14 @@ class DoomPlayers:
         return self._spaces[1]
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
-        self._random = self._random if seed is None else np.random.default_rng(seed)
-        game_seed = int(self._random.integers(2**31))
-        for engines in filter(None, (self._engines, self._twin)):
-            engines.new_game(game_seed)
-        self._frames.restart(self._twin.games[0] if self._twin else None)
+        if seed is not None or not self._running:
+            self.close()
+            game_seed = int(np.random.default_rng(seed).integers(2**31))
+            for resolution in self._resolutions:
+                self._running.append(self._launch(resolution, game_seed))
+        for engines in self._running:
+            engines.new_game()
+        self._frames.restart(self._running[-1].games[0] if self.render_mode else None)
         self.agents, self._tics = list(self.possible_agents), 0
         states = self._states()
         self._fighters = {agent: Fighter(state.game_variables) for agent, state in states.items()}
@@ -130,13 +136,12 @@ class DoomPlayers:
     def step(self, actions: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
         pressed = [self._buttons.press(actions[agent]) for agent in self.agents]
         # With several players, an engine that is asked for more than one tic can hold the others up for ever.
-        turns = MATCH_FRAME_SKIP if len(pressed) > 1 else 1
-        for turn in range(turns):
-            self._engines.advance(pressed, MATCH_FRAME_SKIP // turns, draws=turn == turns - 1)
-        for _ in range(MATCH_FRAME_SKIP) if self._twin else ():
-            assert self._twin
-            self._twin.advance(pressed, 1, draws=True)
-            self._frames.keep(self._twin.games[0])
+        for engines in self._running:
+            shown = bool(self.render_mode) and engines is self._running[-1]
+            turns = MATCH_FRAME_SKIP if shown or len(pressed) > 1 else 1
+            for turn in range(turns):
+                engines.advance(pressed, MATCH_FRAME_SKIP // turns, draws=shown or turn == turns - 1)
+                self._frames.keep(engines.games[0] if shown else None)
         self._tics += MATCH_FRAME_SKIP
         states, over = self._states(), self._tics >= self._limit_tics
         rewards = {a: self._fighters[a].reward(x.game_variables, self.reward_shaping[a]) for a, x in states.items()}
@@ -145,15 +150,16 @@ class DoomPlayers:
         return self._observations(states), rewards, dict.fromkeys(states, False), dict.fromkeys(states, over), infos
 
     def close(self) -> None:
-        for engines in filter(None, (self._engines, self._twin)):
-            engines.close()
+        while self._running:
+            self._running.pop().close()
 
     def _states(self) -> dict[str, Any]:
-        return {agent: game.get_state() for agent, game in zip(self.possible_agents, self._engines.games, strict=True)}
+        games = zip(self.possible_agents, self._running[0].games, strict=True)
+        return {agent: game.get_state() for agent, game in games}
 
     def _observations(self, states: Mapping[str, Any]) -> dict[str, Any]:
         return {
-            agent: {"measurements": self._fighters[agent].measurements(), "screen": shrink(state.screen_buffer)}
+            agent: {"measurements": self._fighters[agent].measurements(), "screen": _screen(state.screen_buffer)}
             for agent, state in states.items()
         }
 
@@ -192,6 +198,11 @@ class DoomBots(gymnasium.Env[Any, Any]):
 
     def close(self) -> None:
         self._match.close()
+
+
+def _screen(frame: np.ndarray) -> np.ndarray:
+    step = len(frame) // 120
+    return shrink(frame[step // 2 :: step, step // 2 :: step])
 
 
 def _find_arena(wad: Any, level: Any) -> tuple[Path, str]:

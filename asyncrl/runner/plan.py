@@ -102,6 +102,8 @@ def make_plan(
         if not (resumed and resumed.checkpoints().newest_first()):
             kept = network_settings(open_checkpoint(origin)[1], (defaults(Config) | kept | dict(given))["algo"]) | kept
     fixed = {name: value for name, value in {**kept, **given}.items() if value is not AUTO}
+    if resumed and resumed.checkpoints().newest_first():
+        check_same_policies(fixed, saved)
 
     hardware = find_hardware(fixed.get("device", "cpu" if fixed.get("algo") == "a3c" else AUTO))
     task, found = _probe_task(fixed, "env" in given, notes.append)
@@ -113,8 +115,6 @@ def make_plan(
     config = with_usable_precision(config, notes.append)
     notes += _remarks(config, given, task, found.costs, hardware)
     check_ranks(config, rank)
-    if resumed and resumed.checkpoints().newest_first():
-        check_same_policies(config, saved)
     spaces = spaces_by_policy(config, found.named_agents) if task.agents else [found.spaces] * config.num_policies
     seats = seat_all(config, list(found.named_agents), task.vector_width or 1)
     check_task(config, task, spaces)

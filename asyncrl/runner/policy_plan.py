@@ -69,22 +69,22 @@ def plan_policy(
     return PolicyPlan(algorithm, columns, shared, *sizes, progress, latest[0] if latest else None)
 
 
-def check_same_policies(config: Config, saved: Mapping[str, Any]) -> None:
-    refuse(_changes(config, saved, "num_policies", "policy_mapping"))
+def check_same_policies(given: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+    refuse(_changes({**saved, **given}, saved, "policy_mapping", "num_policies"))
 
 
 def _check_fits(config: Config, spaces: Spaces, checkpoint: Contents) -> None:
     names = "algo", "preset", "optimizer", *specs(ModelSettings), *specs(QNetworkSettings)
-    problems = _changes(config, recorded_settings(checkpoint["config"]), *names)
+    problems = _changes(vars(config), recorded_settings(checkpoint["config"]), *names)
     if mismatch := spaces.mismatch(Spaces.from_description(checkpoint["spaces"])):
         problems.append(f"{config.env} does not fit the checkpoint: {mismatch}. Start another --experiment.")
     refuse(problems)
 
 
-def _changes(config: Config, trained: Mapping[str, Any], *names: str) -> list[str]:
+def _changes(now: Mapping[str, Any], trained: Mapping[str, Any], *names: str) -> list[str]:
     fix = "Leave it out, or start another --experiment."
     return [
-        f"--{name}={getattr(config, name)} does not fit the checkpoint, which has {trained[name]}. {fix}"
+        f"--{name}={now[name]} does not fit the checkpoint, which has {trained[name]}. {fix}"
         for name in names
-        if getattr(config, name) != trained[name]
+        if now[name] != trained[name]
     ]

@@ -1,0 +1,66 @@
+"""A few updates on known trajectories. As a program, it is one rank, and saves what came of them."""
+
+import os
+import sys
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Discrete
+from helpers import make_config, random_trajectory
+
+from asyncrl.learners.registry import make_algorithm
+from asyncrl.ranks import Rank
+from asyncrl.spaces import Spaces
+from asyncrl.trajectory import STATE
+from asyncrl.workers.collective import Ranks
+
+WIDTH, ROLLOUT, ROUNDS = 3, 6, 3
+SMALL = {"rollout": ROLLOUT, "encoder_mlp_layers": [6], "rnn_size": 4, "normalize_input": True, "adam_eps": 0.01}
+REPLAY = {"replay_capacity": 600, "replay_start": 0, "replay_ratio": 1}
+CASES = {
+    "appo": {"use_rnn": True, "normalize_returns": True, "normalize_advantages": True},
+    "impala": {},
+    "ppo": {"num_epochs": 2},
+    "pqn": {"num_epochs": 2},
+    "double_dqn": REPLAY,
+    "r2d2": REPLAY | {"sequence_length": ROLLOUT, "sequence_overlap": 0, "burn_in": 1, "n_step": 2},
+}
+
+
+def build(algo, team, width):
+    config = make_config(algo=algo, **SMALL, **CASES[algo], num_envs=width, batch_size=width * ROLLOUT)
+    algorithm = make_algorithm(config, Spaces(Box(-1, 3, (3,)), Discrete(3)))
+    model = algorithm.build_model()
+    acted = [[random_trajectory(algorithm, model, WIDTH, 2 * i + rank) for rank in (0, 1)] for i in range(ROUNDS)]
+    return model, algorithm.build_learner(model.place("cpu", "fp32", trainable=True), team), acted
+
+
+def join(parts, cat=np.concatenate):
+    """Side by side."""
+    return {name: cat([x[name] for x in parts], int(name != STATE and parts[0][name].ndim > 1)) for name in parts[0]}
+
+
+def as_rank(algo, team, index):
+    torch.manual_seed(0)
+    model, learner, acted = build(algo, team, WIDTH)
+    sampled, counts = [], []
+    if feeder := getattr(learner, "_feeder", None):
+        sample = feeder.next
+        feeder.next = lambda beta: sampled.append(sample(beta)) or sampled[-1]
+    for trajectories in acted:
+        learner.add(trajectories[index])
+        counts.append(0)
+        while team.total(torch.tensor(int(learner.ready()))) == team.size:
+            learner.update(0.01)
+            counts[-1] += 1
+    return {"weights": model.state_dict(), "counts": counts, "sampled": [(fed.rows, fed.steps) for fed in sampled]}
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    rank = Rank.from_environment()
+    store = rank.open_store(serve=rank.hosts_store)
+    team = Ranks(rank, make_config())
+    torch.save({algo: as_rank(algo, team, rank.index) for algo in CASES}, f"{sys.argv[1]}/{os.environ['RANK']}.pt")
+    team.total(torch.zeros(1))
+    team.close()
