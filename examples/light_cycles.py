@@ -1,6 +1,6 @@
 """A game for two, by PettingZoo's parallel API. Each cycle leaves a wall behind it, and the first to crash loses.
 
-asyncrl train --env examples/light_cycles.py:LightCycles --self_play pool --experiment cycles
+asyncrl train --env examples/light_cycles.py:LightCycles --self_play pool --train_for_steps 200K --experiment cycles
 asyncrl evaluate train_dir/cycles --env examples/light_cycles.py:LightCycles --opponent random --episodes 200
 """
 
@@ -14,13 +14,13 @@ SIGHT = 3
 
 
 class LightCycles(ParallelEnv):
-    def __init__(self, size=7, render_mode=None):
+    def __init__(self, size=9, render_mode=None):
         self.possible_agents = ["orange", "blue"]
         self.size, self.render_mode, self.metadata = size, render_mode, {"render_fps": 4}
         self.random = np.random.default_rng()
 
     def observation_space(self, agent):
-        return Box(-1, 1, ((2 * SIGHT + 1) ** 2,))
+        return Box(0, 1, (2 * (2 * SIGHT + 1) ** 2,))
 
     def action_space(self, agent):
         return Discrete(3)  # left, straight on, right
@@ -43,7 +43,8 @@ class LightCycles(ParallelEnv):
         self.grid[*self.places.T] = 2, 3
         over = bool(crashed.any())
         self.agents = [] if over else self.agents
-        rewards = {agent: float(crashed[1 - i]) - float(crashed[i]) for i, agent in enumerate(players)}
+        # A crash always costs a point. If a draw were free, the weaker cycle would learn to ram the other.
+        rewards = {agent: -1.0 if crashed[i] else float(over) for i, agent in enumerate(players)}
         return (
             self.views(),
             rewards,
@@ -53,11 +54,12 @@ class LightCycles(ParallelEnv):
         )
 
     def views(self):
-        """What is around each, with its heading up: 1 is a wall, and -1 the other cycle."""
-        walls = (self.grid > 0).astype(np.float32)
-        walls[*self.places.T] = -1
+        """What is around each, with its heading up: what it would crash into, and where the cycles are."""
+        planes = np.zeros((*self.grid.shape, 2), np.float32)
+        planes[..., 0] = self.grid > 0
+        planes[*self.places.T, 1] = 1
         return {
-            agent: np.rot90(walls[y - SIGHT : y + SIGHT + 1, x - SIGHT : x + SIGHT + 1], heading).ravel()
+            agent: np.rot90(planes[y - SIGHT : y + SIGHT + 1, x - SIGHT : x + SIGHT + 1], heading).ravel()
             for agent, (y, x), heading in zip(self.possible_agents, self.places, self.headings, strict=True)
         }
 

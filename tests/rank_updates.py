@@ -35,6 +35,11 @@ def build(algo, team, width):
     return model, algorithm.build_learner(model.place("cpu", "fp32", trainable=True), team), acted
 
 
+def learnt(model):
+    """Each rank works out the exploration rate from its own steps."""
+    return {name: x for name, x in model.state_dict().items() if name != "epsilon"}
+
+
 def join(parts, cat=np.concatenate):
     """Side by side."""
     return {name: cat([x[name] for x in parts], int(name != STATE and parts[0][name].ndim > 1)) for name in parts[0]}
@@ -53,7 +58,7 @@ def as_rank(algo, team, index):
         while team.total(torch.tensor(int(learner.ready()))) == team.size:
             learner.update(0.01)
             counts[-1] += 1
-    return {"weights": model.state_dict(), "counts": counts, "sampled": [(fed.rows, fed.steps) for fed in sampled]}
+    return {"weights": learnt(model), "counts": counts, "sampled": [(fed.rows, fed.steps) for fed in sampled]}
 
 
 if __name__ == "__main__":

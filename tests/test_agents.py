@@ -179,7 +179,7 @@ def test_a_pool_run_survives_a_killed_worker_and_stops_cleanly(inference):
 @pytest.mark.full
 @pytest.mark.parametrize("settings", [{"self_play": "pool"}, {"self_play": "current"}], ids=["pool", "current"])
 def test_self_play_beats_a_random_opponent_in_nine_games_of_ten(settings):
-    run = asyncrl.run(env=CYCLES, serial_mode=True, seed=0, train_for_steps=300_000, **settings).run_dir
+    run = asyncrl.run(env=CYCLES, serial_mode=True, seed=0, train_for_steps=200_000, **settings).run_dir
     assert asyncrl.evaluate_run(run, env=CYCLES, opponent="random", episodes=1000)["win_rate"] >= 0.9
     assert 0.3 < asyncrl.evaluate_run(run, env=CYCLES, opponent=str(run), episodes=200)["win_rate"] < 0.6
     assert in_process("enjoy", run, "--env", CYCLES, "--opponent=random", "--video=game.gif") == 0
@@ -187,9 +187,9 @@ def test_self_play_beats_a_random_opponent_in_nine_games_of_ten(settings):
 
 @pytest.mark.full
 def test_a_shared_policy_beats_random_play_on_simple_spread():
-    env = "mpe2.simple_spread_v3:parallel_env"
+    env = "mpe2.simple_spread_v4:parallel_env"
     untrained = asyncrl.run(env=env, serial_mode=True, seed=0, learning_rate=0, train_for_steps=1).run_dir
-    trained = asyncrl.run(env=env, serial_mode=True, seed=0, train_for_steps=400_000).run_dir
+    trained = asyncrl.run(env=env, serial_mode=True, seed=0, train_for_steps=200_000).run_dir
     random, learnt = (asyncrl.evaluate_run(run, env=env, episodes=200) for run in (untrained, trained))
     assert learnt["mean"] - random["mean"] > 5 * np.hypot(learnt["stdev"], random["stdev"]) / 200**0.5
 

@@ -68,7 +68,7 @@ def test_two_ranks_keep_identical_weights_which_are_those_of_one_learner_on_the_
             learner.add(rank_updates.join([left, right | {"env": right["env"] + rank_updates.WIDTH}]))
             for _ in range(count):
                 learner.update(0.01)
-        torch.testing.assert_close(first["weights"], model.state_dict(), rtol=0, atol=1e-5, msg=f"{algo}: {{}}".format)
+        torch.testing.assert_close(first["weights"], rank_updates.learnt(model), rtol=0, atol=1e-5, msg=f"{algo}: {{}}".format)
         assert max((x - start[name]).abs().max() for name, x in model.named_parameters()) > 1e-3, algo
 
 

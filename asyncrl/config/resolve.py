@@ -18,6 +18,8 @@ from asyncrl.errors import refuse
 from asyncrl.seeds import derive_seed
 
 _MIN_TARGET_PERIOD = 8
+# Many small games are always cut off early. With a longer horizon, values rest on states that are never trained on.
+_GAMES_GAMMA = 0.95
 _ENVS_FOR_FIXED_POINT = 128  # with fewer, a small network is mostly Python
 _SYNCHRONOUS = {"ppo": "appo", "a2c": "impala", "pqn": "dqn"}
 """Each algorithm that needs lock step, and its asynchronous relative."""
@@ -74,6 +76,8 @@ def resolve(
     fixed = {name: value for name, value in {**kept, **given}.items() if value is not AUTO}
     s = with_preset(fixed, kind)
     images = kind in IMAGE_KINDS
+    if costs.agents and not (images or s["preset"] or "gamma" in fixed):
+        s["gamma"] = _GAMES_GAMMA
     s["device"] = hardware.device
     choose(s, "seed", secrets.randbelow(2**31))
     choose(s, "inference", "local" if hardware.device == "cpu" else "central")

@@ -25,7 +25,7 @@ def introduce(plan: Plan) -> Iterator[str]:
     elif c.num_policies > 1:
         yield f"{c.num_policies} policies share those envs{', with population-based training' * c.with_pbt}."
     elif len(plan.task.agents) > 1:
-        yield f"{len(plan.task.agents)} agents share one policy{', which also meets its past versions' * plan.has_rivals}."
+        yield f"{len(plan.task.agents)} agents share one policy{', and meet its past versions' * plan.has_rivals}."
     if protocol := plan.task.protocol:
         yield "Protocol: " + ", ".join(f"{name} {value}" for name, value in protocol.describe().items()) + "."
     limits = [

@@ -26,8 +26,9 @@ _MEET_EVERY_SEC = 0.25
 class RankLearner(LearnerWorker):
     def __init__(self, algorithm: Algorithm[Any], *arguments: Any, rank: Rank, **keywords: Any) -> None:
         self._rank, self._team = rank, Ranks(rank, algorithm.config)
+        keywords["team"] = self._team
         try:
-            super().__init__(algorithm, *arguments, **keywords | {"team": self._team})
+            super().__init__(algorithm, *arguments, **keywords)
         except BaseException:
             self._team.close()
             raise
