@@ -93,6 +93,12 @@ def cpu_flags() -> set[str]:
     return set(_cpu_info().get("flags", "").split())
 
 
+def cpu_favours_int16() -> bool:
+    """AVX-512 without VNNI multiplies as many floats a cycle as the kernels do integers, and AMX far more bf16."""
+    flags = cpu_flags()
+    return "avx2" in flags and ("avx512_vnni" in flags or "avx512f" not in flags) and "amx_bf16" not in flags
+
+
 def cpu_has_bf16() -> bool:
     return bool({"avx512_bf16", "amx_bf16"} & cpu_flags())
 

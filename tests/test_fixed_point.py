@@ -1,6 +1,7 @@
 """int16 against fp32, which test_models.py checks against torch's own layers."""
 
 import copy
+import functools
 import os
 
 import numpy as np
@@ -11,9 +12,10 @@ from helpers import QUICK, command, flags, make_config, random_trajectory, read_
 from torch import nn
 from torch.nn import functional
 
+from asyncrl import machine
 from asyncrl.config.kinds import Hardware
 from asyncrl.learners.registry import make_algorithm
-from asyncrl.models import fixed_convnet, fixed_point
+from asyncrl.models import fixed_convnet, fixed_point, kernels
 from asyncrl.models.fixed_point import ACTIVATIONS, Product
 from asyncrl.models.kernels import why_unavailable
 from asyncrl.spaces import Spaces
@@ -129,6 +131,26 @@ def test_auto_is_int16_for_images_and_for_many_envs():
     avx2 = Hardware(2, "cpu", bf16=False, int16=True)
     chosen = [make_config(kind, avx2, num_envs=n).precision for kind in ("atari", "discrete") for n in (32, 256)]
     assert chosen == ["int16", "int16", "fp32", "int16"]
+
+
+def test_with_bf16_too_auto_is_int16_only_where_it_covers_the_network():
+    both = Hardware(2, "cpu", bf16=True, int16=True)
+    cases = {}, {"algo": "dqn"}, {"learner_threads": 2}, {"encoder_conv_architecture": "resnet_impala"}
+    assert [make_config("atari", both, **own).precision for own in cases] == ["int16", "bf16", "bf16", "bf16"]
+
+
+@pytest.mark.skipif("avx512_vnni" not in machine.cpu_flags(), reason="needs AVX-512")
+@pytest.mark.parametrize("outputs", [16, 32, 80])
+def test_the_avx2_kernel_gives_what_the_avx512_one_does(outputs, monkeypatch):
+    leaves = [torch.randn(shape, requires_grad=True) for shape in ((23, 48), (48, outputs), (outputs,))]
+
+    def results():
+        return with_gradients(lambda: Product(*leaves[1:], nn.ELU)(leaves[0]), leaves)
+
+    wide, without = results(), machine.cpu_flags() - {"avx512_vnni"}
+    monkeypatch.setattr(machine, "cpu_flags", lambda: without)
+    monkeypatch.setattr(kernels, "_load", functools.cache(kernels._load.__wrapped__))
+    torch.testing.assert_close(results(), wide)
 
 
 @pytest.mark.parametrize(("compiler", "precision"), [("no-such-compiler", "fp32"), ("", "int16")])

@@ -21,6 +21,7 @@ _MIN_TARGET_PERIOD = 8
 # Many small games are always cut off early. With a longer horizon, values rest on states that are never trained on.
 _GAMES_GAMMA = 0.95
 _ENVS_FOR_FIXED_POINT = 128  # with fewer, a small network is mostly Python
+_UNPADDED = ("convnet_small", "convnet_simple", "convnet_atari", "convnet_data_efficient")
 _SYNCHRONOUS = {"ppo": "appo", "a2c": "impala", "pqn": "dqn"}
 """Each algorithm that needs lock step, and its asynchronous relative."""
 
@@ -65,6 +66,15 @@ def with_preset(fixed: Mapping[str, Any], kind: Kind) -> Settings:
     return settings
 
 
+def _fastest_precision(s: Settings, hardware: Hardware, costs: EnvCosts, images: bool) -> str:
+    if not images:
+        return "int16" if hardware.int16 and columns(s, costs, s["num_envs"]) >= _ENVS_FOR_FIXED_POINT else "fp32"
+    # These leave much of the network in fp32, and bf16 leaves none.
+    unfit = s["encoder"] or s["layer_norm"] or s["encoder_conv_architecture"] not in _UNPADDED
+    partly = unfit or s["algo"] in (*Q_ALGORITHMS, "a3c") or s["learner_threads"] > 1
+    return "int16" if hardware.int16 and not (partly and hardware.bf16) else "bf16" if hardware.bf16 else "fp32"
+
+
 def _has_horizon(settings: Mapping[str, Any]) -> bool:
     return any(settings[limit] for limit in LIMITS if limit != "stop_at_score")
 
@@ -88,8 +98,7 @@ def resolve(
     if s["algo"] in Q_ALGORITHMS:
         choose_q_settings(s, fixed, kind)
     choose_sizes(s, fixed, hardware, costs, images)
-    fixed_point = hardware.int16 and (images or columns(s, costs, s["num_envs"]) >= _ENVS_FOR_FIXED_POINT)
-    choose(s, "precision", "bf16" if images and hardware.bf16 else "int16" if fixed_point else "fp32")
+    choose(s, "precision", _fastest_precision(s, hardware, costs, images))
     _choose_loss(s, given)
     config = Config(**s)
     problems = foreign_settings(config.algo, given) or (q_problems(config) if config.algo in Q_ALGORITHMS else [])

@@ -172,8 +172,8 @@ class MachineSettings:
     device: str = setting(AUTO, "Where the learner runs: auto, cpu, cuda, cuda:N or mps.", parse=parse_device)
     precision: str = setting(
         AUTO,
-        "Arithmetic of the encoder and core. auto is bf16 for images, if the hardware has it. On a CPU with AVX2 and "
-        "no AVX-512, it is int16 (fixed point) for images or from 128 envs.",
+        "Arithmetic of the encoder and core. auto is int16 (fixed point) or bf16 for images, whichever suits the "
+        "hardware and the network. Without images it is fp32, or int16 from 128 envs.",
         choices=("fp32", "bf16", "int16"),
     )
     inference: str = setting(

@@ -1,4 +1,4 @@
-/* Convolutions and dense layers in 16-bit fixed point, for CPUs with AVX2. fixed_point.py is the interface.
+/* Convolutions and dense layers in 16-bit fixed point, for CPUs with AVX2 or AVX-512. fixed_point.py is the interface.
  *
  * AVX2 multiplies twice as many 16-bit integers a cycle as floats. Inputs and results are floats. Each operand is
  * scaled by its own length before it is rounded, so by Cauchy-Schwarz no 32-bit sum can overflow. NaN and infinity
@@ -15,7 +15,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { PANEL = 16, TILE = 6 };
+enum { PANEL = 16 };
 enum { LINEAR, RELU, ELU, TANH, ADD }; /* What is done with a product. ADD adds it to what is there. */
 static const float SHORT_LENGTH = 32000, LONG_LENGTH = 65000; /* Their product, with rounding, is under 2^31. */
 static const float LEAST_SQUARES = 1e-30f;
@@ -51,7 +51,39 @@ typedef struct {
 static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 static int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 
-/* Left to itself, the compiler reorders these and runs out of registers. */
+/* A tile is the sums of TILE rows by up to SPAN panels, as [panel, row, 16]. They are whole, so every CPU gets the same.
+ * Left to itself, the compiler would reorder the products and run out of registers. */
+#ifdef __AVX512VNNI__
+enum { TILE = 8, SPAN = 2 };
+#define EACH_ROW(DO) DO(0) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6) DO(7)
+#define BEGIN(r) __m512i low##r = _mm512_setzero_si512(), high##r = low##r; const int16_t *row##r = rows[r];
+#define BY_TWO(r)                                                                                           \
+    __asm__("vpbroadcastd %3, %2\n vpdpwssd %4, %2, %0\n vpdpwssd %5, %2, %1"                               \
+            : "+v"(low##r), "+v"(high##r), "=&v"(x)                                                         \
+            : "m"(*(const int16_t(*)[2])(row##r + at)), "v"(low), "v"(high));
+#define BY_ONE(r) __asm__("vpdpwssd %1%{1to16%}, %2, %0" : "+v"(low##r) : "m"(*(const int16_t(*)[2])(row##r + at)), "v"(low));
+#define END(r) _mm512_storeu_si512(sums + 2 * r, low##r), _mm512_storeu_si512(sums + 2 * (TILE + r), high##r);
+
+__attribute__((noinline)) static void tile(const int16_t *const *rows, const int32_t *pairs, int64_t count,
+                                           const int32_t *panel, int64_t panels, __m256i *sums) {
+    EACH_ROW(BEGIN)
+    const int32_t *end = pairs + count;
+    if (panels == 2)
+        for (; pairs < end; panel += PANEL) {
+            int64_t at = *pairs++;
+            __m512i x, low = _mm512_loadu_si512(panel), high = _mm512_loadu_si512(panel + count * PANEL);
+            EACH_ROW(BY_TWO)
+        }
+    else
+        for (; pairs < end; panel += PANEL) {
+            int64_t at = *pairs++;
+            __m512i low = _mm512_loadu_si512(panel);
+            EACH_ROW(BY_ONE)
+        }
+    EACH_ROW(END)
+}
+#else
+enum { TILE = 6, SPAN = 1 };
 #define EACH_ROW(DO) DO(0) DO(1) DO(2) DO(3) DO(4) DO(5)
 #define BEGIN(r) __m256i low##r = _mm256_setzero_si256(), high##r = low##r; const int16_t *row##r = rows[r];
 #define MULTIPLY(r)                                                                                         \
@@ -62,7 +94,7 @@ static int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 #define END(r) sums[2 * r] = low##r, sums[2 * r + 1] = high##r;
 
 __attribute__((noinline)) static void tile(const int16_t *const *rows, const int32_t *pairs, int64_t count,
-                                           const int32_t *panel, __m256i *sums) {
+                                           const int32_t *panel, int64_t panels, __m256i *sums) {
     EACH_ROW(BEGIN)
 #pragma GCC unroll 2
     for (int64_t j = 0; j < count; j++, panel += PANEL) {
@@ -72,6 +104,7 @@ __attribute__((noinline)) static void tile(const int16_t *const *rows, const int
     }
     EACH_ROW(END)
 }
+#endif
 
 /* For x up to 0. It is 2^n exp(f), with |f| at most ln(2) / 2, where five terms leave an error of 3e-6. */
 static inline __m256 exponential(__m256 x) {
@@ -93,24 +126,26 @@ static inline __m256 activate(__m256 x, int64_t activation) {
 }
 
 static void multiply(Left a, Right b, Result out) {
-    for (int64_t j = 0; j < b.width; j += PANEL) {
-        float *corner = out.values + (out.columns ? out.columns[j] : j);
+    for (int64_t first = 0; first < b.width; first += SPAN * PANEL)
         for (int64_t i = 0; i < a.row_count; i += TILE) {
             const int16_t *rows[TILE];
-            __m256i sums[2 * TILE];
-            int64_t count = least(TILE, a.row_count - i);
+            __m256i sums[2 * TILE * SPAN] __attribute__((aligned(64)));
+            const int64_t count = least(TILE, a.row_count - i), panels = least(SPAN, (b.width - first) / PANEL);
             for (int r = 0; r < TILE; r++) rows[r] = a.values + a.rows[i + (r < count ? r : 0)];
-            tile(rows, a.pairs, a.pair_count, b.values + j * a.pair_count, sums);
-            for (int r = 0; r < count; r++)
-                for (int half = 0; half < PANEL; half += 8) {
-                    float *to = corner + out.rows[i + r] + half;
-                    __m256 scale = _mm256_loadu_ps(b.scales + j + half) * a.scales[i + r];
-                    __m256 base = _mm256_loadu_ps(out.finish == ADD ? to : out.bias + j + half);
-                    __m256 x = _mm256_cvtepi32_ps(sums[2 * r + half / 8]) * scale + base;
-                    _mm256_storeu_ps(to, activate(x, out.finish));
-                }
+            tile(rows, a.pairs, a.pair_count, b.values + first * a.pair_count, panels, sums);
+            for (int64_t p = 0; p < panels; p++) {
+                const int64_t j = first + p * PANEL;
+                float *corner = out.values + (out.columns ? out.columns[j] : j);
+                for (int r = 0; r < count; r++)
+                    for (int half = 0; half < PANEL; half += 8) {
+                        float *to = corner + out.rows[i + r] + half;
+                        __m256 scale = _mm256_loadu_ps(b.scales + j + half) * a.scales[i + r];
+                        __m256 base = _mm256_loadu_ps(out.finish == ADD ? to : out.bias + j + half);
+                        __m256 x = _mm256_cvtepi32_ps(sums[2 * (p * TILE + r) + half / 8]) * scale + base;
+                        _mm256_storeu_ps(to, activate(x, out.finish));
+                    }
+            }
         }
-    }
 }
 
 /* Round a multiple of 16 values on one scale, which is the result. */
@@ -161,9 +196,10 @@ void pack(const float *matrix, int64_t height, int64_t width, int32_t *out, floa
     round_in_pairs(matrix, height, 1, width, out, PANEL, 0, height / 2 * PANEL, scales);
 }
 
-/* How many items to take at a time: enough to fill the tiles, and few enough to stay in cache. */
+/* How many items to take at a time: enough to fill the tiles, and few enough to stay in cache. A dense layer takes more,
+ * since each group is a pass over all its weights. */
 static int64_t group_size(const Layer *l, int64_t rows_wanted, int64_t multiple) {
-    int64_t items = least((rows_wanted + l->positions - 1) / l->positions, (1 << 17) / l->size);
+    int64_t items = least((rows_wanted + l->positions - 1) / l->positions, (l->positions == 1 ? 1 << 19 : 1 << 17) / l->size);
     items = least(items, (l->items + l->threads - 1) / l->threads);
     return most((items + multiple - 1) / multiple, 1) * multiple;
 }

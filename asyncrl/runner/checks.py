@@ -32,8 +32,7 @@ def find_hardware(device: str) -> Hardware:
         bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
     elif device == "mps" and not torch.backends.mps.is_available():
         raise SettingsError("--device=mps: PyTorch finds no Apple GPU. Use --device=auto.")
-    flags = machine.cpu_flags()  # with AVX-512, floats go as many to a cycle as AVX2's integers do
-    int16 = device == "cpu" and "avx2" in flags and "avx512f" not in flags
+    int16 = device == "cpu" and machine.cpu_favours_int16() and not (bf16 and why_unavailable())
     return Hardware(machine.usable_cores(), device, bf16, machine.available_memory(), int16)
 
 
