@@ -104,7 +104,9 @@ class _Wiring:
         self._policies = [_Policy(number, own, self._shares) for number, own in enumerate(plans)]
         self._board = make_board(c.num_policies) if c.with_pbt else None
         self._worker_cores, self._other_cores = share_cores(c, machine.allowed_cores(), machine.usable_cores())
-        crowded = c.num_workers + c.num_policies * c.learner_threads > machine.usable_cores()
+        # Far more workers than cores are there because their envs wait, and at a low priority they would wake late.
+        cores = machine.usable_cores()
+        crowded = cores - c.num_policies * c.learner_threads < c.num_workers <= 2 * cores
         self._niceness = _YIELDING if crowded and c.async_rl and not hogwild else 0
 
     def learner(self, number: int) -> Job:
