@@ -130,6 +130,22 @@ def test_policies_of_a_one_agent_env_share_its_envs_and_differ():
     assert not torch.equal(first, second)
 
 
+def test_callbacks_keep_the_policies_apart():
+    scored = set()
+
+    class Numbering(asyncrl.Callback):
+        def on_metrics(self, run, metrics):
+            return {"number": metrics["policy"]}
+
+        def on_evaluation(self, run, scores):
+            scored.add(scores["policy"])
+
+    settings = {"num_policies": 2, "train_for_steps": 64, "eval_every_steps": 64, "eval_episodes": 1}
+    run = asyncrl.run(**QUICK, **settings, env="CartPole-v1", callbacks=[Numbering()]).run_dir
+    assert {(line["policy"], line["custom/number"]) for line in read_lines(run)} == {(0, 0), (1, 1)}
+    assert scored == {0, 1}
+
+
 def test_every_ordered_pair_of_policies_meets_equally_often():
     config = make_config(num_policies=4, num_envs=24)
     assert Counter(seat_all(config, ["a", "b"], 1)) == {(a, b): 2 for a in range(4) for b in range(4) if a != b}
@@ -209,6 +225,7 @@ def test_a_shared_policy_beats_random_play_on_simple_spread():
         ({"env": "toy_discrete", "eval_every_steps": 10, "eval_opponent": "random"}, "no opponent"),
         ({"self_play": "pool", "num_policies": 2}, "is for one policy"),
         ({"algo": "a3c", "num_policies": 2}, "Use --algo impala"),
+        (TWO_KINDS | {"eval_every_steps": 10, "eval_opponent": "randon"}, "no run at randon"),
         ({"pool_size": 3}, "Add --self_play=pool"),
         ({"pbt_mutation_rate": 1}, "Add --with_pbt"),
         ({"with_pbt": True, "num_policies": 1}, "needs a population"),
@@ -218,6 +235,11 @@ def test_what_cannot_work_is_refused_before_anything_is_written(settings, messag
     with pytest.raises(asyncrl.SettingsError, match=message):
         asyncrl.run(**QUICK | {"env": Echo} | settings, train_for_steps=1)
     assert not Path("train_dir").exists()
+
+
+@pytest.mark.full
+def test_bench_times_a_multi_agent_env():
+    assert in_process("bench", "--env", CYCLES, "--seconds=1", "--eval_every_steps=1K", "--eval_opponent=random") == 0
 
 
 def test_the_mapping_that_a_refusal_offers_works(capsys):

@@ -75,6 +75,8 @@ def test_a_copy_takes_the_weights_the_optimiser_and_the_settings(algo, monkeypat
                 saved["model"].pop("epsilon", None)
             torch.testing.assert_close(own["model"], donor["model"], rtol=0, atol=0)
             torch.testing.assert_close(own["learner"]["optimizer"], donor["learner"]["optimizer"], rtol=0, atol=0)
+            for name, x in donor["model"].items():
+                assert sorted(self._snapshot._weights[name]) == sorted(x.flatten().tolist())
             assert self._policy or own["pbt"]["values"] == donor["pbt"]["values"]
 
     monkeypatch.setattr(EvolvingMember, "_apply_genes", spy)
@@ -82,6 +84,21 @@ def test_a_copy_takes_the_weights_the_optimiser_and_the_settings(algo, monkeypat
     settings = {"pbt_period_env_steps": 128, "pbt_mutation_rate": 1, "pbt_replace_reward_gap": 0, "experiment": "run"}
     summary = asyncrl.run(**SMALL, **settings, **own, algo=algo, env="CartPole-v1", train_for_steps=800).summary
     assert sum(own["pbt/copies"] for own in summary["policies"]) == len(copies) > 3
+
+
+def test_a_run_that_is_limited_by_time_has_its_reviews():
+    run = asyncrl.run(**SMALL, env="CartPole-v1", pbt_mutation_rate=1, train_for_seconds=3).run_dir
+    assert " mutates: " in (run / "train.log").read_text()
+
+
+def test_shaping_that_differs_by_agent_is_left_alone():
+    def uneven():
+        env = Echo()
+        env.reward_shaping["caller_1"]["right"] = 2.0
+        return env
+
+    summary = asyncrl.run(**SMALL, env=uneven, info_keys=["pay"], pbt_mutation_rate=1, train_for_steps=64).summary
+    assert [own["info/pay"] for own in summary["policies"]] == pytest.approx([1.5] * 4, abs=0.1)
 
 
 def test_each_policy_gets_its_own_shaping_and_all_of_it_resumes():

@@ -16,6 +16,7 @@ import asyncrl
 from asyncrl.learners.feeder import Fed
 from asyncrl.learners.team import Team
 from asyncrl.ranks import Rank
+from asyncrl.runner.plan import make_plan
 
 SMALL = {"env": "CartPole-v1", "num_envs": 4, "batch_size": 128, "device": "cpu", "experiment_summaries_interval": 0.2}
 ENDLESS = SMALL | {"train_for_steps": "1B", "save_every_sec": 1}
@@ -68,7 +69,9 @@ def test_two_ranks_keep_identical_weights_which_are_those_of_one_learner_on_the_
             learner.add(rank_updates.join([left, right | {"env": right["env"] + rank_updates.WIDTH}]))
             for _ in range(count):
                 learner.update(0.01)
-        torch.testing.assert_close(first["weights"], rank_updates.learnt(model), rtol=0, atol=1e-5, msg=f"{algo}: {{}}".format)
+        torch.testing.assert_close(
+            first["weights"], rank_updates.learnt(model), rtol=0, atol=1e-5, msg=f"{algo}: {{}}".format
+        )
         assert max((x - start[name]).abs().max() for name, x in model.named_parameters()) > 1e-3, algo
 
 
@@ -98,7 +101,7 @@ def test_each_kind_of_learner_learns_on_two_ranks_and_resumes_on_three(algo):
 
 @pytest.mark.full
 def test_a_lost_rank_ends_the_job_with_a_message_and_a_restart_resumes_it():
-    with job(restarts=1, **ENDLESS) as training:
+    with job(restarts=1, restart_behavior="overwrite", **ENDLESS) as training:
         training.wait_for_updates()
         cores = [runner_of(training, rank).cpu_affinity() for rank in (0, 1)]
         assert len(os.sched_getaffinity(0)) == 1 or not set(cores[0]) & set(cores[1])
@@ -153,6 +156,13 @@ def test_the_slurm_example_trains_on_two_machines():
 def test_ranks_split_the_cores_of_their_machine(usable, local_count, shares):
     ranks = [Rank(i, 8, i, local_count, "", 0, False) for i in range(local_count)]
     assert [rank.share_of([4, 5, 6, 7], usable) for rank in ranks] == shares
+
+
+def test_ranks_share_the_memory_and_the_steps_that_fill_their_replays():
+    given = {"env": "CartPole-v1", "algo": "dqn", "train_for_steps": 8000}
+    assert make_plan(given, None, rank=Rank(0, 8, 0, 1, "", 0, False)).config.replay_start == 100
+    with pytest.raises(asyncrl.SettingsError, match="each of this machine's 100000 ranks"):
+        make_plan(given, None, rank=Rank(0, 10**5, 0, 10**5, "", 0, False))
 
 
 def test_variables_that_make_no_job_are_refused(monkeypatch):

@@ -6,11 +6,8 @@ from pettingzoo import ParallelEnv
 from pettingzoo.utils import parallel_to_aec
 
 
-class Shifts(ParallelEnv):
+class Shifts:
     """Each agent is present from its first step to its last, sees the clock and earns its number plus 1."""
-
-    metadata = {"name": "shifts"}  # noqa: RUF012
-    render_mode = None
 
     def __init__(self, shifts=((0, 2), (1, 4)), truncate=False, breaks_at=None):
         self.possible_agents = [f"worker_{i}" for i in range(len(shifts))]
@@ -77,4 +74,6 @@ class Echo(ParallelEnv):
 
 
 def turn_based():
-    return parallel_to_aec(Shifts())
+    env = Echo()
+    env.metadata, env.render_mode = {"name": "echo"}, None
+    return parallel_to_aec(env)

@@ -18,6 +18,7 @@ class Hardware:
     bf16: bool
     free_bytes: int = 2**62
     int16: bool = False
+    ranks: int = 1
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ _NO_DOUBLE = {
 }
 
 
-def choose_q_settings(s: Settings, fixed: Mapping[str, Any], kind: Kind) -> None:
+def choose_q_settings(s: Settings, fixed: Mapping[str, Any], kind: Kind, ranks: int) -> None:
     """Bring what the user left open into line with what they chose."""
 
     def unless_fixed(**values: Any) -> None:
@@ -49,7 +49,7 @@ def choose_q_settings(s: Settings, fixed: Mapping[str, Any], kind: Kind) -> None
     if steps < math.inf and not s["preset"]:  # a short run must get to exploit, and to train
         unless_fixed(epsilon_decay_steps=min(s["epsilon_decay_steps"], math.ceil(steps / 4)))
         if s["algo"] in REPLAY_ALGORITHMS:
-            unless_fixed(replay_start=min(s["replay_start"], int(steps / 10)))
+            unless_fixed(replay_start=min(s["replay_start"], int(steps / 10 / ranks)))
     if s["algo"] in REPLAY_ALGORITHMS:
         if s["distributional"]:
             unless_fixed(actor_priorities=False)

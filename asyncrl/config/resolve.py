@@ -52,7 +52,7 @@ def carry_over(saved: Mapping[str, Any], was_auto: list[str], given: Mapping[str
     return {name: value for name, value in saved.items() if name not in dropped}
 
 
-def with_preset(fixed: Mapping[str, Any], kind: Kind) -> Settings:
+def with_preset(fixed: Mapping[str, Any], kind: Kind, costs: EnvCosts = EnvCosts()) -> Settings:
     """Later wins: the plain defaults, the preset or the tuned settings, what is fixed."""
     base = defaults(Config)
     preset = preset_settings(fixed.get("preset"), fixed.get("algo", base["algo"]), kind, fixed.get("use_rnn"))
@@ -60,6 +60,8 @@ def with_preset(fixed: Mapping[str, Any], kind: Kind) -> Settings:
         del preset["train_for_steps"]
     if "learning_rate" in fixed and isinstance(preset.get("lr_schedule"), tuple):
         del preset["lr_schedule"]
+    if costs.agents and not (kind in IMAGE_KINDS or fixed.get("preset")):
+        preset["gamma"] = _GAMES_GAMMA
     settings = base | preset | dict(fixed)
     if "lr_schedule" not in fixed and settings["lr_schedule"] == "linear_decay" and not _has_horizon(settings):
         settings["lr_schedule"] = "constant"
@@ -84,10 +86,8 @@ def resolve(
 ) -> Config:
     """What the user gave wins over what a resume kept. The rest is worked out."""
     fixed = {name: value for name, value in {**kept, **given}.items() if value is not AUTO}
-    s = with_preset(fixed, kind)
+    s = with_preset(fixed, kind, costs)
     images = kind in IMAGE_KINDS
-    if costs.agents and not (images or s["preset"] or "gamma" in fixed):
-        s["gamma"] = _GAMES_GAMMA
     s["device"] = hardware.device
     choose(s, "seed", secrets.randbelow(2**31))
     choose(s, "inference", "local" if hardware.device == "cpu" else "central")
@@ -96,7 +96,7 @@ def resolve(
     choose_policies(s)
     refuse(policy_problems(s, given, costs.agents > 0))
     if s["algo"] in Q_ALGORITHMS:
-        choose_q_settings(s, fixed, kind)
+        choose_q_settings(s, fixed, kind, hardware.ranks)
     choose_sizes(s, fixed, hardware, costs, images)
     choose(s, "precision", _fastest_precision(s, hardware, costs, images))
     _choose_loss(s, given)

@@ -14,7 +14,7 @@ from asyncrl.envs.parallel import Agent, Game, Moved, Seen, outcome
 from asyncrl.envs.rows import Row, RowKeeper
 from asyncrl.envs.seating import Share
 from asyncrl.envs.task import Task
-from asyncrl.envs.values import SHAPING, set_attributes
+from asyncrl.envs.values import SHAPING, set_attributes, unwrapped
 from asyncrl.pulse import beat
 from asyncrl.spaces import MASK, BadValue, Spaces
 
@@ -152,7 +152,7 @@ class AgentGroup(Members):
 
     def _shape(self, i: int) -> None:
         if own := {a: dict(self._shaping[s.part]) for a, s in self._seats[i].items() if s.part in self._shaping}:
-            set_attributes(self._members[i], {SHAPING: {**getattr(self._members[i].unwrapped, SHAPING), **own}})
+            set_attributes(self._members[i], {SHAPING: {**getattr(unwrapped(self._members[i]), SHAPING), **own}})
 
     def _note_results(self, game: Game, seats: Mapping[Agent, _Seat], rows: Sequence[Row]) -> None:
         """A past version is named by its steps, which its weights have for a version."""

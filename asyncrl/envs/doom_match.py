@@ -109,10 +109,6 @@ class DoomPlayers:
         self._running: list[_Engines] = []
         """The players see the first, and `render` the last."""
 
-    @property
-    def unwrapped(self) -> "DoomPlayers":
-        return self
-
     def observation_space(self, agent: str) -> Box | Dict:
         return self._spaces[0]
 

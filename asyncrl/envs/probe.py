@@ -100,8 +100,9 @@ def _several_agents(task: Task, env: Any) -> tuple[Probe, Iterator[float]]:
             for agent, seen in game.playing.items():
                 _refuse_late_mask(agents[agent], *seen)
 
-    first = next(iter(agents))
-    return Probe(agents[first], None, EnvCosts(agents=len(agents)), read_shaping(env, first), agents), steps()
+    first, *others = (read_shaping(env, agent) for agent in agents)
+    shaping = first if all(own == first for own in others) else {}  # a policy has one shaping for all of its seats
+    return Probe(next(iter(agents.values())), None, EnvCosts(agents=len(agents)), shaping, agents), steps()
 
 
 def _declared(task: Task, *spaces: Any) -> Spaces:

@@ -58,9 +58,14 @@ def autoreset_mode(envs: VectorEnv[Any, Any, Any]) -> AutoresetMode:
     return AutoresetMode(declared or AutoresetMode.NEXT_STEP)
 
 
+def unwrapped(env: Any) -> Any:
+    """A parallel env need not come from PettingZoo's class."""
+    return getattr(env, "unwrapped", env)
+
+
 def set_attributes(env: Any, attributes: Mapping[str, Any]) -> None:
     """Each goes to the env or wrapper that has it. A vector env of ordinary envs passes it on to them."""
-    vector, plain, inner = isinstance(env, VectorEnv), isinstance(env, Env), env.unwrapped
+    vector, plain, inner = isinstance(env, VectorEnv), isinstance(env, Env), unwrapped(env)
     for name, value in attributes.items():
         if not plain and hasattr(inner, name):
             setattr(inner, name, value)
@@ -74,7 +79,7 @@ def set_attributes(env: Any, attributes: Mapping[str, Any]) -> None:
 
 def read_shaping(env: Any, agent: Any = None) -> dict[str, float]:
     """The numbers in an env's `reward_shaping`, if it has one."""
-    inner = getattr(env, "unwrapped", env)
+    inner = unwrapped(env)
     if isinstance(env, Env) and env.has_wrapper_attr(SHAPING):
         found = env.get_wrapper_attr(SHAPING)
     elif isinstance(env, VectorEnv) and hasattr(inner, "set_attr") and all(inner.call("has_wrapper_attr", SHAPING)):

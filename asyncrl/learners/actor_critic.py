@@ -114,7 +114,7 @@ class ActorCriticLearner(BufferedLearner):
 
     def take_over(self, state: Mapping[str, Any]) -> None:
         super().take_over(state)
-        self._first_own_version = self.updates + 1
+        self._first_own_version = self.updates
 
     def _batch_width(self) -> int:
         return self.config.batch_size // self.config.rollout

@@ -65,6 +65,7 @@ class Learner(ABC):
     def take_over(self, state: Mapping[str, Any]) -> None:
         """Go on from another learner's state, whose weights the model now has. The counts stay this one's own."""
         self.load_state_dict({**state, **{name: x for name, x in self.state_dict().items() if type(x) is int}})
+        self.updates += 1  # the count is also the version of the weights
 
     def open_data(self, folder: Path, resume: bool) -> float:
         """Keep in `folder` what is too large for a checkpoint. The result is the seconds between saves, or 0."""

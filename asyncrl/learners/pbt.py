@@ -28,10 +28,11 @@ def mutable_settings(c: Config) -> list[str]:
     return names
 
 
-def review_period(c: Config, frame_skip: int) -> int:
-    """In frames."""
-    limits = filter(None, (c.train_for_frames, (c.train_for_steps or 0) * frame_skip))
-    return c.pbt_period_env_steps or min([_LONGEST_PERIOD, *(max(x // _PERIODS_IN_A_RUN, 1) for x in limits)])
+def round_at(c: Config, frames: int, fraction_done: float) -> int:
+    """How many periods are over."""
+    if c.pbt_period_env_steps:
+        return frames // c.pbt_period_env_steps
+    return max(frames // _LONGEST_PERIOD, int(_PERIODS_IN_A_RUN * fraction_done))
 
 
 def judge(scores: Sequence[float], policy: int, s: PbtSettings, random: np.random.Generator) -> Verdict:

@@ -2,6 +2,7 @@
 
 import numbers
 import traceback
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,7 @@ class Callback:
         """Before any worker starts, also at a resume."""
 
     def on_metrics(self, run: Run, metrics: dict[str, Any]) -> Mapping[str, float | None] | None:
-        """About twice a second. Numbers that it returns join the metrics, as `custom/NAME`."""
+        """About twice a second, for each policy. Numbers that it returns join the metrics, as `custom/NAME`."""
 
     def on_evaluation(self, run: Run, scores: dict[str, Any]) -> None:
         """After each evaluation during training."""
@@ -55,7 +56,8 @@ class Callbacks:
 
     def __init__(self, callbacks: Sequence[Callback], run: Run) -> None:
         self.failure: RunError | None = None
-        self.metrics: dict[str, float | None] = {}
+        self.metrics: dict[int, dict[str, float | None]] = defaultdict(dict)
+        """By policy."""
         self._callbacks, self._run = list(callbacks), run
 
     def call(self, method: str, *arguments: dict[str, Any]) -> None:
@@ -67,7 +69,7 @@ class Callbacks:
                 for name, value in dict(returned or {}).items() if method == "on_metrics" else ():
                     if not (value is None or isinstance(value, numbers.Real)):
                         raise TypeError(f"it returned {name}={value!r:.40}, which is not a number")
-                    self.metrics[f"custom/{name}"] = None if value is None else float(value)
+                    self.metrics[arguments[0]["policy"]][f"custom/{name}"] = None if value is None else float(value)
             except Exception as error:
                 self._callbacks.remove(callback)
                 if not self.failure:

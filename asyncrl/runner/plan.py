@@ -106,6 +106,8 @@ def make_plan(
         check_same_policies(fixed, saved)
 
     hardware = find_hardware(fixed.get("device", "cpu" if fixed.get("algo") == "a3c" else AUTO))
+    sharers = rank.local_count if rank else 1
+    hardware = dataclasses.replace(hardware, free_bytes=hardware.free_bytes // sharers, ranks=rank.count if rank else 1)
     task, found = _probe_task(fixed, "env" in given, notes.append)
     by_task = {"env": task.name, "native_vector_env": bool(task.native)} | (
         task.protocol.settings() if task.protocol else {}
@@ -128,10 +130,12 @@ def make_plan(
         for name, value in chosen(config).items()
         if saved and name not in PLACE_SETTINGS and saved[name] not in (AUTO, value)
     ]
-    nbytes = check_room(config, task, policies, resumed)
+    nbytes = check_room(config, task, policies, resumed, sharers)
     notes += policies[0].algorithm.remarks()
     check_open_files(config)
-    check_shm(task, (config.num_envs + bool(config.eval_every_steps) * len(policies)) * max(len(task.agents), 1))
+    check_shm(
+        task, (sharers * config.num_envs + bool(config.eval_every_steps) * len(policies)) * max(len(task.agents), 1)
+    )
 
     was_auto = record["auto"] if record else specs(Config)
     auto = [name for name in specs(Config) if (given[name] is AUTO if name in given else name in was_auto)]

@@ -1,5 +1,6 @@
 """One rank of a job. Rank 0 plans the run and writes it. The others follow its settings, and write nothing."""
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,6 +18,7 @@ from asyncrl.seeds import derive_seed
 from asyncrl.signals import StopRequest
 
 Outcome = tuple[Path, dict[str, Any]]
+_RESTART_COUNTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
 _LEFT_TO_RANK_0: dict[str, Any] = {
     "init_from": None,
     "eval_every_steps": None,
@@ -54,6 +56,8 @@ async def _lead(party: Party, given: Mapping[str, Any], stop: StopRequest, callb
             for other in range(1, party.rank.count):
                 party.hear("plan", other)
 
+    if any(os.environ.get(name, "0") != "0" for name in _RESTART_COUNTS):  # what is there is now this job's own work
+        given = {**given, "restart_behavior": "resume"}
     return await train(given, stop, callbacks, party.rank, brief)
 
 

@@ -63,8 +63,8 @@ class Reporter:
         if not self._updated and values["trained_steps"] > self._plan.policies[policy].progress.trained_steps:
             self._updated = True
             self.say("First update done.")
-        self.callbacks.call("on_metrics", self._standings.of(policy) | self._of_the_run())
-        self._display.refresh(self._standings.overall() | self._of_the_run())
+        self.callbacks.call("on_metrics", self._completed(self._standings.of(policy)))
+        self._display.refresh(self._completed(self._standings.overall()))
 
     def games(self, games: Games) -> None:
         self._standings.ratings.add(games.results)
@@ -94,7 +94,7 @@ class Reporter:
             + (f", {s['capped']} of them cut off at the cap." if s["capped"] else ".")
             + (f" {s['warning']}" if s["warning"] else "")
         )
-        self.callbacks.call("on_evaluation", s)
+        self.callbacks.call("on_evaluation", s | {"policy": result.training["policy"]})
 
     def tick(self) -> None:
         now = time.monotonic()
@@ -134,10 +134,10 @@ class Reporter:
         self.say(f"Run folder: {self._folder.path}")
         self._journal.close()
 
-    def _of_the_run(self) -> dict[str, Any]:
-        """The figures that belong to no one policy."""
+    def _completed(self, values: dict[str, Any]) -> dict[str, Any]:
+        """With the figures that no learner has."""
         busy = {f"busy_{stage}": self._busy_share(stage) for stage in _STAGES}
-        return {"restarts": self._restarts} | busy | self._resources | self.callbacks.metrics
+        return values | {"restarts": self._restarts} | busy | self._resources | self.callbacks.metrics[values["policy"]]
 
     def _busy_share(self, stage: str) -> float | None:
         shares = [
@@ -148,14 +148,14 @@ class Reporter:
         return fmean(shares) if shares else None
 
     def _write_lines(self, final: bool = False) -> None:
-        lines = [values | self._of_the_run() for values in self._standings.of_each()]
+        lines = [self._completed(values) for values in self._standings.of_each()]
         self._journal.metrics(lines, final)
         for values in lines:
             self.log(text := f"policy {values['policy']}  " * (len(self._plan.policies) > 1) + status_line(values))
             self._display.record(text)
 
     def _write_summary(self, outcome: str) -> None:
-        values, device = self._standings.overall() | self._of_the_run(), self._plan.config.device
+        values, device = self._completed(self._standings.overall()), self._plan.config.device
         for own in (values, *values.get("policies", ())):
             own["fps"] = own["frames"] / own["seconds"] if own["seconds"] else 0.0
         versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}

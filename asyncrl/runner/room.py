@@ -35,8 +35,11 @@ def check_layers(config: Config) -> None:
         )
 
 
-def check_room(c: Config, task: Task, policies: list[PolicyPlan], resumed: RunFolder | None) -> int:
-    """Refuse a run whose main allocations cannot fit, or give their bytes. A user's env is not counted."""
+def check_room(c: Config, task: Task, policies: list[PolicyPlan], resumed: RunFolder | None, sharers: int) -> int:
+    """Refuse a run whose main allocations cannot fit, or give their bytes. A user's env is not counted.
+
+    `sharers` is the number of ranks on this machine.
+    """
     models = [own.algorithm.empty_model() for own in policies]
     needs = sum(
         (Counter(_needs(own, model, task)) for own, model in zip(policies, models, strict=True)), Counter[str]()
@@ -45,14 +48,14 @@ def check_room(c: Config, task: Task, policies: list[PolicyPlan], resumed: RunFo
         central = (c.inference == "central") * c.policy_workers_per_policy
         workers = c.num_workers * _PROCESS_BYTES["plain" if central else "torch"]
         needs["processes (lower --num_workers)"] = workers + c.num_policies * (1 + central) * _PROCESS_BYTES["torch"]
-    needed, available = needs.total(), machine.available_memory()
+    needed, available = needs.total(), machine.available_memory() // sharers
     if needed > available:
         [(largest, size)] = needs.most_common(1)
         raise SettingsError(
             f"This run needs about {needed / 2**30:,.1f} GiB of memory, and {available / 2**30:,.1f} GiB is free. "
             f"The largest part, {size / 2**30:,.1f} GiB, is {largest}."
-            + f" That is for {c.num_policies} policies."
-            * (c.num_policies > 1)
+            + f" That is for {c.num_policies} policies." * (c.num_policies > 1)
+            + f" That is for each of this machine's {sharers} ranks." * (sharers > 1)
         )
     # A new run has no folder yet, but will be on the same disk as this one.
     folder = resumed or RunFolder.named(c.train_dir, c.experiment or "new")

@@ -22,7 +22,7 @@ def endless_plan(given: Mapping[str, Any]) -> Plan:
     """The run that these settings describe, but that it trains from the start, never saves and never ends."""
     # A limit that is never reached, since a schedule may need one.
     given = {**given, **dict.fromkeys(LIMITS), "train_for_steps": 10**15, "save_every_sec": 1e9}
-    given |= {"eval_every_steps": None, "eval_video": False, "with_wandb": False}
+    given |= {"eval_every_steps": None, "eval_opponent": None, "eval_video": False, "with_wandb": False}
     if given.get("algo") in Q_ALGORITHMS:  # as for most of a run: a random action may skip the network
         given |= {"epsilon_decay_steps": 1}
     if given.get("algo") in REPLAY_ALGORITHMS:

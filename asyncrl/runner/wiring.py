@@ -10,7 +10,7 @@ from typing import Any
 from asyncrl import machine, plugins
 from asyncrl.config.resolve import for_policy, with_preset
 from asyncrl.envs.seating import Share, column_counts
-from asyncrl.learners.pbt import mutable_settings, review_period
+from asyncrl.learners.pbt import mutable_settings
 from asyncrl.runner import jobs
 from asyncrl.runner.jobs import Job
 from asyncrl.runner.plan import Plan
@@ -175,10 +175,10 @@ class _Wiring:
 
     def _genes(self) -> Genes:
         plan, c = self._plan, self._config
-        usual = with_preset({name: getattr(c, name) for name in ("algo", "preset", "use_rnn")}, plan.kind)
+        usual = with_preset({name: getattr(c, name) for name in ("algo", "preset", "use_rnn")}, plan.kind, plan.costs)
         folders = [self._folder.of_policy(p).checkpoints() for p in range(c.num_policies)]
         settings = {name: usual[name] for name in mutable_settings(c)}
-        return Genes(settings, plan.shaping, review_period(c, plan.task.frame_skip), folders)
+        return Genes(settings, plan.shaping, folders)
 
     def _seed(self, life: int) -> int:
         """Neither a resume nor a restart may replay the episodes and action noise of the first start."""

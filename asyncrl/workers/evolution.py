@@ -13,7 +13,7 @@ import numpy as np
 
 from asyncrl.config.settings import Config
 from asyncrl.errors import SettingsError
-from asyncrl.learners.pbt import judge, mutate
+from asyncrl.learners.pbt import judge, mutate, round_at
 from asyncrl.runs.checkpoints import Checkpoints, Contents
 from asyncrl.runs.progress import Progress
 from asyncrl.seeds import derive_seed
@@ -30,7 +30,6 @@ class Genes(NamedTuple):
     settings: dict[str, float]
     """Their defaults, which may not be what the run starts from."""
     shaping: dict[str, float]
-    period: int
     checkpoints: list[Checkpoints]
 
 
@@ -48,7 +47,7 @@ class Evolution:
         self._defaults = genes.settings | shaping
         self._origin: dict[str, float] = {name: getattr(config, name) for name in genes.settings} | shaping
         self._values, self._copies = dict(self._origin), 0
-        self._entered, self._unreviewed = progress.frames // genes.period, 0
+        self._entered, self._unreviewed = self._round(), 0
 
     def start(self, saved: Mapping[str, Any] | None) -> None:
         """A setting that is changed on resuming wins over the one that evolved."""
@@ -60,7 +59,7 @@ class Evolution:
 
     def enter_if_due(self, save: Callable[[], bool]) -> None:
         p = self._progress
-        if (now := p.frames // self._genes.period) > self._entered and p.frames >= self._given.pbt_start_mutation:
+        if (now := self._round()) > self._entered and p.frames >= self._given.pbt_start_mutation:
             self._entered = now
             if p.score is not None and save():
                 self._board["score"][self._policy], self._board["round"][self._policy] = p.score, now
@@ -118,6 +117,9 @@ class Evolution:
         if changes or always:
             told = f"PBT at {self._progress.frames:,} frames: policy {self._policy} {what}"
             self._emit(Notice(told + (f": {', '.join(changes)}." if changes else ".")))
+
+    def _round(self) -> int:
+        return round_at(self._given, self._progress.frames, self._progress.fraction_done() or 0.0)
 
     def _random(self) -> np.random.Generator:
         return np.random.default_rng(derive_seed(self._given.seed, "pbt", self._progress.frames))

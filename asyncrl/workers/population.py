@@ -62,6 +62,7 @@ class EvolvingMember(Member):
                 self._model.load_state_dict(donor["model"])
                 self._learner.take_over(donor["learner"])
                 self._progress.take_scores_of(donor["progress"])
+                self._publish()
             self._apply_genes()
 
     def _apply_genes(self) -> None:
