@@ -37,6 +37,9 @@ class Shifts:
         flags = (never, ended) if self.truncate else (ended, never)
         return {agent: np.float32([10 + self.t]) for agent in told}, rewards, *flags, {}
 
+    def close(self):
+        pass
+
 
 class Echo(ParallelEnv):
     """Each agent earns 1 for naming the sign that it is shown. With `masked`, one wrong answer is forbidden."""
