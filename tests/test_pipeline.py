@@ -150,7 +150,8 @@ def test_a3c_replicas_apply_their_own_gradients_to_shared_weights_and_statistics
     assert (statistics["steps"], after_one["returns.count"]) == (1, 16)
     for _ in range(8):
         first.step(0)
-    torch.testing.assert_close(first._learner.model.value_head.weight, after_one["value_head.weight"], rtol=0, atol=0)
+    replica = first._lanes[0].learner.model
+    torch.testing.assert_close(replica.value_head.weight, after_one["value_head.weight"], rtol=0, atol=0)
     after_two, statistics = saved()
     assert (statistics["steps"], after_two["returns.count"]) == (2, 24)
     p.samplers.clear()
