@@ -11,7 +11,6 @@ from test_envs import roll_out
 
 import asyncrl
 from asyncrl.envs import doom
-from asyncrl.envs.doom_engine import start_engine
 from asyncrl.envs.doom_tasks import DOOM_TASKS
 from asyncrl.spaces import Spaces
 
@@ -70,7 +69,7 @@ def test_the_battle_maps_are_the_published_ones():
 def test_a_frame_is_the_engines_rgb_picture_shrunk_by_nearest_neighbour():
     with asyncrl.make_env("doom_my_way_home") as env:
         obs, _ = env.reset(seed=0)
-        game = start_engine(DOOM_TASKS["doom_my_way_home"], ["ATTACK"], "RES_160X120")
+        game = env._start_engine("RES_160X120")
         game.set_seed(env._game.get_seed())
         game.new_episode()
         picture = game.get_state().screen_buffer
