@@ -71,10 +71,12 @@ def with_preset(fixed: Mapping[str, Any], kind: Kind, costs: EnvCosts = EnvCosts
 def _fastest_precision(s: Settings, hardware: Hardware, costs: EnvCosts, images: bool) -> str:
     if not images:
         return "int16" if hardware.int16 and columns(s, costs, s["num_envs"]) >= _ENVS_FOR_FIXED_POINT else "fp32"
+    if not hardware.bf16:
+        return "int16" if hardware.int16 else "fp32"
     # These leave much of the network in fp32, and bf16 leaves none.
     unfit = s["encoder"] or s["layer_norm"] or s["encoder_conv_architecture"] not in _UNPADDED
     partly = unfit or s["algo"] in (*Q_ALGORITHMS, "a3c") or s["learner_threads"] > 1
-    return "int16" if hardware.int16 and not (partly and hardware.bf16) else "bf16" if hardware.bf16 else "fp32"
+    return "int16" if hardware.int16 and not partly else "bf16"
 
 
 def _has_horizon(settings: Mapping[str, Any]) -> bool:

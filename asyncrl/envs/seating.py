@@ -3,11 +3,12 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from asyncrl.config.settings import Config
+from asyncrl.envs.parallel import Agent
 from asyncrl.errors import SettingsError, nearest
 from asyncrl.spaces import Spaces
 
@@ -66,10 +67,17 @@ def mapped_seats(mapping: Mapping[str, int], agents: list[str]) -> Seats:
     return tuple(mapping[str(key)] for key in keys)
 
 
+def policy_of_each(mapping: Mapping[str, int] | None, agents: Collection[Agent], shared: int = 0) -> dict[Agent, int]:
+    """With no mapping, all have the `shared` policy."""
+    if not mapping:
+        return dict.fromkeys(agents, shared)
+    return dict(zip(agents, mapped_seats(mapping, list(map(str, agents))), strict=True))
+
+
 def spaces_by_policy(config: Config, agents: Mapping[str, Spaces]) -> list[Spaces]:
     """Refuses agents that would share a policy and do not share their spaces."""
     names = list(agents)
-    seats = mapped_seats(config.policy_mapping, names) if config.policy_mapping else (0,) * len(names)
+    seats = list(policy_of_each(config.policy_mapping, names).values())
     for name, policy in zip(names, seats, strict=True):
         if not _alike(own := agents[name], theirs := agents[other := names[seats.index(policy)]]):
             kinds = [next(i for i, x in enumerate(agents.values()) if _alike(x, mine)) for mine in agents.values()]

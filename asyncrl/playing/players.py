@@ -7,7 +7,7 @@ from pathlib import Path
 from asyncrl.config.playing import PlaySettings
 from asyncrl.envs.parallel import Agent
 from asyncrl.envs.probe import Probe, probe
-from asyncrl.envs.seating import mapped_seats
+from asyncrl.envs.seating import policy_of_each
 from asyncrl.envs.task import Task
 from asyncrl.errors import SettingsError
 from asyncrl.playing.episodes import Player
@@ -40,9 +40,7 @@ def make_player(
         return Player(checkpoint, task, settings, env_index)
     spaces = (found or probe(task, index=env_index)).agents
     mapping, own = checkpoint["config"].get("policy_mapping"), checkpoint.get("policy", 0)
-    seats = dict(
-        zip(spaces, mapped_seats(mapping, list(map(str, spaces))) if mapping else [own] * len(spaces), strict=True)
-    )
+    seats = policy_of_each(mapping, spaces, own)
     foreign = {agent: policy for agent, policy in seats.items() if policy != own}
     for agent in seats.keys() - foreign.keys():
         _check_fits(checkpoint, spaces[agent], f"{agent} of {task.name}", "Check --env.")

@@ -10,7 +10,7 @@ from asyncrl.config.fields import AUTO
 from asyncrl.config.kinds import Hardware
 from asyncrl.config.settings import Config
 from asyncrl.envs.probe import Probe
-from asyncrl.envs.seating import mapped_seats
+from asyncrl.envs.seating import policy_of_each
 from asyncrl.envs.task import Task
 from asyncrl.errors import SettingsError
 from asyncrl.models.kernels import why_unavailable
@@ -68,9 +68,8 @@ def check_task(config: Config, task: Task, spaces: list[Spaces]) -> None:
 def check_opponent(config: Config, task: Task, found: Probe) -> None:
     check_has_opponents(task, config.eval_opponent, "--eval_opponent")
     if config.eval_opponent:
-        mapping, names = config.policy_mapping, list(found.named_agents)
-        seats = dict(zip(found.agents, mapped_seats(mapping, names) if mapping else [0] * len(names), strict=True))
-        open_opponents(config.eval_opponent, seats, found.agents, by_policy=bool(mapping))
+        seats = policy_of_each(config.policy_mapping, found.agents)
+        open_opponents(config.eval_opponent, seats, found.agents, by_policy=bool(config.policy_mapping))
 
 
 def check_ranks(config: Config, rank: Rank | None) -> None:
