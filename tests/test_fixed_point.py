@@ -18,6 +18,7 @@ from asyncrl.learners.registry import make_algorithm
 from asyncrl.models import fixed_convnet, fixed_point, kernels
 from asyncrl.models.fixed_point import ACTIVATIONS, Product
 from asyncrl.models.kernels import why_unavailable
+from asyncrl.models.pixels import Preparation
 from asyncrl.spaces import Spaces
 from asyncrl.threads import torch_threads
 from asyncrl.trajectory import STATE
@@ -58,7 +59,7 @@ def test_convolutions_and_their_gradients(count, planar, threads):
 
     def rounded():
         x = fixed_convnet.flat_pixels(pixels, planar)
-        for product in fixed_convnet.products(layers, (3, 41, 59), planar, 64, 48):
+        for product in fixed_convnet.products(layers, (3, 41, 59), planar, Preparation(64, 48)):
             x = product(x)
         return x
 
@@ -99,6 +100,7 @@ def test_nan_is_not_rounded_away_and_zeros_stay_zeros(activation):
     [
         (Box(0, 255, (72, 128, 3), np.uint8), {"nonlinearity": "elu", "use_rnn": True}, OF_A_NETWORK),
         (Box(0, 255, (4, 42, 42), np.uint8), {"use_rnn": True, "rnn_type": "lstm"}, OF_A_RELU_GRADIENT),
+        (Box(0, 255, (4, 42, 42), np.uint8), {"nonlinearity": "elu", "motion_gain": 6}, OF_A_NETWORK),
         (Box(0, 255, (2, 20, 20, 3), np.uint8), {"layer_norm": True, "nonlinearity": "tanh"}, OF_A_NETWORK),
         (Box(-1, 1, (5,)), {"nonlinearity": "tanh", "use_rnn": True, "use_prev_action_reward": True}, OF_A_NETWORK),
     ],

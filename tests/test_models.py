@@ -17,7 +17,7 @@ from asyncrl.learners.optimizer import Adam
 from asyncrl.learners.team import Team
 from asyncrl.models.cores import GRU, LSTM
 from asyncrl.models.distributions import DistributionMaker
-from asyncrl.models.encoders import ImageEncoder
+from asyncrl.models.encoders import ImageEncoder, Inputs
 from asyncrl.models.layers import convolution, dense
 from asyncrl.models.normalizer import Normalizer
 from asyncrl.ops.statistics import explained_variance
@@ -79,6 +79,18 @@ def test_the_chunked_image_encoder_matches_plain_layers(nonlinearity):
     assert_same_function(encoder(pixels), expected, weights, weights)
     with torch.no_grad():
         torch.testing.assert_close(encoder(pixels), expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(4, 40, 48), (3, 2, 40, 48), (3, 40, 48, 2)])
+def test_motion_gain_multiplies_each_frames_difference_from_the_stacks_mean(shape):
+    spaces, config = Spaces(Box(0, 255, shape, np.uint8), Discrete(2)), make_config("pixels", motion_gain=5)
+    encoder, inputs = ImageEncoder(spaces.obs_leaves[0], config), Inputs(spaces, config)
+    pixels = torch.randint(256, (1, 5, *shape), dtype=torch.uint8)
+    still = pixels.float().mean(2, keepdim=True)
+    [prepared], _ = inputs({"obs": (still + 5 * (pixels - still) - 64) / 48})
+    expected = encoder.dense(nn.Sequential(*encoder.convolutions)(prepared).permute(0, 2, 3, 1).flatten(1))
+    weights = list(encoder.parameters())
+    assert_same_function(encoder(*inputs({"obs": pixels})[0]), expected, weights, weights)
 
 
 def test_the_benchmark_networks_have_the_published_sizes():

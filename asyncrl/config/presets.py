@@ -52,6 +52,22 @@ _FOR_IMAGES: dict[str, Settings] = {
     "a2c": _A2C_IMAGES,
     "a3c": _A2C_IMAGES | _SUMMED | {"rmsprop_eps": 1e-4},
 }
+_FOR_ATARI: dict[str, Settings] = _FOR_IMAGES | {
+    "appo": {
+        "motion_gain": 6.0,
+        "rollout": 16,
+        "batch_size": 256,
+        "num_epochs": 2,
+        "circular_buffer_size": 4,
+        "gae_lambda": 0.9,
+        "learning_rate": 7e-4,
+        "lr_schedule": "linear_decay",
+        "max_grad_norm": 1.0,
+        # Most small batches hold no surprise. Standardised, their noise fixes the policy before it is any good.
+        "normalize_advantages": False,
+        "exploration_loss_coeff": 0.003,
+    }
+}
 _FOR_VECTORS: dict[str, Settings] = {
     "appo": {"circular_buffer_size": 2, "num_epochs": 4},
     # With Adam, it solves CartPole and then loses it again.
@@ -67,6 +83,13 @@ _FOR_CONTINUOUS: dict[str, Settings] = _FOR_VECTORS | {
     "impala": {"batch_size": 256, "learning_rate": 2e-3},
     "a2c": _A2C_VECTORS,
     "ppo": _MUCH_REUSE | {"rollout": 128},
+}
+_BY_ALGO: dict[Kind, dict[str, Settings]] = {
+    "doom": _FOR_IMAGES,
+    "atari": _FOR_ATARI,
+    "pixels": _FOR_IMAGES,
+    "discrete": _FOR_VECTORS,
+    "continuous": _FOR_CONTINUOUS,
 }
 _BENCHMARK_NETWORKS: dict[Kind, Settings] = {"doom": SAMPLE_FACTORY_DOOM, "atari": NATURE_CNN, "pixels": NATURE_CNN}
 
@@ -85,6 +108,5 @@ def preset_settings(preset: str | None, algo: str, kind: Kind, use_rnn: bool | N
         return dict(PUBLISHED[algo][kind])
     if preset == "benchmark":
         return SAMPLE_FACTORY | _BENCHMARK_NETWORKS.get(kind, {}) | {"train_for_steps": 1_000_000}
-    by_algo = _FOR_IMAGES if kind in IMAGE_KINDS else _FOR_CONTINUOUS if kind == "continuous" else _FOR_VECTORS
     # Without momentum, a core does not learn to remember from small batches.
-    return _TUNED[kind] | by_algo[algo] | ({"optimizer": "adam"} if use_rnn and kind not in IMAGE_KINDS else {})
+    return _TUNED[kind] | _BY_ALGO[kind][algo] | ({"optimizer": "adam"} if use_rnn and kind not in IMAGE_KINDS else {})

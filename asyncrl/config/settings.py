@@ -232,6 +232,12 @@ class ModelSettings:
     normalize_returns: bool = setting(True, "The critic predicts returns standardised by running statistics.")
     pixel_mean: float = setting(0.0, "Subtracted from uint8 pixels.")
     pixel_scale: float = setting(255.0, "Then divides them.", low=1e-3)
+    motion_gain: float = setting(
+        1.0,
+        "For uint8 frames stacked on the first axis, the built-in encoder multiplies each one's difference from their "
+        "mean by this, so that what moves stands out. 1 is off.",
+        low=0,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

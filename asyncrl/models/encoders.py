@@ -12,7 +12,7 @@ from asyncrl.models.convnets import make_convnet
 from asyncrl.models.fixed_point import Product, Rounding
 from asyncrl.models.layers import mlp
 from asyncrl.models.normalizer import Normalizer
-from asyncrl.models.pixels import convolve_pixels
+from asyncrl.models.pixels import Preparation, convolve_pixels
 from asyncrl.ops.statistics import Total
 from asyncrl.spaces import Leaf, Spaces
 
@@ -77,7 +77,10 @@ class ImageEncoder(nn.Module):
     def __init__(self, leaf: Leaf, settings: ModelSettings) -> None:
         super().__init__()
         height, width = leaf.sides
-        self._mean, self._scale = (settings.pixel_mean, settings.pixel_scale) if _is_pixels(leaf) else (0.0, 1.0)
+        self._preparation = Preparation()
+        if _is_pixels(leaf):
+            frames = leaf.shape[0] if leaf.channels_first or len(leaf.shape) == 4 else 1
+            self._preparation = Preparation(settings.pixel_mean, settings.pixel_scale, frames, settings.motion_gain)
         self._shape, self._pixels = (leaf.size // (height * width), height, width), _is_pixels(leaf)
         self._planar = leaf.channels_first
         self._rounding: Rounding[list[Product]] | None = None
@@ -99,7 +102,7 @@ class ImageEncoder(nn.Module):
         layers = list(self.convolutions)
         products = rounding.of(
             [layer.weight for layer in layers if isinstance(layer, nn.Conv2d)],
-            lambda: fixed_convnet.products(layers, self._shape, self._planar, self._mean, self._scale),
+            lambda: fixed_convnet.products(layers, self._shape, self._planar, self._preparation),
         )
         chunks = fixed_convnet.flat_pixels(images, self._planar).split(_CPU_CHUNK * torch.get_num_threads())
         return [functools.reduce(lambda x, product: product(x), products, chunk) for chunk in chunks]
@@ -110,7 +113,7 @@ class ImageEncoder(nn.Module):
         outputs = []
         # On a CPU, a chunk's activations stay in cache from one layer to the next.
         for chunk in images.split(_CPU_CHUNK) if images.is_cpu and not torch.compiler.is_exporting() else (images,):
-            x = convolve_pixels(chunk, first, self._mean, self._scale)
+            x = convolve_pixels(chunk, first, self._preparation)
             for layer in rest:
                 x = layer(x)
             outputs.append(x.permute(0, 2, 3, 1).flatten(1))

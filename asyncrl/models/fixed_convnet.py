@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from asyncrl.models.fixed_point import ACTIVATIONS, MOST_SUMMED, MOST_VALUES, PANEL, Patches, Product
+from asyncrl.models.pixels import Preparation
 
 
 def fits(layers: list[nn.Module], shape: tuple[int, int, int], planar: bool) -> bool:
@@ -25,16 +26,16 @@ def fits(layers: list[nn.Module], shape: tuple[int, int, int], planar: bool) -> 
 
 
 def products(
-    layers: list[nn.Module], shape: tuple[int, int, int], planar: bool, mean: float, scale: float
+    layers: list[nn.Module], shape: tuple[int, int, int], planar: bool, preparation: Preparation
 ) -> list[Product]:
     """One for each convolution with its activation. The first takes flat pixels, and all give channels-last."""
     made, (_, height, width) = list[Product](), shape
     for layer, activation in zip(layers[::2], layers[1::2], strict=True):
         assert isinstance(layer, nn.Conv2d) and layer.bias is not None
-        matrix, bias = (layer.weight if planar else layer.weight.permute(0, 2, 3, 1)).flatten(1).t(), layer.bias
+        weight = layer.weight if made else preparation.fold_into(layer.weight)
+        matrix, bias = (weight if planar else weight.permute(0, 2, 3, 1)).flatten(1).t(), layer.bias
         if not made:  # pixels go in as the whole numbers that they are
-            matrix = matrix / scale
-            bias = bias - mean * matrix.sum(0)
+            bias = bias - preparation.mean * matrix.sum(0)
         patches = _patches(layer.in_channels, height, width, layer.kernel_size[0], layer.stride[0], planar)
         made.append(Product(matrix, bias, type(activation), patches))
         (height, width), planar = _sides(layer, height, width), False

@@ -4,7 +4,7 @@ Pixels as floats would be the largest activations by far. So they are kept only 
 cache. Otherwise the backward pass converts them again, which is cheaper than fetching four times the bytes.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +14,29 @@ from torch.nn import functional
 _FEW = 32
 
 
-def convolve_pixels(pixels: Tensor, layer: nn.Conv2d, mean: float, scale: float) -> Tensor:
-    """`layer((pixels - mean) / scale)`, in bf16 under autocast. `pixels` is [N, C, H, W] and gets no gradient."""
+class Preparation(NamedTuple):
+    """What is done to pixels before the first layer. All but the mean is done to its weights, which are fewer."""
+
+    mean: float = 0.0
+    scale: float = 1.0
+    frames: int = 1
+    motion_gain: float = 1.0
+
+    def fold_into(self, weight: Tensor) -> Tensor:
+        """[outputs, frames * colours, H, W] weights that give on centred pixels what these give on prepared ones."""
+        if self.frames > 1 and self.motion_gain != 1:
+            by_frame = weight.unflatten(1, (self.frames, -1))
+            still = by_frame.mean(1, keepdim=True)
+            weight = (still + self.motion_gain * (by_frame - still)).flatten(1, 2)
+        return weight / self.scale
+
+
+def convolve_pixels(pixels: Tensor, layer: nn.Conv2d, preparation: Preparation) -> Tensor:
+    """`layer` on prepared pixels, in bf16 under autocast. `pixels` is [N, C, H, W] and gets no gradient."""
     assert layer.bias is not None
     device = pixels.device.type
     dtype = torch.bfloat16 if device != "meta" and torch.is_autocast_enabled(device) else torch.float32
-    weight, bias = (layer.weight / scale).to(dtype), layer.bias.to(dtype)  # the weights are fewer than the pixels
+    weight, bias, mean = preparation.fold_into(layer.weight).to(dtype), layer.bias.to(dtype), preparation.mean
     if weight.requires_grad:
         return _Convolution.apply(pixels, weight, bias, mean, layer.stride, layer.padding)
     return functional.conv2d(_centred(pixels, mean, dtype), weight, bias, layer.stride, layer.padding)
