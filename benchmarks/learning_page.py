@@ -1,0 +1,86 @@
+"""The targets of the sweeps in benchmarks/sweeps/, and docs/results.md, which this writes from docs/results/."""
+
+import csv
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+_ROOT = Path(__file__).resolve().parent.parent
+SWEEPS, RESULTS, PAGE = _ROOT / "benchmarks/sweeps", _ROOT / "docs/results", _ROOT / "docs/results.md"
+
+Run = dict[str, str]
+
+
+class Target(NamedTuple):
+    title: str
+    minutes: float
+    """The most that any run may take."""
+    scores: dict[str, float]
+    """The least mean over the seeds, for each variant or env."""
+
+
+TARGETS = {
+    "doom_battle_15": Target("APPO on doom_battle, 15 minutes", 15, {"doom_battle": 17}),
+    "doom_battle_60": Target("APPO on doom_battle, an hour", 60, {"doom_battle": 28}),
+    "pong": Target("APPO on Pong", 25, {"atari_pong": 18}),
+    "half_cheetah": Target("APPO on HalfCheetah", 30, {"HalfCheetah-v5": 6000}),
+    "atari": Target(
+        "APPO on four more Atari games",
+        20,
+        {"atari_breakout": 30, "atari_beam_rider": 600, "atari_qbert": 1500, "atari_space_invaders": 400},
+    ),
+}
+_HEAD = """# Results
+
+<!-- Written by benchmarks/learning.py. Edit benchmarks/learning_page.py, not this page. -->
+
+These runs have the default settings: each [sweep file](../benchmarks/sweeps) gives only the algorithm, the env, the
+seeds and when to stop. No seed here was used for tuning. A score is `asyncrl evaluate` on the final checkpoint, with
+sampled actions. Minutes are wall time from the command to its exit. The curves are [`report`](experiments.md#report)'s:
+the mean of the last 100 training episodes, which lags behind the policy.
+"""
+
+
+def read_runs(name: str) -> list[Run]:
+    path = RESULTS / f"{name}.csv"
+    return list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
+
+
+def verdicts(name: str, runs: list[Run]) -> Iterator[tuple[str, bool]]:
+    target = TARGETS[name]
+    for group, least in target.scores.items():
+        own = [run for run in runs if run["group"] == group]
+        score, minutes = statistics.fmean(float(x["score"]) for x in own), max(float(x["minutes"]) for x in own)
+        hit = score >= least and minutes <= target.minutes
+        reached = f"{group} scores {score:,.1f} within {minutes:.1f} minutes"
+        yield (
+            f"{reached}, against a target of {least:,} within {target.minutes}: {'met' if hit else '**missed**'}.",
+            hit,
+        )
+
+
+def _section(name: str, runs: list[Run]) -> Iterator[str]:
+    yield f"## {TARGETS[name].title}\n"
+    yield "\n".join(text for text, _ in verdicts(name, runs)) + "\n"
+    yield f"![The score by frames and by time](results/{name}.png)\n"
+    yield "| | seed | score | stdev | episodes | frames | minutes | machine |\n|---|---|---|---|---|---|---|---|"
+    for x in runs:
+        scores = f"{float(x['score']):,.1f} | {float(x['stdev']):,.1f} | {x['episodes']}"
+        cost = f"{int(x['frames']) / 1e6:.2f}M | {float(x['minutes']):.1f} | {x['machine']}"
+        yield f"| {x['group']} | {x['seed']} | {scores} | {cost} |"
+    versions = "; ".join(dict.fromkeys(x["versions"] for x in runs))
+    yield f"\n`python benchmarks/learning.py {name}`, with {versions}. [The curves](results/{name}_curves.csv).\n"
+
+
+def page() -> str:
+    lines, measured = [_HEAD], {name: read_runs(name) for name in TARGETS}
+    for name, runs in measured.items():
+        lines += _section(name, runs) if runs else ()
+    if missing := [name for name, runs in measured.items() if not runs]:
+        lines += ["## Not run\n", *(f"- {TARGETS[x].title}: `python benchmarks/learning.py {x}`" for x in missing), ""]
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())

@@ -1,0 +1,5 @@
+algo: appo
+env:
+  grid_search: [atari_breakout, atari_beam_rider, atari_qbert, atari_space_invaders]
+seeds: [11]
+train_for_seconds: 1180  # 20 minutes with start-up and the last save

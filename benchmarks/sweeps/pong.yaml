@@ -1,0 +1,5 @@
+algo: appo
+env: atari_pong
+seeds: [11, 12, 13]
+stop_at_score: 18
+train_for_seconds: 1480  # 25 minutes with start-up and the last save

@@ -1,0 +1,51 @@
+"""benchmarks/learning.py, on a copy of it that has one tiny sweep."""
+
+import csv
+import runpy
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from helpers import ROOT
+
+from asyncrl.config.settings import LIMITS
+from asyncrl.sweeps.grid import read_sweep
+
+PAGE = runpy.run_path(str(ROOT / "benchmarks/learning_page.py"))
+
+
+@pytest.mark.parametrize("name", PAGE["TARGETS"])
+def test_a_sweep_has_its_targets_groups_and_default_settings(name):
+    trials, target = [x.settings for x in read_sweep(PAGE["SWEEPS"] / f"{name}.yaml", {}).trials], PAGE["TARGETS"][name]
+    assert {trial.get("variant", trial["env"]) for trial in trials} == set(target.scores)
+    assert all(trial.keys() <= {"algo", "env", "seed", "variant", *LIMITS} for trial in trials)
+    assert all(trial["train_for_seconds"] < 60 * target.minutes for trial in trials)
+
+
+@pytest.mark.parametrize(
+    ("scores", "minutes", "met"), [((16, 18), (14, 15), True), ((15, 18), (14, 15), False), ((30, 30), (9, 16), False)]
+)
+def test_a_target_needs_the_mean_score_and_every_run_in_time(scores, minutes, met):
+    runs = [{"group": "doom_battle", "score": x, "minutes": y} for x, y in zip(scores, minutes, strict=True)]
+    [(text, hit)] = PAGE["verdicts"]("doom_battle_15", runs)
+    assert hit == met == ("missed" not in text)
+
+
+@pytest.mark.full
+def test_it_trains_scores_and_publishes_and_a_second_call_changes_nothing():
+    shutil.copytree(ROOT / "benchmarks", "benchmarks")
+    settings = "env: toy_discrete\nserial_mode: true\ntrain_for_steps: 2000\nseeds: 2\nvariants: {atari_pong: {}}\n"
+    Path("benchmarks/sweeps/pong.yaml").write_text(settings)
+    pages, began = [], time.monotonic()
+    for _ in range(2):
+        done = subprocess.run([sys.executable, "benchmarks/learning.py", "pong"], capture_output=True, text=True)
+        assert done.returncode == 1 and "missed" in done.stdout, done.stderr
+        pages.append(Path("docs/results.md").read_text())
+    runs = list(csv.DictReader(Path("docs/results/pong.csv").read_text().splitlines()))
+    assert [(run["seed"], run["episodes"]) for run in runs] == [("0", "30"), ("1", "30")]
+    assert all(0 < 60 * float(run["minutes"]) < (time.monotonic() - began) / 2 for run in runs)
+    assert pages[0] == pages[1] and "## APPO on Pong" in pages[0] and "- APPO on HalfCheetah" in pages[0]
+    assert Path("docs/results/pong.png").exists() and Path("docs/results/pong_curves.csv").exists()
