@@ -10,7 +10,7 @@ import psutil
 import pytest
 import rank_updates
 import torch
-from helpers import QUICK, ROOT, Training, load, on_loopback_alone, read_json, read_lines
+from helpers import QUICK, ROOT, Training, load, on_loopback_alone, read_json, read_lines, wait_until
 
 import asyncrl
 from asyncrl.learners.feeder import Fed
@@ -106,9 +106,12 @@ def test_a_lost_rank_ends_the_job_with_a_message_and_a_restart_resumes_it():
         cores = [runner_of(training, rank).cpu_affinity() for rank in (0, 1)]
         assert len(os.sched_getaffinity(0)) == 1 or not set(cores[0]) & set(cores[1])
         steps = read_lines(training.run_dir)[-1]["steps"]
+        launcher = psutil.Process(training.process.pid)
+        launcher.suspend()  # or its SIGTERM may stop rank 0 before that has missed the other
         runner_of(training, 1).kill()
+        wait_until(lambda: re.search("Lost contact with another rank|Rank 1 is stopping", training.output))
+        launcher.resume()
         training.wait_for("Resuming")
-        assert re.search("Lost contact with another rank|Rank 1 is stopping", training.output), training.output
         assert int(re.search(r"Resuming.* ([\d,]+) steps", training.output)[1].replace(",", "")) >= steps
         training.wait_for_updates()
         training.process.terminate()
