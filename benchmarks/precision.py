@@ -1,4 +1,4 @@
-"""doom_battle kills at equal frames, with this machine's fastest arithmetic and with fp32.
+"""doom_battle kills at equal frames, with a fast arithmetic and with fp32.
 
 The fast one may fall short by no more than the spread between fp32's seeds. Run it again to resume.
 """
@@ -25,11 +25,13 @@ def kills(folder: Path, precision: str, seed: int, frames: str) -> tuple[str, fl
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--precision", default="auto", choices=["auto", "int16", "bf16"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--frames", default="4M")
     parser.add_argument("--train_dir", type=Path, default=Path("bench_results/precision"))
     args = parser.parse_args()
-    runs = [[kills(args.train_dir, name, seed, args.frames) for name in ("auto", "fp32")] for seed in args.seeds]
+    names = args.precision, "fp32"
+    runs = [[kills(args.train_dir, name, seed, args.frames) for name in names] for seed in args.seeds]
     print("| precision | kills, by seed | mean |\n|---|---|---|")
     scores = []
     for column in zip(*runs, strict=True):
