@@ -97,7 +97,8 @@ def _learner_threads(s: Settings, hardware: Hardware) -> int:
         return 1
     if s["algo"] in REPLAY_ALGORITHMS:
         return min(hardware.cores, max(s["batch_size"] // _ROWS_PER_THREAD, 1))
-    has_every_core = s["serial_mode"] or not s["async_rl"] or s["num_epochs"] > 1
+    small = s["encoder_conv_architecture"] == "convnet_small" and not s["encoder"]  # two passes cost less than sampling
+    has_every_core = s["serial_mode"] or not s["async_rl"] or s["num_epochs"] > (2 if small else 1)
     return hardware.cores if has_every_core else max(hardware.cores - s["num_workers"], 1)
 
 
