@@ -13,15 +13,17 @@ from asyncrl.config.settings import ALGORITHMS
 
 SMALL = {"seed": 0, "device": "cpu", "num_envs": 16, "rollout": 8, "batch_size": 128, "learning_rate": 3e-3}
 SMALL["learner_threads"] = 1
+# Episodes of 5 straddle rollouts of 8, so state must carry from one to the next. With little entropy, a policy can rule
+# out an answer before it remembers the cue for it, and then never tries that answer again.
+MEMORY = {"env": "toy_memory", "train_for_steps": 25_000, "use_rnn": True, "exploration_loss_coeff": 0.03}
 # Steps are for an algorithm that trains on each four times. One that trains on each once gets twice as many.
 SKILLS = {
     "discrete": {"env": "toy_discrete", "train_for_steps": 10_000},
     "multi_head": {"env": "toy_multi_head", "train_for_steps": 15_000},
     "continuous": {"env": "toy_continuous", "train_for_steps": 30_000, "initial_stddev": 0.4, "gamma": 0.5},
     "image": {"env": "toy_image", "train_for_steps": 35_000, "learning_rate": 1e-3, "gamma": 0.5},
-    # Episodes of 5 straddle rollouts of 8, so state must carry from one to the next.
-    "gru": {"env": "toy_memory", "train_for_steps": 25_000, "use_rnn": True},
-    "lstm": {"env": "toy_memory", "train_for_steps": 25_000, "use_rnn": True, "rnn_type": "lstm"},
+    "gru": MEMORY,
+    "lstm": MEMORY | {"rnn_type": "lstm"},
     "time_limit": {"env": "toy_time_limit", "train_for_steps": 20_000, "gamma": 0.9},
 }
 FORMS = {
@@ -58,9 +60,6 @@ MATRIX = [pytest.param(*case, marks=() if case in IN_CI else pytest.mark.full) f
 def test_it_learns_the_toy_and_the_saved_policy_keeps_the_skill(skill, form, placement):
     settings = SMALL | SKILLS[skill] | FORMS[form] | PLACEMENTS[placement]
     settings["train_for_steps"] *= 2 if settings.get("algo") in ("impala", "a2c", "a3c") else 1
-    if settings.get("algo") == "a3c" and settings.get("use_rnn"):
-        # With little entropy, its many small updates can rule out an answer before the cue for it is remembered.
-        settings["exploration_loss_coeff"] = 0.03
     result = asyncrl.run(**settings)
     scores = asyncrl.evaluate_run(result.run_dir, episodes=50, deterministic=True)
     if skill == "time_limit":  # it stays for 3, though leaving would score 4 or more
