@@ -101,6 +101,11 @@ def test_nan_is_not_rounded_away_and_zeros_stay_zeros(activation):
         (Box(0, 255, (72, 128, 3), np.uint8), {"nonlinearity": "elu", "use_rnn": True}, OF_A_NETWORK),
         (Box(0, 255, (4, 42, 42), np.uint8), {"use_rnn": True, "rnn_type": "lstm"}, OF_A_RELU_GRADIENT),
         (Box(0, 255, (4, 42, 42), np.uint8), {"nonlinearity": "elu", "motion_gain": 6}, OF_A_NETWORK),
+        (
+            Box(0, 255, (72, 128, 3), np.uint8),
+            {"nonlinearity": "elu", "color_gain": 4, "patch_mean_gain": 0.1},
+            OF_A_NETWORK,
+        ),
         (Box(0, 255, (2, 20, 20, 3), np.uint8), {"layer_norm": True, "nonlinearity": "tanh"}, OF_A_NETWORK),
         (Box(-1, 1, (5,)), {"nonlinearity": "tanh", "use_rnn": True, "use_prev_action_reward": True}, OF_A_NETWORK),
     ],

@@ -93,6 +93,23 @@ def test_motion_gain_multiplies_each_frames_difference_from_the_stacks_mean(shap
     assert_same_function(encoder(*inputs({"obs": pixels})[0]), expected, weights, weights)
 
 
+@pytest.mark.parametrize("shape", [(40, 48, 3), (2, 40, 48, 3)])
+def test_colours_are_magnified_and_each_patchs_mean_is_dimmed(shape):
+    spaces = Spaces(Box(0, 255, shape, np.uint8), Discrete(2))
+    config = make_config("pixels", nonlinearity="elu", color_gain=4, patch_mean_gain=0.1)
+    encoder, inputs = ImageEncoder(spaces.obs_leaves[0], config), Inputs(spaces, config)
+    pixels = torch.randint(256, (1, 70, *shape), dtype=torch.uint8)
+    grey = pixels.float().mean(-1, keepdim=True)
+    [prepared], _ = inputs({"obs": (grey + 4 * (pixels - grey) - 64) / 48})
+    patches = prepared.unfold(2, 8, 4).unfold(3, 8, 4)
+    mean = patches.mean((4, 5), keepdim=True)
+    first, *rest = encoder.convolutions
+    x = torch.einsum("ncyxij,ocij->noyx", patches - mean + 0.1 * mean, first.weight) + first.bias[:, None, None]
+    expected = encoder.dense(nn.Sequential(*rest)(x).permute(0, 2, 3, 1).flatten(1))
+    weights = list(encoder.parameters())
+    assert_same_function(encoder(*inputs({"obs": pixels})[0]), expected, weights, weights)
+
+
 def test_the_benchmark_networks_have_the_published_sizes():
     doom = Appo(make_config("doom", preset="benchmark"), probe(find_task("doom_battle", {})).spaces)
     pong = Appo(make_config("pixels", preset="benchmark"), Spaces(Box(0, 255, (4, 84, 84), np.uint8), Discrete(6)))

@@ -166,7 +166,7 @@ def test_choices_follow_the_machine():
         ({"preset": "benchmark", "num_envs_per_worker": 4}, {"num_workers": 8, "num_envs": 32}),
         ({"preset": "benchmark", "num_workers": 3}, {"num_envs": 32}),
         ({"preset": "benchmark", "batch_size": 64}, {"batch_size": 64}),
-        ({"rollout": 50}, {"batch_size": 500}),
+        ({"rollout": 50}, {"batch_size": 250}),
         ({"batch_size": 500}, {"rollout": 25}),
         ({"train_for_seconds": 5}, {"train_for_steps": None}),
         ({"train_for_steps": None}, {"train_for_steps": None}),

@@ -52,16 +52,26 @@ _FOR_IMAGES: dict[str, Settings] = {
     "a2c": _A2C_IMAGES,
     "a3c": _A2C_IMAGES | _SUMMED | {"rmsprop_eps": 1e-4},
 }
+# An emulator's step costs more than training on it, so many small updates repay their time.
+_TWO_PASSES: Settings = {"batch_size": 256, "num_epochs": 2, "circular_buffer_size": 4, "lr_schedule": "linear_decay"}
+_FOR_DOOM: dict[str, Settings] = _FOR_IMAGES | {
+    "appo": _TWO_PASSES
+    | {
+        # Most of a frame's variance is flashes and the shade of walls. Monsters and items are faint beside it.
+        "pixel_scale": 32.0,
+        "color_gain": 4.0,
+        "patch_mean_gain": 0.1,
+        "learning_rate": 5e-4,
+        "exploration_loss_coeff": 0.01,
+    }
+}
 _FOR_ATARI: dict[str, Settings] = _FOR_IMAGES | {
-    "appo": {
+    "appo": _TWO_PASSES
+    | {
         "motion_gain": 6.0,
         "rollout": 16,
-        "batch_size": 256,
-        "num_epochs": 2,
-        "circular_buffer_size": 4,
         "gae_lambda": 0.9,
         "learning_rate": 7e-4,
-        "lr_schedule": "linear_decay",
         "max_grad_norm": 1.0,
         # Most small batches hold no surprise. Standardised, their noise fixes the policy before it is any good.
         "normalize_advantages": False,
@@ -85,7 +95,7 @@ _FOR_CONTINUOUS: dict[str, Settings] = _FOR_VECTORS | {
     "ppo": _MUCH_REUSE | {"rollout": 128},
 }
 _BY_ALGO: dict[Kind, dict[str, Settings]] = {
-    "doom": _FOR_IMAGES,
+    "doom": _FOR_DOOM,
     "atari": _FOR_ATARI,
     "pixels": _FOR_IMAGES,
     "discrete": _FOR_VECTORS,

@@ -238,6 +238,16 @@ class ModelSettings:
         "mean by this, so that what moves stands out. 1 is off.",
         low=0,
     )
+    color_gain: float = setting(
+        1.0,
+        "The same for each channel's difference from grey, if channels are the last axis, so that colours stand out.",
+        low=0,
+    )
+    patch_mean_gain: float = setting(
+        1.0,
+        "The same for each channel's mean over a patch of the first convolution. Below 1, it dims flashes and shade.",
+        low=0,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

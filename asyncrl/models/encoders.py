@@ -80,7 +80,8 @@ class ImageEncoder(nn.Module):
         self._preparation = Preparation()
         if _is_pixels(leaf):
             frames = leaf.shape[0] if leaf.channels_first or len(leaf.shape) == 4 else 1
-            self._preparation = Preparation(settings.pixel_mean, settings.pixel_scale, frames, settings.motion_gain)
+            gains = settings.motion_gain, settings.color_gain, settings.patch_mean_gain
+            self._preparation = Preparation(settings.pixel_mean, settings.pixel_scale, frames, *gains)
         self._shape, self._pixels = (leaf.size // (height * width), height, width), _is_pixels(leaf)
         self._planar = leaf.channels_first
         self._rounding: Rounding[list[Product]] | None = None
@@ -112,8 +113,8 @@ class ImageEncoder(nn.Module):
         assert isinstance(first, nn.Conv2d)
         outputs = []
         # On a CPU, a chunk's activations stay in cache from one layer to the next.
-        for chunk in images.split(_CPU_CHUNK) if images.is_cpu and not torch.compiler.is_exporting() else (images,):
-            x = convolve_pixels(chunk, first, self._preparation)
+        chunks = images.split(_CPU_CHUNK) if images.is_cpu and not torch.compiler.is_exporting() else (images,)
+        for x in convolve_pixels(chunks, first, self._preparation):
             for layer in rest:
                 x = layer(x)
             outputs.append(x.permute(0, 2, 3, 1).flatten(1))

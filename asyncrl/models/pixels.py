@@ -4,6 +4,7 @@ Pixels as floats would be the largest activations by far. So they are kept only 
 cache. Otherwise the backward pass converts them again, which is cheaper than fetching four times the bytes.
 """
 
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,25 +22,32 @@ class Preparation(NamedTuple):
     scale: float = 1.0
     frames: int = 1
     motion_gain: float = 1.0
+    color_gain: float = 1.0
+    patch_mean_gain: float = 1.0
 
     def fold_into(self, weight: Tensor) -> Tensor:
         """[outputs, frames * colours, H, W] weights that give on centred pixels what these give on prepared ones."""
-        if self.frames > 1 and self.motion_gain != 1:
-            by_frame = weight.unflatten(1, (self.frames, -1))
-            still = by_frame.mean(1, keepdim=True)
-            weight = (still + self.motion_gain * (by_frame - still)).flatten(1, 2)
-        return weight / self.scale
+        weight = weight.unflatten(1, (self.frames, -1))
+        for axis, gain in ((1, self.motion_gain), (2, self.color_gain)):
+            if gain != 1 and weight.shape[axis] > 1:
+                shared = weight.mean(axis, keepdim=True)
+                weight = shared + gain * (weight - shared)
+        if self.patch_mean_gain != 1:
+            weight = weight + (self.patch_mean_gain - 1) * weight.mean((3, 4), keepdim=True)
+        return weight.flatten(1, 2) / self.scale
 
 
-def convolve_pixels(pixels: Tensor, layer: nn.Conv2d, preparation: Preparation) -> Tensor:
-    """`layer` on prepared pixels, in bf16 under autocast. `pixels` is [N, C, H, W] and gets no gradient."""
+def convolve_pixels(chunks: Sequence[Tensor], layer: nn.Conv2d, preparation: Preparation) -> Iterator[Tensor]:
+    """`layer` on prepared pixels, in bf16 under autocast. Each chunk is [N, C, H, W] and gets no gradient."""
     assert layer.bias is not None
-    device = pixels.device.type
+    device = layer.weight.device.type
     dtype = torch.bfloat16 if device != "meta" and torch.is_autocast_enabled(device) else torch.float32
     weight, bias, mean = preparation.fold_into(layer.weight).to(dtype), layer.bias.to(dtype), preparation.mean
-    if weight.requires_grad:
-        return _Convolution.apply(pixels, weight, bias, mean, layer.stride, layer.padding)
-    return functional.conv2d(_centred(pixels, mean, dtype), weight, bias, layer.stride, layer.padding)
+    for pixels in chunks:
+        if weight.requires_grad:
+            yield _Convolution.apply(pixels, weight, bias, mean, layer.stride, layer.padding)
+        else:
+            yield functional.conv2d(_centred(pixels, mean, dtype), weight, bias, layer.stride, layer.padding)
 
 
 def _centred(pixels: Tensor, mean: float, dtype: torch.dtype) -> Tensor:
