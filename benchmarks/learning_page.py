@@ -1,6 +1,7 @@
 """The targets of the sweeps in benchmarks/sweeps/, and docs/results.md, which this writes from docs/results/."""
 
 import csv
+import math
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +19,8 @@ class Target(NamedTuple):
     """The most that any run may take."""
     scores: dict[str, float]
     """The least mean over the seeds, for each variant or env."""
+    lead: tuple[str, str, float] | None = None
+    """The first variant's mean must be above the second's, and by at least this much."""
 
 
 TARGETS = {
@@ -25,20 +28,29 @@ TARGETS = {
     "doom_battle_60": Target("APPO on doom_battle, an hour", 60, {"doom_battle": 28}),
     "pong": Target("APPO on Pong", 25, {"atari_pong": 18}),
     "half_cheetah": Target("APPO on HalfCheetah", 30, {"HalfCheetah-v5": 6000}),
+    "pong_algorithms": Target(
+        "Nine more algorithms on Pong",
+        45,
+        dict.fromkeys(("impala", "impala_lstm", "ppo", "a2c", "a3c", "dqn", "apex", "rainbow", "r2d2"), 15),
+    ),
+    "pong_flicker": Target("A recurrent Q learner and its twin on flickering Pong", 45, {}, ("drqn", "double_dqn", 5)),
     "atari": Target(
         "APPO on four more Atari games",
         20,
         {"atari_breakout": 30, "atari_beam_rider": 600, "atari_qbert": 1500, "atari_space_invaders": 400},
     ),
+    # Random play scores 148 (Mnih et al. 2015).
+    "data_efficient": Target("Rainbow and DQN after 100K steps", math.inf, {"rainbow": 149}, ("rainbow", "dqn", 0)),
 }
 _HEAD = """# Results
 
 <!-- Written by benchmarks/learning.py. Edit benchmarks/learning_page.py, not this page. -->
 
-These runs have the default settings: each [sweep file](../benchmarks/sweeps) gives only the algorithm, the env, the
-seeds and when to stop. No seed here was used for tuning. A score is `asyncrl evaluate` on the final checkpoint, with
-sampled actions. Minutes are wall time from the command to its exit. The curves are [`report`](experiments.md#report)'s:
-the mean of the last 100 training episodes, which lags behind the policy.
+These runs have the default settings: each [sweep file](../benchmarks/sweeps) gives only the algorithm (with its core or
+preset, where that is what is compared), the env, the seeds and when to stop. No seed here was used for tuning.
+A score is `asyncrl evaluate` on the final checkpoint, with sampled actions. Minutes are wall time from the command to
+its exit. The curves are [`report`](experiments.md#report)'s: the mean of the last 100 training episodes, which lags
+behind the policy.
 """
 
 
@@ -50,14 +62,25 @@ def read_runs(name: str) -> list[Run]:
 def verdicts(name: str, runs: list[Run]) -> Iterator[tuple[str, bool]]:
     target = TARGETS[name]
     for group, least in target.scores.items():
-        own = [run for run in runs if run["group"] == group]
-        score, minutes = statistics.fmean(float(x["score"]) for x in own), max(float(x["minutes"]) for x in own)
-        hit = score >= least and minutes <= target.minutes
-        reached = f"{group} scores {score:,.1f} within {minutes:.1f} minutes"
-        yield (
-            f"{reached}, against a target of {least:,} within {target.minutes}: {'met' if hit else '**missed**'}.",
-            hit,
-        )
+        score, minutes = _reached(runs, group)
+        yield _verdict(f"{group} scores {score:,.1f}", score >= least, least, minutes, target.minutes)
+    if target.lead:
+        first, second, least = target.lead
+        scores, times = zip(_reached(runs, first), _reached(runs, second), strict=True)
+        lead = scores[0] - scores[1]
+        text = f"{first} leads {second} by {lead:,.1f}"
+        yield _verdict(text, lead > 0 and lead >= least, least, max(times), target.minutes)
+
+
+def _reached(runs: list[Run], group: str) -> tuple[float, float]:
+    """Its mean score, and its longest run's minutes."""
+    own = [run for run in runs if run["group"] == group]
+    return statistics.fmean(float(x["score"]) for x in own), max(float(x["minutes"]) for x in own)
+
+
+def _verdict(text: str, enough: bool, least: float, minutes: float, most: float) -> tuple[str, bool]:
+    hit, target = enough and minutes <= most, f"{least:,}" + f" within {most}" * math.isfinite(most)
+    return f"{text} within {minutes:.1f} minutes, against a target of {target}: {'met' if hit else '**missed**'}.", hit
 
 
 def _section(name: str, runs: list[Run]) -> Iterator[str]:

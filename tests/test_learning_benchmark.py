@@ -1,6 +1,7 @@
 """benchmarks/learning.py, on a copy of it that has one tiny sweep."""
 
 import csv
+import math
 import runpy
 import shutil
 import subprocess
@@ -20,9 +21,11 @@ PAGE = runpy.run_path(str(ROOT / "benchmarks/learning_page.py"))
 @pytest.mark.parametrize("name", PAGE["TARGETS"])
 def test_a_sweep_has_its_targets_groups_and_default_settings(name):
     trials, target = [x.settings for x in read_sweep(PAGE["SWEEPS"] / f"{name}.yaml", {}).trials], PAGE["TARGETS"][name]
-    assert {trial.get("variant", trial["env"]) for trial in trials} == set(target.scores)
-    assert all(trial.keys() <= {"algo", "env", "seed", "variant", *LIMITS} for trial in trials)
-    assert all(trial["train_for_seconds"] < 60 * target.minutes for trial in trials)
+    assert {trial.get("variant", trial["env"]) for trial in trials} == {*target.scores, *(target.lead or ())[:2]}
+    named = {"impala_lstm": {"use_rnn", "rnn_type"}, "rainbow": {"preset"} if name == "data_efficient" else set()}
+    for trial in trials:
+        assert trial.keys() <= {"algo", "env", "seed", "variant", *LIMITS, *named.get(trial.get("variant"), ())}
+        assert target.minutes == math.inf or trial["train_for_seconds"] < 60 * target.minutes
 
 
 @pytest.mark.parametrize(
@@ -32,6 +35,22 @@ def test_a_target_needs_the_mean_score_and_every_run_in_time(scores, minutes, me
     runs = [{"group": "doom_battle", "score": x, "minutes": y} for x, y in zip(scores, minutes, strict=True)]
     [(text, hit)] = PAGE["verdicts"]("doom_battle_15", runs)
     assert hit == met == ("missed" not in text)
+
+
+@pytest.mark.parametrize(
+    ("name", "scores", "minutes", "met"),
+    [
+        ("pong_flicker", {"drqn": -15, "double_dqn": -20}, 45, True),
+        ("pong_flicker", {"drqn": -16, "double_dqn": -20}, 45, False),
+        ("pong_flicker", {"drqn": 0, "double_dqn": -20}, 46, False),
+        ("data_efficient", {"rainbow": 200, "dqn": 199}, 500, True),
+        ("data_efficient", {"rainbow": 200, "dqn": 200}, 5, False),
+        ("data_efficient", {"rainbow": 148, "dqn": 100}, 5, False),
+    ],
+)
+def test_a_comparison_needs_its_lead(name, scores, minutes, met):
+    runs = [{"group": group, "score": score, "minutes": minutes} for group, score in scores.items()]
+    assert all(hit for _, hit in PAGE["verdicts"](name, runs)) == met
 
 
 @pytest.mark.full
