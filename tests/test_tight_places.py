@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -67,6 +68,15 @@ def test_two_runs_share_one_core_with_no_terminal_and_odd_paths(tmp_path):
     assert read_json(odd / "run/summary.json")["steps"] >= 512
 
 
+def files_kept_open(process):
+    """Leaves out those that are open for a moment, as /proc's are while the runner measures memory."""
+    counts = []
+    for _ in range(20):
+        counts.append(process.num_fds())
+        time.sleep(0.05)
+    return min(counts)
+
+
 @pytest.mark.full
 def test_the_open_file_limit_that_is_asked_for_is_enough_even_with_restarts():
     settings = PROCESSES | {"env": "toy_discrete", "num_workers": 4, "inference": "central", "train_for_steps": 10**9}
@@ -79,7 +89,7 @@ def test_the_open_file_limit_that_is_asked_for_is_enough_even_with_restarts():
         for count in range(1, 4):
             training.worker("rollout 0").kill()
             training.wait_for("has recovered", count, "log")
-            counts.append(min(training.worker("rollout 0").parent().num_fds() for _ in range(5)))
+            counts.append(files_kept_open(training.worker("rollout 0").parent()))
         assert training.stop()["restarts"] == 3
     assert counts[1] == counts[2]
 
