@@ -45,6 +45,7 @@ _A2C_IMAGES: Settings = {"rollout": 8, "gae_lambda": 1.0, "optimizer": "rmsprop"
 _A2C_VECTORS: Settings = _A2C_IMAGES | {"rollout": 16, "learning_rate": 2e-3}
 # A3C's loss is summed over time, so its gradients are larger.
 _SUMMED: Settings = {"max_grad_norm": 10.0}
+_A3C_VECTORS: Settings = _SUMMED | {"gae_lambda": 1.0}
 _FOR_IMAGES: dict[str, Settings] = {
     "appo": {},
     "impala": {},
@@ -84,7 +85,8 @@ _FOR_VECTORS: dict[str, Settings] = {
     "impala": {"batch_size": 256, "gae_lambda": 1.0, "optimizer": "rmsprop"},
     "ppo": {"batch_size": 256, "num_epochs": 4},
     "a2c": _A2C_VECTORS | {"exploration_loss_coeff": 0.003},
-    "a3c": _SUMMED | {"gae_lambda": 1.0, "learning_rate": 1e-3},
+    # With shorter rollouts, CartPole stalls on some seeds.
+    "a3c": _A3C_VECTORS | {"rollout": 64, "learning_rate": 2e-3},
 }
 # A simulator's step is dear, and a critic that sees each one only a few times stays too poor to walk by.
 _MUCH_REUSE: Settings = {"num_envs": 16, "batch_size": 512, "num_epochs": 8, "learning_rate": 5e-4}
@@ -92,6 +94,7 @@ _FOR_CONTINUOUS: dict[str, Settings] = _FOR_VECTORS | {
     "appo": _MUCH_REUSE | {"rollout": 64, "circular_buffer_size": 4},
     "impala": {"batch_size": 256, "learning_rate": 2e-3},
     "a2c": _A2C_VECTORS,
+    "a3c": _A3C_VECTORS,
     "ppo": _MUCH_REUSE | {"rollout": 128},
 }
 _BY_ALGO: dict[Kind, dict[str, Settings]] = {
