@@ -247,7 +247,8 @@ def test_cgroup_limits_are_followed(own, files, tmp_path, monkeypatch):
         ({"algo": "a2c", "num_envs": 3, "batch_size": 16}, EnvCosts(), (3, 16, 48)),
         ({"num_envs": 256}, EnvCosts(), (256, 32, 4096)),
         ({"num_envs_per_worker": 128}, EnvCosts(), (256, 32, 4096)),
-        ({"algo": "a3c", "num_envs": 3}, EnvCosts(), (3, 32, 64)),
+        ({"algo": "a3c", "num_envs": 3, "rollout": 32}, EnvCosts(), (3, 32, 64)),
+        ({"algo": "a3c", "num_envs": 3}, EnvCosts(), (3, 64, 128)),
     ],
 )
 def test_sizes_follow_the_envs_costs(given, costs, expected):
