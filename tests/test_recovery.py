@@ -8,6 +8,7 @@ import pytest
 from helpers import PROCESSES, QUICK, USER_ENVS, Training, flags, load, read_json
 
 import asyncrl
+from asyncrl import pulse
 from asyncrl.runner.crew import SETTLE_SEC
 from asyncrl.runner.faults import Faults
 from asyncrl.runner.stalls import Patience
@@ -167,14 +168,14 @@ def test_faults_count_within_an_hour_and_in_a_row_for_each_worker():
 
 
 @pytest.mark.parametrize(("timeout", "lost"), [(300, True), (0, False)])
-def test_a_start_of_minutes_and_a_step_of_20_seconds_are_only_slow(timeout, lost):
+def test_a_start_of_minutes_and_a_step_of_20_seconds_are_only_slow(timeout, lost, monkeypatch):
+    monkeypatch.setattr(pulse.clock, "read", lambda: 0.0)  # from a real time, sums of seconds would be rounded
     said = []
     patience = Patience("rollout 0", timeout, said.append)
-    start = patience.since
-    assert not any(patience.lost(t // 100, start + t, starting=True) for t in range(500))
-    assert not any(patience.lost(t // 20, start + t) for t in range(500, 1000))
+    assert not any(patience.lost(t // 100, t, starting=True) for t in range(500))
+    assert not any(patience.lost(t // 20, t) for t in range(500, 1000))
     assert [text.split(".")[0] for text in said] == [
         "rollout 0 is slow: its start has taken 30 s",
         "rollout 0 is slow: a step has taken 10 s",
     ]
-    assert patience.lost(49, start + 1281) == lost
+    assert patience.lost(49, 1281) == lost
