@@ -94,9 +94,9 @@ def cpu_flags() -> set[str]:
 
 
 def cpu_favours_int16() -> bool:
-    """AVX-512 without VNNI multiplies as many floats a cycle as the kernels do integers, and AMX far more bf16."""
+    """AMX multiplies far more bf16 values a cycle than the kernels do integers."""
     flags = cpu_flags()
-    return "avx2" in flags and ("avx512_vnni" in flags or "avx512f" not in flags) and "amx_bf16" not in flags
+    return "avx2" in flags and "amx_bf16" not in flags
 
 
 def cpu_has_bf16() -> bool:

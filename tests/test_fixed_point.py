@@ -146,15 +146,17 @@ def test_with_bf16_too_auto_is_int16_only_where_it_covers_the_network():
     assert [make_config("atari", both, **own).precision for own in cases] == ["int16", "bf16", "bf16", "bf16"]
 
 
-@pytest.mark.skipif("avx512_vnni" not in machine.cpu_flags(), reason="needs AVX-512")
+@pytest.mark.parametrize("lacking", [["avx512_vnni"], ["avx512bw", "avx512_vnni"]], ids=["avx512", "avx2"])
 @pytest.mark.parametrize("outputs", [16, 32, 80])
-def test_the_avx2_kernel_gives_what_the_avx512_one_does(outputs, monkeypatch):
+def test_an_older_cpus_kernel_gives_the_same(lacking, outputs, monkeypatch):
+    if lacking[0] not in machine.cpu_flags():
+        pytest.skip(f"needs {lacking[0]}")
     leaves = [torch.randn(shape, requires_grad=True) for shape in ((23, 48), (48, outputs), (outputs,))]
 
     def results():
         return with_gradients(lambda: Product(*leaves[1:], nn.ELU)(leaves[0]), leaves)
 
-    wide, without = results(), machine.cpu_flags() - {"avx512_vnni"}
+    wide, without = results(), machine.cpu_flags() - set(lacking)
     monkeypatch.setattr(machine, "cpu_flags", lambda: without)
     monkeypatch.setattr(kernels, "_load", functools.cache(kernels._load.__wrapped__))
     torch.testing.assert_close(results(), wide)

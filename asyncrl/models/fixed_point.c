@@ -53,15 +53,27 @@ static int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 
 /* A tile is the sums of TILE rows by up to SPAN panels, as [panel, row, 16]. They are whole, so every CPU gets the same.
  * Left to itself, the compiler would reorder the products and run out of registers. */
-#ifdef __AVX512VNNI__
+#ifdef __AVX512BW__
 enum { TILE = 8, SPAN = 2 };
 #define EACH_ROW(DO) DO(0) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6) DO(7)
 #define BEGIN(r) __m512i low##r = _mm512_setzero_si512(), high##r = low##r; const int16_t *row##r = rows[r];
+#ifdef __AVX512VNNI__
 #define BY_TWO(r)                                                                                           \
     __asm__("vpbroadcastd %3, %2\n vpdpwssd %4, %2, %0\n vpdpwssd %5, %2, %1"                               \
             : "+v"(low##r), "+v"(high##r), "=&v"(x)                                                         \
             : "m"(*(const int16_t(*)[2])(row##r + at)), "v"(low), "v"(high));
 #define BY_ONE(r) __asm__("vpdpwssd %1%{1to16%}, %2, %0" : "+v"(low##r) : "m"(*(const int16_t(*)[2])(row##r + at)), "v"(low));
+#else
+#define BY_TWO(r)                                                                                           \
+    __asm__("vpbroadcastd %4, %2\n vpmaddwd %5, %2, %3\n vpmaddwd %6, %2, %2\n vpaddd %3, %0, %0\n"         \
+            "vpaddd %2, %1, %1"                                                                             \
+            : "+v"(low##r), "+v"(high##r), "=&v"(x), "=&v"(y)                                               \
+            : "m"(*(const int16_t(*)[2])(row##r + at)), "v"(low), "v"(high));
+#define BY_ONE(r)                                                                                           \
+    __asm__("vpbroadcastd %2, %1\n vpmaddwd %3, %1, %1\n vpaddd %1, %0, %0"                                 \
+            : "+v"(low##r), "=&v"(x)                                                                        \
+            : "m"(*(const int16_t(*)[2])(row##r + at)), "v"(low));
+#endif
 #define END(r) _mm512_storeu_si512(sums + 2 * r, low##r), _mm512_storeu_si512(sums + 2 * (TILE + r), high##r);
 
 __attribute__((noinline)) static void tile(const int16_t *const *rows, const int32_t *pairs, int64_t count,
@@ -71,13 +83,13 @@ __attribute__((noinline)) static void tile(const int16_t *const *rows, const int
     if (panels == 2)
         for (; pairs < end; panel += PANEL) {
             int64_t at = *pairs++;
-            __m512i x, low = _mm512_loadu_si512(panel), high = _mm512_loadu_si512(panel + count * PANEL);
+            __m512i x, y, low = _mm512_loadu_si512(panel), high = _mm512_loadu_si512(panel + count * PANEL);
             EACH_ROW(BY_TWO)
         }
     else
         for (; pairs < end; panel += PANEL) {
             int64_t at = *pairs++;
-            __m512i low = _mm512_loadu_si512(panel);
+            __m512i x, low = _mm512_loadu_si512(panel);
             EACH_ROW(BY_ONE)
         }
     EACH_ROW(END)

@@ -17,7 +17,7 @@ from asyncrl import machine
 
 _SOURCE = Path(__file__).with_name("fixed_point.c")
 _FLAGS = ("-O3", "-mavx2", "-mfma", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC", "-pipe")
-_VNNI = ("-mavx512f", "-mavx512vnni")
+_EXTENSIONS = {"avx512bw": "-mavx512bw", "avx512_vnni": "-mavx512vnni"}
 _COMPILE_SEC = 60
 
 
@@ -40,7 +40,8 @@ def library() -> ctypes.CDLL:
 def _load() -> ctypes.CDLL | str:
     if not {"avx2", "fma"} <= machine.cpu_flags():
         return "it needs Linux and a CPU with AVX2"
-    command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, *_VNNI * ("avx512_vnni" in machine.cpu_flags())]
+    extensions = [flag for name, flag in _EXTENSIONS.items() if name in machine.cpu_flags()]
+    command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, *extensions]
     digest = hashlib.sha256(repr((command, platform.libc_ver())).encode() + _SOURCE.read_bytes()).hexdigest()
     name = f"fixed_point_{digest[:16]}.so"
     try:
