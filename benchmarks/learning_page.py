@@ -21,8 +21,11 @@ class Target(NamedTuple):
     """The least mean over the seeds, for each variant or env."""
     lead: tuple[str, str, float] | None = None
     """The first variant's mean must be above the second's, and by at least this much."""
+    against_ppo: tuple[str, ...] = ()
+    """Variants that should learn about as much as `ppo` from the same steps, at twice its speed."""
 
 
+_FORMS, _ABOUT_AS_MUCH, _SPEED_OVER_PPO = ("impact", "clipped"), 0.9, 2
 TARGETS = {
     "doom_battle_15": Target("APPO on doom_battle, 15 minutes", 15, {"doom_battle": 17}),
     "doom_battle_60": Target("APPO on doom_battle, an hour", 60, {"doom_battle": 28}),
@@ -41,12 +44,21 @@ TARGETS = {
     ),
     # Random play scores 148 (Mnih et al. 2015).
     "data_efficient": Target("Rainbow and DQN after 100K steps", math.inf, {"rainbow": 149}, ("rainbow", "dqn", 0)),
+    # Gymnasium's threshold, half the most that there is, a human's score (Wang et al. 2016), and five net kills.
+    "untuned": Target(
+        "APPO on tasks that it was not tuned on",
+        10,
+        {"acrobot": -100, "double_pendulum": 4680, "boxing": 12, "defend_the_center": 5},
+    ),
+    "forms_doom_battle": Target("APPO's two forms and PPO on doom_battle", math.inf, {}, against_ppo=_FORMS),
+    "forms_half_cheetah": Target("APPO's two forms and PPO on HalfCheetah", math.inf, {}, against_ppo=_FORMS),
 }
+_WORDS = {True: "met", False: "**missed**"}
 _HEAD = """# Results
 
 <!-- Written by benchmarks/learning.py. Edit benchmarks/learning_page.py, not this page. -->
 
-These runs have the default settings: each [sweep file](../benchmarks/sweeps) gives only the algorithm (with its core or
+These runs have the default settings: each [sweep file](../benchmarks/sweeps) gives only the algorithm (with its form, core or
 preset, where that is what is compared), the env, the seeds and when to stop. No seed here was used for tuning.
 A score is `asyncrl evaluate` on the final checkpoint, with sampled actions. Minutes are wall time from the command to
 its exit. The curves are [`report`](experiments.md#report)'s: the mean of the last 100 training episodes, which lags
@@ -70,6 +82,12 @@ def verdicts(name: str, runs: list[Run]) -> Iterator[tuple[str, bool]]:
         lead = scores[0] - scores[1]
         text = f"{first} leads {second} by {lead:,.1f}"
         yield _verdict(text, lead > 0 and lead >= least, least, max(times), target.minutes)
+    for group in target.against_ppo:
+        (score, minutes), (rival, rival_minutes) = _reached(runs, group), _reached(runs, "ppo")
+        share, speed = score / rival, rival_minutes / minutes
+        hit = score >= _ABOUT_AS_MUCH * rival and speed >= _SPEED_OVER_PPO
+        text = f"From the same steps, {group} gets {share:.0%} of PPO's score at {speed:.2f} times its speed"
+        yield f"{text}, against a target of {_ABOUT_AS_MUCH:.0%} at {_SPEED_OVER_PPO}: {_WORDS[hit]}.", hit
 
 
 def _reached(runs: list[Run], group: str) -> tuple[float, float]:
@@ -80,12 +98,12 @@ def _reached(runs: list[Run], group: str) -> tuple[float, float]:
 
 def _verdict(text: str, enough: bool, least: float, minutes: float, most: float) -> tuple[str, bool]:
     hit, target = enough and minutes <= most, f"{least:,}" + f" within {most}" * math.isfinite(most)
-    return f"{text} within {minutes:.1f} minutes, against a target of {target}: {'met' if hit else '**missed**'}.", hit
+    return f"{text} within {minutes:.1f} minutes, against a target of {target}: {_WORDS[hit]}.", hit
 
 
 def _section(name: str, runs: list[Run]) -> Iterator[str]:
     yield f"## {TARGETS[name].title}\n"
-    yield "\n".join(text for text, _ in verdicts(name, runs)) + "\n"
+    yield "\n".join(f"- {text}" for text, _ in verdicts(name, runs)) + "\n"
     yield f"![The score by frames and by time](results/{name}.png)\n"
     yield "| | seed | score | stdev | episodes | frames | minutes | machine |\n|---|---|---|---|---|---|---|---|"
     for x in runs:

@@ -21,8 +21,10 @@ PAGE = runpy.run_path(str(ROOT / "benchmarks/learning_page.py"))
 @pytest.mark.parametrize("name", PAGE["TARGETS"])
 def test_a_sweep_has_its_targets_groups_and_default_settings(name):
     trials, target = [x.settings for x in read_sweep(PAGE["SWEEPS"] / f"{name}.yaml", {}).trials], PAGE["TARGETS"][name]
-    assert {trial.get("variant", trial["env"]) for trial in trials} == {*target.scores, *(target.lead or ())[:2]}
+    compared = (*target.against_ppo, "ppo") if target.against_ppo else (target.lead or ())[:2]
+    assert {trial.get("variant", trial["env"]) for trial in trials} == {*target.scores, *compared}
     named = {"impala_lstm": {"use_rnn", "rnn_type"}, "rainbow": {"preset"} if name == "data_efficient" else set()}
+    named["clipped"] = {"appo_form"}
     for trial in trials:
         assert trial.keys() <= {"algo", "env", "seed", "variant", *LIMITS, *named.get(trial.get("variant"), ())}
         assert target.minutes == math.inf or trial["train_for_seconds"] < 60 * target.minutes
@@ -51,6 +53,17 @@ def test_a_target_needs_the_mean_score_and_every_run_in_time(scores, minutes, me
 def test_a_comparison_needs_its_lead(name, scores, minutes, met):
     runs = [{"group": group, "score": score, "minutes": minutes} for group, score in scores.items()]
     assert all(hit for _, hit in PAGE["verdicts"](name, runs)) == met
+
+
+@pytest.mark.parametrize(("score", "minutes", "met"), [(19, 5, True), (17, 5, False), (30, 6, False)])
+def test_appo_needs_ppos_score_in_half_its_time(score, minutes, met):
+    own = [{"group": form, "score": score, "minutes": minutes} for form in ("impact", "clipped")]
+    verdicts = PAGE["verdicts"]("forms_doom_battle", [*own, {"group": "ppo", "score": 20, "minutes": 10}])
+    assert [hit for _, hit in verdicts] == [met, met]
+
+
+def test_the_results_page_is_current():
+    assert PAGE["page"]() == PAGE["PAGE"].read_text(), "run `python benchmarks/learning_page.py`"
 
 
 @pytest.mark.full

@@ -123,7 +123,7 @@ def test_a_lost_rank_ends_the_job_with_a_message_and_a_restart_resumes_it():
 def test_a_rank_replaces_its_own_workers():
     with job(**ENDLESS) as training:
         training.wait_for_updates()
-        max(runner_of(training, 1).children(recursive=True), key=lambda p: p.pid).kill()
+        max(runner_of(training, 1).children(recursive=True), key=lambda p: (p.create_time(), p.pid)).kill()
         training.wait_for("Rank 1: ")
         training.wait_for_updates()
         training.process.terminate()

@@ -1,0 +1,7 @@
+env: doom_battle
+seeds: [11, 12]
+train_for_steps: 500K
+variants:
+  impact: {algo: appo}
+  clipped: {algo: appo, appo_form: clipped}
+  ppo: {algo: ppo}
