@@ -58,8 +58,8 @@ _HEAD = """# Results
 
 <!-- Written by benchmarks/learning.py. Edit benchmarks/learning_page.py, not this page. -->
 
-These runs have the default settings: each [sweep file](../benchmarks/sweeps) gives only the algorithm (with its form, core or
-preset, where that is what is compared), the env, the seeds and when to stop. No seed here was used for tuning.
+These runs have the default settings: each [sweep file](../benchmarks/sweeps) gives only the algorithm (with its form,
+core or preset, where that is what is compared), the env, the seeds and when to stop. No seed here was used for tuning.
 A score is `asyncrl evaluate` on the final checkpoint, with sampled actions. Minutes are wall time from the command to
 its exit. The curves are [`report`](experiments.md#report)'s: the mean of the last 100 training episodes, which lags
 behind the policy.
