@@ -93,6 +93,7 @@ np.save("seen", seen)
     assert np.abs(plain - recorded).mean() < 0.5 * np.abs(plain[0] - plain[1]).mean()
 
 
+@pytest.mark.full
 def test_two_policies_duel_in_processes_and_a_match_is_recorded():
     settings = {"num_envs": 2, "num_workers": 2, "num_policies": 2, "batch_size": 64, "train_for_steps": 256}
     with Training(on_loopback_alone(), env="doom_duel", env_kwargs={"minutes": 0.05}, **settings) as training:

@@ -38,10 +38,9 @@ def test_mutations_have_the_stated_rates_and_sizes():
     assert 0.999 < gamma.max() < 1
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
-    "placement",
-    [{}, pytest.param(PROCESSES | {"serial_mode": False, "batch_size": 32, "num_envs": 8}, marks=pytest.mark.full)],
-    ids=["serial", "processes"],
+    "placement", [{}, PROCESSES | {"serial_mode": False, "batch_size": 32, "num_envs": 8}], ids=["serial", "processes"]
 )
 def test_pbt_rescues_a_population_whose_learning_rate_is_useless(placement):
     settings = SMALL | placement | {"env": "toy_discrete", "learning_rate": 1e-7, "train_for_steps": 12_000}

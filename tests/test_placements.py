@@ -25,7 +25,7 @@ from asyncrl.config.settings import ALGORITHMS
             {"env": "Pendulum-v1", "train_for_steps": 1500, "inference": "central", "num_workers": 2, "use_rnn": True},
             marks=pytest.mark.full,
         ),
-        {"env": "doom_battle", "train_for_steps": 200},
+        pytest.param({"env": "doom_battle", "train_for_steps": 200}, marks=pytest.mark.full),
     ],
     ids=lambda settings: settings["env"],
 )
@@ -36,12 +36,11 @@ def test_serial_mode_repeats_exactly_from_a_seed(settings):
     assert not torch.equal(first["model"]["action_head.weight"], other["model"]["action_head.weight"])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "settings",
     [
-        pytest.param(
-            {"algo": "ppo", "env": "Pendulum-v1", "use_rnn": True, "inference": "local"}, marks=pytest.mark.full
-        ),
+        {"algo": "ppo", "env": "Pendulum-v1", "use_rnn": True, "inference": "local"},
         {"algo": "a2c", "env": "CartPole-v1", "inference": "central", "policy_workers_per_policy": 2},
     ],
     ids=lambda settings: settings["algo"],
@@ -55,6 +54,7 @@ def test_a_synchronous_run_repeats_exactly_across_processes_and_matches_serial_m
         assert other["progress"]["recent"] == first["progress"]["recent"]
 
 
+@pytest.mark.full
 def test_every_algorithm_resumes_and_gives_the_same_greedy_actions_in_a_new_process():
     observations = np.random.default_rng(0).normal(size=(8, 4))
     np.save("observations.npy", observations)
@@ -80,7 +80,7 @@ def test_every_algorithm_resumes_and_gives_the_same_greedy_actions_in_a_new_proc
     assert json.loads(result.stdout) == actions
 
 
-@pytest.mark.parametrize("inference", ["local", "central"])
+@pytest.mark.parametrize("inference", ["local", pytest.param("central", marks=pytest.mark.full)])
 def test_doom_trains_in_pinned_processes_and_leaves_nothing(inference):
     settings = {"num_workers": 2, "num_envs": 4, "batch_size": 64, "train_for_steps": 3000, "device": "cpu"}
     with Training(env="doom_battle", inference=inference, **settings) as training:
@@ -109,6 +109,7 @@ def test_workers_are_forked_only_for_built_in_tasks_and_central_ones_never_impor
         shutil.rmtree(training.run_dir)
 
 
+@pytest.mark.full
 def test_nested_spaces_with_several_inference_workers_and_an_odd_env_count():
     settings = {"serial_mode": False, "inference": "central", "policy_workers_per_policy": 2, "num_envs": 3}
     result = asyncrl.run(**QUICK | settings, env=f"{USER_ENVS}:Nested", num_workers=2, train_for_steps=500)

@@ -183,7 +183,7 @@ def test_the_replay_ratio_holds_over_every_window(settings, monkeypatch):
         assert ratios == pytest.approx(settings["replay_ratio"], rel=0.05)
 
 
-@pytest.mark.parametrize("inference", ["local", "central"])
+@pytest.mark.parametrize("inference", ["local", pytest.param("central", marks=pytest.mark.full)])
 def test_in_processes_a_fast_env_waits_for_the_learner_and_use_is_reported(inference):
     settings = {"serial_mode": False, "inference": inference, "num_workers": 2, "replay_capacity": 512}
     summary = train(**settings, algo="apex", env="toy_discrete", replay_ratio=4, train_for_steps=2500)

@@ -75,6 +75,7 @@ def test_two_ranks_keep_identical_weights_which_are_those_of_one_learner_on_the_
         assert max((x - start[name]).abs().max() for name, x in model.named_parameters()) > 1e-3, algo
 
 
+@pytest.mark.full
 def test_two_ranks_learn_cartpole_and_one_process_resumes_the_run():
     summary = train(env="CartPole-v1", seed=0, stop_at_score=300, train_for_steps="1M")
     assert summary["score_mean"] >= 300
