@@ -31,11 +31,10 @@ TARGETS = {
     "doom_battle_60": Target("APPO on doom_battle, an hour", 60, {"doom_battle": 28}),
     "pong": Target("APPO on Pong", 25, {"atari_pong": 18}),
     "half_cheetah": Target("APPO on HalfCheetah", 30, {"HalfCheetah-v5": 6000}),
-    "pong_algorithms": Target(
-        "Nine more algorithms on Pong",
-        45,
-        dict.fromkeys(("impala", "impala_lstm", "ppo", "a2c", "a3c", "dqn", "apex", "rainbow", "r2d2"), 15),
-    ),
+    "pong_impala": Target("IMPALA on Pong, with and without an LSTM", 45, {"impala": 15, "impala_lstm": 15}),
+    "pong_on_policy": Target("PPO, A2C and A3C on Pong", 45, {"ppo": 15, "a2c": 15, "a3c": 15}),
+    "pong_dqn": Target("DQN and Rainbow on Pong", 45, {"dqn": 15, "rainbow": 15}),
+    "pong_apex": Target("Ape-X and R2D2 on Pong", 45, {"apex": 15, "r2d2": 15}),
     "pong_flicker": Target("A recurrent Q learner and its twin on flickering Pong", 45, {}, ("drqn", "double_dqn", 5)),
     "atari": Target(
         "APPO on four more Atari games",
@@ -63,6 +62,21 @@ core or preset, where that is what is compared), the env, the seeds and when to 
 A score is `asyncrl evaluate` on the final checkpoint, with sampled actions. Minutes are wall time from the command to
 its exit. The curves are [`report`](experiments.md#report)'s: the mean of the last 100 training episodes, which lags
 behind the policy.
+"""
+_PUBLISHED = """## Published results, for scale
+
+None of these was run to its full length here, for want of compute.
+
+| task | published | by |
+|---|---|---|
+| doom_battle | 4.3 at 10M frames, 10.7 at 20M, 28 at 100M and 42 at 1B | Sample Factory (Petrenko et al. 2020) |
+| Pong | 18 to 19 at about 10M frames: 5 to 7 minutes on 32 workers and a GPU | IMPACT (Luo et al. 2020) |
+| HalfCheetah-v2 | 9,000 in 2 to 3 hours on 16 workers | IMPACT |
+| Flickering Pong | -18.6 with a recurrent core and -21 without, at 1M steps | ChainerRL |
+| Breakout, BeamRider, Qbert, SpaceInvaders | PPO at 40M frames: 104, 2,807, 11,085 and 671 | RLlib's rl-experiments |
+| The same four | IMPALA at 40M frames: 385, 2,071, 4,068 and 719 | RLlib's rl-experiments |
+
+The doom_battle figures are read from a curve of the logged reward, which may include shaping. Ours are kills alone.
 """
 
 
@@ -120,7 +134,7 @@ def page() -> str:
         lines += _section(name, runs) if runs else ()
     if missing := [name for name, runs in measured.items() if not runs]:
         lines += ["## Not run\n", *(f"- {TARGETS[x].title}: `python benchmarks/learning.py {x}`" for x in missing), ""]
-    return "\n".join(lines)
+    return "\n".join([*lines, _PUBLISHED])
 
 
 if __name__ == "__main__":

@@ -1,0 +1,8 @@
+env: atari_pong
+seeds: [11]
+stop_at_score: 15
+train_for_seconds: 2680  # 45 minutes with start-up and the last save
+variants:
+  ppo: {algo: ppo}
+  a2c: {algo: a2c}
+  a3c: {algo: a3c}
