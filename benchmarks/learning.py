@@ -40,9 +40,9 @@ def train(name: str, folder: Path) -> dict[str, float]:
     return seconds
 
 
-def describe(run: Path, seconds: float) -> dict[str, object]:
+def describe(run: Path, seconds: float, episodes: int) -> dict[str, object]:
     config, summary = (json.loads((run / name).read_text()) for name in ("config.json", "summary.json"))
-    scored, hardware = asyncrl.evaluate_run(run), summary["hardware"]
+    scored, hardware = asyncrl.evaluate_run(run, episodes=episodes), summary["hardware"]
     return {
         "group": config["variant"] or config["env"],
         "seed": config["seed"],
@@ -58,7 +58,7 @@ def describe(run: Path, seconds: float) -> dict[str, object]:
 
 
 def publish(name: str, folder: Path, seconds: dict[str, float]) -> None:
-    rows = [describe(folder / trial, spent) for trial, spent in seconds.items()]
+    rows = [describe(folder / trial, spent, TARGETS[name].episodes) for trial, spent in seconds.items()]
     for out, *flags in ((f"{name}.png",), (f"{name}_curves.csv", "--curves")):
         subprocess.run([*_COMMAND, "report", folder, "--out", RESULTS / out, *flags], check=True)
     with (RESULTS / f"{name}.csv").open("w", newline="") as file:
