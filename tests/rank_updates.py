@@ -20,6 +20,7 @@ REPLAY = {"replay_capacity": 600, "replay_start": 0, "replay_ratio": 1}
 CASES = {
     "appo": {"use_rnn": True, "normalize_returns": True, "normalize_advantages": True},
     "impala": {},
+    "a2c": {"optimizer": "soap"},
     "ppo": {"num_epochs": 2},
     "pqn": {"num_epochs": 2},
     "double_dqn": REPLAY,

@@ -13,7 +13,7 @@ from test_appo import BOX, HEADS, NESTED, ROLLOUT, WIDTH, as_batch, heads_of, lo
 from torch import nn
 from torch.nn import functional
 
-from asyncrl.learners.optimizer import RmsProp
+from asyncrl.learners.optimizers.elementwise import RmsProp
 from asyncrl.learners.registry import make_algorithm
 from asyncrl.learners.team import Team
 from asyncrl.spaces import Spaces

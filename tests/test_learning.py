@@ -32,6 +32,8 @@ FORMS = {
     "impact_kl": {"use_kl_loss": True, "circular_buffer_size": 4, "num_epochs": 4},
     "clipped_vtrace": {"appo_form": "clipped", "with_vtrace": True},
     "a3c_rmsprop": {"algo": "a3c", "optimizer": "rmsprop", "num_workers": 2},
+    "soap": {"optimizer": "soap"},
+    "a3c_soap": {"algo": "a3c", "optimizer": "soap", "num_workers": 2},
     **{algo: {"algo": algo} for algo in ("impala", "ppo", "a2c", "a3c")},
 }
 PLACEMENTS = {
@@ -52,6 +54,7 @@ IN_FULL = {
     *itertools.product(MAIN_SKILLS, ("clipped", "impact_kl", "clipped_vtrace"), ("serial",)),
     *itertools.product(("discrete",), ("clipped", "impala", "ppo", "a2c"), ("central",)),
     ("gru", "ppo", "serial"),
+    ("lstm", "a3c_soap", "local"),
 }
 MATRIX = [pytest.param(*case, marks=() if case in IN_CI else pytest.mark.full) for case in sorted(IN_CI | IN_FULL)]
 

@@ -13,7 +13,7 @@ from user_envs import Nested
 from asyncrl.envs.probe import probe
 from asyncrl.envs.registry import find_task
 from asyncrl.learners.appo import Appo
-from asyncrl.learners.optimizer import Adam
+from asyncrl.learners.optimizers.elementwise import Adam
 from asyncrl.learners.team import Team
 from asyncrl.models.cores import GRU, LSTM
 from asyncrl.models.distributions import DistributionMaker

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from asyncrl.learners.optimizer import make_optimizer
+from asyncrl.learners.optimizers import make_optimizer
 from asyncrl.learners.q_targets import Step, q_learning
 from asyncrl.learners.registry import make_algorithm
 from asyncrl.models.joint_actions import JointActions

@@ -260,7 +260,11 @@ class LearningSettings:
     gamma: float = setting(0.99, "The discount.", low=0, high=1)
     gae_lambda: float = setting(0.95, "The trace's lambda, in GAE, V-trace and pqn's returns.", low=0, high=1)
     reward_scale: float = setting(1.0, "Multiplies the reward that is trained on. Scores are not scaled.")
-    optimizer: str = setting("adam", "The optimiser.", choices=("adam", "radam", "rmsprop", "centered_rmsprop"))
+    optimizer: str = setting(
+        "adam",
+        "The optimiser. soap is Adam along each layer's principal axes: a dearer update that learns from fewer steps.",
+        choices=("adam", "radam", "rmsprop", "centered_rmsprop", "soap"),
+    )
     learning_rate: float = setting(4e-4, "The learning rate.", low=0)
     lr_schedule: Schedule = setting(
         "constant",
@@ -270,6 +274,8 @@ class LearningSettings:
     adam_beta1: float = setting(0.9, "Decay of Adam's first moment.", low=0, high=0.999999)
     adam_beta2: float = setting(0.999, "Decay of Adam's second moment.", low=0, high=0.999999)
     adam_eps: float = setting(1e-6, "Adam's epsilon.", low=1e-16)
+    soap_max_side: int = setting(1024, "soap leaves a longer side of a weight matrix unrotated.", low=1, high=2**14)
+    soap_refresh_every: int = setting(20, "Updates between refreshes of soap's axes.", low=1)
     rmsprop_decay: float = setting(0.99, "Decay of RMSProp's mean square.", low=0, high=0.999999)
     rmsprop_eps: float = setting(1e-5, "RMSProp's epsilon, inside the square root as in the papers.", low=1e-16)
     max_grad_norm: float = setting(4.0, "Clip the gradient to this norm. 0 is off.", low=0)

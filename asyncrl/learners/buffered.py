@@ -7,7 +7,7 @@ import numpy as np
 from asyncrl.config.settings import Config
 from asyncrl.learners.base import Learner
 from asyncrl.learners.batches import Batcher, CircularBuffer
-from asyncrl.learners.optimizer import make_optimizer
+from asyncrl.learners.optimizers import make_optimizer
 from asyncrl.learners.team import Team
 from asyncrl.models.model import Model
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from asyncrl.config.settings import Config
 from asyncrl.errors import SettingsError
 from asyncrl.learners.base import Algorithm, Learner
-from asyncrl.learners.optimizer import make_optimizer
+from asyncrl.learners.optimizers import make_optimizer
 from asyncrl.learners.team import Team
 from asyncrl.models.encoders import Rows
 from asyncrl.models.q_network import QNetwork

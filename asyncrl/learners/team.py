@@ -6,7 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from asyncrl.learners.optimizer import Adam, Optimizer
+from asyncrl.config.settings import LearningSettings
+from asyncrl.learners.optimizers import make_optimizer
+from asyncrl.learners.optimizers.base import Optimizer
 from asyncrl.trajectory import Column
 
 
@@ -48,12 +50,11 @@ class Hogwild(Team):
         self._weights = torch.from_numpy(shared["weights"])
 
     @staticmethod
-    def layout(model: nn.Module) -> dict[str, Column]:
-        flat = Column((sum(p.numel() for p in model.parameters()),))
-        buffers = {
-            name: Column(tuple(x.shape), str(x.dtype).removeprefix("torch.")) for name, x in _statistics(model).items()
-        }
-        return {"weights": flat, **dict.fromkeys(Adam.MOMENTS, flat), "steps": Column(), **buffers}
+    def layout(model: nn.Module, settings: LearningSettings) -> dict[str, Column]:
+        """The optimiser takes over the model's parameters, so it should be a spare one."""
+        optimizer = make_optimizer(model, settings)
+        shared = {"weights": optimizer.weights} | optimizer.statistics | _statistics(model)
+        return {name: Column(tuple(x.shape), str(x.dtype).removeprefix("torch.")) for name, x in shared.items()}
 
     def join(self, model: nn.Module, optimizer: Optimizer) -> None:
         self._own_weights = optimizer.weights

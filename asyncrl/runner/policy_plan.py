@@ -64,7 +64,7 @@ def plan_policy(
             say(label + describe_fit(model, open_checkpoint(own.init_from)[1], own.init_from))
         if resumed:
             say(f"{label}This run has no checkpoint yet, so it starts from step 0.")
-    shared = hogwild_layout(model) if algorithm.hogwild else snapshot_layout(model)
+    shared = hogwild_layout(algorithm) if algorithm.hogwild else snapshot_layout(model)
     sizes = model.state_size, sum(p.numel() for p in model.parameters())
     return PolicyPlan(algorithm, columns, shared, *sizes, progress, latest[0] if latest else None)
 

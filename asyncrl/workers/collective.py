@@ -12,7 +12,7 @@ from torch import Tensor, distributed, nn
 
 from asyncrl.config.settings import Config
 from asyncrl.errors import RunError
-from asyncrl.learners.optimizer import Optimizer
+from asyncrl.learners.optimizers.base import Optimizer
 from asyncrl.learners.team import Team
 from asyncrl.ranks import JOINING_SEC, Rank
 from asyncrl.runs.checkpoints import Contents
@@ -57,7 +57,11 @@ class Ranks(Team):
     def apply(self, optimizer: Optimizer, learning_rate: float) -> Tensor:
         with _in_contact():
             distributed.all_reduce(optimizer.gradient)
-        return optimizer.step(learning_rate)
+        norm = optimizer.step(learning_rate)
+        if not optimizer.ELEMENTWISE:
+            with _in_contact():
+                distributed.broadcast(optimizer.weights, 0)
+        return norm
 
     def gather(self, x: Tensor) -> Tensor:
         """Every rank's x, in their order."""

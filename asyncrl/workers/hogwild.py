@@ -9,7 +9,6 @@ import torch
 from asyncrl import pulse
 from asyncrl.learners.base import Algorithm
 from asyncrl.learners.team import Hogwild
-from asyncrl.models.model import Model
 from asyncrl.runs.checkpoints import Contents
 from asyncrl.shared_mem.arrays import SharedArrays
 from asyncrl.shared_mem.slots import Slots, Ticket
@@ -19,8 +18,9 @@ from asyncrl.workers.intake import Trajectory
 from asyncrl.workers.learner import LearnerWorker
 
 
-def hogwild_layout(model: Model) -> dict[str, Column]:
-    return Hogwild.layout(model) | {"learning_rate": Column((), "float64"), "version": Column((), "int64")}
+def hogwild_layout(algorithm: Algorithm[Any]) -> dict[str, Column]:
+    shared = Hogwild.layout(algorithm.empty_model(), algorithm.config)
+    return shared | {"learning_rate": Column((), "float64"), "version": Column((), "int64")}
 
 
 class Replica:

@@ -1,0 +1,73 @@
+"""What every optimiser shares: flat buffers, clipping and saved state."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from asyncrl.config.settings import LearningSettings
+
+LEAST_SQUARE = 1e-30  # keeps the statistic of an idle weight from decaying into denormals, which are very slow
+
+
+class Optimizer(ABC):
+    """Makes the model's parameters and gradients views of two flat tensors, so a step is a few large operations.
+
+    torch's optimiser classes would import its compiler, which takes seconds and 100 MB.
+    """
+
+    MOMENTS: tuple[str, ...]
+    ELEMENTWISE = True
+    """If not, a step holds sums whose rounding depends on the machine and its threads."""
+
+    def __init__(self, model: nn.Module, settings: LearningSettings) -> None:
+        self.settings = settings
+        self._parameters = dict(model.named_parameters())
+        device = next(model.parameters()).device
+        size = sum(p.numel() for p in self._parameters.values())
+        self.weights, self.gradient = torch.zeros(size, device=device), torch.zeros(size, device=device)
+        self.statistics = {name: torch.zeros(size, device=device) for name in self.MOMENTS}
+        self.statistics["steps"] = torch.zeros((), device=device)
+        weights, gradients = self._views(self.weights), self._views(self.gradient)
+        for name, parameter in self._parameters.items():
+            parameter.data = weights[name].copy_(parameter.data)
+            parameter.grad = gradients[name]
+
+    def step(self, learning_rate: float, weights: Tensor | None = None) -> Tensor:
+        """Clip, apply and clear the gradient, and return its norm. If that is not finite, nothing else changes.
+
+        It is applied to `weights`, if given, in place of the model's own.
+        """
+        norm = self.gradient.dot(self.gradient).sqrt()
+        if most := self.settings.max_grad_norm:
+            self.gradient.mul_((most / (norm + 1e-6)).clamp(max=1))
+        self._apply(self.weights if weights is None else weights, learning_rate, norm.isfinite())
+        self.gradient.zero_()
+        return norm
+
+    @abstractmethod
+    def _apply(self, weights: Tensor, learning_rate: float, finite: Tensor) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]:
+        """Moments by parameter name, so that a checkpoint does not depend on the flat layout."""
+        return {key: self._views(x) if key in self.MOMENTS else x for key, x in self.statistics.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for key, own in self.state_dict().items():
+            if key in self.MOMENTS:
+                for name, view in own.items():
+                    view.copy_(state[key][name])
+            else:
+                own.copy_(state[key])
+
+    def _finite_gradient(self, finite: Tensor) -> Tensor:
+        return self.gradient.nan_to_num_(0, 0, 0).mul_(finite)
+
+    def _views(self, flat: Tensor) -> dict[str, Tensor]:
+        views, offset = {}, flat.storage_offset()
+        for name, parameter in self._parameters.items():
+            views[name] = flat.as_strided(parameter.shape, parameter.stride(), offset)
+            offset += parameter.numel()
+        return views
