@@ -66,17 +66,19 @@ _FOR_DOOM: dict[str, Settings] = _FOR_IMAGES | {
         "exploration_loss_coeff": 0.01,
     }
 }
+_SOAP: Settings = {"optimizer": "soap", "adam_beta2": 0.99, "adam_eps": 1e-8}
 _FOR_ATARI: dict[str, Settings] = _FOR_IMAGES | {
     "appo": _TWO_PASSES
+    | _SOAP
     | {
         "motion_gain": 6.0,
         "rollout": 16,
-        "gae_lambda": 0.9,
-        "learning_rate": 7e-4,
+        "gae_lambda": 0.8,
+        "learning_rate": 5e-4,
         "max_grad_norm": 1.0,
         # Most small batches hold no surprise. Standardised, their noise fixes the policy before it is any good.
         "normalize_advantages": False,
-        "exploration_loss_coeff": 0.003,
+        "exploration_loss_coeff": 0.002,
     }
 }
 _FOR_VECTORS: dict[str, Settings] = {
