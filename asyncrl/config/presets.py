@@ -90,14 +90,22 @@ _FOR_VECTORS: dict[str, Settings] = {
     # With shorter rollouts, CartPole stalls on some seeds.
     "a3c": _A3C_VECTORS | {"rollout": 64, "learning_rate": 2e-3},
 }
-# A simulator's step is dear, and a critic that sees each one only a few times stays too poor to walk by.
-_MUCH_REUSE: Settings = {"num_envs": 16, "batch_size": 512, "num_epochs": 8, "learning_rate": 5e-4}
+_MANY_BODIES: Settings = _SOAP | {
+    # With fewer envs or more noise, a body that falls over in its first episode learns to get along on its back.
+    "num_envs": 64,
+    "initial_stddev": 0.4,
+    "exploration_loss_coeff": 0.002,
+    "nonlinearity": "elu",
+    "batch_size": 1024,
+    "num_epochs": 4,
+    "gae_lambda": 0.9,
+}
 _FOR_CONTINUOUS: dict[str, Settings] = _FOR_VECTORS | {
-    "appo": _MUCH_REUSE | {"rollout": 64, "circular_buffer_size": 4},
+    "appo": _MANY_BODIES | {"rollout": 32, "circular_buffer_size": 4},
     "impala": {"batch_size": 256, "learning_rate": 2e-3},
     "a2c": _A2C_VECTORS,
     "a3c": _A3C_VECTORS,
-    "ppo": _MUCH_REUSE | {"rollout": 128},
+    "ppo": _MANY_BODIES | {"rollout": 64},
 }
 _BY_ALGO: dict[Kind, dict[str, Settings]] = {
     "doom": _FOR_DOOM,
