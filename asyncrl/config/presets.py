@@ -54,32 +54,35 @@ _FOR_IMAGES: dict[str, Settings] = {
     "a3c": _A2C_IMAGES | _SUMMED | {"rmsprop_eps": 1e-4},
 }
 # An emulator's step costs more than training on it, so many small updates repay their time.
-_TWO_PASSES: Settings = {"batch_size": 256, "num_epochs": 2, "circular_buffer_size": 4, "lr_schedule": "linear_decay"}
-_FOR_DOOM: dict[str, Settings] = _FOR_IMAGES | {
-    "appo": _TWO_PASSES
-    | {
-        # Most of a frame's variance is flashes and the shade of walls. Monsters and items are faint beside it.
-        "pixel_scale": 32.0,
-        "color_gain": 4.0,
-        "patch_mean_gain": 0.1,
-        "learning_rate": 5e-4,
-        "exploration_loss_coeff": 0.01,
-    }
+_TWO_PASSES: Settings = {"batch_size": 256, "num_epochs": 2, "circular_buffer_size": 4}
+_DOOM: Settings = {
+    # Most of a frame's variance is flashes and the shade of walls. Monsters and items are faint beside it.
+    "pixel_scale": 32.0,
+    "color_gain": 4.0,
+    "patch_mean_gain": 0.1,
+    "learning_rate": 5e-4,
+    "lr_schedule": "linear_decay",
+    "exploration_loss_coeff": 0.01,
 }
+_FOR_DOOM: dict[str, Settings] = _FOR_IMAGES | {"appo": _DOOM | _TWO_PASSES, "ppo": _DOOM | _FOR_IMAGES["ppo"]}
 _SOAP: Settings = {"optimizer": "soap", "adam_beta2": 0.99, "adam_eps": 1e-8}
-_FOR_ATARI: dict[str, Settings] = _FOR_IMAGES | {
-    "appo": _TWO_PASSES
-    | _SOAP
-    | {
-        "motion_gain": 6.0,
-        "rollout": 16,
-        "gae_lambda": 0.8,
-        "learning_rate": 5e-4,
-        "max_grad_norm": 1.0,
-        # Most small batches hold no surprise. Standardised, their noise fixes the policy before it is any good.
-        "normalize_advantages": False,
-        "exploration_loss_coeff": 0.002,
-    }
+_ATARI: Settings = _SOAP | {
+    "motion_gain": 6.0,
+    "rollout": 16,
+    "gae_lambda": 0.8,
+    "learning_rate": 5e-4,
+    "lr_schedule": "linear_decay",
+    "max_grad_norm": 1.0,
+    # Most small batches hold no surprise. Standardised, their noise fixes the policy before it is any good.
+    "normalize_advantages": False,
+    "exploration_loss_coeff": 0.002,
+}
+_FOR_ATARI: dict[str, Settings] = {
+    "appo": _ATARI | _TWO_PASSES,
+    "impala": _ATARI | {"batch_size": 256},
+    "ppo": _ATARI | _FOR_IMAGES["ppo"],
+    "a2c": _ATARI | {"rollout": 8},
+    "a3c": _ATARI | _SUMMED | {"rollout": 8},
 }
 _FOR_VECTORS: dict[str, Settings] = {
     "appo": {"circular_buffer_size": 2, "num_epochs": 4},
@@ -96,9 +99,10 @@ _MANY_BODIES: Settings = _SOAP | {
     "initial_stddev": 0.4,
     "exploration_loss_coeff": 0.002,
     "nonlinearity": "elu",
-    "batch_size": 1024,
+    "batch_size": 1024,  # sizing doubles it, for the 64 envs
     "num_epochs": 4,
     "gae_lambda": 0.9,
+    "train_for_steps": 2_000_000,
 }
 _FOR_CONTINUOUS: dict[str, Settings] = _FOR_VECTORS | {
     "appo": _MANY_BODIES | {"rollout": 32, "circular_buffer_size": 4},
