@@ -22,6 +22,9 @@ env or the preset, a resumed run's saved settings, the file, the flags.
 BY_KIND = """
 These replace the base values. An env is `doom` or `atari` if it is one of those built-in tasks, else `pixels` if it
 observes an image, else `continuous` if any action is a Box, else `discrete`. An empty cell changes nothing.
+
+Unless you give `batch_size` or a preset, a learner with no replay multiplies it by the number of whole 32s of envs, up
+to 8, so that more envs do not age the data. With images, at most 8 envs a worker count.
 """
 
 

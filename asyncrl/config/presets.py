@@ -94,14 +94,13 @@ _FOR_VECTORS: dict[str, Settings] = {
     "a3c": _A3C_VECTORS | {"rollout": 64, "learning_rate": 2e-3},
 }
 _MANY_BODIES: Settings = _SOAP | {
-    # With fewer envs or more noise, a body that falls over in its first episode learns to get along on its back.
+    # With fewer envs, more noise or a lower lambda, a body that falls over early learns to get along on its back.
     "num_envs": 64,
-    "initial_stddev": 0.4,
+    "initial_stddev": 0.3,
     "exploration_loss_coeff": 0.002,
     "nonlinearity": "elu",
     "batch_size": 1024,  # sizing doubles it, for the 64 envs
     "num_epochs": 4,
-    "gae_lambda": 0.9,
     "train_for_steps": 2_000_000,
 }
 _FOR_CONTINUOUS: dict[str, Settings] = _FOR_VECTORS | {

@@ -1,5 +1,5 @@
 env: HalfCheetah-v5
-seeds: [11, 12]
+seeds: [12, 13]
 train_for_steps: 1M
 variants:
   impact: {algo: appo}
