@@ -20,7 +20,8 @@ REPLAY = {"replay_capacity": 600, "replay_start": 0, "replay_ratio": 1}
 CASES = {
     "appo": {"use_rnn": True, "normalize_returns": True, "normalize_advantages": True},
     "impala": {},
-    "a2c": {"optimizer": "soap"},
+    # So few gradients do not span a longer side, and rounding would choose the rest of its axes.
+    "a2c": {"optimizer": "soap", "soap_max_side": 3},
     "ppo": {"num_epochs": 2},
     "pqn": {"num_epochs": 2},
     "double_dqn": REPLAY,

@@ -23,17 +23,29 @@ def table():
     return [{k: float(v) if v else None for k, v in row.items()} for row in csv.DictReader((RUN / "scores.csv").open())]
 
 
-def test_each_row_has_its_step_and_the_best_checkpoint_is_the_one_that_scored_best():
-    summary = train(
-        algo="ppo", num_epochs=4, env="Pendulum-v1", eval_every_steps=128, train_for_steps=600, eval_episodes=1
-    ).summary
+def test_each_row_has_its_step_and_the_best_checkpoint_is_the_one_that_scored_best(tmp_path):
+    class BestTheSecondTime(Counter):
+        """Each evaluation makes its own env, whose index follows the others'."""
+
+        def __init__(self, env_index):
+            super().__init__()
+            with (tmp_path / "evaluations").open("a") as tally:
+                tally.write("." * (env_index == 4))
+            self.pay = -abs((tmp_path / "evaluations").stat().st_size - 2)
+
+        def step(self, action):
+            obs, _, *rest = super().step(action)
+            return obs, self.pay, *rest
+
+    settings = {"algo": "ppo", "num_epochs": 4, "eval_every_steps": 128, "train_for_steps": 600, "eval_episodes": 1}
+    summary = train(env=BestTheSecondTime, **settings).summary
     rows = table()
     assert [row["steps"] for row in rows] == [128, 256, 384, 512, summary["steps"]]
     assert [row["updates"] for row in rows[:2]] == [16, 32]
     assert all(row["mean_loss"] and row["mean_value"] and row["elapsed"] > 0 for row in rows)
     assert read_lines(RUN)[-1]["eval_score_mean"] == rows[-1]["mean"]
     best = torch.load(RUN / "checkpoints/best.pt", weights_only=True)
-    assert best["progress"]["steps"] == max(rows, key=lambda row: row["mean"])["steps"] != summary["steps"]
+    assert best["progress"]["steps"] == max(rows, key=lambda row: row["mean"])["steps"] == 256
     assert {path.suffix for path in (RUN / "checkpoints").iterdir()} == {".pt"}  # no candidate is left
 
 
