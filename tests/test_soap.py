@@ -2,6 +2,7 @@
 
 import copy
 import math
+import multiprocessing
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ from helpers import make_config
 from torch import nn
 
 from asyncrl.learners.optimizers import make_optimizer
+from asyncrl.learners.team import Hogwild
+from asyncrl.shared_mem.arrays import SharedArrays
 
 
 def optimiser(model, **settings):
@@ -104,3 +107,32 @@ def test_it_fits_correlated_inputs_far_closer_than_adam():
         return (model.weight - truth).norm()
 
     assert error("soap") < error("adam") / 2
+
+
+def replica(shared, founder, steps, start=None):
+    """Every gradient is the same, so the order of the replicas' steps cannot matter."""
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    model, team = nn.Linear(128, 128), Hogwild(shared.arrays, shared.locked, founder)
+    team.join(model, optimizer := optimiser(model, soap_refresh_every=2))
+    gradient = torch.randn_like(optimizer.gradient)
+    if start:
+        start.wait(60)
+    for _ in range(steps):
+        optimizer.gradient.copy_(gradient)
+        team.apply(optimizer, 1e-3)
+
+
+def test_replicas_that_share_it_take_whole_steps_in_turn():
+    layout = Hogwild.layout(nn.Linear(128, 128), make_config(optimizer="soap"))
+    alone, together, context = SharedArrays(layout), SharedArrays(layout), multiprocessing.get_context("spawn")
+    replica(alone, True, 200)
+    replica(together, True, 0)
+    start = context.Barrier(2)
+    other = context.Process(target=replica, args=(together, False, 100, start), daemon=True)
+    other.start()
+    replica(together, False, 100, start)
+    other.join(60)
+    assert other.exitcode == 0
+    for name in layout:
+        np.testing.assert_array_equal(together[name], alone[name], name)

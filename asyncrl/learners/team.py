@@ -1,6 +1,7 @@
 """Who a learner trains with."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
@@ -43,10 +44,15 @@ class Hogwild(Team):
 
     Each works on its own copy of the weights. The optimiser's and the normalisers' statistics are the shared ones
     themselves. The `founder`'s values are those that all start from.
+
+    A race costs an elementwise optimiser a step of some weights. Another kind has statistics that make sense only
+    together, so its steps take turns at the `lock`.
     """
 
-    def __init__(self, shared: Mapping[str, np.ndarray], founder: bool) -> None:
-        self._shared, self._founder = shared, founder
+    def __init__(
+        self, shared: Mapping[str, np.ndarray], lock: Callable[[], AbstractContextManager[None]], founder: bool
+    ) -> None:
+        self._shared, self._lock, self._founder = shared, lock, founder
         self._weights = torch.from_numpy(shared["weights"])
 
     @staticmethod
@@ -57,7 +63,7 @@ class Hogwild(Team):
         return {name: Column(tuple(x.shape), str(x.dtype).removeprefix("torch.")) for name, x in shared.items()}
 
     def join(self, model: nn.Module, optimizer: Optimizer) -> None:
-        self._own_weights = optimizer.weights
+        self._own_weights, self._takes_turns = optimizer.weights, not optimizer.ELEMENTWISE
         if self._founder:
             self._weights.copy_(optimizer.weights)
         for name, own in (optimizer.statistics | _statistics(model)).items():
@@ -65,7 +71,12 @@ class Hogwild(Team):
             own.data = shared.copy_(own) if self._founder else shared
 
     def apply(self, optimizer: Optimizer, learning_rate: float) -> Tensor:
-        return optimizer.step(learning_rate, self._weights)
+        with self.turn():
+            return optimizer.step(learning_rate, self._weights)
+
+    def turn(self) -> AbstractContextManager[None]:
+        """Within, the optimiser's statistics agree with one another."""
+        return self._lock() if self._takes_turns else nullcontext()
 
     def pull(self) -> None:
         """Copy the shared weights into this learner's model."""

@@ -1,5 +1,6 @@
 """Hogwild placement: each rollout worker trains on its own trajectories, and the learner only keeps the books."""
 
+import copy
 import dataclasses
 import time
 from typing import Any
@@ -42,7 +43,7 @@ class Replica:
         self._shared, self._slots, self._keeper, self._stopwatch = shared, slots, keeper, stopwatch
         self.poll, self.recv, self.fileno = keeper.poll, keeper.recv, keeper.fileno
         self.model = algorithm.empty_model().place("cpu", c.precision, trainable=True)
-        self._team = Hogwild(shared.arrays, founder=False)
+        self._team = Hogwild(shared.arrays, shared.locked, founder=False)
         self._learner = type(algorithm)(c, algorithm.spaces).build_learner(self.model, self._team)
         self.version, self._stale = -1, True
 
@@ -69,7 +70,7 @@ class Keeper(LearnerWorker):
     """Counts the replicas' steps and updates, sets their learning rate, and saves what they share."""
 
     def __init__(self, *arguments: Any, shared: SharedArrays, **keywords: Any) -> None:
-        self._shared, self._team = shared, Hogwild(shared.arrays, founder=True)
+        self._shared, self._team = shared, Hogwild(shared.arrays, shared.locked, founder=True)
         super().__init__(*arguments, weights=None, team=self._team, **keywords)  # type: ignore[misc]
         self._stopwatch = Stopwatch(lambda _: None)  # the learner's stage is timed in the replicas
         shared["version"][...], shared["learning_rate"][...] = self._learner.updates, self._rate
@@ -83,5 +84,6 @@ class Keeper(LearnerWorker):
         self._learner.updates += 1
 
     def _contents(self) -> Contents:
-        self._team.pull()
-        return super()._contents()
+        with self._team.turn():
+            self._team.pull()
+            return copy.deepcopy(super()._contents())

@@ -20,7 +20,7 @@ class Optimizer(ABC):
 
     MOMENTS: tuple[str, ...]
     ELEMENTWISE = True
-    """If not, a step holds sums whose rounding depends on the machine and its threads."""
+    """If not, a step mixes the statistics of many weights, in sums whose rounding depends on the machine."""
 
     def __init__(self, model: nn.Module, settings: LearningSettings) -> None:
         self.settings = settings

@@ -42,15 +42,23 @@ class _Matrix:
             covariance.addmm_(g, g.T, beta=_DECAY, alpha=1 - _DECAY)
 
     def turn_axes(self) -> None:
-        """One step of orthogonal iteration, strongest axis first. The moments follow their axes."""
-        self.rotate(self.first, back=True)
+        """One step of orthogonal iteration, strongest axis first. The moments follow their axes.
+
+        The slow part works on copies, since the statistics may be shared with processes that outlive this one.
+        """
+        first, second, turned = self.first.clone(), self.second.flatten(1), []
+        self.rotate(first, back=True)
         for side, (covariance, axes) in self._sides.items():
             covariance.masked_fill_(covariance.abs() < LEAST_SQUARE, 0)
             image = (covariance / covariance.trace().clamp(min=LEAST_SQUARE)) @ axes
             order = (image * axes).sum(0).argsort(descending=True, stable=True)
-            self.second.copy_(self.second.flatten(1).index_select(side, order).view_as(self.second))
-            axes.copy_(torch.linalg.qr(image.add_(axes, alpha=_RIDGE)[:, order]).Q)
-        self.rotate(self.first)
+            second = second.index_select(side, order)
+            turned.append((axes, torch.linalg.qr(image.add_(axes, alpha=_RIDGE)[:, order]).Q))
+        for axes, new in turned:
+            axes.copy_(new)
+        self.rotate(first)
+        self.first.copy_(first)
+        self.second.copy_(second.view_as(self.second))
 
 
 class Soap(Optimizer):
