@@ -15,7 +15,7 @@ SMALL = {"seed": 0, "device": "cpu", "num_envs": 16, "rollout": 8, "batch_size":
 SMALL["learner_threads"] = 1
 # Episodes of 5 straddle rollouts of 8, so state must carry from one to the next. With little entropy, a policy can rule
 # out an answer before it remembers the cue for it, and then never tries that answer again.
-MEMORY = {"env": "toy_memory", "train_for_steps": 25_000, "use_rnn": True, "exploration_loss_coeff": 0.03}
+MEMORY = {"env": "toy_memory", "train_for_steps": 25_000, "use_rnn": True, "exploration_loss_coeff": 0.1}
 # Steps are for an algorithm that trains on each four times. One that trains on each once gets twice as many.
 SKILLS = {
     "discrete": {"env": "toy_discrete", "train_for_steps": 10_000},
