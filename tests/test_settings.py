@@ -159,6 +159,23 @@ def test_choices_follow_the_machine():
 
 
 @pytest.mark.parametrize(
+    ("cores", "given", "workers_and_threads"),
+    [
+        (2, {}, (1, 1)),
+        (12, {}, (4, 8)),
+        (2, {"replay_ratio": 8}, (1, 2)),
+        (2, {"preset": "reference"}, (1, 2)),
+        (2, {"serial_mode": True}, (1, 2)),
+        (12, {"batch_size": 16}, (4, 2)),
+    ],
+    ids=str,
+)
+def test_a_replays_learner_shares_the_workers_cores_only_if_they_mostly_wait(cores, given, workers_and_threads):
+    c = make_config("atari", Hardware(cores, "cpu", bf16=False), algo="dqn", **given)
+    assert (c.num_workers, c.learner_threads) == workers_and_threads
+
+
+@pytest.mark.parametrize(
     ("given", "expected"),
     [
         ({"num_workers": 3, "num_envs_per_worker": 5}, {"num_envs": 15}),

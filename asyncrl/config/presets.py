@@ -5,17 +5,10 @@ from asyncrl.config.published import NATURE_CNN, PUBLISHED, SAMPLE_FACTORY, SAMP
 from asyncrl.config.q_presets import q_preset
 from asyncrl.config.q_settings import Q_ALGORITHMS, REPLAY_ALGORITHMS
 from asyncrl.config.settings import family
+from asyncrl.config.tuned import ATARI_LEARNING, PIXELS, SOAP
 from asyncrl.errors import SettingsError
 
-_PIXELS: Settings = {
-    "nonlinearity": "relu",
-    "policy_init_gain": 2**0.5,
-    "pixel_mean": 64.0,
-    "pixel_scale": 48.0,
-    "rnn_size": 256,
-    "exploration_loss_coeff": 0.005,
-    "train_for_steps": 10_000_000,
-}
+_PIXELS: Settings = PIXELS | {"nonlinearity": "relu", "exploration_loss_coeff": 0.005, "train_for_steps": 10_000_000}
 _VECTORS: Settings = {
     "actor_critic_share_weights": False,
     "policy_init_gain": 2**0.5,
@@ -65,13 +58,10 @@ _DOOM: Settings = {
     "exploration_loss_coeff": 0.01,
 }
 _FOR_DOOM: dict[str, Settings] = _FOR_IMAGES | {"appo": _DOOM | _TWO_PASSES, "ppo": _DOOM | _FOR_IMAGES["ppo"]}
-_SOAP: Settings = {"optimizer": "soap", "adam_beta2": 0.99, "adam_eps": 1e-8}
-_ATARI: Settings = _SOAP | {
-    "motion_gain": 6.0,
+_ATARI: Settings = ATARI_LEARNING | {
     "rollout": 16,
     "gae_lambda": 0.8,
     "learning_rate": 5e-4,
-    "lr_schedule": "linear_decay",
     "max_grad_norm": 1.0,
     # Most small batches hold no surprise. Standardised, their noise fixes the policy before it is any good.
     "normalize_advantages": False,
@@ -93,7 +83,7 @@ _FOR_VECTORS: dict[str, Settings] = {
     # With shorter rollouts, CartPole stalls on some seeds.
     "a3c": _A3C_VECTORS | {"rollout": 64, "learning_rate": 2e-3},
 }
-_MANY_BODIES: Settings = _SOAP | {
+_MANY_BODIES: Settings = SOAP | {
     # With fewer envs, more noise or a lower lambda, a body that falls over early learns to get along on its back.
     "num_envs": 64,
     "initial_stddev": 0.3,

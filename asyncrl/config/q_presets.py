@@ -2,6 +2,7 @@
 
 from asyncrl.config.kinds import IMAGE_KINDS, Kind, Settings
 from asyncrl.config.published import NATURE_CNN
+from asyncrl.config.tuned import ATARI_LEARNING, PIXELS
 
 _DOUBLE: Settings = {"double_q": True}
 _APEX: Settings = _DOUBLE | {
@@ -49,11 +50,7 @@ DERIVED = {name for parts in _PARTS.values() for name in parts} | {
 _EVERY: Settings = {"nonlinearity": "relu", "max_grad_norm": 10.0}
 
 # Tuned.
-_IMAGES: Settings = {
-    "policy_init_gain": 2**0.5,
-    "pixel_mean": 64.0,
-    "pixel_scale": 48.0,
-    "rnn_size": 256,
+_IMAGES: Settings = PIXELS | {
     "num_envs": 16,
     "rollout": 8,
     "learning_rate": 4e-4,
@@ -91,14 +88,17 @@ _REPLAY_VECTORS: Settings = _REPLAY | {
     "v_max": 400.0,
 }
 _TUNED_SEQUENCES: Settings = {"sequence_length": 8, "rollout": 8, "batch_size": 256}
-_R2D2_IMAGES: Settings = {
-    "sequence_length": 16,
-    "sequence_overlap": 8,
-    "burn_in": 4,
-    "replay_ratio": 2.0,
-    "target_update_every": 100,
+_R2D2: Settings = {"sequence_length": 16, "sequence_overlap": 8, "burn_in": 4}
+_R2D2_IMAGES: Settings = _R2D2 | {"replay_ratio": 2.0, "target_update_every": 100}
+_R2D2_VECTORS: Settings = _R2D2 | {"batch_size": 512}
+_REPLAY_ATARI: Settings = ATARI_LEARNING | {
+    "batch_size": 256,
+    "replay_ratio": 2.0,  # the learner and the emulators are then about equally busy
+    "learning_rate": 1e-3,
+    "target_update_every": 25,  # a reward comes many steps after the move that earned it, and there are few updates
+    "epsilon_decay_steps": 50_000,
+    "noisy_sigma": 0.1,
 }
-_R2D2_VECTORS: Settings = {"sequence_length": 16, "sequence_overlap": 8, "burn_in": 4, "batch_size": 512}
 _PQN_IMAGES: Settings = {"num_envs": 32, "rollout": 32, "batch_size": 128, "num_epochs": 2}
 _PQN_VECTORS: Settings = {"num_envs": 32, "rollout": 32, "batch_size": 128, "num_epochs": 4, "train_for_steps": 500_000}
 
@@ -251,6 +251,8 @@ def _tuned(algo: str, kind: Kind, sequences: bool) -> Settings:
     if algo == "pqn":
         return s | (_PQN_IMAGES if images else _PQN_VECTORS)
     s = s | (_REPLAY_IMAGES if images else _REPLAY_VECTORS) | (_TUNED_SEQUENCES if sequences else {})
-    if images and kind != "atari":  # colour frames, and whole stacks, take four times the room
-        s["replay_capacity"] = 100_000
-    return s | ((_R2D2_IMAGES if images else _R2D2_VECTORS) if algo == "r2d2" else {})
+    if algo == "r2d2":
+        s |= _R2D2_IMAGES if images else _R2D2_VECTORS
+    if kind == "atari":
+        return s | _REPLAY_ATARI
+    return s | ({"replay_capacity": 100_000} if images else {})  # colour frames and whole stacks take 4 times the room

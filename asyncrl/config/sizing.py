@@ -16,6 +16,7 @@ _TRAJECTORY_SEC = 5.0
 _SHORT_ROLLOUT = 8
 _DEAR_STEP_SEC = 3e-3
 _ROWS_PER_THREAD = 8
+_LIGHT_REPLAY_RATIO = 4
 _CHEAP_STEP_SEC, _MAX_CHEAP_WORKERS = 1e-3, 8
 
 
@@ -95,11 +96,15 @@ def _most_workers(s: Settings, hardware: Hardware, step_seconds: float) -> int:
 def _learner_threads(s: Settings, hardware: Hardware) -> int:
     if hardware.device != "cpu" or s["algo"] == "a3c":
         return 1
-    if s["algo"] in REPLAY_ALGORITHMS:
-        return min(hardware.cores, max(s["batch_size"] // _ROWS_PER_THREAD, 1))
-    small = s["encoder_conv_architecture"] == "convnet_small" and not s["encoder"]  # two passes cost less than sampling
-    has_every_core = s["serial_mode"] or not s["async_rl"] or s["num_epochs"] > (2 if small else 1)
-    return hardware.cores if has_every_core else max(hardware.cores - s["num_workers"], 1)
+    # A thread that shares a core with a busy worker holds all the others up.
+    small = s["encoder_conv_architecture"] == "convnet_small" and not s["encoder"]
+    if replays := s["algo"] in REPLAY_ALGORITHMS:
+        workers_wait = not small or s["replay_ratio"] > _LIGHT_REPLAY_RATIO
+    else:
+        workers_wait = s["num_epochs"] > (2 if small else 1)
+    has_every_core = s["serial_mode"] or not s["async_rl"] or workers_wait
+    threads = hardware.cores if has_every_core else hardware.cores - s["num_workers"]
+    return max(min(threads, s["batch_size"] // _ROWS_PER_THREAD) if replays else threads, 1)
 
 
 def _fit_batch_to_rollout(s: Settings, fixed: Mapping[str, Any]) -> None:
