@@ -9,11 +9,14 @@ import json
 import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from learning_page import PAGE, RESULTS, SWEEPS, TARGETS, page, read_runs, verdicts
 
 import asyncrl
+from asyncrl import machine
 
 _COMMAND = (sys.executable, "-m", "asyncrl")
 
@@ -58,7 +61,9 @@ def describe(run: Path, seconds: float, episodes: int) -> dict[str, object]:
 
 
 def publish(name: str, folder: Path, seconds: dict[str, float]) -> None:
-    rows = [describe(folder / trial, spent, TARGETS[name].episodes) for trial, spent in seconds.items()]
+    with ProcessPoolExecutor(min(machine.usable_cores(), len(seconds))) as pool:  # an evaluation uses one core
+        runs = [folder / trial for trial in seconds]
+        rows = list(pool.map(partial(describe, episodes=TARGETS[name].episodes), runs, seconds.values()))
     for out, *flags in ((f"{name}.png",), (f"{name}_curves.csv", "--curves")):
         subprocess.run([*_COMMAND, "report", folder, "--out", RESULTS / out, *flags], check=True)
     with (RESULTS / f"{name}.csv").open("w", newline="") as file:
