@@ -1,6 +1,6 @@
 env: atari_pong
 seeds: [11]
-stop_at_score: 17  # past the target, since the mean of the 30 episodes that are scored can be two points out
+stop_at_score: 13  # of training, where the envs with the highest epsilons pull the mean several points down
 train_for_seconds: 2680  # 45 minutes with start-up and the last save
 variants:
   apex: {algo: apex}
