@@ -37,7 +37,7 @@ TARGETS = {
     "pong_on_policy": Target("PPO, A2C and A3C on Pong", 45, {"ppo": 15, "a2c": 15, "a3c": 15}),
     "pong_dqn": Target("DQN and Rainbow on Pong", 45, {"dqn": 15, "rainbow": 15}),
     "pong_apex": Target("Ape-X and R2D2 on Pong", 45, {"apex": 15, "r2d2": 15}),
-    "pong_flicker": Target("A recurrent Q learner and its twin on flickering Pong", 45, {}, ("drqn", "double_dqn", 5)),
+    "pong_flicker": Target("R2D2 on flickering Pong, with and without its LSTM", 45, {}, ("lstm", "feed_forward", 5)),
     "atari": Target(
         "APPO on four more Atari games",
         20,

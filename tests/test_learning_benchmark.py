@@ -24,7 +24,7 @@ def test_a_sweep_has_its_targets_groups_and_default_settings(name):
     compared = (*target.against_ppo, "ppo") if target.against_ppo else (target.lead or ())[:2]
     assert {trial.get("variant", trial["env"]) for trial in trials} == {*target.scores, *compared}
     named = {"impala_lstm": {"use_rnn", "rnn_type"}, "rainbow": {"preset"} if name == "data_efficient" else set()}
-    named["clipped"] = {"appo_form"}
+    named |= {"clipped": {"appo_form"}, "feed_forward": {"use_rnn"}}
     for trial in trials:
         assert trial.keys() <= {"algo", "env", "seed", "variant", *LIMITS, *named.get(trial.get("variant"), ())}
         assert target.minutes == math.inf or trial["train_for_seconds"] < 60 * target.minutes
@@ -42,9 +42,9 @@ def test_a_target_needs_the_mean_score_and_every_run_in_time(scores, minutes, me
 @pytest.mark.parametrize(
     ("name", "scores", "minutes", "met"),
     [
-        ("pong_flicker", {"drqn": -15, "double_dqn": -20}, 45, True),
-        ("pong_flicker", {"drqn": -16, "double_dqn": -20}, 45, False),
-        ("pong_flicker", {"drqn": 0, "double_dqn": -20}, 46, False),
+        ("pong_flicker", {"lstm": -15, "feed_forward": -20}, 45, True),
+        ("pong_flicker", {"lstm": -16, "feed_forward": -20}, 45, False),
+        ("pong_flicker", {"lstm": 0, "feed_forward": -20}, 46, False),
         ("data_efficient", {"rainbow": 200, "dqn": 199}, 500, True),
         ("data_efficient", {"rainbow": 200, "dqn": 200}, 5, False),
         ("data_efficient", {"rainbow": 148, "dqn": 100}, 5, False),

@@ -1,6 +1,7 @@
 env: atari_pong_flicker
+algo: r2d2
 seeds: [11]
 train_for_seconds: 2680  # 45 minutes with start-up and the last save
 variants:
-  drqn: {algo: drqn}
-  double_dqn: {algo: double_dqn}
+  lstm: {}
+  feed_forward: {use_rnn: false}
