@@ -61,9 +61,13 @@ _HEAD = """# Results
 
 These runs have the default settings: each [sweep file](../benchmarks/sweeps) gives only the algorithm (with its form,
 core or preset, where that is what is compared), the env, the seeds and when to stop. No seed here was used for tuning.
-A score is `asyncrl evaluate` on the final checkpoint, with sampled actions. Minutes are wall time from the command to
-its exit. The curves are [`report`](experiments.md#report)'s: the mean of the last 100 training episodes, which lags
-behind the policy.
+A score is `asyncrl evaluate` on the final checkpoint: an actor-critic samples its actions, and a Q learner is greedy but
+for `eval_epsilon`. Minutes are wall time from the command to its exit. The curves are
+[`report`](experiments.md#report)'s: the mean of the last 100 training episodes, which lags behind the policy.
+
+Runs on plain Pong stop when that mean reaches 18 (APPO), 13 (Ape-X and R2D2, whose exploring envs pull it down) or 17
+(the rest), so their scores are not the best that each can do. The Atari games have no sticky actions, so a greedy
+policy may repeat one rally. Bare DQN makes only about 700 updates in 100K steps, which makes it a weak rival there.
 """
 _PUBLISHED = """## Published results, for scale
 

@@ -23,8 +23,12 @@ def test_a_sweep_has_its_targets_groups_and_default_settings(name):
     trials, target = [x.settings for x in read_sweep(PAGE["SWEEPS"] / f"{name}.yaml", {}).trials], PAGE["TARGETS"][name]
     compared = (*target.against_ppo, "ppo") if target.against_ppo else (target.lead or ())[:2]
     assert {trial.get("variant", trial["env"]) for trial in trials} == {*target.scores, *compared}
-    named = {"impala_lstm": {"use_rnn", "rnn_type"}, "rainbow": {"preset"} if name == "data_efficient" else set()}
-    named |= {"clipped": {"appo_form"}, "feed_forward": {"use_rnn"}}
+    named = {
+        "impala_lstm": {"use_rnn", "rnn_type"},
+        "rainbow": {"preset"} if name == "data_efficient" else set(),
+        "clipped": {"appo_form"},
+        "feed_forward": {"use_rnn"},
+    }
     for trial in trials:
         assert trial.keys() <= {"algo", "env", "seed", "variant", *LIMITS, *named.get(trial.get("variant"), ())}
         assert target.minutes == math.inf or trial["train_for_seconds"] < 60 * target.minutes
