@@ -24,6 +24,8 @@ class Target(NamedTuple):
     against_ppo: tuple[str, ...] = ()
     """Variants that should learn about as much as `ppo` from the same steps, at twice its speed."""
     episodes: int = 30
+    remark: str = ""
+    """What a reader needs in order to weigh the figures."""
 
 
 _FORMS, _ABOUT_AS_MUCH, _SPEED_OVER_PPO = ("impact", "clipped"), 0.9, 2
@@ -44,14 +46,27 @@ TARGETS = {
         {"atari_breakout": 30, "atari_beam_rider": 600, "atari_qbert": 1500, "atari_space_invaders": 400},
     ),
     # Random play scores 148 (Mnih et al. 2015).
-    "data_efficient": Target("Rainbow and DQN after 100K steps", math.inf, {"rainbow": 149}, ("rainbow", "dqn", 0)),
+    "data_efficient": Target(
+        "Rainbow and DQN after 100K steps",
+        math.inf,
+        {"rainbow": 149},
+        ("rainbow", "dqn", 0),
+        remark="The game is SpaceInvaders. Bare DQN makes only about 700 updates in these steps: it is a weak rival.",
+    ),
     # Gymnasium's threshold, half the most that there is, a human's score (Wang et al. 2016), and five net kills.
     "untuned": Target(
         "APPO on tasks that it was not tuned on",
         10,
         {"acrobot": -100, "double_pendulum": 4680, "boxing": 12, "defend_the_center": 5},
     ),
-    "forms_doom_battle": Target("APPO's two forms and PPO on doom_battle", math.inf, {}, against_ppo=_FORMS),
+    "forms_doom_battle": Target(
+        "APPO's two forms and PPO on doom_battle",
+        math.inf,
+        {},
+        against_ppo=_FORMS,
+        remark="On two cores, APPO has no idle time to win back: `cpu_percent` averages 193 for PPO, which collects "
+        "and learns by turns, and 197 for APPO. All three train on each step twice.",
+    ),
     "forms_half_cheetah": Target("APPO's two forms and PPO on HalfCheetah", math.inf, {}, against_ppo=_FORMS),
 }
 _WORDS = {True: "met", False: "**missed**"}
@@ -61,13 +76,13 @@ _HEAD = """# Results
 
 These runs have the default settings: each [sweep file](../benchmarks/sweeps) gives only the algorithm (with its form,
 core or preset, where that is what is compared), the env, the seeds and when to stop. No seed here was used for tuning.
-A score is `asyncrl evaluate` on the final checkpoint: an actor-critic samples its actions, and a Q learner is greedy but
-for `eval_epsilon`. Minutes are wall time from the command to its exit. The curves are
+A score is `asyncrl evaluate` on the final checkpoint: an actor-critic samples its actions, and a Q learner is greedy
+but for `eval_epsilon`. Minutes are wall time from the command to its exit. The curves are
 [`report`](experiments.md#report)'s: the mean of the last 100 training episodes, which lags behind the policy.
 
 Runs on plain Pong stop when that mean reaches 18 (APPO), 13 (Ape-X and R2D2, whose exploring envs pull it down) or 17
 (the rest), so their scores are not the best that each can do. The Atari games have no sticky actions, so a greedy
-policy may repeat one rally. Bare DQN makes only about 700 updates in 100K steps, which makes it a weak rival there.
+policy may repeat one rally.
 """
 _PUBLISHED = """## Published results, for scale
 
@@ -124,6 +139,8 @@ def _verdict(text: str, enough: bool, least: float, minutes: float, most: float)
 def _section(name: str, runs: list[Run]) -> Iterator[str]:
     yield f"## {TARGETS[name].title}\n"
     yield "\n".join(f"- {text}" for text, _ in verdicts(name, runs)) + "\n"
+    if remark := TARGETS[name].remark:
+        yield f"{remark}\n"
     yield f"![The score by frames and by time](results/{name}.png)\n"
     yield "| | seed | score | stdev | episodes | frames | minutes | machine |\n|---|---|---|---|---|---|---|---|"
     for x in runs:
