@@ -32,7 +32,14 @@ _FORMS, _ABOUT_AS_MUCH, _SPEED_OVER_PPO = ("impact", "clipped"), 0.9, 2
 TARGETS = {
     "doom_battle_15": Target("APPO on doom_battle, 15 minutes", 15, {"doom_battle": 17}),
     # It has one seed, and a mean of 30 episodes can be two kills out.
-    "doom_battle_60": Target("APPO on doom_battle, an hour", 60, {"doom_battle": 28}, episodes=100),
+    "doom_battle_60": Target(
+        "APPO on doom_battle, an hour",
+        60,
+        {"doom_battle": 28},
+        episodes=100,
+        remark="More frames do not help: on a 2 GHz Xeon, the same command gets 26.8 from 9.5M. By then the agent "
+        "seldom dies or runs out of ammo, but it spends about half its steps turning one way at full speed.",
+    ),
     "pong": Target("APPO on Pong", 25, {"atari_pong": 18}),
     "half_cheetah": Target("APPO on HalfCheetah", 30, {"HalfCheetah-v5": 6000}),
     "pong_impala": Target("IMPALA on Pong, with and without an LSTM", 45, {"impala": 15, "impala_lstm": 15}),
