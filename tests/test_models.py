@@ -205,7 +205,7 @@ def test_explained_variance():
 def test_flat_adam_matches_torchs(max_grad_norm):
     model = nn.Sequential(convolution(3, 4, 3, 1, 0, 1.0), nn.Flatten(), dense(16, 2, 1.0))
     twin = copy.deepcopy(model)
-    ours = Adam(model, make_config(max_grad_norm=max_grad_norm, adam_eps=1e-3, adam_beta1=0.8))
+    ours = Adam(model, make_config(max_grad_norm=max_grad_norm, adam_eps=1e-3, adam_beta1=0.8, adam_beta2=0.999))
     theirs = torch.optim.Adam(twin.parameters(), lr=0.01, eps=1e-3, betas=(0.8, 0.999))
     for _ in range(5):
         x = torch.randn(6, 3, 4, 4)

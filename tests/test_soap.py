@@ -66,7 +66,7 @@ def step(layer, optimizer, gradient):
 @pytest.mark.parametrize(("most", "every"), [(4, 20), (4, 3), (3, 20), (1, 20)])
 def test_it_is_the_literal_formula_and_skips_a_nan(layer, most, every):
     model = LAYERS[layer]()
-    optimizer = optimiser(model, soap_max_side=most, soap_refresh_every=every)
+    optimizer = optimiser(model, soap_max_side=most, soap_refresh_every=every, adam_beta2=0.999, adam_eps=1e-6)
     for g, expected in zip(gradients(45), literal_steps(gradients(45), most, every), strict=True):
         assert not step(model, optimizer, g * math.nan).any()
         np.testing.assert_allclose(step(model, optimizer, g), expected, atol=2e-3)
