@@ -37,8 +37,9 @@ TARGETS = {
         60,
         {"doom_battle": 28},
         episodes=100,
-        remark="More frames do not help: on a 2 GHz Xeon, the same command gets 26.8 from 9.5M. By then the agent "
-        "seldom dies or runs out of ammo, but it spends about half its steps turning one way at full speed.",
+        remark="More frames do not help: on a 2 GHz Xeon, the same command gets 26.8 from 9.5M. In 12 episodes, "
+        "the agent below never died and ran out of ammo once. In the one whose turns were counted, about half its "
+        "steps were the fastest turn one way.",
     ),
     "pong": Target("APPO on Pong", 25, {"atari_pong": 18}),
     "half_cheetah": Target("APPO on HalfCheetah", 30, {"HalfCheetah-v5": 6000}),
