@@ -1,6 +1,7 @@
 """Each actor-critic learns each toy skill. `make test` runs a part of the matrix, and `make test-full` all of it."""
 
 import itertools
+import json
 
 import gymnasium
 import numpy as np
@@ -114,6 +115,13 @@ def test_a_reward_on_a_rollouts_last_row_is_learnt(algo):
 def test_the_bare_command_solves_classic_control(algo, env, score):
     result = asyncrl.run(algo=algo, env=env, seed=0)
     assert asyncrl.evaluate_run(result.run_dir, episodes=30)["mean"] >= score
+
+
+@pytest.mark.full
+def test_appo_keeps_cartpole_solved_on_a_seed_where_adam_loses_it():
+    run = asyncrl.run(env="CartPole-v1", serial_mode=True, seed=5, experiment_summaries_interval=0.5).run_dir
+    rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    assert min(row["score_mean"] for row in rows if row["steps"] > 200_000) > 450
 
 
 @pytest.mark.full

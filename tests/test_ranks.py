@@ -77,12 +77,13 @@ def test_two_ranks_keep_identical_weights_which_are_those_of_one_learner_on_the_
 
 @pytest.mark.full
 def test_two_ranks_learn_cartpole_and_one_process_resumes_the_run():
-    summary = train(env="CartPole-v1", seed=0, stop_at_score=300, train_for_steps="1M")
-    assert summary["score_mean"] >= 300
+    # Until it is solved, the policy swings far from the mean of its last episodes.
+    summary = train(env="CartPole-v1", seed=0, stop_at_score=475, train_for_steps="1M")
+    assert summary["score_mean"] >= 475
     assert len(summary["steps_by_rank"]) == 2 and sum(summary["steps_by_rank"]) == summary["steps"]
     assert min(summary["steps_by_rank"]) > 0.45 * summary["steps"]
     assert [path.name for path in Path("train_dir").iterdir()] == ["run"]
-    assert asyncrl.evaluate_run("train_dir/run", episodes=10)["mean"] > 250
+    assert asyncrl.evaluate_run("train_dir/run", episodes=10)["mean"] > 400
     more = {"stop_at_score": 1000, "train_for_steps": summary["steps"] + 1000}
     after = asyncrl.run(experiment="run", **more).summary
     assert after["updates"] > summary["updates"] and after["steps"] == sum(after["steps_by_rank"]) > summary["steps"]

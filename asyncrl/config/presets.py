@@ -83,6 +83,10 @@ _FOR_VECTORS: dict[str, Settings] = {
     # With shorter rollouts, CartPole stalls on some seeds.
     "a3c": _A3C_VECTORS | {"rollout": 64, "learning_rate": 2e-3},
 }
+_FOR_DISCRETE: dict[str, Settings] = _FOR_VECTORS | {
+    # With Adam, it solves CartPole and then loses it on some seeds. SOAP at 3e-3 loses it for a while.
+    "appo": _FOR_VECTORS["appo"] | SOAP | {"learning_rate": 2e-3}
+}
 _MANY_BODIES: Settings = SOAP | {
     # With fewer envs, more noise or a lower lambda, a body that falls over early learns to get along on its back.
     "num_envs": 64,
@@ -104,7 +108,7 @@ _BY_ALGO: dict[Kind, dict[str, Settings]] = {
     "doom": _FOR_DOOM,
     "atari": _FOR_ATARI,
     "pixels": _FOR_IMAGES,
-    "discrete": _FOR_VECTORS,
+    "discrete": _FOR_DISCRETE,
     "continuous": _FOR_CONTINUOUS,
 }
 _BENCHMARK_NETWORKS: dict[Kind, Settings] = {"doom": SAMPLE_FACTORY_DOOM, "atari": NATURE_CNN, "pixels": NATURE_CNN}
@@ -124,5 +128,6 @@ def preset_settings(preset: str | None, algo: str, kind: Kind, use_rnn: bool | N
         return dict(PUBLISHED[algo][kind])
     if preset == "benchmark":
         return SAMPLE_FACTORY | _BENCHMARK_NETWORKS.get(kind, {}) | {"train_for_steps": 1_000_000}
-    # Without momentum, a core does not learn to remember from small batches.
-    return _TUNED[kind] | _BY_ALGO[kind][algo] | ({"optimizer": "adam"} if use_rnn and kind not in IMAGE_KINDS else {})
+    if use_rnn and kind not in IMAGE_KINDS:  # without momentum, a core does not learn to remember from small batches
+        return _TUNED[kind] | (_FOR_VECTORS if kind == "discrete" else _FOR_CONTINUOUS)[algo] | {"optimizer": "adam"}
+    return _TUNED[kind] | _BY_ALGO[kind][algo]
