@@ -107,14 +107,17 @@ def test_two_policies_duel_in_processes_and_a_match_is_recorded():
 
 
 @pytest.mark.full
-def test_a_duel_whose_engine_is_killed_is_rebuilt():
+@pytest.mark.parametrize("player", ["player_0", "player_1"])
+def test_a_duel_whose_engine_is_killed_is_rebuilt(player):
     settings = {"num_envs": 1, "batch_size": 64, "experiment_summaries_interval": 0.2, "stall_timeout_sec": 20}
     with Training(on_loopback_alone(), env="doom_duel", **settings) as training:
         training.wait_for_updates(2)
-        training.worker("rollout 0").children()[-1].kill()
+        [engine] = [child for child in training.worker("rollout 0").children() if player in child.cmdline()]
+        engine.kill()
         training.wait_for("ing ", where="output", count=training.output.count("ing ") + 1)
-        training.wait_for_updates(5)
+        training.wait_for_updates(30)
         assert training.stop()["restarts"] == 1
+        assert "Restarting rollout" not in training.output
 
 
 @pytest.mark.full

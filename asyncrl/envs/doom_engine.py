@@ -52,12 +52,12 @@ def configure(
     return game
 
 
-def launch(*games: vizdoom.DoomGame) -> None:
-    """The players of one match start together, since each waits for the others."""
+def launch(*games: vizdoom.DoomGame) -> list[psutil.Process]:
+    """The engines' processes. The players of one match start together, since each waits for the others."""
     try:
         # An engine inherits the signal mask. Left unblocked, Ctrl-C would end it and look like a crash.
         with blocked_signals(), _CHDIR_LOCK, _in_a_scratch_folder():
-            _init_on_lifelines(games)
+            engines = _init_on_lifelines(games)
             # Both sides have mapped these by now. Without names, they cannot outlive the processes.
             for file in (file for game in games for file in _SHM.glob(f"ViZDoom*{game.get_instance_id()}")):
                 file.unlink(missing_ok=True)
@@ -65,6 +65,7 @@ def launch(*games: vizdoom.DoomGame) -> None:
         for game in games:
             game.close()
         raise
+    return engines
 
 
 @contextlib.contextmanager
@@ -84,7 +85,7 @@ def _in_a_scratch_folder() -> Iterator[None]:
         janitor.dismiss(after_the_chore=failed)
 
 
-def _init_on_lifelines(games: tuple[vizdoom.DoomGame, ...]) -> None:
+def _init_on_lifelines(games: tuple[vizdoom.DoomGame, ...]) -> list[psutil.Process]:
     """An engine whose parent is killed would wait for it for ever. So have the kernel kill the engine too.
 
     The engine inherits the read end of a pipe, set to signal it when the write end, which only we hold, closes.
@@ -100,12 +101,16 @@ def _init_on_lifelines(games: tuple[vizdoom.DoomGame, ...]) -> None:
             games[0].init()
             for guest in guests:
                 guest.result()
-        for child, (game, end) in itertools.product(set(psutil.Process().children()) - others, ends.items()):
+        engines = {}
+        for child, game in itertools.product(set(psutil.Process().children()) - others, games):
             with contextlib.suppress(psutil.Error):
                 if game.get_instance_id() in child.cmdline():
-                    fcntl.fcntl(end, fcntl.F_SETOWN, child.pid)
-                    fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
-                    fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+                    engines[game] = child
+        for game in engines.keys() & ends.keys():
+            fcntl.fcntl(ends[game], fcntl.F_SETOWN, engines[game].pid)
+            fcntl.fcntl(ends[game], fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(ends[game], fcntl.F_SETFL, os.O_ASYNC)
+    return list(engines.values())
 
 
 @functools.cache

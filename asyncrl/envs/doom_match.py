@@ -12,6 +12,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+import psutil
 import vizdoom
 from gymnasium.spaces import Box, Dict, MultiDiscrete
 
@@ -44,7 +45,7 @@ class _Engines:
             game.add_game_args(f"{f'-join 127.0.0.1:{port}' if i else hosting} +name player_{i} +colorset {i}")
         self._guests = ThreadPoolExecutor(max(match.players - 1, 1), "asyncrl doom guest")
         with silenced() if port else contextlib.nullcontext():  # they would tell of every packet as they connect
-            launch(*self.games)
+            self._processes = launch(*self.games)
 
     def new_game(self) -> None:
         self._together(lambda _, game: game.new_episode())
@@ -65,8 +66,17 @@ class _Engines:
         self._guests.shutdown()
 
     def _together(self, call: Any) -> None:
-        guests = [self._guests.submit(call, i, game) for i, game in enumerate(self.games) if i]
-        call(0, self.games[0])
+        def or_end_all(i: int) -> None:
+            try:
+                call(i, self.games[i])
+            except Exception:
+                for process in self._processes:  # the others would wait for this one for ever
+                    with contextlib.suppress(psutil.Error):
+                        process.kill()
+                raise
+
+        guests = [self._guests.submit(or_end_all, i) for i in range(1, len(self.games))]
+        or_end_all(0)
         for guest in guests:
             guest.result()
 
