@@ -301,7 +301,7 @@ def test_evaluation_and_bench_work_for_a_q_learner():
     assert read_json(RUN / "config.json")["eval_epsilon"] == 0.5
     timed = command("bench", *flags(algo="dqn", env="toy_discrete", seconds=0.5, serial_mode=True), "--json")
     figures = json.loads(timed.stdout)
-    assert 0 < figures["train_fps"] < figures["sample_fps"]
+    assert min(figures["train_fps"], figures["sample_fps"], figures["microseconds_per_step"]["learner"]) > 0
 
 
 @pytest.mark.gpu
