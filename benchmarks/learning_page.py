@@ -39,7 +39,10 @@ TARGETS = {
         episodes=100,
         remark="More frames do not help: on a 2 GHz Xeon, the same command gets 26.8 from 9.5M. In 12 episodes, "
         "the agent below never died and ran out of ammo once. In the one whose turns were counted, about half its "
-        "steps were the fastest turn one way.",
+        "steps were the fastest turn one way. Shorter runs of one seed each found no way out: with `--exploration_loss "
+        "symmetric_kl --exploration_loss_coeff 0.003 --gamma 0.99 --batch_size 512` the agent spins too, and its "
+        "training score levels off at 24 by 7M frames. SOAP, in batches of 256 to 1024, did no better than Adam "
+        "in the same minutes.",
     ),
     "pong": Target("APPO on Pong", 25, {"atari_pong": 18}),
     "half_cheetah": Target("APPO on HalfCheetah", 30, {"HalfCheetah-v5": 6000}),
@@ -66,6 +69,8 @@ TARGETS = {
         "APPO on tasks that it was not tuned on",
         10,
         {"acrobot": -100, "double_pendulum": 4680, "boxing": 12, "defend_the_center": 5},
+        remark="Boxing starts to rise only at about 2M frames, so its score depends on the CPU: on one that made 3.3M "
+        "frames in the same time, the same command and seed scored 13.1.",
     ),
     "forms_doom_battle": Target(
         "APPO's two forms and PPO on doom_battle",
