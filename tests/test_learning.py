@@ -1,7 +1,6 @@
 """Each actor-critic learns each toy skill. `make test` runs a part of the matrix, and `make test-full` all of it."""
 
 import itertools
-import json
 
 import gymnasium
 import numpy as np
@@ -11,6 +10,7 @@ from helpers import USER_ENVS
 import asyncrl
 from asyncrl.config.q_settings import Q_ALGORITHMS
 from asyncrl.config.settings import ALGORITHMS
+from asyncrl.runs.metrics import read_metrics
 
 SMALL = {"seed": 0, "device": "cpu", "num_envs": 16, "rollout": 8, "batch_size": 128, "learning_rate": 3e-3}
 SMALL["learner_threads"] = 1
@@ -120,7 +120,7 @@ def test_the_bare_command_solves_classic_control(algo, env, score):
 @pytest.mark.full
 def test_appo_keeps_cartpole_solved_on_a_seed_where_adam_loses_it():
     run = asyncrl.run(env="CartPole-v1", serial_mode=True, seed=5, experiment_summaries_interval=0.5).run_dir
-    rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    rows = read_metrics(run / "metrics.jsonl")
     assert min(row["score_mean"] for row in rows if row["steps"] > 200_000) > 450
 
 
