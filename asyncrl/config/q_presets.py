@@ -82,10 +82,6 @@ _REPLAY_VECTORS: Settings = _REPLAY | {
     # Values must travel far back in few updates. Without the norm, they then overshoot several times over.
     "target_update_every": 10,
     "layer_norm": True,
-    # Rewards may be of any size. Rescaled, the atoms lie close near 0 and still reach far.
-    "value_rescaling": True,
-    "v_min": -400.0,
-    "v_max": 400.0,
 }
 _TUNED_SEQUENCES: Settings = {"sequence_length": 8, "rollout": 8, "batch_size": 256}
 _R2D2: Settings = {"sequence_length": 16, "sequence_overlap": 8, "burn_in": 4}

@@ -14,14 +14,13 @@ from asyncrl.config.q_rules import choose_q_settings, foreign_settings, q_proble
 from asyncrl.config.q_settings import Q_ALGORITHMS
 from asyncrl.config.settings import ALGORITHMS, LIMITS, Config
 from asyncrl.config.sizing import choose_sizes, columns
+from asyncrl.config.units import choose_units
 from asyncrl.errors import refuse
 from asyncrl.seeds import derive_seed
 
 _MIN_TARGET_PERIOD = 8
-# Many small games are always cut off early. With a longer horizon, values rest on states that are never trained on.
-_GAMES_GAMMA = 0.95
 _ENVS_FOR_FIXED_POINT = 128  # with fewer, a small network is mostly Python
-_UNPADDED = ("convnet_small", "convnet_simple", "convnet_atari", "convnet_data_efficient")
+_UNPADDED = ("convnet_small", "convnet_simple", "convnet_atari", "convnet_a3c", "convnet_data_efficient")
 _SYNCHRONOUS = {"ppo": "appo", "a2c": "impala", "pqn": "dqn"}
 """Each algorithm that needs lock step, and its asynchronous relative."""
 
@@ -52,7 +51,7 @@ def carry_over(saved: Mapping[str, Any], was_auto: list[str], given: Mapping[str
     return {name: value for name, value in saved.items() if name not in dropped}
 
 
-def with_preset(fixed: Mapping[str, Any], kind: Kind, costs: EnvCosts = EnvCosts()) -> Settings:
+def with_preset(fixed: Mapping[str, Any], kind: Kind) -> Settings:
     """Later wins: the plain defaults, the preset or the tuned settings, what is fixed."""
     base = defaults(Config)
     preset = preset_settings(fixed.get("preset"), fixed.get("algo", base["algo"]), kind, fixed.get("use_rnn"))
@@ -60,8 +59,6 @@ def with_preset(fixed: Mapping[str, Any], kind: Kind, costs: EnvCosts = EnvCosts
         del preset["train_for_steps"]
     if "learning_rate" in fixed and isinstance(preset.get("lr_schedule"), tuple):
         del preset["lr_schedule"]
-    if costs.agents and not (kind in IMAGE_KINDS or fixed.get("preset")):
-        preset["gamma"] = _GAMES_GAMMA
     settings = base | preset | dict(fixed)
     if "lr_schedule" not in fixed and settings["lr_schedule"] == "linear_decay" and not _has_horizon(settings):
         settings["lr_schedule"] = "constant"
@@ -88,7 +85,7 @@ def resolve(
 ) -> Config:
     """What the user gave wins over what a resume kept. The rest is worked out."""
     fixed = {name: value for name, value in {**kept, **given}.items() if value is not AUTO}
-    s = with_preset(fixed, kind, costs)
+    s = with_preset(fixed, kind)
     images = kind in IMAGE_KINDS
     s["device"] = hardware.device
     choose(s, "seed", secrets.randbelow(2**31))
@@ -96,6 +93,7 @@ def resolve(
     choose(s, "async_rl", s["algo"] not in _SYNCHRONOUS)
     choose(s, "native_vector_env", False)
     choose_policies(s)
+    choose_units(s, fixed, kind)
     refuse(policy_problems(s, given, costs.agents > 0))
     if s["algo"] in Q_ALGORITHMS:
         choose_q_settings(s, fixed, kind, hardware.ranks)

@@ -203,13 +203,14 @@ class ModelSettings:
     encoder_conv_architecture: str = setting(
         "convnet_small",
         "For images: 16-32-64 filters, the Doom net's 32-64-128, NatureCNN, the 42x42 net, data-efficient "
-        "Rainbow's, or IMPALA's ResNet.",
+        "Rainbow's, A3C's 16-32, or IMPALA's ResNet.",
         choices=(
             "convnet_small",
             "convnet_simple",
             "convnet_atari",
             "convnet_42",
             "convnet_data_efficient",
+            "convnet_a3c",
             "resnet_impala",
         ),
     )
@@ -230,6 +231,16 @@ class ModelSettings:
     actor_critic_share_weights: bool = setting(True, "One encoder and core for policy and value, not one each.")
     normalize_input: bool = setting(True, "Standardise Box observations, but for pixels, by running statistics.")
     normalize_returns: bool = setting(True, "The critic predicts returns standardised by running statistics.")
+    normalize_rewards: bool = setting(
+        False,
+        "A Q learner's values, and the previous reward that a core sees, are in units fitted to the rewards so far. "
+        "On for those, unless rewards are clipped or there is a preset, reward_scale, v_min or v_max.",
+    )
+    stretch_pixels: bool = setting(
+        False,
+        "Stretch uint8 images that use under half of 0 to 255 over all of it. On for your own envs, unless "
+        "pixel_mean or pixel_scale is given.",
+    )
     pixel_mean: float = setting(0.0, "Subtracted from uint8 pixels.")
     pixel_scale: float = setting(255.0, "Then divides them.", low=1e-3)
     motion_gain: float = setting(

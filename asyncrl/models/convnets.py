@@ -10,6 +10,7 @@ _PLAIN = {
     "convnet_small": ((16, 8, 4, 0), (32, 4, 2, 0), (64, 3, 2, 0)),
     "convnet_simple": ((32, 8, 4, 0), (64, 4, 2, 0), (128, 3, 2, 0)),
     "convnet_atari": ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)),
+    "convnet_a3c": ((16, 8, 4, 0), (32, 4, 2, 0)),
     "convnet_data_efficient": ((32, 5, 5, 0), (64, 5, 5, 0)),
     "convnet_42": ((16, 4, 2, 1), (32, 4, 2, 2)),  # 42 to 21 to 11; its last layer, 256/11/1, is the dense one
 }

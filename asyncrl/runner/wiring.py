@@ -175,7 +175,7 @@ class _Wiring:
 
     def _genes(self) -> Genes:
         plan, c = self._plan, self._config
-        usual = with_preset({name: getattr(c, name) for name in ("algo", "preset", "use_rnn")}, plan.kind, plan.costs)
+        usual = with_preset({name: getattr(c, name) for name in ("algo", "preset", "use_rnn")}, plan.kind)
         folders = [self._folder.of_policy(p).checkpoints() for p in range(c.num_policies)]
         settings = {name: usual[name] for name in mutable_settings(c)}
         return Genes(settings, plan.shaping, folders)
