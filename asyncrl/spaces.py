@@ -1,7 +1,7 @@
 """An env's spaces as the pipeline sees them: flat observation leaves and one float32 action vector."""
 
 from collections.abc import Iterator, Mapping, MutableMapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -25,6 +25,8 @@ class Leaf:
     name: str
     path: tuple[str | int, ...]
     space: Space[Any]
+    float64: bool = False
+    """A vector whose numbers float32 would round is stored as float64."""
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
@@ -52,7 +54,10 @@ class Leaf:
         """How the leaf is stored as an observation."""
         if self.choices:
             return "int64"
-        return "uint8" if self.space.dtype == np.uint8 else "float32"
+        if self.space.dtype == np.uint8:
+            return "uint8"
+        rounds = not np.can_cast(np.dtype(self.space.dtype), np.float32)
+        return "float64" if self.float64 and rounds and not self.is_image else "float32"
 
     @cached_property
     def channels_first(self) -> bool:
@@ -65,7 +70,7 @@ class Leaf:
 
     @cached_property
     def is_image(self) -> bool:
-        pictorial = len(self.shape) in (3, 4) or (len(self.shape) == 2 and self.dtype == "uint8")
+        pictorial = len(self.shape) in (3, 4) or (len(self.shape) == 2 and self.space.dtype == np.uint8)
         return not self.choices and pictorial and min(self.sides) >= _MIN_IMAGE_SIDE
 
     def pick(self, obs: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
@@ -80,6 +85,11 @@ class Leaf:
             raise BadValue(f"{self.name} has shape {value.shape}, but its space has shape {batch + self.shape}")
         if value.dtype.kind not in ("biu" if self.dtype == "uint8" else "biuf"):
             raise BadValue(f"{self.name} has dtype {value.dtype}, but its space has dtype {self.space.dtype}")
+        if self.dtype in ("uint8", "int64") and value.dtype != self.dtype:
+            with np.errstate(invalid="ignore"):
+                changed = value[value.astype(self.dtype) != value]
+            if changed.size:
+                raise BadValue(f"{self.name} holds {changed[0]}, which is outside its space, {self.space}")
         return value
 
 
@@ -89,20 +99,33 @@ class Spaces:
     The action vector holds the index chosen by every categorical head, then every Box element before it is
     scaled and clipped. A mask has one entry for each choice of each head, in order.
     If `stacked`, the observation is one array of frames, which each step shifts by one along its first axis.
+    With `float64`, rewards and vectors keep that precision until their mean is subtracted, so an offset loses nothing.
+    `centered` is passed to each Box action's `Bounds`.
     """
 
     def __init__(
-        self, observation_space: Space[Any], action_space: Space[Any], masked: bool = False, stacked: bool = False
+        self,
+        observation_space: Space[Any],
+        action_space: Space[Any],
+        masked: bool = False,
+        stacked: bool = False,
+        float64: bool = False,
+        centered: bool = True,
     ) -> None:
         self.observation_space = observation_space
         self.action_space = action_space
-        self.masked, self.stacked = masked, stacked
-        self.obs_leaves = list(_leaves(observation_space, "obs", ()))
+        self.masked, self.stacked, self.float64, self.centered = masked, stacked, float64, centered
+        self.reward_dtype = "float64" if float64 else "float32"
+        self.obs_leaves = [replace(leaf, float64=float64) for leaf in _leaves(observation_space, "obs", ())]
         self.action_leaves = sorted(_leaves(action_space, "action", ()), key=lambda leaf: not leaf.choices)
         self.action_choices = tuple(n for leaf in self.action_leaves for n in leaf.choices)
         self.action_size = sum(leaf.size for leaf in self.action_leaves)
         self.continuous_size = self.action_size - len(self.action_choices)
-        self._bounds = {leaf.path: Bounds(leaf.space) for leaf in self.action_leaves if isinstance(leaf.space, Box)}
+        self.bounds = {x.path: Bounds(x.space, centered) for x in self.action_leaves if isinstance(x.space, Box)}
+        self._first_choices = np.cumsum((0, *self.action_choices[:-1]))
+
+    def encoded(self, float64: bool, centered: bool) -> "Spaces":
+        return Spaces(self.observation_space, self.action_space, self.masked, self.stacked, float64, centered)
 
     @property
     def has_images(self) -> bool:
@@ -120,13 +143,21 @@ class Spaces:
         return obs[MASK] if isinstance(obs, Mapping) and MASK in obs else info.get(MASK)
 
     def read_mask(self, mask: Any) -> np.ndarray:
-        """A mask as one flat bool array. It may come as one array for each head."""
+        """A mask as one flat bool array. It may come as one array for each head.
+
+        A head with nothing to pick, beside one that can act, is left its choice 0, and so has no loss.
+        """
         if mask is None:
             raise BadValue(f"{MASK} is missing, though the first observation had one")
         parts = mask if isinstance(mask, tuple | list) else [mask]
-        flat = np.concatenate([np.ravel(part) for part in parts]).astype(bool)
+        flat = np.concatenate([np.ravel(part) for part in parts])
+        if flat.dtype != bool and not (flat.dtype.kind in "iuf" and (flat >= 0).all()):
+            raise BadValue(f"{MASK} must hold 1 for a legal choice and 0 for an illegal one, and is {flat}")
+        flat = flat.astype(bool)
         if flat.size != sum(self.action_choices):
             raise BadValue(f"{MASK} has {flat.size} entries, but there are {sum(self.action_choices)} choices")
+        if self.action_size > 1 and (self.continuous_size or flat.any()):
+            flat[self._first_choices] |= ~np.logical_or.reduceat(flat, self._first_choices)
         return flat
 
     def read_final_mask(self, mask: Any) -> np.ndarray | bool:
@@ -135,7 +166,7 @@ class Spaces:
             flat = self.read_mask(mask)
         except BadValue:
             return True
-        return flat if self._every_head_can_act(flat[None]) else True
+        return flat if flat.any() else True
 
     def write_obs(self, obs: Any, out: MutableMapping[str, np.ndarray], index: int) -> None:
         """Copy an observation into `out[leaf name][index]`."""
@@ -155,7 +186,7 @@ class Spaces:
             if leaf.choices:
                 index = (values - leaf.start).reshape(len(values), -1)
                 good, problem = (index >= 0) & (index < leaf.choices), "is outside its space"
-            elif leaf.dtype == "float32":
+            elif leaf.dtype != "uint8":
                 good, problem = np.isfinite(values), "holds NaN or infinity"
             else:
                 continue
@@ -163,12 +194,9 @@ class Spaces:
                 bad = np.flatnonzero(~good.reshape(len(values), -1).all(axis=1))
                 problems |= {int(i): f"{leaf.name} {problem}" for i in bad}
         if MASK in rows:
-            stuck = np.flatnonzero(~self._every_head_can_act(rows[MASK]))
+            stuck = np.flatnonzero(~rows[MASK].any(axis=1))
             problems |= {int(i): f"{MASK} allows no action" for i in stuck}
         return problems
-
-    def _every_head_can_act(self, masks: np.ndarray) -> np.ndarray:
-        return np.asarray(np.logical_or.reduceat(masks, np.cumsum((0, *self.action_choices[:-1])), axis=1).all(axis=1))
 
     def decode_actions(self, actions: np.ndarray) -> list[Any]:
         """[B, action_size] to B actions in the env's own space."""
@@ -199,7 +227,7 @@ class Spaces:
         for leaf in self.action_leaves:
             values = actions[:, offset : offset + leaf.size].reshape(len(actions), *leaf.shape)
             offset += leaf.size
-            values = values.astype(np.int64) + leaf.start if leaf.choices else self._bounds[leaf.path].fit(values)
+            values = values.astype(np.int64) + leaf.start if leaf.choices else self.bounds[leaf.path].fit(values)
             yield leaf, values.astype(leaf.space.dtype, copy=False)
 
     def describe(self) -> dict[str, Any]:
@@ -208,15 +236,20 @@ class Spaces:
             "observation": _describe(self.observation_space),
             "action": _describe(self.action_space),
             "masked": self.masked,
+            "float64": self.float64,
+            "centered": self.centered,
         }
 
     @classmethod
     def from_description(cls, description: Mapping[str, Any]) -> "Spaces":
-        return cls(_rebuild(description["observation"]), _rebuild(description["action"]), description["masked"])
+        options = {name: description[name] for name in ("masked", "float64", "centered")}
+        return cls(_rebuild(description["observation"]), _rebuild(description["action"]), **options)
 
     def mismatch(self, trained: "Spaces") -> str | None:
         """Why a policy trained on `trained` cannot act here, or None if it can."""
-        ours, theirs = ([(x.name, x.shape, x.dtype, x.choices) for x in s.obs_leaves] for s in (self, trained))
+        ours, theirs = (
+            [(x.name, x.shape, x.dtype == "uint8", x.choices) for x in s.obs_leaves] for s in (self, trained)
+        )
         if ours != theirs:
             return f"it observes {self.observation_space}, and the policy was trained on {trained.observation_space}"
         if _describe(self.action_space) != _describe(trained.action_space):
@@ -225,15 +258,20 @@ class Spaces:
 
 
 class Bounds:
-    """Maps [-1, 1] onto each bounded element of a Box. An unbounded element is only clipped."""
+    """Maps [-1, 1] onto each bounded element of a Box. An unbounded element is not scaled.
+
+    If `centered`, one with a single bound is shifted as far as it takes to bring -1 to 1 inside.
+    """
 
     _UNBOUNDED = 1e30  # envs often write "no bound" as the largest float
 
-    def __init__(self, box: Box) -> None:
+    def __init__(self, box: Box, centered: bool = True) -> None:
         self.low, self.high = box.low.astype(np.float64), box.high.astype(np.float64)
         bounded = (self.low > -self._UNBOUNDED) & (self.high < self._UNBOUNDED)
         low, high = np.where(bounded, self.low, -1.0), np.where(bounded, self.high, 1.0)
         self.middle, self.radius = (high + low) / 2, (high - low) / 2
+        if centered:
+            self.middle = np.where(bounded, self.middle, np.clip(0, self.low + 1, self.high - 1))
         self.whole = not np.issubdtype(box.low.dtype, np.floating)
 
     def fit(self, values: np.ndarray) -> np.ndarray:

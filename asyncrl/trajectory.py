@@ -5,8 +5,7 @@
 - A row that is not `valid` has no loss, is not a step and stops every trace.
 - A truncated episode is followed by an invalid row that holds its final observation, so its last step bootstraps
   from the next row like any other. A `terminated` row needs no such row, so a lost life can be one.
-- Where the final observation cannot get a row (same-step autoreset, a broken env), the last row that was filled
-  becomes the invalid final one.
+- Where an env breaks, the last row that was filled becomes the invalid final one.
 
 Beside the rows, `STATE` is the [B, S] recurrent state from before row 0.
 """
@@ -42,7 +41,7 @@ def input_columns(spaces: Spaces) -> dict[str, Column]:
         ENV: Column((), "int32"),
         "first": Column((), "bool"),
         "prev_action": Column((spaces.action_size,)),
-        "prev_reward": Column(),
+        "prev_reward": Column((), spaces.reward_dtype),
     }
 
 
@@ -51,7 +50,7 @@ def row_columns(spaces: Spaces, info_keys: tuple[str, ...] = ()) -> dict[str, Co
     return input_columns(spaces) | {
         "action": Column((spaces.action_size,)),
         "policy_version": Column((), "int64"),
-        "reward": Column(),
+        "reward": Column((), spaces.reward_dtype),
         "valid": Column((), "bool"),
         "terminated": Column((), "bool"),
         # Totals of the episode that this step ended. The length is 0 where none ended.

@@ -16,7 +16,7 @@ def choose_units(s: Settings, fixed: Mapping[str, Any], kind: Kind) -> None:
     usual = preset_settings(s["preset"], s["algo"], kind, s["use_rnn"])
     usual = {"pixel_mean": 0.0, "pixel_scale": 255.0} | usual
     chosen: Settings = {}
-    if kind == "pixels":  # Doom's and Atari's are known to span 0 to 255
+    if kind == "pixels" and s["preset"] != "benchmark":  # Doom's and Atari's are known to span 0 to 255
         chosen["stretch_pixels"] = all(s[name] == usual[name] for name in ("pixel_mean", "pixel_scale"))
     clipped = kind == "atari" and s["atari_clip_rewards"] is not False
     stated = s["reward_scale"] != 1 or bool(fixed.keys() & {"v_min", "v_max"})

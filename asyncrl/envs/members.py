@@ -8,6 +8,9 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from asyncrl.envs.adapters import adapt
 from asyncrl.envs.rows import Row
 from asyncrl.envs.task import Task
 from asyncrl.envs.values import set_attributes
@@ -26,6 +29,9 @@ class Members(ABC):
     A member that raises, or gives a value that its spaces forbid, is reported to `on_fault` and then rebuilt.
     Its broken step and unfinished episodes are dropped. To give up, `on_fault` raises.
     """
+
+    waited: np.ndarray | None = None
+    """In a group whose envs can wait for one another, those that did so in the last step."""
 
     def __init__(self, task: Task, indices: range, width: int, seed: int, on_fault: Callable[[str], None]) -> None:
         self._task, self._indices, self._width, self._seed, self._on_fault = task, indices, width, seed, on_fault
@@ -61,21 +67,29 @@ class Members(ABC):
         for member in self._members:
             set_attributes(member, attributes)
 
-    def close(self) -> None:
+    def close(self, on_closed: Callable[[range, str | None], None] = lambda *_: None) -> None:
+        """From the last to the first. `on_closed` gets each member's envs, and the error if it raised one."""
         while self._members:
             beat()
-            with contextlib.suppress(Exception):  # one env that cannot close must not keep the others open
+            error = None
+            try:
                 self._members.pop().close()
+            except Exception as raised:  # one env that cannot close must not keep the others open
+                error = repr(raised)
+            on_closed(self._envs_of(len(self._members)), error)
+
+    def _envs_of(self, i: int) -> range:
+        return self._indices[i * self._width :][: self._width]
 
     def _build(self, i: int) -> Any:
         beat()
         if self._task.native:
-            return self._task.native(self._width)
+            return adapt(self._task.native(self._width))
         return self._task.build(self._indices[i * self._width] // self._width, self._member_seed(i))
 
     def _replace(self, i: int, cause: str, start: Callable[[int], None]) -> None:
         """`start` resets the new one, from a seed."""
-        envs = self._indices[i * self._width :][: self._width]
+        envs = self._envs_of(i)
         name = f"env {envs[0]}" if len(envs) == 1 else f"the vector env of envs {envs[0]} to {envs[-1]}"
         while True:
             self._on_fault(f"{name} broke: {cause.rstrip()}")

@@ -8,7 +8,7 @@ from gymnasium.spaces import Discrete
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from asyncrl.envs.values import autoreset_mode, unbatch
+from asyncrl.envs.values import autoreset_mode, final_info, unbatch
 from asyncrl.spaces import Spaces
 
 
@@ -43,7 +43,7 @@ class OneOf(gymnasium.Env[Any, Any]):
         if self._mode == AutoresetMode.DISABLED and ended.any() and not ended[i]:
             self._note_masks(*self.envs.reset(options={"reset_mask": ended}))
         if self._mode == AutoresetMode.SAME_STEP and ended[i]:
-            own_obs, own_info = own_info.get("final_obs", own_obs), own_info.get("final_info", own_info)
+            own_obs, own_info = own_info.get("final_obs", own_obs), final_info(info, i)
         return own_obs, float(rewards[i]), bool(terminated[i]), bool(truncated[i]), own_info
 
     def render(self) -> Any:

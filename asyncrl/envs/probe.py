@@ -1,26 +1,32 @@
 """Building one env to learn its spaces and what it costs. It is closed before any other is built."""
 
 import contextlib
+import gc
+import inspect
 import time
-import traceback
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import gymnasium
 import numpy as np
 import psutil
+from gymnasium.vector import SyncVectorEnv
 from gymnasium.wrappers import FrameStackObservation
 
 from asyncrl import pulse
+from asyncrl.background import in_background
 from asyncrl.config.kinds import EnvCosts
+from asyncrl.envs.adapters import MaskInInfo, layers, normalizes_rewards
 from asyncrl.envs.one_of import OneOf
 from asyncrl.envs.parallel import Agent, Game
-from asyncrl.envs.task import Task
-from asyncrl.envs.values import read_shaping, select_keys
+from asyncrl.envs.task import Task, old_gym_message
+from asyncrl.envs.values import read_info, read_reward, read_shaping, select_keys, unwrapped
 from asyncrl.errors import SettingsError
-from asyncrl.spaces import BadValue, Spaces
-from asyncrl.trajectory import empty_row, input_columns
+from asyncrl.global_random import seeded_globals
+from asyncrl.spaces import MASK, BadValue, Spaces
+from asyncrl.trajectory import Column, empty_row
 
 _MAX_STEPS, _ENOUGH_SEC = 5, 0.2
 _SPACES = ("observation_space", "action_space")
@@ -35,48 +41,115 @@ class Probe:
     shaping: dict[str, float]
     agents: dict[Agent, Spaces] = field(default_factory=dict)
     """Empty unless it is a parallel env."""
+    normalizes_rewards: bool = False
+    one_object: bool = False
+    """The factory returns the same env every time."""
 
     @property
     def named_agents(self) -> dict[str, Spaces]:
         return {str(agent): spaces for agent, spaces in self.agents.items()}
 
 
-def probe(task: Task, timed: bool = False, warn: Callable[[str], None] = print, index: int = 0) -> Probe:
-    memory = _memory() if timed else 0
-    with task.blamed(), _leaving_no_engine(), contextlib.closing(task.make(index)) as env:
-        pulse.beat()
-        try:
-            found, steps = (_one_agent if isinstance(env, gymnasium.Env) else _several_agents)(task, env)
-        except BadValue as error:
-            raise SettingsError(f"After a reset of {task.name}, {error}. Mend the env or its space.") from None
-        if not timed:
-            return found
-        width, seconds = found.costs.width, _fastest(steps, warn)
-        nbytes = task.env_bytes or max(_memory() - memory, 0) // width
-        return replace(found, costs=replace(found.costs, step_seconds=seconds / width, nbytes=nbytes))
+def probe(task: Task, timed: bool = False, warn: Any = None, index: int = 0) -> Probe:
+    """A `trial` also takes a few random steps, to time them and to check what they return."""
+    trial = timed
+    memory = _memory() if trial else 0
+    with task.blamed(), _leaving_no_engine(), seeded_globals(0), in_background():
+        with contextlib.closing(task.make(index)) as env:
+            pulse.beat()
+            try:
+                found, steps = (_one_agent if isinstance(env, gymnasium.Env) else _several_agents)(task, env)
+            except BadValue as error:
+                raise SettingsError(f"After a reset of {task.name}, {error}. Fix the env or its space.") from None
+            if not trial:
+                return found
+            try:
+                seconds = _fastest(steps)
+            except BadValue as error:
+                raise SettingsError(f"After a step of {task.name}, {error}. Fix the env or its space.") from None
+            width = found.costs.width
+            nbytes = task.env_bytes or max(_memory() - memory, 0) // width
+        innermost = [weakref.ref(own) for own in _innermost(env)]
+        found = replace(found, normalizes_rewards=normalizes_rewards(env.envs if isinstance(env, OneOf) else env))
+        del env, steps
+        one_object = task.source in ("code", "gymnasium") and _comes_again(task, index, innermost)
+    return replace(
+        found, one_object=one_object, costs=replace(found.costs, step_seconds=seconds / width, nbytes=nbytes)
+    )
+
+
+def _innermost(env: Any) -> list[Any]:
+    """The objects that hold the state, without their wrappers."""
+    inner = unwrapped(env.envs if isinstance(env, OneOf) else env)
+    if not isinstance(inner, SyncVectorEnv):
+        return [inner]
+    envs = [own.unwrapped for own in inner.envs]
+    if len(set(map(id, envs))) < len(envs):
+        raise SettingsError(
+            "This SyncVectorEnv holds one env object several times, so its envs would step one another. "
+            "Give it functions that each build a new env."
+        )
+    return envs
+
+
+def _comes_again(task: Task, index: int, built: list[weakref.ref[Any]]) -> bool:
+    """Whether the factory returns one of these again. An env that nothing keeps alive cannot, which saves a build."""
+    if any(env() is not None for env in built):
+        gc.collect()
+    if not (kept := [env() for env in built if env() is not None]):
+        return False
+    pulse.beat()
+    with contextlib.closing(task.make(index)) as again:
+        return any(own is env for own in _innermost(again) for env in kept)
 
 
 def _one_agent(task: Task, env: gymnasium.Env[Any, Any]) -> tuple[Probe, Iterator[float]]:
     """What is known after a reset, and the seconds that each later step takes."""
     spaces = _declared(task, *(getattr(env, name, None) for name in _SPACES))
+    if not _takes_seed(env.unwrapped):
+        raise SettingsError(old_gym_message(task.name, "its reset takes no seed"))
     first = env.reset(seed=0)
     if not (isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], Mapping)):
-        raise SettingsError(f"reset() of {task.name} must return (observation, info), as in Gymnasium.")
-    spaces = Spaces(spaces.observation_space, env.action_space, _check_first(spaces, *first), _is_stacked(task, env))
+        raise SettingsError(old_gym_message(task.name, "its reset does not return (observation, info)"))
+    spaces = Spaces(spaces.observation_space, env.action_space, _check_seen(spaces, *first), _is_stacked(task, env))
 
     def steps(obs: Any, info: Mapping[str, Any]) -> Iterator[float]:
         random = np.random.default_rng(0)
         while True:
             action, started = spaces.random_action(random, obs, info), time.perf_counter()
-            obs, _, terminated, truncated, info = env.step(action)
-            yield time.perf_counter() - started
+            obs, reward, terminated, truncated, info = _step(task, env, action)
+            seconds = time.perf_counter() - started
+            read_reward(reward)
+            for key in task.info_keys:
+                read_info(info, key)
             _refuse_late_mask(spaces, obs, info)
             if terminated or truncated:
+                if not terminated:
+                    _check_observation(spaces, obs)
                 obs, info = env.reset()
+            _check_seen(spaces, obs, info)
+            yield seconds
 
     vector: Any = env.envs if isinstance(env, OneOf) else None
     width = None if vector is None else vector.num_envs
     return Probe(spaces, width, EnvCosts(width or 1), read_shaping(env if vector is None else vector)), steps(*first)
+
+
+def _takes_seed(env: gymnasium.Env[Any, Any]) -> bool:
+    parameters = inspect.signature(env.reset).parameters
+    return "seed" in parameters or any(x.kind is x.VAR_KEYWORD for x in parameters.values())
+
+
+def _step(task: Task, env: gymnasium.Env[Any, Any], action: Any) -> tuple[Any, Any, bool, bool, Mapping[str, Any]]:
+    try:
+        obs, reward, terminated, truncated, info = env.step(action)
+    except ValueError as error:  # raised here, or in the first wrapper that unpacks the result
+        if "(expected 5, got 4)" in str(error):
+            raise SettingsError(old_gym_message(task.name, "its step returns four values")) from None
+        raise
+    if not isinstance(info, Mapping):
+        raise BadValue(f"info is a {type(info).__name__}, and must be a dict")
+    return obs, reward, terminated, truncated, info
 
 
 def _several_agents(task: Task, env: Any) -> tuple[Probe, Iterator[float]]:
@@ -84,7 +157,7 @@ def _several_agents(task: Task, env: Any) -> tuple[Probe, Iterator[float]]:
         raise SettingsError(f"{task.name} needs the methods observation_space(agent) and action_space(agent).")
     agents = {a: _declared(task, env.observation_space(a), env.action_space(a)) for a in env.possible_agents}
     game = Game(env, 0, task.score_key)
-    masked = {agent: _check_first(agents[agent], *seen) for agent, seen in game.playing.items()}
+    masked = {agent: _check_seen(agents[agent], *seen) for agent, seen in game.playing.items()}
     for agent, own in agents.items():  # one that joins later is taken to be like those with its spaces
         alike = (masks for other, masks in masked.items() if not own.mismatch(agents[other]))
         declared = own.find_mask(own.observation_space, {}) is not None
@@ -96,9 +169,11 @@ def _several_agents(task: Task, env: Any) -> tuple[Probe, Iterator[float]]:
             actions = {agent: agents[agent].random_action(random, *seen) for agent, seen in game.playing.items()}
             started = time.perf_counter()
             game.step(actions)
-            yield time.perf_counter() - started
+            seconds = time.perf_counter() - started
             for agent, seen in game.playing.items():
                 _refuse_late_mask(agents[agent], *seen)
+                _check_seen(agents[agent], *seen)
+            yield seconds
 
     first, *others = (read_shaping(env, agent) for agent in agents)
     shaping = first if all(own == first for own in others) else {}  # a policy has one shaping for all of its seats
@@ -112,14 +187,19 @@ def _declared(task: Task, *spaces: Any) -> Spaces:
     return Spaces(select_keys(spaces[0], task.obs_keys), spaces[1])
 
 
-def _check_first(spaces: Spaces, obs: Any, info: Mapping[str, Any]) -> bool:
-    """The result is whether it came with a mask."""
-    row = empty_row(input_columns(spaces), 1)
+def _check_observation(spaces: Spaces, obs: Any) -> None:
+    row = empty_row({leaf.name: Column(leaf.shape, leaf.dtype) for leaf in spaces.obs_leaves}, 1)
     spaces.write_obs(obs, row, 0)
     for problem in spaces.bad_rows(row).values():
         raise BadValue(problem)
-    if (mask := spaces.find_mask(obs, info)) is not None:
-        spaces.read_mask(mask)
+
+
+def _check_seen(spaces: Spaces, obs: Any, info: Mapping[str, Any]) -> bool:
+    """Check an observation that is to be acted on. The result is whether it came with a mask."""
+    _check_observation(spaces, obs)
+    mask = spaces.find_mask(obs, info)
+    if (spaces.masked or mask is not None) and not spaces.read_mask(mask).any():
+        raise BadValue(f"{MASK} allows no action")
     return mask is not None
 
 
@@ -143,24 +223,20 @@ def _leaving_no_engine() -> Iterator[None]:
 
 def _is_stacked(task: Task, env: gymnasium.Env[Any, Any]) -> bool:
     """Only where it is certain, since another wrapper may change the older frames."""
+    env = next(layer for layer in layers(env) if not isinstance(layer, MaskInInfo))
     if type(env) is FrameStackObservation:
         return env.padding_type in ("reset", "zero") and isinstance(env.observation_space, gymnasium.spaces.Box)
     return task.protocol is not None
 
 
-def _fastest(steps: Iterator[float], warn: Callable[[str], None]) -> float:
+def _fastest(steps: Iterator[float]) -> float:
     """Of a few, and of at least two, since a first step often loads or compiles something."""
     times: list[float] = []
-    try:
-        for seconds in steps:
-            pulse.beat()
-            times.append(seconds)
-            if len(times) >= _MAX_STEPS or (len(times) >= 2 and sum(times) >= _ENOUGH_SEC):
-                break
-    except SettingsError:
-        raise
-    except Exception:  # the workers decide whether the run survives such faults
-        warn(f"The env failed in a trial step before training:\n{traceback.format_exc().rstrip()}")
+    for seconds in steps:
+        pulse.beat()
+        times.append(seconds)
+        if len(times) >= _MAX_STEPS or (len(times) >= 2 and sum(times) >= _ENOUGH_SEC):
+            break
     return min(times, default=0.0)
 
 

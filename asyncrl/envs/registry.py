@@ -9,22 +9,19 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.envs.registration import EnvSpec
 
 from asyncrl import plugins, user_code
 from asyncrl.envs import atari_protocol
 from asyncrl.envs.atari_protocol import named_protocol
 from asyncrl.envs.atari_scores import RANDOM_AND_HUMAN
 from asyncrl.envs.doom_tasks import DOOM_MATCHES, DOOM_TASKS, MATCH_FRAME_SKIP
+from asyncrl.envs.registered_ids import export_ids, portable
 from asyncrl.envs.task import Task
 from asyncrl.envs.toys import TOY_TASKS
 from asyncrl.errors import SettingsError, nearest
 
 _DOOM_ENGINE_BYTES, _DOOM_SHM_BYTES, _EMULATOR_BYTES = 8 << 20, 256 << 10, 1 << 20
-_OPEN_PORTS = (
-    "The players connect over loopback, but Doom's engines listen for UDP on every interface. "
-    "Unless you trust the network, use a firewall or a network namespace: see docs/many-agents.md."
-)
 
 
 def built_in_tasks() -> dict[str, str]:
@@ -49,6 +46,8 @@ def find_task(env: str | Callable[..., Any], kwargs: Mapping[str, Any], settings
         task = _atari_task(env, protocol.changed(kwargs, settings))
     else:
         task = _other_task(env, kwargs)
+        if task.source in ("code", "gymnasium"):
+            task = dataclasses.replace(task, registered_ids=export_ids())
         if atari := [name for name, value in settings.items() if name.startswith("atari_") and value is not None]:
             raise SettingsError(f"--{atari[0]} is for Atari's fast path, and {task.name} is not on it. Leave it out.")
     return dataclasses.replace(task, obs_keys=settings.get("obs_keys", ()), info_keys=settings.get("info_keys", ()))
@@ -88,10 +87,7 @@ def _other_task(env: str | Callable[..., Any], kwargs: Mapping[str, Any]) -> Tas
 
         alone = DOOM_MATCHES[env].players == 1
         factory = functools.partial(DoomBots if alone else DoomPlayers, env)
-        sizes = _DOOM_ENGINE_BYTES, _DOOM_SHM_BYTES
-        return Task(
-            env, "doom", factory, kwargs, MATCH_FRAME_SKIP, "score", *sizes, caution="" if alone else _OPEN_PORTS
-        )
+        return Task(env, "doom", factory, kwargs, MATCH_FRAME_SKIP, "score", _DOOM_ENGINE_BYTES, _DOOM_SHM_BYTES)
     if env in TOY_TASKS:
         return Task(env, "toy", TOY_TASKS[env], kwargs)
     if names_code(env):
@@ -143,10 +139,7 @@ def _gymnasium_task(name: str, env_id: str, kwargs: Mapping[str, Any]) -> Task:
             "or name the file that registers it with --plugin."
         )
     # The spec travels to the workers, so an id that only this process has registered works there too.
-    spec = gymnasium.spec(env_id)
-    if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
-        creator: Any = load_env_creator(spec.entry_point)
-        spec = dataclasses.replace(spec, entry_point=creator)
+    spec = portable(gymnasium.spec(env_id))
     skip = {**spec.kwargs, **kwargs}.get("frameskip")
     # Keyword arguments and wrappers are written for the single env, and its vector form may not take them.
     has_vector = spec.vector_entry_point and not (kwargs or spec.additional_wrappers)

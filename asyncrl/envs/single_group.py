@@ -7,7 +7,7 @@ import numpy as np
 
 from asyncrl.envs.group import EnvGroup
 from asyncrl.envs.rows import Row
-from asyncrl.envs.values import LARGEST_REWARD, read_reward
+from asyncrl.envs.values import LARGEST_REWARD, read_reward, read_score, seed_spaces
 from asyncrl.pulse import beat
 from asyncrl.spaces import MASK
 
@@ -58,7 +58,7 @@ class SingleGroup(EnvGroup):
     def _end_episode(self, i: int, obs: Any, terminated: bool, info: dict[str, Any], row: Row, next_row: Row) -> None:
         row["episode_length"][i] = self._lengths[i]
         row["episode_return"][i] = self._returns[i] * self._reward_scale
-        row["episode_score"][i] = info[self._task.score_key] if self._task.score_key else self._returns[i]
+        row["episode_score"][i] = read_score(info, self._task.score_key, self._returns[i])
         if terminated:
             row["terminated"][i] = True
             self._start(i, next_row)
@@ -67,6 +67,8 @@ class SingleGroup(EnvGroup):
             self._observe(i, obs, info, next_row)
 
     def _start(self, i: int, row: Row, seed: int | None = None) -> None:
+        if seed is not None:
+            seed_spaces(self._members[i], seed)
         obs, info = self._members[i].reset(seed=seed)
         self._returns[i], self._lengths[i], self._showing_final[i] = 0.0, 0, False
         row["first"][i] = True

@@ -1,5 +1,6 @@
 """A task: the recipe by which any process builds its envs."""
 
+import copy
 import inspect
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -10,10 +11,13 @@ from typing import Any, Literal
 import gymnasium
 from gymnasium.vector import VectorEnv
 
+from asyncrl.envs.adapters import adapt
 from asyncrl.envs.atari_protocol import Protocol
 from asyncrl.envs.one_of import OneOf
 from asyncrl.envs.parallel import Agent, is_parallel
-from asyncrl.errors import RunError, SettingsError
+from asyncrl.envs.registered_ids import import_ids
+from asyncrl.errors import RunError, SettingsError, Stopped
+from asyncrl.user_code import describe_exit
 
 Source = Literal["doom", "atari", "toy", "gymnasium", "code"]
 
@@ -43,16 +47,21 @@ class Task:
     clip_rewards: bool = False
     cut_key: str | None = None
     """The entry of a vector env's `info` that ends the training episode, while the game and its score go on."""
-
     caution: str = ""
-    """What to tell the user before it is trained on."""
+    registered_ids: Mapping[str, bytes] = field(default_factory=dict)
+    """The Gymnasium ids that the factory may use, and that a worker would otherwise lack."""
 
     def build(self, index: int = 0, seed: int = 0, render_mode: str | None = None) -> Any:
-        """The factory gets `env_index`, `seed` and `render_mode` only if it names them."""
+        """The factory gets `env_index`, `seed` and `render_mode` only if it names them.
+
+        One that takes a single dict, as RLlib's do, gets `kwargs` as that. Each env gets a copy of its own.
+        """
+        import_ids(self.registered_ids)
         offered = {"env_index": index, "seed": seed, "render_mode": render_mode}
         signature = inspect.signature(self.factory)
         kwargs = {name: value for name, value in offered.items() if name in signature.parameters and value is not None}
-        kwargs = {**kwargs, **self.kwargs}
+        own = copy.deepcopy(dict(self.kwargs))
+        kwargs |= _as_arguments(signature, kwargs, own)
         takes_any = self.agents and any(x.kind is x.VAR_KEYWORD for x in signature.parameters.values())
         if render_mode and ("render_mode" in kwargs or takes_any):  # PettingZoo's factories name nothing
             kwargs["render_mode"] = render_mode
@@ -61,7 +70,11 @@ class Task:
         except TypeError as error:
             raise SettingsError(f"--env_kwargs do not fit {self.name}: {error}.") from None
         env = self.factory(**kwargs)
-        if not (isinstance(env, gymnasium.Env | VectorEnv) or is_parallel(env, self.name)):
+        if isinstance(env, gymnasium.Env | VectorEnv):
+            return adapt(env)
+        if not is_parallel(env, self.name):
+            if any(kind.__module__.partition(".")[0] == "gym" for kind in type(env).__mro__):
+                raise SettingsError(old_gym_message(self.name, "it is a gym.Env"))
             raise SettingsError(
                 f"{self.name} returned a {type(env).__name__}. It must return a gymnasium.Env or VectorEnv, "
                 "or a PettingZoo ParallelEnv with possible_agents."
@@ -82,10 +95,31 @@ class Task:
         """Turn what the env raises into a RunError that names it and holds the traceback."""
         try:
             yield
-        except (SettingsError, RunError):
+        except (SettingsError, RunError, Stopped):
             raise
+        except SystemExit as error:
+            raise SettingsError(describe_exit(f"The env {self.name}", error)) from None
         except gymnasium.error.DependencyNotInstalled as error:
             extra = " asyncrl's own extra has it too: pip install '.[mujoco]'." * ("mujoco" in str(error).lower())
             raise SettingsError(f"{self.name} needs a package: {str(error).rstrip('.')}.{extra}") from None
         except Exception as error:
             raise RunError(f"The env {self.name} failed:\n{traceback.format_exc()}") from error
+
+
+def old_gym_message(name: str, evidence: str) -> str:
+    return (
+        f"{name} follows the old Gym API: {evidence}. Port it to Gymnasium, where reset(seed=, options=) returns "
+        "(observation, info) and step returns (observation, reward, terminated, truncated, info). Or wrap it with "
+        "Shimmy (pip install shimmy): shimmy.GymV21CompatibilityV0(env=...), or GymV26CompatibilityV0 for Gym 0.26."
+    )
+
+
+def _as_arguments(signature: inspect.Signature, offered: Mapping[str, Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """`kwargs` as they are, or as one argument if the factory's only parameter is a config that they do not name."""
+    parameters = [x for name, x in signature.parameters.items() if name not in offered]
+    if len(parameters) != 1 or parameters[0].kind is not parameters[0].POSITIONAL_OR_KEYWORD:
+        return kwargs
+    name = parameters[0].name
+    is_config = name == "_" or name.lower().endswith(("config", "cfg", "ctx", "context"))
+    wanted = kwargs or parameters[0].default is parameters[0].empty
+    return {name: kwargs} if is_config and wanted and name not in kwargs else kwargs

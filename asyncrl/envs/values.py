@@ -11,16 +11,27 @@ from gymnasium.spaces import Dict, Space
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from asyncrl.errors import RunError, SettingsError, nearest
+from asyncrl.seeds import derive_seed
 from asyncrl.spaces import BadValue
 
 LARGEST_REWARD = 3e38
 SHAPING = "reward_shaping"
 """An env's attribute with the constants of its reward, by name. That of a multi-agent env has them for each agent."""
+OWN_RETURN = "unnormalized_return"
+"""The entry of `info` with the episode's return so far, from below a wrapper that normalises rewards."""
+
+
+def read_score(info: Mapping[str, Any], key: str | None, rewards: float) -> float:
+    """An episode's score, from its last step's `info` and the sum of its rewards."""
+    return float(info[key] if key else info.get(OWN_RETURN, rewards))
 
 
 def read_reward(reward: Any) -> float:
     """A reward as a float that stays finite in float32."""
-    value = float(reward.item() if isinstance(reward, np.ndarray) else reward)
+    try:
+        value = float(reward.item() if isinstance(reward, np.ndarray) else reward)
+    except (TypeError, ValueError):
+        raise BadValue(f"the reward is {reward!r}, and must be one number") from None
     if not math.fabs(value) < LARGEST_REWARD:
         raise BadValue(f"the reward is {value}")
     return value
@@ -50,6 +61,19 @@ def unbatch(batch: Any, i: int) -> Any:
         return tuple(unbatch(part, i) for part in batch)
     per_env = (isinstance(batch, list) or np.ndim(batch) > 0) and i < len(batch)
     return batch[i] if per_env else batch
+
+
+def final_info(info: Any, i: int) -> dict[str, Any]:
+    """Env i's part of a vector env's info, as it was before any reset in that step."""
+    own = unbatch(info, i)
+    return own | (own.get("final_info") or {})
+
+
+def seed_spaces(env: Any, seed: int) -> None:
+    """An env may draw its states, or an opponent's moves, from its spaces, which `reset` does not seed."""
+    for name in ("observation_space", "action_space"):
+        if isinstance(space := getattr(env.unwrapped, name, None), Space):
+            space.seed(derive_seed(seed, name))
 
 
 def autoreset_mode(envs: VectorEnv[Any, Any, Any]) -> AutoresetMode:

@@ -18,7 +18,7 @@ from asyncrl.models.actor_critic import ActorCritic
 from asyncrl.models.distributions import Distribution
 from asyncrl.models.encoders import Rows
 from asyncrl.ops import losses
-from asyncrl.ops.returns import gae, vtrace
+from asyncrl.ops.returns import constant_value, gae, vtrace
 from asyncrl.ops.statistics import explained_variance, standardize
 from asyncrl.spaces import MASK
 from asyncrl.trajectory import Column
@@ -40,6 +40,7 @@ class ActorCriticLearner(BufferedLearner):
         self.config, self._model = config, model
         self._first_own_version = 0
         """Steps from earlier versions are those of weights that have since been replaced by another policy's."""
+        self._has_data = False
         super().__init__(model, team, config, self._batch_width())
         self._kl_weight = torch.tensor(config.kl_loss_coeff, device=self._optimizer.weights.device)
 
@@ -67,20 +68,20 @@ class ActorCriticLearner(BufferedLearner):
             return torch.where(valid, x, 0).sum() / divisor
 
         if batch.uses == 1:
+            self._start_values(steps)
             model.inputs.update_statistics(steps, steps["valid"], total)
         parameters, values, _ = model(batch.rows, batch.state)
         policy = model.distribution(parameters[:length], steps.get(MASK))
         log_prob = policy.log_prob(steps["action"])
         against = self._compare(batch, parameters[:length], policy, log_prob)
 
-        live_values = model.returns.undo(values.detach())
+        live_values = model.to_rewards(values.detach())
         returns, advantages = self._returns(batch, live_values, valid, against.valued_log_prob)
         if batch.uses == 1:
             model.returns.update(returns, valid, total)
+        advantages = model.returns.scale_down(advantages)
         if c.normalize_advantages:
             advantages = standardize(advantages, valid, total)
-        else:
-            advantages = model.returns.scale_down(advantages)
 
         old_values = model.returns(steps["value"])
         terms = self._policy_terms(log_prob, against.ratio, advantages) | {
@@ -116,6 +117,25 @@ class ActorCriticLearner(BufferedLearner):
         super().take_over(state)
         self._first_own_version = self.updates
 
+    def _start_values(self, steps: Rows) -> None:
+        """Until the returns have statistics, every value is their mean. Make that the constant that fits best.
+
+        Values that started from any other size would stay in the all-time statistics, and drown small rewards.
+        """
+        returns = self._model.returns
+        if returns.enabled and not self._has_data:
+            self._has_data = True
+            value = constant_value(steps["reward"], self._discounts(steps), steps["valid"], self._team.total)
+            returns.mean.copy_(torch.where(returns.count == 0, value, returns.mean))
+
+    def _acting_values(self, steps: Rows) -> Tensor:
+        """The recorded values. Weights from before `_start_values` recorded 0."""
+        values, returns = steps["value"], self._model.returns
+        return torch.where(values == 0, returns.mean.to(values.dtype), values) if returns.enabled else values
+
+    def _discounts(self, steps: Rows) -> Tensor:
+        return self.config.gamma * (~steps["terminated"]).to(steps["reward"].dtype)
+
     def _batch_width(self) -> int:
         return self.config.batch_size // self.config.rollout
 
@@ -131,7 +151,7 @@ class ActorCriticLearner(BufferedLearner):
     def _returns(self, batch: Batch, values: Tensor, valid: Tensor, valued_log_prob: Tensor) -> tuple[Tensor, Tensor]:
         """Value targets and advantages, in the units of the reward."""
         c, steps = self.config, batch.steps
-        rest = steps["reward"], c.gamma * ~steps["terminated"], valid, c.gae_lambda
+        rest = steps["reward"], self._discounts(steps), valid, c.gae_lambda
         return vtrace(values, *rest, valued_log_prob - steps["log_prob"]) if c.with_vtrace else gae(values, *rest)
 
     def _policy_terms(self, log_prob: Tensor, ratio: Tensor, advantages: Tensor) -> dict[str, Tensor]:
@@ -164,7 +184,8 @@ class ActorCriticAlgorithm(Algorithm[ActorCritic]):
         return self.learner(model, team, self.config)
 
     def columns(self, model: ActorCritic) -> dict[str, Column]:
-        return {"log_prob": Column(), "value": Column(), "distribution": Column((model.distribution.size,))}
+        value = Column((), self.spaces.reward_dtype)
+        return {"log_prob": Column(), "value": value, "distribution": Column((model.distribution.size,))}
 
     def act(
         self, model: ActorCritic, rows: Rows, state: Tensor, generator: torch.Generator | None
@@ -174,13 +195,13 @@ class ActorCriticAlgorithm(Algorithm[ActorCritic]):
         action = policy.mode() if generator is None else policy.sample(generator)
         recorded = {
             "log_prob": policy.log_prob(action),
-            "value": model.returns.undo(values),
+            "value": model.to_rewards(values),
             "distribution": parameters,
         }
         return {"action": action, **recorded}, state
 
     def value(self, model: ActorCritic, rows: Rows, state: Tensor) -> Tensor:
-        return model.returns.undo(model(rows, state)[1])
+        return model.to_rewards(model(rows, state)[1])
 
     def assess(self, model: ActorCritic, rows: Rows, state: Tensor) -> dict[str, Tensor]:
         parameters, values, _ = model(rows, state)

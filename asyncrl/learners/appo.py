@@ -54,7 +54,7 @@ class AppoLearner(ActorCriticLearner):
         if self.config.with_vtrace or self._target is not None:
             return super()._returns(batch, values, valid, valued_log_prob)
         if not batch.cache:  # once for each batch, on the values at acting time; row T has none of those
-            acting_values = torch.cat((batch.steps["value"], values[-1:]))
+            acting_values = torch.cat((self._acting_values(batch.steps), values[-1:]))
             returns, advantages = super()._returns(batch, acting_values, valid, valued_log_prob)
             batch.cache = {"returns": returns, "advantages": advantages}
         return batch.cache["returns"], batch.cache["advantages"]

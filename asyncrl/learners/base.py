@@ -15,6 +15,7 @@ from asyncrl.models.encoders import Rows
 from asyncrl.models.layers import unstarted
 from asyncrl.models.model import Model
 from asyncrl.spaces import Spaces
+from asyncrl.torch_defaults import float32_default
 from asyncrl.trajectory import Column
 
 M = TypeVar("M", bound=Model)
@@ -87,6 +88,8 @@ class Algorithm(ABC, Generic[M]):
 
     hogwild: ClassVar[bool] = False
     """Every rollout worker trains on its own trajectories, and they share the weights."""
+    values_actions: ClassVar[bool] = False
+    """Its `value` is that of the best legal action, and so needs the mask. What `act` records is in other units."""
 
     def __init__(self, config: Config, spaces: Spaces) -> None:
         self.config, self.spaces = config, spaces
@@ -139,5 +142,5 @@ class Algorithm(ABC, Generic[M]):
 
     def empty_model(self) -> M:
         """A model whose weights are about to be loaded. It skips the starting weights, which are slow to draw."""
-        with unstarted():
+        with unstarted(), float32_default(), torch.random.fork_rng(devices=[]):
             return self.build_model()

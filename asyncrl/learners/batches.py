@@ -1,7 +1,7 @@
 """From trajectories to batches, and the order in which batches are reused."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -65,6 +65,11 @@ class Batcher:
             rows = self._upload(self._filling)
             self.full.append(Batch(rows, rows.pop(STATE)[0]))
             self._filling, self._filled = {}, 0
+
+
+def as_float32(rows: Mapping[str, Tensor], names: Container[str]) -> dict[str, Tensor]:
+    """For a user's code, whose layers take no float64. Only the named columns change."""
+    return {name: x.float() if name in names and x.dtype == torch.float64 else x for name, x in rows.items()}
 
 
 def last_rows(batch: Batch, recurrent: bool) -> dict[str, Tensor]:

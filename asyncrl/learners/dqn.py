@@ -60,14 +60,14 @@ class ReplayLearner(QLearner):
 
     def add(self, trajectory: Mapping[str, np.ndarray]) -> None:
         super().add(trajectory)
+        if names := self._model.inputs.measured_columns():
+            self._unmeasured.append({name: torch.tensor(trajectory[name][:-1]) for name in ("valid", *names)})
+            if self._team.size == 1:
+                self._measure()
         c, replay = self.config, self.replay
         counted = max(replay.steps, c.replay_start)
         replay.add(trajectory)
         self._owed = self._owed + c.replay_ratio * max(replay.steps - counted, 0) if replay.tree.total else 0.0
-        if names := self._model.inputs.normalized():
-            self._unmeasured.append({name: torch.tensor(trajectory[name][:-1]) for name in ("valid", *names)})
-            if self._team.size == 1:
-                self._measure()
 
     def _measure(self) -> None:
         """Update the normalisers. Ranks add trajectories at different times, so they do this at every update."""
@@ -159,7 +159,8 @@ class ReplayLearner(QLearner):
     def _judge(self, steps: Arrays) -> np.ndarray:
         """The error of the values that the actor had."""
         x, own = {name: torch.from_numpy(array) for name, array in steps.items()}, self._model.to_own_units
-        errors = own(torch.addcmul(x["reward"], x["discount"], x["next_value"])) - own(x["q"])
+        reward = self._model.inputs.rewards(x["reward"], x["discount"])
+        errors = own(torch.addcmul(reward, x["discount"].float(), x["next_value"])) - own(x["q"])
         return sequence_priority(errors, x["valid"], self.config.priority_max_share).numpy()
 
 

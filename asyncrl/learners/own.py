@@ -9,6 +9,7 @@ from torch import Tensor
 from asyncrl.config.settings import Config
 from asyncrl.errors import RunError, SettingsError
 from asyncrl.learners.base import Algorithm
+from asyncrl.learners.batches import as_float32
 from asyncrl.learners.buffered import BufferedLearner
 from asyncrl.learners.team import Team
 from asyncrl.models.encoders import Rows
@@ -23,6 +24,7 @@ _TRIAL_ROWS = 3
 class OwnLearner(BufferedLearner):
     def __init__(self, model: OwnNetwork, team: Team, config: Config) -> None:
         self._model = model
+        self._env_columns = {"reward", "prev_reward", *(leaf.name for leaf in model.inputs.leaves)}
         super().__init__(model, team, config, config.batch_size // config.rollout)
 
     def update(self, learning_rate: float) -> dict[str, Tensor]:
@@ -31,7 +33,7 @@ class OwnLearner(BufferedLearner):
         if batch.uses == 1:
             self._model.inputs.update_statistics(batch.steps, valid, total)
         [features], _ = self._model.features(batch.rows, batch.state)
-        terms = self._model.head.loss(features, batch.steps)
+        terms = self._model.head.loss(features, as_float32(batch.steps, self._env_columns))
         if not (isinstance(terms, Mapping) and "loss" in terms and all(x.shape == valid.shape for x in terms.values())):
             raise RunError(
                 f"{type(self._model.head).__name__}.loss must return a dict that has 'loss', with each value of "

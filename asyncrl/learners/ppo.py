@@ -31,7 +31,8 @@ class PpoLearner(ActorCriticLearner):
     def _begin_epochs(self, batch: Batch) -> None:
         c, model, total, steps = self.config, self._model, self._team.total, batch.steps
         rows = last_rows(batch, c.use_rnn)
-        values = torch.cat((steps["value"], model.returns.undo(model(rows, batch.state)[1][-1:])))
+        self._start_values(steps)
+        values = torch.cat((self._acting_values(steps), model.to_rewards(model(rows, batch.state)[1][-1:])))
         returns, advantages = super()._returns(batch, values, steps["valid"], steps["log_prob"])
         model.inputs.update_statistics(steps, steps["valid"], total)
         model.returns.update(returns, steps["valid"], total)

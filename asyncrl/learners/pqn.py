@@ -40,7 +40,8 @@ class PqnLearner(QLearner):
         valid, targets = batch.rows["valid"], batch.rows["returns"]
         count = self._team.total(valid.sum())
         shares = valid / count.clamp(min=1)
-        metrics = {"value_mean": model.to_rewards(values), "td_error": (targets - values).abs()}
+        metrics = {"value_mean": model.inputs.rewards.undo(model.to_rewards(values))}
+        metrics["td_error"] = (targets - values).abs()
         metrics = {name: (x.detach() * shares).sum() for name, x in metrics.items()} | {"trained_steps": count}
         return (td_loss(values, targets, self.config.huber_delta) * shares).sum(), metrics
 
@@ -50,9 +51,11 @@ class PqnLearner(QLearner):
         rows = last_rows(batch, c.use_rnn)
         last = model.predict(model(rows, batch.state)[0][-1:], self._generator)
         best = torch.cat((steps["value"], model.values(last, rows[MASK][-1:] if MASK in rows else None).amax(-1)))
-        # With the best action's value in place of V, GAE's value target is the Q(lambda) return.
-        returns, _ = gae(best, steps["reward"], c.gamma * ~steps["terminated"], steps["valid"], c.gae_lambda)
         model.inputs.update_statistics(steps, steps["valid"], self._team.total)
+        discounts = c.gamma * (~steps["terminated"]).to(steps["reward"].dtype)
+        rewards = model.inputs.rewards(steps["reward"], discounts)
+        # With the best action's value in place of V, GAE's value target is the Q(lambda) return.
+        returns, _ = gae(best, rewards, discounts.float(), steps["valid"], c.gae_lambda)
         self._epochs.begin(steps | {"returns": model.to_own_units(returns)}, batch.state, self.updates)
 
 

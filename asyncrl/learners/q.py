@@ -94,6 +94,8 @@ class QLearner(Learner):
 
 
 class QAlgorithm(Algorithm[QNetwork]):
+    values_actions = True
+
     def __init__(self, config: Config, spaces: Spaces) -> None:
         super().__init__(config, spaces)
         fix = "Use --algo appo or ppo, or wrap the env to give it"
@@ -112,7 +114,7 @@ class QAlgorithm(Algorithm[QNetwork]):
         return QNetwork(self.spaces, self.config)
 
     def columns(self, model: QNetwork) -> dict[str, Column]:
-        """The values of the best action and of the one taken."""
+        """The values of the best action and of the one taken, in the model's `RewardUnits`."""
         return {"value": Column(), "q": Column()}
 
     def act(
@@ -127,11 +129,12 @@ class QAlgorithm(Algorithm[QNetwork]):
         return {"action": model.actions.split(action), "value": values.amax(-1), "q": pick(values, action)}, state
 
     def value(self, model: QNetwork, rows: Rows, state: Tensor) -> Tensor:
-        return self._values(model, rows, state, None)[0].amax(-1)
+        values = self._values(model, rows, state, None)[0].amax(-1)
+        return model.inputs.rewards.undo(values.to(rows["prev_reward"].dtype))
 
     def assess(self, model: QNetwork, rows: Rows, state: Tensor) -> dict[str, Tensor]:
-        values = self._values(model, rows, state, None)[0]
-        return {"q": pick(values, model.actions.join(rows["action"])), "value": values.amax(-1)}
+        values, undo = self._values(model, rows, state, None)[0], model.inputs.rewards.undo
+        return {"q": undo(pick(values, model.actions.join(rows["action"]))), "value": undo(values.amax(-1))}
 
     def remarks(self) -> Iterator[str]:
         c = self.config

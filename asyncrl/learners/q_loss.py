@@ -44,7 +44,7 @@ class QLoss:
 
         count = self._total(valid.sum())
         shares = valid / count.clamp(min=1)
-        metrics = {"value_mean": (values * shares).sum(), "trained_steps": count}
+        metrics = {"value_mean": (model.inputs.rewards.undo(values) * shares).sum(), "trained_steps": count}
         if not c.distributional:
             metrics["td_error"] = (errors.abs() * shares).sum()
         priorities = ops.sequence_priority(errors, valid, c.priority_max_share) if c.prioritized else count
@@ -82,7 +82,7 @@ class QLoss:
         else:
             next_action = choosing.argmax(-1)
 
-        reward, discount = steps["reward"], steps["discount"]
+        reward, discount = model.inputs.rewards(steps["reward"], steps["discount"]), steps["discount"].float()
         if c.distributional == "c51":
             moved = torch.addcmul(reward[..., None], discount[..., None], model.atoms)
             return ops.project(moved, prediction.of(next_action).softmax(-1), model.atoms)
@@ -96,7 +96,7 @@ class QLoss:
         return model.to_own_units(torch.where(steps["valid"], targets, 0)).unsqueeze(-1)  # padding has no legal action
 
     def _compare(self, prediction: Prediction, action: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For each step: its loss, the error that sets its priority, and its value in the units of the reward."""
+        """For each step: its loss, the error that sets its priority, and its value in `RewardUnits`."""
         c, model, own = self._config, self._model, prediction.of(action)
         if c.distributional == "c51":
             log_p = own.log_softmax(-1)

@@ -26,8 +26,8 @@ class Team:
     def join(self, model: nn.Module, optimizer: Optimizer) -> None:
         """Called once, by the learner as it is built."""
 
-    def total(self, x: Tensor) -> Tensor:
-        """x summed over the team."""
+    def total(self, x: Tensor, largest: bool = False) -> Tensor:
+        """x summed over the team, or with `largest` its elementwise maximum."""
         return x
 
     def totals(self, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:

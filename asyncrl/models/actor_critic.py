@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from asyncrl.config.settings import ModelSettings
+from asyncrl.config.settings import Config
 from asyncrl.models.distributions import DistributionMaker
 from asyncrl.models.encoders import Rows
 from asyncrl.models.layers import dense
@@ -15,9 +15,9 @@ from asyncrl.spaces import Spaces
 
 
 class ActorCritic(Model):
-    """The value head predicts in the units of `returns`; `returns.undo` gives those of the reward."""
+    """The value head predicts in the units of `returns`; `to_rewards` gives those of the reward."""
 
-    def __init__(self, spaces: Spaces, settings: ModelSettings) -> None:
+    def __init__(self, spaces: Spaces, settings: Config) -> None:
         super().__init__(spaces, settings, towers=1 if settings.actor_critic_share_weights else 2)
         continuous = spaces.continuous_size
         self.distribution = DistributionMaker(spaces)
@@ -27,6 +27,7 @@ class ActorCritic(Model):
         )
         self.value_head = dense(self.feature_size, 1, 1.0)
         self.returns = Normalizer((), settings.normalize_returns)
+        self._value_dtype: torch.dtype = getattr(torch, spaces.reward_dtype)
 
     def forward(self, rows: Rows, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The action distribution's parameters [T, B, P], the values [T, B] and the state after the last row."""
@@ -35,3 +36,12 @@ class ActorCritic(Model):
         if self.log_std is not None:
             parameters = torch.cat((parameters, self.log_std.expand(*parameters.shape[:-1], -1)), -1)
         return parameters, self.value_head(features[-1]).squeeze(-1), state
+
+    def to_rewards(self, values: Tensor) -> Tensor:
+        """In the units and the precision of the reward."""
+        return self.returns.undo(values.to(self._value_dtype))
+
+    def reset_reward_statistics(self) -> None:
+        super().reset_reward_statistics()
+        for statistic in self.returns.buffers():
+            statistic.zero_()

@@ -4,15 +4,18 @@ import functools
 from collections.abc import Mapping
 
 import torch
+from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from asyncrl.config.settings import ModelSettings
+from asyncrl.config.settings import Config, ModelSettings
 from asyncrl.models import fixed_convnet
 from asyncrl.models.convnets import make_convnet
 from asyncrl.models.fixed_point import Product, Rounding
 from asyncrl.models.layers import mlp
 from asyncrl.models.normalizer import Normalizer
+from asyncrl.models.pixel_range import PixelRange
 from asyncrl.models.pixels import Preparation, convolve_pixels
+from asyncrl.models.reward_units import RewardUnits
 from asyncrl.ops.statistics import Total
 from asyncrl.spaces import Leaf, Spaces
 
@@ -23,17 +26,14 @@ _CPU_CHUNK = 64
 
 
 class Inputs(nn.Module):
-    """Prepares observations for the encoders, and owns their running statistics."""
+    """Prepares observations for the encoders, and owns their running statistics and those of the rewards."""
 
-    def __init__(self, spaces: Spaces, settings: ModelSettings) -> None:
+    def __init__(self, spaces: Spaces, settings: Config) -> None:
         super().__init__()
         self.leaves = spaces.obs_leaves
-        self.per_leaf = nn.ModuleList(
-            OneHot(leaf.choices, leaf.start.ravel().tolist())
-            if leaf.choices
-            else Normalizer(leaf.shape, settings.normalize_input and not _is_pixels(leaf))
-            for leaf in self.leaves
-        )
+        self.per_leaf = nn.ModuleList(_preprocessor(leaf, settings) for leaf in self.leaves)
+        support = min(-settings.v_min, settings.v_max) if settings.distributional == "c51" else 0
+        self.rewards = RewardUnits(settings.normalize_rewards, settings.gamma, support if support > 0 else None)
 
     def forward(self, rows: Rows) -> tuple[list[Tensor], Tensor | None]:
         """Each image as [T * B, C, H, W], and the rest as one [T * B, N] if there is any."""
@@ -43,17 +43,39 @@ class Inputs(nn.Module):
             if leaf.is_image:
                 images.append(_as_channels(prepare(x), leaf))
             else:
-                vectors.append(prepare(x if leaf.choices else x.float()).reshape(x.shape[0], -1))
+                vectors.append(prepare(x.float() if leaf.dtype == "uint8" else x).reshape(x.shape[0], -1))
         return images, join(vectors) if vectors else None
 
     def update_statistics(self, rows: Rows, valid: Tensor, total: Total) -> None:
         for name, normalizer in self.normalized().items():
             normalizer.update(rows[name][: len(valid)], valid, total)
+        if self.rewards.enabled:
+            self.rewards.update(rows["reward"][: len(valid)], rows["terminated"][: len(valid)], valid, total)
 
-    def normalized(self) -> dict[str, Normalizer]:
-        """The columns that have running statistics."""
+    def measured_columns(self) -> tuple[str, ...]:
+        """The columns that `update_statistics` reads."""
+        return (*self.normalized(), *(("reward", "terminated") if self.rewards.enabled else ()))
+
+    def normalized(self) -> dict[str, Normalizer | PixelRange]:
+        """The observations that have running statistics."""
         pairs = zip(self.leaves, self.per_leaf, strict=True)
-        return {leaf.name: x for leaf, x in pairs if isinstance(x, Normalizer) and x.enabled}
+        return {leaf.name: x for leaf, x in pairs if isinstance(x, PixelRange | Normalizer)}
+
+
+def _preprocessor(leaf: Leaf, settings: ModelSettings) -> nn.Module:
+    if leaf.choices:
+        return OneHot(leaf.choices, leaf.start.ravel().tolist())
+    if not _is_pixels(leaf):
+        return Normalizer(leaf.shape) if settings.normalize_input else _AsFloat32()
+    assert isinstance(leaf.space, Box)
+    return (
+        PixelRange(int(leaf.space.low.min()), int(leaf.space.high.max())) if settings.stretch_pixels else nn.Identity()
+    )
+
+
+class _AsFloat32(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.float()
 
 
 class OneHot(nn.Module):

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from asyncrl.config.settings import ModelSettings
+from asyncrl.config.settings import Config, ModelSettings
 from asyncrl.models.cores import Core, make_core
 from asyncrl.models.dense import Mlp
 from asyncrl.models.encoders import Encoder, ImageEncoder, Inputs, OneHot, Rows, join
@@ -35,7 +35,7 @@ class Tower(nn.Module):
 
 
 class Model(nn.Module):
-    def __init__(self, spaces: Spaces, settings: ModelSettings, towers: int) -> None:
+    def __init__(self, spaces: Spaces, settings: Config, towers: int) -> None:
         super().__init__()
         self._spaces = spaces
         self._bf16 = False
@@ -74,6 +74,10 @@ class Model(nn.Module):
             ]
         return [outputs for outputs, _ in results], join([after for _, after in results])
 
+    def reset_reward_statistics(self) -> None:
+        """For weights that go on with another task, whose rewards may have other units."""
+        self.inputs.rewards.reset()
+
     def lower_precision(self, device: torch.device) -> contextlib.AbstractContextManager[object]:
         return torch.autocast(device.type, torch.bfloat16) if self._bf16 else contextlib.nullcontext()
 
@@ -87,7 +91,7 @@ class Model(nn.Module):
             return []
         heads = len(self._spaces.action_choices)
         action, going_on = rows["prev_action"].flatten(0, 1), ~rows["first"].reshape(-1, 1)
-        reward = rows["prev_reward"].reshape(-1, 1).clamp(-1, 1)
+        reward = self.inputs.rewards.ongoing(rows["prev_reward"]).reshape(-1, 1).clamp(-1, 1)
         return [
             torch.cat((self.prev_choices(action[:, :heads]), action[:, heads:].clamp(-1, 1), reward), -1) * going_on
         ]

@@ -74,7 +74,7 @@ class QNetwork(Model):
         return Prediction(outputs, levels)
 
     def values(self, prediction: Prediction, mask: Tensor | None) -> Tensor:
-        """Q [..., actions] in the units of the reward, and `ILLEGAL` where masked."""
+        """Q [..., actions] in the units of `inputs.rewards`, and `ILLEGAL` where masked."""
         if self._config.distributional == "c51":
             values = (prediction.outputs.softmax(-2) * self.atoms.unsqueeze(-1)).sum(-2)
         else:

@@ -13,13 +13,13 @@ def n_step(
     starts = np.arange(length)[:, None]
     if n == 1:
         valid = valid[:length]
-        return rewards[:length] * valid, np.float32(gamma) * ~terminated[:length], starts + valid
+        return rewards[:length] * valid, rewards.dtype.type(gamma) * ~terminated[:length], starts + valid
     rows = np.arange(n)[:, None] + starts.T
     inside = rows < len(rewards)
     rows = np.where(inside, rows, 0)
     ends, taken = terminated[rows], valid[rows] & inside[..., None]  # [n, length, B]
     taken[1:] &= ~ends[:-1]
     taken = np.logical_and.accumulate(taken)
-    powers, count = (gamma ** np.arange(n + 1)).astype(np.float32), taken.sum(axis=0)
+    powers, count = (gamma ** np.arange(n + 1)).astype(rewards.dtype), taken.sum(axis=0)
     total = (powers[:n, None, None] * rewards[rows] * taken).sum(axis=0)
     return total, powers[count] * ~(ends & taken).any(axis=0), starts + count

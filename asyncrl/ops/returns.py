@@ -8,6 +8,8 @@ its value. That is the whole treatment of time limits. No result carries a gradi
 import torch
 from torch import Tensor
 
+from asyncrl.ops.statistics import Total
+
 
 @torch.no_grad()
 def gae(values: Tensor, rewards: Tensor, discounts: Tensor, valid: Tensor, lam: float) -> tuple[Tensor, Tensor]:
@@ -31,6 +33,12 @@ def vtrace(
     corrections = _discounted_sums(weights * deltas, lam * discounts * weights)
     advantages = weights * (deltas + lam * discounts * corrections[1:])
     return values[:-1] + corrections[:-1], advantages
+
+
+def constant_value(rewards: Tensor, discounts: Tensor, valid: Tensor, total: Total) -> Tensor:
+    """The one value for all states at which the TD errors sum to 0. It is 0 if nothing is discounted or ends."""
+    reward, decay = total(torch.where(valid, torch.stack((rewards, 1 - discounts)), 0).sum((1, 2)))
+    return torch.where(decay > 0, reward / decay, 0)
 
 
 def _discounted_sums(terms: Tensor, decays: Tensor) -> Tensor:

@@ -3,12 +3,15 @@
 Each function takes `total`, which sums a tensor over all the learners that train one policy together.
 """
 
-from collections.abc import Callable
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-Total = Callable[[Tensor], Tensor]
+
+class Total(Protocol):
+    def __call__(self, x: Tensor, /, largest: bool = False) -> Tensor:
+        """The sum, or with `largest` the elementwise maximum."""
 
 
 def masked_moments(x: Tensor, valid: Tensor, total: Total) -> tuple[Tensor, Tensor, Tensor]:
@@ -30,4 +33,4 @@ def standardize(x: Tensor, valid: Tensor, total: Total) -> Tensor:
 def explained_variance(values: Tensor, targets: Tensor, valid: Tensor, total: Total) -> Tensor:
     """1 if the values predict the targets exactly, and 0 if they do no better than a constant."""
     _, _, variances = masked_moments(torch.stack((targets - values, targets), -1), valid, total)
-    return 1 - variances[0] / variances[1].clamp(min=1e-12)
+    return 1 - variances[0] / variances[1].clamp(min=torch.finfo(variances.dtype).tiny)

@@ -7,10 +7,12 @@ from typing import Any
 
 import gymnasium
 
+from asyncrl.background import in_background
 from asyncrl.config.playing import PlaySettings
 from asyncrl.envs.one_of import OneOf
 from asyncrl.envs.task import Task
-from asyncrl.envs.values import read_reward
+from asyncrl.envs.values import read_reward, read_score, seed_spaces
+from asyncrl.global_random import seeded_globals
 from asyncrl.playing.policy import Policy
 from asyncrl.pulse import beat
 from asyncrl.runs.checkpoints import Contents
@@ -39,18 +41,24 @@ class Player:
 
     def make_env(self, render_mode: str | None = None) -> Any:
         beat()
-        with self.task.blamed():
-            return self.task.make(self._env_index, derive_seed(self._settings.seed, "playing env"), render_mode)
+        seed = derive_seed(self._settings.seed, "playing env")
+        with self.task.blamed(), seeded_globals(seed), in_background():
+            return self.task.make(self._env_index, seed, render_mode)
 
     @torch_threads(1)  # one observation is too little to share out, and idle threads would spin on the env's core
-    def play(self, env: gymnasium.Env[Any, Any], index: int, after_step: Callable[[], None] = lambda: None) -> Episode:
+    def play(self, env: Any, index: int, after_step: Callable[[], None] = lambda: None) -> Episode:
         """Play the episode that `index` and the seed pick. `after_step` is called after the reset too."""
+        with seeded_globals(derive_seed(self._settings.seed, "playing globals", index)), in_background():
+            return self._play(env, index, after_step)
+
+    def _play(self, env: gymnasium.Env[Any, Any], index: int, after_step: Callable[[], None]) -> Episode:
         s, task = self._settings, self.task
         beat()
         if isinstance(env, OneOf):  # a vector's envs may differ, so they take turns
             env.followed = index % env.envs.num_envs
         with task.blamed():
-            obs, info = env.reset(seed=derive_seed(s.seed, "playing episode", index))
+            seed_spaces(env, seed := derive_seed(s.seed, "playing episode", index))
+            obs, info = env.reset(seed=seed)
         after_step()
         seen = hashlib.sha1(usedforsecurity=False)
         state, reward, total, steps, terminated, truncated = None, 0.0, 0.0, 0, False, False
@@ -69,4 +77,4 @@ class Player:
             after_step()
         # An Atari game has no time limit of its own, so its truncation is a cap too.
         capped = not terminated and (not truncated or task.protocol is not None)
-        return Episode(float(info[task.score_key]) if task.score_key else total, steps, capped, seen.digest())
+        return Episode(read_score(info, task.score_key, total), steps, capped, seen.digest())

@@ -18,12 +18,15 @@ from asyncrl.atomic import replacing
 from asyncrl.config.settings import Config
 from asyncrl.errors import RunError, SettingsError
 from asyncrl.learners.registry import make_algorithm
+from asyncrl.models.normalizer import Normalizer
 from asyncrl.runs.checkpoints import Contents
 from asyncrl.runs.record import recorded_settings
-from asyncrl.spaces import MASK, Bounds, Leaf, Spaces
+from asyncrl.spaces import MASK, Leaf, Spaces
+from asyncrl.torch_defaults import float32_default
 from asyncrl.trajectory import ENV, STATE
 
 _EXAMPLE_ROWS = 3
+_OFFSET = 1e4  # in standard deviations: float32 then rounds by a thousandth of one
 
 
 class _Graph(nn.Module):
@@ -44,7 +47,7 @@ class _Graph(nn.Module):
 
     def example(self, count: int) -> dict[str, Tensor]:
         spaces = self.spaces
-        arrays = {_name("obs", x): np.full((count, *x.shape), x.start, x.dtype) for x in spaces.obs_leaves}
+        arrays = {_name("obs", x): np.full((count, *x.shape), x.start, self._dtype(x)) for x in spaces.obs_leaves}
         inputs = {name: torch.from_numpy(x) for name, x in arrays.items()}
         if spaces.masked and f"obs.{MASK}" not in inputs:
             inputs[MASK] = torch.ones(count, sum(spaces.action_choices), dtype=torch.bool)
@@ -52,13 +55,22 @@ class _Graph(nn.Module):
             inputs[STATE] = torch.zeros(count, sum(self.parts))
         return inputs | ({"reward": torch.zeros(count)} if self.config.use_prev_action_reward else {})
 
+    def _dtype(self, leaf: Leaf) -> str:
+        """float64 only for an observation that varies by too little, beside its mean, for float32."""
+        if leaf.dtype != "float64":
+            return leaf.dtype
+        normalizer = self.model.inputs.normalized().get(leaf.name)
+        offset = isinstance(normalizer, Normalizer) and (normalizer.mean * normalizer.inverse_std).abs().max() > _OFFSET
+        return "float64" if offset else "float32"
+
     def forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
         spaces = self.spaces
         row = {leaf.name: inputs[_name("obs", leaf)] for leaf in spaces.obs_leaves}
         zeros = torch.zeros(next(iter(row.values())).shape[0], 1)
-        row |= {"first": zeros[:, 0] > 0, ENV: zeros[:, 0].int()}
+        row |= {"first": zeros[:, 0] > 0, ENV: zeros[:, 0].int(), "prev_reward": zeros[:, 0]}
         if spaces.masked:
-            row[MASK] = inputs[MASK] if MASK in inputs else inputs[f"obs.{MASK}"].flatten(1) != 0
+            mask = inputs[MASK] if MASK in inputs else inputs[f"obs.{MASK}"].flatten(1) != 0
+            row[MASK] = torch.cat([_or_first_choice(head) for head in mask.split(spaces.action_choices, 1)], 1)
         core, *previous = inputs[STATE].split(self.parts, 1) if STATE in inputs else (zeros[:, :0],)
         if previous:
             reward = inputs["reward"] * self.config.reward_scale
@@ -67,10 +79,10 @@ class _Graph(nn.Module):
         recorded, after = self.algorithm.act(self.model, rows, core, None)
         action = recorded["action"][0]
         pieces = action.split([leaf.size for leaf in spaces.action_leaves], 1)
-        results = [_decode(leaf, piece) for leaf, piece in zip(spaces.action_leaves, pieces, strict=True)]
+        results = [_decode(leaf, piece, spaces) for leaf, piece in zip(spaces.action_leaves, pieces, strict=True)]
         if self.has_value:
-            value = recorded["value"] if "value" in recorded else self.algorithm.value(self.model, rows, core)
-            results.append(value.reshape(-1))
+            value = self.algorithm.value(self.model, rows, core) if self.algorithm.values_actions else recorded["value"]
+            results.append(value.float().reshape(-1))
         if STATE in inputs:
             results.append(torch.cat([after] * bool(self.parts[0]) + [action, zeros + 1] * bool(previous), 1))
         return tuple(results)
@@ -80,11 +92,16 @@ def _name(stem: str, leaf: Leaf) -> str:
     return ".".join([stem, *map(str, leaf.path)])
 
 
-def _decode(leaf: Leaf, values: Tensor) -> Tensor:
+def _or_first_choice(mask: Tensor) -> Tensor:
+    """One head's mask, as `Spaces.read_mask` leaves it."""
+    return torch.cat((mask[:, :1] | ~mask.any(1, keepdim=True), mask[:, 1:]), 1)
+
+
+def _decode(leaf: Leaf, values: Tensor, spaces: Spaces) -> Tensor:
     values = values.reshape(-1, *leaf.shape)
     if leaf.choices:
         return values.long() + torch.tensor(leaf.start)
-    b, most = Bounds(leaf.space), np.finfo(np.float32).max  # type: ignore[arg-type]
+    b, most = spaces.bounds[leaf.path], np.finfo(np.float32).max
     middle, radius, low, high = (
         torch.tensor(np.clip(x, -most, most)).float() for x in (b.middle, b.radius, b.low, b.high)
     )
@@ -99,6 +116,7 @@ def check_target(out: Path) -> None:
         raise SettingsError("export needs packages: pip install onnx onnxscript, or asyncrl's onnx extra.")
 
 
+@float32_default()
 def export(checkpoint: Contents, out: Path) -> list[str]:
     """Write the file. The result describes its inputs and outputs, a line each."""
     graph = _Graph(checkpoint)

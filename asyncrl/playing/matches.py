@@ -16,7 +16,6 @@ from asyncrl.pulse import beat
 from asyncrl.runs.checkpoints import Contents
 from asyncrl.seeds import derive_seed
 from asyncrl.spaces import Spaces
-from asyncrl.threads import torch_threads
 
 
 class MatchPlayer(Player):
@@ -41,8 +40,7 @@ class MatchPlayer(Player):
         self._others = {agent: built.get(id(saved)) for agent, saved in others.items()}
         self._random = np.random.default_rng(seed)
 
-    @torch_threads(1)
-    def play(self, env: Any, index: int, after_step: Callable[[], None] = lambda: None) -> Episode:
+    def _play(self, env: Any, index: int, after_step: Callable[[], None]) -> Episode:
         s, task, others = self._settings, self.task, dict(self._others)
         beat()
         with task.blamed():

@@ -13,6 +13,7 @@ from asyncrl.playing.source import PathLike, open_checkpoint
 from asyncrl.runs.checkpoints import Contents
 from asyncrl.runs.record import recorded_settings
 from asyncrl.spaces import MASK, BadValue, Spaces
+from asyncrl.torch_defaults import float32_default
 from asyncrl.trajectory import empty_row, input_columns
 
 
@@ -36,6 +37,7 @@ class Policy:
         self._generator.manual_seed(self._generator.seed() if seed is None else seed)
 
     @torch.inference_mode()
+    @float32_default()
     def act(
         self, obs: Any, state: Any = None, deterministic: bool = False, reward: float = 0.0, action_mask: Any = None
     ) -> tuple[Any, Any]:
@@ -49,16 +51,25 @@ class Policy:
         return self._spaces.decode_actions(action)[0], _State(core, action)
 
     @torch.inference_mode()
+    @float32_default()
     def value(self, obs: Any, state: Any = None, reward: float = 0.0, action_mask: Any = None) -> float:
         """The return expected from here, in the units of the trained reward. Pass what `act` would get."""
-        return float(self._algorithm.value(self._model, *self._inputs(obs, state, reward, action_mask)))
+        inputs = self._inputs(obs, state, reward, action_mask, needs_mask=self._algorithm.values_actions)
+        return float(self._algorithm.value(self._model, *inputs))
 
-    def _inputs(self, obs: Any, state: _State | None, reward: float, mask: Any) -> tuple[dict[str, Tensor], Tensor]:
+    def _inputs(
+        self, obs: Any, state: _State | None, reward: float, mask: Any, needs_mask: bool = True
+    ) -> tuple[dict[str, Tensor], Tensor]:
         spaces = self._spaces
         row = empty_row(input_columns(spaces), 1)
         spaces.write_obs(obs, row, 0)
         if (mask := spaces.find_mask(obs, {}) if mask is None else mask) is not None:
             row[MASK] = spaces.read_mask(mask)[None]
+        elif spaces.masked and needs_mask:
+            raise BadValue(
+                "This policy was trained with an action mask, and does not know which actions are legal without one. "
+                'Pass action_mask=info["action_mask"], or action_mask=env.action_masks().'
+            )
         elif spaces.masked:
             row[MASK][:] = True
         for problem in spaces.bad_rows(row).values():

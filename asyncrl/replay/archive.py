@@ -19,6 +19,9 @@ from asyncrl.pulse import beat
 from asyncrl.replay.layout import Layout
 from asyncrl.replay.replay import Items, Replay
 from asyncrl.replay.store import Store
+from asyncrl.spaces import MASK
+from asyncrl.trajectory import STATE
+from asyncrl.user_code import same_env
 
 FORMAT_VERSION = 1
 MOST_KEPT = 1.25
@@ -75,15 +78,18 @@ class Archive:
             with np.load(self._folder / _INDEX) as file:
                 index = dict(file)
             header = json.loads(index["header"].item())
-            if differing := [name for name, x in self._fit(replay.layout).items() if header["fit"].get(name, x) != x]:
+            saved, fit = header["fit"], self._fit(replay.layout)
+            if differing := [name for name, x in fit.items() if not _fits(name, saved.get(name, x), x)]:
                 raise Unusable(f"does not fit this run's {differing[0]}")
-            self._read_rows(replay.store, header["segments"], index["end"])
+            dtypes = {name: dtype for name, _, dtype in saved["columns"]}
+            self._read_rows(replay.store, header["segments"], index["end"], dtypes)
             _restore_items(replay, header, index)
         except Unusable:
             raise
         except Exception as error:  # damage can show as almost anything
             raise Unusable(f"is damaged ({error})") from None
-        self._segments = dict(zip(header["segments"], index["segment_rows"], strict=True))
+        if saved["columns"] == fit["columns"]:  # otherwise the next save writes every row anew
+            self._segments = dict(zip(header["segments"], index["segment_rows"], strict=True))
 
     def _save(self, store: Store, header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
         layout, begin, end = store.layout, arrays["begin"], arrays["end"]
@@ -127,11 +133,11 @@ class Archive:
         numbers = (path.stem.removeprefix("segment_") for path in self._folder.glob("segment_*.zst"))
         return max((int(number) for number in numbers if number.isdecimal()), default=0)
 
-    def _read_rows(self, store: Store, segments: list[str], end: np.ndarray) -> None:
+    def _read_rows(self, store: Store, segments: list[str], end: np.ndarray, dtypes: Mapping[str, str]) -> None:
         store.end[:] = 0
         for name in segments:
             with zstandard.open(self._folder / Path(name).name, "rb") as file:
-                for env, start, stop in _read_pieces(file, store):
+                for env, start, stop in _read_pieces(file, store, dtypes):
                     if start != store.end[env]:  # the rows between were overwritten before they could be saved
                         store.begin[env] = start
                     store.end[env] = stop
@@ -142,18 +148,30 @@ class Archive:
         np.maximum(store.begin, store.end - store.layout.ring, out=store.begin)
 
 
+def _fits(name: str, saved: Any, now: Any) -> bool:
+    """Rows still serve if the env's file has moved, floats have another width or the env has gained a mask."""
+    if name == "env":
+        return same_env(saved, now)
+    if name == "columns":
+        names = [column[0] for column in saved]
+        now = [column for column in now if column[0] != MASK or MASK in names]
+        saved, now = ([(name, shape, np.dtype(dtype).kind) for name, shape, dtype in x] for x in (saved, now))
+    return bool(saved == now)
+
+
 def _whole_rollouts(rows: float, layout: Layout) -> int:
     return max(int(rows / layout.rollout), 1) * layout.rollout
 
 
-def _parts(store: Store, env: int, start: int, stop: int) -> Iterator[np.ndarray]:
-    """Views of some rows, in the order of the file: column by column, and then the states."""
-    for array, unit in (*((ring, 1) for ring in store.rings.values()), (store.states, store.layout.rollout)):
+def _parts(store: Store, env: int, start: int, stop: int) -> Iterator[tuple[str, np.ndarray]]:
+    """Named, flat views of some rows, in the order of the file: column by column, and then the states."""
+    for name, array in (*store.rings.items(), (STATE, store.states)):
+        unit = store.layout.rollout if name == STATE else 1
         at, end = start // unit, stop // unit
         while at < end:
             view = array[env, at % array.shape[1] :][: end - at]
             at += len(view)
-            yield view.reshape(-1).view(np.uint8)
+            yield name, view.reshape(-1)
 
 
 def _write_segment(
@@ -166,14 +184,16 @@ def _write_segment(
                 each()
                 with store.lock:
                     start, stop = max(at, int(store.begin[env])), min(at + most, last)
-                    piece = b"".join(part.data for part in _parts(store, env, start, stop))
+                    piece = b"".join(part.data for _, part in _parts(store, env, start, stop))
                 if start < stop:
                     writer.write(np.array([env, start, stop], "<i8").tobytes())
                     writer.write(piece)
         writer.write(np.full(3, -1, "<i8").tobytes())
 
 
-def _read_pieces(file: IO[bytes], store: Store) -> Iterator[tuple[int, int, int]]:
+def _read_pieces(file: IO[bytes], store: Store, dtypes: Mapping[str, str]) -> Iterator[tuple[int, int, int]]:
+    """`dtypes` are those of the file's columns."""
+
     def fill(part: np.ndarray) -> np.ndarray:
         view = part.view(np.uint8)
         while len(view):
@@ -184,8 +204,13 @@ def _read_pieces(file: IO[bytes], store: Store) -> Iterator[tuple[int, int, int]
 
     while (piece := fill(np.zeros(3, "<i8")).tolist())[0] >= 0:
         beat()
-        for part in _parts(store, *piece):
-            fill(part)
+        for name, part in _parts(store, *piece):
+            if name == MASK and name not in dtypes:
+                part[:] = True
+            elif dtypes.get(name, part.dtype) == part.dtype:
+                fill(part)
+            else:
+                part[:] = fill(np.empty(len(part), dtypes[name]))
         yield tuple(piece)
     file.read(1)  # reaching the end is what checks the checksum
 

@@ -5,10 +5,13 @@ import os
 import shutil
 from pathlib import Path
 
+from rich.filesize import decimal
+
 from asyncrl.errors import SettingsError
 from asyncrl.replay.archive import MOST_KEPT
 from asyncrl.replay.layout import Layout
 
+_FULL_BYTES = 1 << 20  # with less, no setting of the replay would help
 _ATARI_SHRINKS = 5  # the compression that is counted on. Pong's is far more, and nothing is assumed of other envs.
 
 
@@ -24,8 +27,8 @@ def check_capacity(layout: Layout, free_memory: int) -> None:
         fitting = _two_figures(0.95 * free_memory / layout.bytes_per_row - rounding)
         fix = f"--replay_capacity={fitting} would fit." if fitting >= layout.least_capacity else "Lower --num_envs."
         raise SettingsError(
-            f"{flag} needs {layout.nbytes / 1e9:,.1f} GB of memory, and the rest of the run leaves "
-            f"{free_memory / 1e9:,.1f} GB. {fix}"
+            f"{flag} needs {decimal(layout.nbytes)} of memory, and the rest of the run leaves "
+            f"{decimal(free_memory)}. {fix}"
         )
 
 
@@ -34,10 +37,15 @@ def check_disk(layout: Layout, folder: Path, most_steps: int | None, atari: bool
     needed = rows * layout.bytes_per_row / (_ATARI_SHRINKS if atari else 1)
     # Unlike Path's, this test is false where a parent cannot be read.
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))).free
+    if free < _FULL_BYTES:
+        raise SettingsError(
+            f"The disk that holds {folder.parent} is full: {decimal(free)} is free. "
+            "Free some space, or change --train_dir."
+        )
     free += sum(path.stat().st_size for path in folder.glob("*.zst"))
     if needed > free:
         raise SettingsError(
-            f"Saving the replay may take {needed / 1e9:,.1f} GB of disk, and {free / 1e9:,.1f} GB is free. "
+            f"Saving the replay may take {decimal(int(needed))} of disk, and {decimal(free)} is free. "
             "Lower --replay_capacity, change --train_dir, or give --save_replay_every_sec=0."
         )
 

@@ -6,7 +6,9 @@ in order, and one kill ends a worker together with every engine that it started.
 
 import contextlib
 import gc
+import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -14,7 +16,8 @@ import time
 from multiprocessing.connection import Connection
 from typing import Any
 
-from asyncrl import machine, pulse, user_code
+from asyncrl import machine, pulse
+from asyncrl.background import end_background_work, in_background
 from asyncrl.runner.crew import Failed, Ready, describe_failure
 from asyncrl.runner.jobs import Job
 from asyncrl.shared_mem.arrays import SharedArrays
@@ -46,9 +49,13 @@ class _Requests:
         self.save = True
 
 
-def main(job: Job, sealed_build: SharedArrays, control: Connection, vitals: Vitals, runner_pid: int) -> None:
-    """The run's signals are blocked on entry."""
+def main(
+    job: Job, sealed_build: SharedArrays, control: Connection, vitals: Vitals, runner_pid: int, start_method: str | None
+) -> None:
+    """The run's signals are blocked on entry. An env's own processes get the `start_method` of the user's program."""
     os.setpgid(0, 0)
+    multiprocessing.set_start_method(start_method, force=True)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     gc.freeze()  # a collection would copy every page of objects that a fork shares
     with open(os.devnull, "rb") as nothing:  # noqa: PTH123
         os.dup2(nothing.fileno(), 0)
@@ -65,7 +72,8 @@ def main(job: Job, sealed_build: SharedArrays, control: Connection, vitals: Vita
     signal.signal(SAVE_SIGNAL, requests.on_save if job.saves else signal.SIG_IGN)  # engines inherit the latter
     signal.pthread_sigmask(signal.SIG_UNBLOCK, RUN_SIGNALS)
     try:
-        _work(job, sealed_build, control, requests)
+        with in_background():
+            _work(job, sealed_build, control, requests)
     except _Interrupted:
         pass
     except BaseException as error:
@@ -76,11 +84,12 @@ def main(job: Job, sealed_build: SharedArrays, control: Connection, vitals: Vita
     finally:
         if os.getppid() != runner_pid:
             os.killpg(0, signal.SIGKILL)
+        end_background_work()
 
 
 def _work(job: Job, sealed_build: SharedArrays, control: Connection, requests: _Requests) -> None:
     pulse.beat()
-    build = user_code.unseal(sealed_build["pickle"].data)
+    build = pickle.loads(sealed_build["pickle"].data)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(job.threads)
         torch.set_flush_denormal(job.saves)  # Adam's moments decay into them; a user's env may rely on them

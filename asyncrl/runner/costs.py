@@ -23,6 +23,7 @@ from asyncrl.shared_mem.queues import Request
 from asyncrl.shared_mem.slots import Slots
 from asyncrl.spaces import MASK
 from asyncrl.threads import torch_threads
+from asyncrl.torch_defaults import training_defaults
 from asyncrl.trajectory import ENV, STATE, agents_of
 from asyncrl.workers.component import Stopwatch
 from asyncrl.workers.inference import Actor, acting_precision
@@ -43,6 +44,7 @@ class _FixedWeights:
         pass
 
 
+@training_defaults()
 def stage_costs(plan: Plan, seconds: float) -> dict[str, Cost]:
     """Each stage gets a third of `seconds`. The learner's cost covers every use of a collected step."""
     c, share = plan.first.algorithm.config, seconds / 3

@@ -6,10 +6,11 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from asyncrl.config.fields import AUTO, defaults
+from asyncrl.config.fields import AUTO, defaults, specs
 from asyncrl.config.files import PLACE_SETTINGS
-from asyncrl.config.settings import Config
+from asyncrl.config.settings import Config, MachineSettings, RunSettings
 from asyncrl.errors import SettingsError
+from asyncrl.global_random import PrivateGlobals
 from asyncrl.ranks import Rank
 from asyncrl.runner.callbacks import Callback, Callbacks, Run
 from asyncrl.runner.display import Display, make_display
@@ -20,6 +21,8 @@ from asyncrl.runner.supervisor import Supervisor
 from asyncrl.runner.wandb_log import Wandb
 from asyncrl.runner.wiring import wire
 from asyncrl.runs.folder import RunFolder
+from asyncrl.runs.record import recorded_settings
+from asyncrl.runs.tasks import task_change
 from asyncrl.shared_mem.bulletin import Bulletin
 from asyncrl.signals import StopRequest
 
@@ -39,7 +42,7 @@ async def train(
         if existing:
             existing.read_record()  # so that a folder that is not a run is left exactly as it is
             stack.enter_context(existing.locked())
-        with stop.interrupting():
+        with stop.interrupting(), PrivateGlobals().in_use():
             stop.raise_if_signalled()
             plan = make_plan(given, existing if place["restart_behavior"] == "resume" else None, rank=rank)
         stop.raise_if_signalled()
@@ -47,6 +50,7 @@ async def train(
         display = make_display(f"{c.algo} on {c.env}")
 
         if existing and (limit := plan.reached()):
+            _refuse_changes(given, plan.config, existing, limit)
             display.say(
                 f"This run has already finished: it reached {limit}={getattr(c, limit)}. Raise that limit to go on."
             )
@@ -75,6 +79,23 @@ async def train(
         brief(plan, folder)
         return folder.path, await carry_out(
             plan, folder, display, stop, callbacks=[*callbacks, *[Wandb()] * c.with_wandb]
+        )
+
+
+def _refuse_changes(given: Mapping[str, Any], config: Config, finished: RunFolder, limit: str) -> None:
+    """A finished run trains no further, so new settings for its training would come to nothing."""
+    saved, now = recorded_settings(finished.read_record()), vars(config)
+    unimportant = {*specs(RunSettings), *specs(MachineSettings)} - {"algo_kwargs", "seed", "num_envs"}
+    changed = [
+        name for name in given if name not in unimportant and given[name] is not AUTO and now[name] != saved[name]
+    ]
+    if setting := task_change(saved, now):
+        changed.append(setting)
+    if changed:
+        flags = " and ".join(f"--{name}" for name in dict.fromkeys(changed))
+        raise SettingsError(
+            f"{finished.path} has already reached {limit}={now[limit]}, so the new {flags} would never be used. "
+            f"Raise --{limit} to go on from it, or give another --experiment to start afresh."
         )
 
 

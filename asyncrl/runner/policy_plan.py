@@ -19,8 +19,10 @@ from asyncrl.runs.checkpoints import Contents
 from asyncrl.runs.folder import RunFolder
 from asyncrl.runs.progress import Progress
 from asyncrl.runs.record import recorded_settings
+from asyncrl.runs.tasks import task_change
 from asyncrl.runs.warm_start import describe_fit
 from asyncrl.spaces import Spaces
+from asyncrl.torch_defaults import float32_default
 from asyncrl.trajectory import Column, row_columns
 from asyncrl.workers.hogwild import hogwild_layout
 from asyncrl.workers.snapshot import snapshot_layout
@@ -39,6 +41,7 @@ class PolicyPlan:
     resume_from: Path | None
 
 
+@float32_default()
 def plan_policy(
     config: Config,
     policy: int,
@@ -51,6 +54,8 @@ def plan_policy(
     own, label = for_policy(config, policy, agents), f"Policy {policy}: " * (config.num_policies > 1)
     if config.init_from and config.policy_mapping and RunFolder(Path(config.init_from)).of_policy(policy).path.is_dir():
         own = dataclasses.replace(own, init_from=str(RunFolder(Path(config.init_from)).of_policy(policy).path))
+    # Doom's and Atari's numbers are small, and MPS has no float64.
+    spaces = spaces.encoded(float64=task.source not in ("doom", "atari") and config.device != "mps", centered=True)
     algorithm = make_algorithm(own, spaces)
     model, progress = algorithm.empty_model(), Progress(config, task.frame_skip)
     columns = row_columns(spaces, config.info_keys) | algorithm.columns(model)
@@ -59,6 +64,9 @@ def plan_policy(
         _check_fits(config, spaces, latest[1])
         progress.load_state_dict(latest[1]["progress"])
         say(f"{label}Resuming from {latest[0].name}, at {progress.steps:,} steps.")
+        if setting := task_change(recorded_settings(latest[1]["config"]), vars(config)):
+            progress.forget_scores()
+            say(f"{label}With another {setting} it is another task, so its scores start afresh.")
     else:
         if own.init_from:
             say(label + describe_fit(model, open_checkpoint(own.init_from)[1], own.init_from))

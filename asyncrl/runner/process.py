@@ -12,7 +12,9 @@ from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 
-from asyncrl import machine, user_code
+import cloudpickle
+
+from asyncrl import machine
 from asyncrl.runner import child
 from asyncrl.runner.crew import Event, Ready
 from asyncrl.runner.jobs import Job
@@ -36,11 +38,14 @@ class WorkerProcess:
         self.ready = False
         self.excused = False
         """Its end is expected: it has said why, or was told to make way."""
+        self.unclosed = range(0)
+        """The envs that it has not closed."""
         self.vitals = Vitals()
         context: Any = multiprocessing.get_context("fork" if fork else "spawn")
         self._control, childs_end = context.Pipe()
+        start_method = multiprocessing.get_start_method(allow_none=True)
         bare = dataclasses.replace(job, build=Component, renew=None)
-        arguments = bare, _sealed(job.build), childs_end, self.vitals, os.getpid()
+        arguments = bare, _sealed(job.build), childs_end, self.vitals, os.getpid(), start_method
         self._process = context.Process(target=child.main, args=arguments, name=f"asyncrl {job.name}")
         with childs_end, _inheritance(job.threads, fork):
             self._process.start()
@@ -115,7 +120,7 @@ class WorkerProcess:
 
 def _sealed(build: Callable[..., Component]) -> SharedArrays:
     """Large arguments would fill the pipe to a spawned worker, and the runner would hang if it never read them."""
-    data = user_code.seal(build)
+    data = cloudpickle.dumps(build)
     sealed = SharedArrays({"pickle": Column((len(data),), "uint8")})
     sealed["pickle"].data[:] = data
     return sealed

@@ -11,11 +11,11 @@ from asyncrl.runner.jobs import Job
 from asyncrl.runner.process import WorkerProcess
 from asyncrl.runner.stalls import Patience
 from asyncrl.signals import SAVE_SIGNAL, blocked_signals
-from asyncrl.workers.component import Fault, Notice, Report
+from asyncrl.workers.component import Fault, Notice, Report, Unclosed
 
 _POLL_SEC = 0.1
 _GRACE_SEC, _GRACE_BEFORE_A_RESTART_SEC = 5.0, 2.0
-"""How long a worker gets to close its envs."""
+"""How long a worker gets to close its envs. At the end of a run, each env that it closes renews that time."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class ProcessCrew:
         self._workers: list[WorkerProcess] = []
         self._restarts: list[_Restart] = []
         self._begun = self._stopping = False
+        self._deadline = 0.0
         with blocked_signals():  # a worker that is stuck in a C call cannot notice that the runner was killed
             self._janitor = Janitor("end_groups", str(_GRACE_SEC))
 
@@ -51,11 +52,11 @@ class ProcessCrew:
         try:
             for worker in self._workers:
                 worker.ask_to_end()
-            deadline = clock.read() + _GRACE_SEC
+            self._deadline = clock.read() + _GRACE_SEC
             while self._workers and not forced():
                 await asyncio.sleep(_POLL_SEC / 5)
                 self._notice_exits()
-                if clock.read() > deadline:  # the learner takes as long as its update and its save need
+                if clock.read() > self._deadline:  # the learner takes as long as its update and its save need
                     self._bury(*(w for w in self._workers if w.excused or not (w.job.saves and w.ready)))
                     await self._notice_a_stall()
         finally:
@@ -84,6 +85,8 @@ class ProcessCrew:
                 for other in self._workers:
                     other.begin()
                 self._on_event("", Ready())
+        elif isinstance(event, Unclosed):
+            worker.unclosed, self._deadline = event.envs, clock.read() + _GRACE_SEC
         elif isinstance(event, Failed):
             self._lose(worker, event.cause)
         else:
@@ -140,6 +143,9 @@ class ProcessCrew:
         for worker in workers:
             self._workers.remove(worker)
             worker.bury()
+            if envs := worker.unclosed:
+                named = f"env {envs[0]}" if len(envs) == 1 else f"envs {envs[0]} to {envs[-1]}"
+                self._on_event(worker.job.name, Notice(f"{worker.job.name} ended before it had closed {named}."))
         if workers:
             self._tell_the_janitor()
 

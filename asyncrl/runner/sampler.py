@@ -10,7 +10,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from asyncrl.errors import RunError, SettingsError
-from asyncrl.learners.batches import Batcher
+from asyncrl.learners.batches import Batcher, as_float32
 from asyncrl.learners.q import epsilon_at
 from asyncrl.learners.team import Team
 from asyncrl.models.q_network import QNetwork
@@ -21,6 +21,7 @@ from asyncrl.runner.plan import make_plan
 from asyncrl.runner.wiring import wire
 from asyncrl.runs.folder import RunFolder
 from asyncrl.signals import StopRequest
+from asyncrl.torch_defaults import float32_default
 from asyncrl.trajectory import STATE
 from asyncrl.workers.intake import Intake, Trajectory
 from asyncrl.workers.learner import starting_model
@@ -57,6 +58,9 @@ class Sampler:
         self.model = starting_model(plan.first.algorithm, None).place(c.device, c.precision, trainable=True)
         self._batcher = Batcher(c.batch_size // c.rollout, next(self.model.parameters()).device)
         self._batches = 0
+        leaves = plan.first.algorithm.spaces.obs_leaves
+        self._remainders = {leaf.name: f"remainder/{leaf.name}" for leaf in leaves if leaf.dtype == "float64"}
+        """For each float64 observation, the column with what rounding it to float32 takes away."""
         self._held: contextlib.AsyncExitStack | None = None
 
     @property
@@ -64,9 +68,11 @@ class Sampler:
         """The totals so far, and the means of the last 100 episodes."""
         return self._plan.first.progress.values()
 
+    @float32_default()
     def evaluate(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """What `model` now makes of a batch, as [T + 1, B, ...] with gradients."""
-        return self._plan.first.algorithm.assess(self.model, batch, batch[STATE])
+        exact = {name: batch[name].double() + batch[key] for name, key in self._remainders.items() if key in batch}
+        return self._plan.first.algorithm.assess(self.model, {**batch, **exact}, batch[STATE])
 
     async def __aenter__(self) -> Self:
         async with contextlib.AsyncExitStack() as stack:
@@ -110,7 +116,9 @@ class Sampler:
             progress.seconds, last = progress.seconds + (now - last) * bool(self._batches), now
             self._batches += 1
             self.model.inputs.update_statistics(batch.steps, batch.steps["valid"], Team().total)
-            yield batch.rows | {STATE: batch.state}
+            rows = as_float32(batch.rows, {"reward", "prev_reward", "value", *self._remainders})
+            rows |= {key: (batch.rows[name] - rows[name]).float() for name, key in self._remainders.items()}
+            yield rows | {STATE: batch.state}
 
     def _take(self, trajectory: Trajectory) -> None:
         self._plan.first.progress.add(trajectory)

@@ -8,7 +8,9 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 
 from asyncrl import machine, pulse
+from asyncrl.background import in_background
 from asyncrl.errors import Stopped
+from asyncrl.global_random import PrivateGlobals
 from asyncrl.runner.crew import Event, Failed, OnEvent, Ready, describe_failure
 from asyncrl.runner.jobs import Job
 from asyncrl.runner.stalls import Abandoned, Watchdog
@@ -36,10 +38,17 @@ class SerialCrew:
         self._components: dict[str, Component] = {}
         self._failed: set[str] = set()
         self._started = False
+        self._globals = PrivateGlobals()
 
     async def work(self) -> None:
         begun = self._started
-        with suppress(Abandoned), self._stop.interrupting(only_if_forced=begun), self._watchdog.watching(not begun):
+        with (
+            self._globals.in_use(),
+            in_background(),
+            suppress(Abandoned),
+            self._stop.interrupting(only_if_forced=begun),
+            self._watchdog.watching(not begun),
+        ):
             if self._unbuilt:
                 self._build(self._unbuilt.popleft())
             else:
@@ -54,7 +63,7 @@ class SerialCrew:
 
     async def stop(self, forced: Callable[[], bool]) -> None:
         self._slice_began = None
-        with self._held, self._watchdog.watching(starting=False):
+        with self._held, self._globals.in_use(), self._watchdog.watching(starting=False):
             for name, component in self._components.items():
                 with (
                     self._turn(name),
@@ -64,7 +73,7 @@ class SerialCrew:
                     if self._started and not (component.finished or name in self._failed or forced()):
                         component.finish()
                 while not _closed(component):  # each try gives up on one env that hangs
-                    pass
+                    self._on_event(name, Notice(f"An env of {name} did not close in time."))
 
     def _build(self, job: Job) -> None:
         machine.keep_freed_memory()

@@ -1,6 +1,7 @@
 """Checkpoints: tensors and plain values only, so that they load with `weights_only=True` and can run no code."""
 
 import io
+import itertools
 import re
 import zipfile
 from collections.abc import Callable, Mapping
@@ -13,6 +14,7 @@ import torch
 from asyncrl.atomic import replacing
 from asyncrl.errors import RunError, SettingsError
 from asyncrl.runs.files import FORMAT_VERSION, check_version
+from asyncrl.runs.migrations import migrate
 
 Contents = dict[str, Any]
 _PARTS = ("config", "spaces", "model", "learner", "progress")
@@ -48,6 +50,10 @@ class Checkpoints:
         """The latest ones and the milestones."""
         return list(self._steps_in(self.folder, self.milestones))
 
+    def exist(self) -> bool:
+        """Whether there is anything to resume from."""
+        return bool(self.newest_first()) or self.best.exists()
+
     def past_versions(self) -> list[Path]:
         """Those in the pool, newest first."""
         return list(self._steps_in(self.pool))
@@ -79,11 +85,16 @@ class Checkpoints:
     def promote_candidate(self) -> None:
         self.candidate.replace(self.best)
 
+    def retire_best(self, steps: int) -> Path:
+        """Keep the best checkpoint under another name, since no later score compares with its own."""
+        names = (self.folder / f"best_until_{steps}{f'_{n}' if n else ''}.pt" for n in itertools.count())
+        return self.best.replace(next(path for path in names if not path.exists()))
+
     def read_latest(self, warn: Callable[[str], None]) -> tuple[Path, Contents] | None:
-        """The newest whole checkpoint, or None if there are none. It is an error if all are damaged."""
+        """The newest whole checkpoint, else the best, or None if there are none. It is an error if all are damaged."""
         damaged: dict[Path, Unreadable] = {}
         # The list is taken afresh each time, because a run in progress may be replacing them.
-        while paths := [path for path in self.newest_first() if path not in damaged]:
+        while paths := [x for x in (*self.newest_first(), *filter(Path.exists, [self.best])) if x not in damaged]:
             try:
                 contents = read_checkpoint(paths[0])
             except Unreadable as error:
@@ -98,8 +109,7 @@ class Checkpoints:
 
     def set_aside_newer(self, resumed: Path) -> None:
         """Rename the damaged checkpoints that a resume passed over. They would otherwise count as the latest."""
-        paths = self.newest_first()
-        for path in paths[: paths.index(resumed)]:
+        for path in itertools.takewhile(resumed.__ne__, self.newest_first()):
             path.replace(path.with_suffix(".damaged"))
 
     def _steps_in(self, *folders: Path) -> dict[Path, int]:
@@ -117,6 +127,10 @@ class Checkpoints:
 
 class Unsaved(Checkpoints):
     """Those of a rank that leaves the writing to rank 0."""
+
+    @property
+    def best(self) -> Path:
+        return self.folder / "none"
 
     def drop_candidate(self) -> None:
         pass
@@ -143,7 +157,7 @@ def read_checkpoint(path: Path) -> Contents:
     check_version(contents, path)
     if missing := [part for part in _PARTS if part not in contents]:
         raise Unreadable(f"The checkpoint {path} lacks its {missing[0]}. Use another one.")
-    return contents
+    return migrate(contents)
 
 
 def _plain(value: Any, name: str = "") -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from asyncrl.atomic import replacing
 from asyncrl.errors import SettingsError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """Of run folders and checkpoints. Raise it when an older release would misread them, and migrate older ones."""
 
 

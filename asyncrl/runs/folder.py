@@ -60,6 +60,10 @@ class RunFolder:
         return self.path / "metrics.jsonl"
 
     @property
+    def dropped_metrics(self) -> Path:
+        return self.path / "metrics_dropped.jsonl"
+
+    @property
     def summary(self) -> Path:
         return self.path / "summary.json"
 
@@ -155,7 +159,7 @@ class RunFolder:
                 shutil.rmtree(folder, ignore_errors=True)
             for path in (own.scores, *own.path.glob("events.out.tfevents.*"), *own.videos.glob("step_*.mp4")):
                 path.unlink(missing_ok=True)
-        for path in (self.metrics, self.summary, self.log, self.ratings, self.config):
+        for path in (self.metrics, self.dropped_metrics, self.summary, self.log, self.ratings, self.config):
             path.unlink(missing_ok=True)
 
     def _of_policies(self) -> list["RunFolder"]:

@@ -44,14 +44,20 @@ def read_metrics(path: Path, about: int | None = None, policy: int | None = None
 
 
 class MetricsWriter:
-    """Goes on from each policy's checkpoint, at `starts`. What was written after it is of a lost future, and goes."""
+    """Goes on from each policy's checkpoint, at `starts`. Later lines move to `dropped_metrics`."""
 
     def __init__(self, folder: RunFolder, starts: Sequence[Progress]) -> None:
         def has_happened(line: dict[str, Any]) -> bool:
-            start = starts[line.get("policy", 0)]
+            if (policy := line.get("policy", 0)) >= len(starts):
+                return False
+            start = starts[policy]
             return bool(start.steps and line["steps"] <= start.steps and line["seconds"] <= start.seconds)
 
-        kept = list(filter(has_happened, read_metrics(folder.metrics))) if any(x.steps for x in starts) else []
+        lines = read_metrics(folder.metrics)
+        kept = list(filter(has_happened, lines))
+        if len(kept) < len(lines):
+            with folder.dropped_metrics.open("a") as dropped:
+                dropped.writelines(json.dumps(line) + "\n" for line in lines if not has_happened(line))
         self.restarts: int = kept[-1].get("restarts", 0) if kept else 0
         self._kept_steps = {line.get("policy", 0): line["steps"] for line in kept}
         self._last: tuple[int, int] | None = None

@@ -82,7 +82,7 @@ class Progress:
     def reached(self) -> str | None:
         """The name of a limit that has been reached."""
         target = self._settings.stop_at_score
-        if target is not None and self._score is not None and self.episodes >= _WINDOW and self._score >= target:
+        if target is not None and self._score is not None and self._scored() >= _WINDOW and self._score >= target:
             return "stop_at_score"
         return next((name for name, fraction in self._fractions().items() if fraction >= 1), None)
 
@@ -99,7 +99,7 @@ class Progress:
         if evaluated is not None:
             rank = [_WINDOW + 1, evaluated]
         elif self._score is not None:
-            rank = [min(self.episodes, _WINDOW), self._score]
+            rank = [self._scored(), self._score]
         else:
             return False
         if self._best is not None and rank <= self._best:
@@ -111,6 +111,14 @@ class Progress:
             self._best = before
             raise
         return True
+
+    def forget_scores(self) -> None:
+        """For a run that goes on with another task."""
+        self.take_scores_of({"recent": {}})
+        self.forget_best()
+
+    def forget_best(self) -> None:
+        self._best = None
 
     def keep_best_of(self, state: Mapping[str, Any]) -> None:
         self._best = max(filter(None, (self._best, state["best"])), default=None)
@@ -135,6 +143,9 @@ class Progress:
             setattr(self, name, state[name])
         self.take_scores_of(state)
         self._best, self._steps_of_other_ranks = state["best"], list(state.get("steps_by_rank", ())[1:])
+
+    def _scored(self) -> int:
+        return len(self._recent["score"])
 
     def _fractions(self) -> dict[str, float]:
         s = self._settings

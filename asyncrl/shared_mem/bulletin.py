@@ -4,7 +4,8 @@ import pickle
 from collections.abc import Mapping
 from typing import Any
 
-from asyncrl import user_code
+import cloudpickle
+
 from asyncrl.shared_mem.weights import Weights
 from asyncrl.trajectory import Column
 
@@ -22,7 +23,7 @@ class Bulletin:
 
     def post(self, values: Mapping[str, Any]) -> None:
         """They join those posted before."""
-        data = user_code.seal(self._posted | dict(values))
+        data = cloudpickle.dumps(self._posted | dict(values))
         if len(data) > _MOST_BYTES:
             raise pickle.PicklingError("the values for the envs take over 1 MiB. Send the path of a file")
         if data != self._last:
@@ -36,4 +37,4 @@ class Bulletin:
             return seen, {}
         with self._shared.reading(wait=True):
             version, data = self._shared.version, bytes(self._shared["pickle"])
-        return version, user_code.unseal(data)
+        return version, pickle.loads(data)

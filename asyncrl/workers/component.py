@@ -42,6 +42,13 @@ class Healthy:
 
 
 @dataclass(frozen=True)
+class Unclosed:
+    """The envs of a worker that have yet to be closed."""
+
+    envs: range
+
+
+@dataclass(frozen=True)
 class Notice:
     """Something to tell the user."""
 
@@ -63,7 +70,7 @@ class Games:
     results: Mapping[tuple[str, str, float], int]
 
 
-Message = Report | Busy | Fault | Healthy | Notice | Evaluated | Games
+Message = Report | Busy | Fault | Healthy | Unclosed | Notice | Evaluated | Games
 Emit = Callable[[Message], None]
 
 

@@ -13,6 +13,7 @@ from asyncrl.learners.team import Hogwild
 from asyncrl.runs.checkpoints import Contents
 from asyncrl.shared_mem.arrays import SharedArrays
 from asyncrl.shared_mem.slots import Slots, Ticket
+from asyncrl.torch_defaults import training_defaults
 from asyncrl.trajectory import Column
 from asyncrl.workers.component import Stopwatch
 from asyncrl.workers.intake import Trajectory
@@ -30,6 +31,7 @@ class Replica:
     It is also where the worker's actor gets its weights: they are copied once for each rollout.
     """
 
+    @training_defaults()
     def __init__(
         self,
         algorithm: Algorithm[Any],
@@ -52,6 +54,7 @@ class Replica:
             self.version, self._stale = int(self._shared["version"]), False
             self._team.pull()
 
+    @training_defaults()
     def send(self, ticket: Ticket) -> None:
         started = time.perf_counter()
         self._learner.add(self._slots.trajectory(ticket.slot))

@@ -15,6 +15,7 @@ from asyncrl.models.model import Model
 from asyncrl.shared_mem.queues import Queue, Request
 from asyncrl.shared_mem.slots import Slots
 from asyncrl.shared_mem.weights import Weights
+from asyncrl.torch_defaults import float32_default
 from asyncrl.trajectory import STATE, input_columns
 from asyncrl.workers.component import Component, Emit, Healthy, Notice, Stopwatch
 from asyncrl.workers.forward import Direct, Staged
@@ -80,8 +81,8 @@ class Actor:
         self._stopwatch.add("inference", started)
 
     def _act_together(self, requests: list[Request]) -> None:
-        rows = [self._rows_of(slot)[t] for slot, t in requests]
-        with torch.inference_mode():
+        rows = [self._rows_of(slot)[t % (self._slots.rollout + 1)] for slot, t in requests]
+        with torch.inference_mode(), float32_default():
             columns = self._forward({name: [row[name] for row in rows] for name in self._inputs})
         if self._algorithm.spaces.continuous_size and not np.isfinite(columns["action"]).all():
             raise RunError(

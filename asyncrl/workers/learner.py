@@ -1,14 +1,12 @@
 """The learner worker: takes full slots, trains, publishes weights, saves, and decides when the run is done."""
 
-import contextlib
 import time
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from asyncrl.errors import RunError, SettingsError
+from asyncrl.errors import RunError
+from asyncrl.global_random import seed_globals, seeded_globals
 from asyncrl.learners.base import Algorithm
 from asyncrl.learners.metrics import UpdateLog
 from asyncrl.learners.schedule import learning_rate
@@ -18,10 +16,13 @@ from asyncrl.playing.source import open_checkpoint
 from asyncrl.pulse import clock
 from asyncrl.runs.checkpoints import Checkpoints, Contents, read_checkpoint
 from asyncrl.runs.progress import Progress
+from asyncrl.runs.record import recorded_settings
+from asyncrl.runs.tasks import changes_rewards, task_change
 from asyncrl.runs.warm_start import fitting_weights
 from asyncrl.seeds import derive_seed
 from asyncrl.shared_mem.slots import Slots
 from asyncrl.shared_mem.weights import Weights
+from asyncrl.torch_defaults import float32_default, training_defaults
 from asyncrl.trajectory import ENV
 from asyncrl.workers.component import Component, Emit, Notice, Report, Stopwatch
 from asyncrl.workers.evaluations import Evaluations
@@ -34,13 +35,15 @@ _MOST_STALE_TRAJECTORIES = 100
 
 
 def starting_model(algorithm: Algorithm[Any], saved: Contents | None) -> Model:
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(derive_seed(algorithm.config.seed, "weights"))
+    with seeded_globals(derive_seed(algorithm.config.seed, "weights")), float32_default():
         model = algorithm.empty_model() if saved else algorithm.build_model()
     if saved:
         model.load_state_dict(saved["model"])
     elif source := algorithm.config.init_from:
-        model.load_state_dict(fitting_weights(model, open_checkpoint(source)[1]), strict=False)
+        saved = open_checkpoint(source)[1]
+        model.load_state_dict(fitting_weights(model, saved), strict=False)
+    if saved and changes_rewards(recorded_settings(saved["config"]), vars(algorithm.config)):
+        model.reset_reward_statistics()
     return model
 
 
@@ -50,6 +53,7 @@ class LearnerWorker(Component):
     `data` is the folder for what the learner saves apart from its checkpoints.
     """
 
+    @training_defaults()
     def __init__(
         self,
         algorithm: Algorithm[Any],
@@ -74,6 +78,7 @@ class LearnerWorker(Component):
         self._model = starting_model(algorithm, saved).place(config.device, config.precision, trainable=True)
         self._learner = algorithm.build_learner(self._model, team or Team())
         self._restore(saved)
+        seed_globals(derive_seed(config.seed, "learner's globals", self._progress.steps))
         self._data_period = self._learner.open_data(data, resume=resume_from is not None)
         self._pass_on_notices()
         self._snapshot = Snapshot(self._model, weights) if weights else None
@@ -122,10 +127,12 @@ class LearnerWorker(Component):
         if saved:
             self._learner.load_state_dict(saved["learner"])
             self._progress.load_state_dict(saved["progress"])
-            with contextlib.suppress(SettingsError):  # after a kill, the best checkpoint may be the newer one
-                self._progress.keep_best_of(read_checkpoint(self._checkpoints.best)["progress"])
+            if task_change(recorded_settings(saved["config"]), vars(self._config)):
+                self._progress.forget_scores()
 
+    @training_defaults()
     def _train(self, timeout: float) -> None:
+        self._saver.begin()
         self._tick()
         progress = self._progress
         if self._snapshot and not self._snapshot.settle():

@@ -1,5 +1,6 @@
 """The rollout worker: steps groups of envs and fills their slots. It does not import torch."""
 
+import contextlib
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -12,12 +13,15 @@ from asyncrl.envs.members import Members
 from asyncrl.envs.rows import Row
 from asyncrl.envs.seating import Share
 from asyncrl.envs.task import Task
+from asyncrl.global_random import seed_globals
+from asyncrl.seeds import derive_seed
 from asyncrl.shared_mem.bulletin import Bulletin
 from asyncrl.shared_mem.queues import Queue, Request, drain
 from asyncrl.shared_mem.slots import SLOTS_PER_GROUP, Slots, Ticket
 from asyncrl.spaces import Spaces
 from asyncrl.trajectory import STATE, empty_row, input_columns
-from asyncrl.workers.component import Component, Emit, Fault, Games, Healthy, Stopwatch
+from asyncrl.workers.compactor import Compactor
+from asyncrl.workers.component import Component, Emit, Fault, Games, Healthy, Notice, Stopwatch, Unclosed
 
 
 class LearnerLink(Protocol):
@@ -99,6 +103,8 @@ class _Group:
     unanswered: int = 0
     faults_at_start: int = 0
     bulletin_seen: int = -1
+    compactor: Compactor | None = None
+    """Where envs can wait. The slot's rows then serve in turn, for as many steps as it takes to fill this."""
 
 
 class RolloutWorker(Component):
@@ -130,8 +136,13 @@ class RolloutWorker(Component):
         """By policy, and the group's number among that policy's."""
         for lane in lanes.values():
             drain(lane.learner)
+        self._first_env = shares[0].envs.start
+        # In lock step, the order in which groups are stepped must not decide what their envs draw.
+        self._group_seed = seed if lock_step and len(shares) > 1 else None
+        emit(Unclosed(range(self._first_env, shares[-1].envs.stop)))
         try:
             for share in shares:
+                seed_globals(derive_seed(seed, "building envs", share.envs.start))
                 parts = [
                     _Part(
                         policy,
@@ -145,6 +156,10 @@ class RolloutWorker(Component):
                 self._groups.append(group := _Group(envs, parts))
                 self._places |= {key[:2]: (group, part) for key, part in zip(share.parts, parts, strict=True)}
                 self._read_bulletins(group)
+                if envs.waited is not None:
+                    slots, number = parts[0].lane.slots, share.parts[0][1]
+                    group.compactor = Compactor(slots.trajectory(number * SLOTS_PER_GROUP), slots.live_state(number))
+                seed_globals(derive_seed(seed, "stepping envs", share.envs.start))  # an env may have imported torch
                 envs.reset_parts([part.next_inputs for part in parts])
         except BaseException:
             self.close()
@@ -169,8 +184,15 @@ class RolloutWorker(Component):
         self._stopwatch.flush()
 
     def close(self) -> None:
-        for group in self._groups:
-            group.envs.close()
+        for group in reversed(self._groups):
+            group.envs.close(self._on_closed)
+        self._on_closed(range(self._first_env, self._first_env), None)  # those that were never built
+
+    def _on_closed(self, envs: range, error: str | None) -> None:
+        with contextlib.suppress(OSError):  # the runner may be gone
+            if error:
+                self._emit(Notice(f"Closing env {envs[0]} failed: {error}"))
+            self._emit(Unclosed(range(self._first_env, envs.start)))
 
     def _take_back_slots(self, timeout: float) -> None:
         if timeout:
@@ -211,13 +233,25 @@ class RolloutWorker(Component):
 
     def _advance(self, group: _Group) -> None:
         started = time.perf_counter()
-        group.envs.step_parts(group.rows[group.t], group.rows[group.t + 1])
+        if self._group_seed is not None:
+            part = group.parts[0]
+            turn = part.policy, part.slot, part.lane.slots.generation(part.slot), group.t
+            seed_globals(hash((self._group_seed, *turn)) % 2**32)
+        rows, last_rows = group.rows[group.t % len(group.rows)], group.rows[(group.t + 1) % len(group.rows)]
+        group.envs.step_parts(rows, last_rows)
         group.t += 1
+        if group.compactor:
+            assert group.envs.waited is not None
+            group.compactor.add(rows[0], group.envs.waited)
         self._stopwatch.add("env", started)
-        if group.t < len(group.rows) - 1:
+        if not (group.compactor.full if group.compactor else group.t == len(group.rows) - 1):
             self._ask(group)
             return
-        last_rows, group.rows = group.rows[-1], []
+        group.rows = []
+        if group.compactor:
+            [part] = group.parts
+            last_rows = ({name: last_rows[0][name].copy() for name in part.next_inputs},)
+            group.compactor.move_to(part.lane.slots.trajectory(part.slot), last_rows[0])
         if results := group.envs.take_results():
             self._emit(Games(results))
         for part, last in zip(group.parts, last_rows, strict=True):

@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from asyncrl.config.settings import Config
-from asyncrl.errors import RunError
-from asyncrl.runs.checkpoints import Checkpoints, Contents
+from asyncrl.errors import RunError, SettingsError
+from asyncrl.runs.checkpoints import Checkpoints, Contents, read_checkpoint
 from asyncrl.runs.progress import Progress
+from asyncrl.runs.record import recorded_settings
+from asyncrl.runs.tasks import scoring_change
 from asyncrl.workers.component import Emit, Notice
 
 _BEST_EVERY_SEC = 10.0
@@ -31,6 +33,17 @@ class Saver:
         self._pool_every = settings.pool_every_steps if settings.self_play == "pool" else None
         self._past_versions = self._periods(self._pool_every)
         self._failing = False
+        self._best_is_outdated_by = self._read_best()
+
+    def begin(self) -> None:
+        """Call it once every worker has read the checkpoint that it resumes from, which may be the best."""
+        if (setting := self._best_is_outdated_by) and self.save():
+            self._best_is_outdated_by = None
+            with self.surviving():
+                kept = self._checkpoints.retire_best(self._progress.steps)
+                self._emit(
+                    Notice(f"With another {setting}, scores do not compare. The best so far is now {kept.name}.")
+                )
 
     def save_if_due(self) -> None:
         p, period = self._progress, self._settings.save_every_sec
@@ -72,9 +85,22 @@ class Saver:
                 self._emit(Notice(f"{self._describe(error)} Training goes on. Free some disk space."))
             self._failing = True
 
+    def _read_best(self) -> str | None:
+        """The score to beat is that of the file itself. The result is the setting, if any, that has outdated it."""
+        try:
+            best = read_checkpoint(self._checkpoints.best)
+        except SettingsError:
+            self._progress.forget_best()
+            return None
+        if setting := scoring_change(recorded_settings(best["config"]), vars(self._settings)):
+            self._progress.forget_best()
+        else:
+            self._progress.keep_best_of(best["progress"])
+        return setting
+
     def _save_if_best(self) -> None:
         self._best_checked_at = self._progress.seconds
-        if self._keeps_best:
+        if self._keeps_best and not self._best_is_outdated_by:
             with self.surviving():
                 self._progress.claim_best(lambda: self._checkpoints.save_best(self._contents()))
 

@@ -1,0 +1,56 @@
+"""The global generators of `random`, NumPy and torch, which users' envs and modules draw from. It imports no torch."""
+
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+_States = tuple[Any, Any, Any]
+
+
+def seed_globals(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
+
+
+@contextmanager
+def seeded_globals(seed: int) -> Iterator[None]:
+    """Afterwards, the caller's generators are as they were."""
+    with PrivateGlobals().in_use():
+        seed_globals(seed)
+        yield
+
+
+class PrivateGlobals:
+    """States of the global generators that are kept apart from the caller's, from one use to the next."""
+
+    def __init__(self) -> None:
+        self._states: _States | None = None
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        callers = _get_states()
+        if self._states:
+            _set_states(self._states)
+        try:
+            yield
+        finally:
+            self._states = _get_states()
+            _set_states(callers)
+
+
+def _get_states() -> _States:
+    torch = sys.modules.get("torch")
+    return random.getstate(), np.random.get_state(), torch.get_rng_state() if torch else None
+
+
+def _set_states(states: _States) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    if states[2] is not None:
+        sys.modules["torch"].set_rng_state(states[2])
