@@ -68,7 +68,7 @@ def literal_loss(c, spaces, model, target, batch):
     anchors = target(x, batch.state)[0].detach() if impact else x["distribution"]
     shift, spread = 0, 1
     if c.normalize_returns:
-        shift, spread = model.returns.mean.item(), (model.returns.variance.item() + 1e-5) ** 0.5
+        shift, spread = model.returns.mean.item(), model.returns.variance.item() ** 0.5
 
     def normalised(value):
         return min(max((value - shift) / spread, -5), 5) if c.normalize_returns else value

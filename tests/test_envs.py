@@ -102,7 +102,10 @@ def test_actions_keep_their_structure_and_stay_in_bounds():
 @pytest.mark.parametrize(
     ("space", "expected"),
     [
-        (Box(0, np.inf, (1,)), [0, 0.5]),
+        (Box(0, np.inf, (1,)), [0, 1.5]),
+        (Box(-np.inf, -5, (1,)), [-7, -5.5]),
+        (Box(-30, np.inf, (1,)), [-1, 0.5]),
+        (Box(1000, np.finfo(np.float32).max, (1,)), [1000, 1001.5]),
         (Box(np.finfo(np.float32).min, np.finfo(np.float32).max, (1,)), [-1, 0.5]),
         (Box(0, 8, (1,), np.int32), [0, 6]),
         (Box(2, 4, ()), [2, 3.5]),

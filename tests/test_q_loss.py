@@ -243,6 +243,7 @@ def test_pqn_regresses_on_the_lambda_return(settings):
     model, learner, _ = build("pqn", rollout=rows, batch_size=rows * WIDTH, normalize_input=False, **settings)
     learner.add(stream)
     c, loss, total = learner.config, learner._next_loss()[0], 0
+    assert model.inputs.rewards.shift == 0 and model.inputs.rewards.scale != 1
     for env in range(WIDTH):
         net = Literal(model, c, stream, env).run(0, rows + 1, torch.from_numpy(stream["state"][env, None]))
         best = [*stream["value"][:-1, env].tolist(), max(net.q(rows).values()).item()]
@@ -250,7 +251,8 @@ def test_pqn_regresses_on_the_lambda_return(settings):
         def lambda_return(t, net=net, best=best):
             goes_on = t + 1 < rows and net.at("valid", t + 1)
             after = 0.65 * lambda_return(t + 1) + 0.35 * best[t + 1] if goes_on else best[t + 1]
-            return float(net.at("reward", t)) + (0 if net.at("terminated", t) else 0.9 * after)
+            reward = float(net.at("reward", t)) / model.inputs.rewards.scale.item()
+            return reward + (0 if net.at("terminated", t) else 0.9 * after)
 
         for t in np.flatnonzero(stream["valid"][:-1, env]):
             total += huber(net.h(torch.tensor(lambda_return(t))) - net.outputs(t)[0, net.action(t)], 1)

@@ -194,14 +194,16 @@ def test_after_a_kill_the_last_whole_checkpoint_and_metrics_are_used(capsys):
 
 def test_a_run_whose_checkpoints_are_all_damaged_never_starts_afresh():
     train()
-    (RUN / "checkpoints/step_000000000320.pt").write_text("")
+    for name in ("step_000000000320.pt", "best.pt"):
+        (RUN / "checkpoints" / name).write_text("")
     with pytest.raises(asyncrl.SettingsError, match="damaged"):
         resume(train_for_steps=640)
 
 
 def test_the_best_score_is_never_a_lucky_few_and_survives_a_resume():
     def claims(progress, episodes, score):
-        progress.load_state_dict(progress.state_dict() | {"episodes": episodes, "recent": {"score": [score]}})
+        recent = {"score": [score] * episodes}
+        progress.load_state_dict(progress.state_dict() | {"episodes": episodes, "recent": recent})
         return progress.claim_best(lambda: None)
 
     progress = Progress(make_config(), frame_skip=1)

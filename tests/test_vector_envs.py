@@ -32,13 +32,14 @@ def test_next_step_autoreset_gives_a_final_row_that_is_no_step():
 
 
 @pytest.mark.parametrize("mode", [AutoresetMode.SAME_STEP, AutoresetMode.DISABLED], ids=str)
-def test_without_a_final_row_a_truncated_step_is_scored_but_not_trained_on(mode):
-    x, _ = roll_out(vector(mode, partial(Counter, 2), partial(Counter, 3, truncate=True)), 4, width=2)
-    assert of_env(x, "obs", 0) == [[1, 0], [1, 1], [2, 0], [2, 1]]
-    assert of_env(x, "obs", 1) == [[1, 0], [1, 1], [1, 2], [2, 0]]
-    assert x["valid"].T.tolist() == [[1, 1, 1, 1], [1, 1, 0, 1]]
-    assert x["first"].T.tolist() == [[1, 0, 1, 0], [1, 0, 0, 1]]
-    assert x["terminated"].T.tolist() == [[0, 1, 0, 1], [0] * 4]
+def test_without_a_fake_step_the_others_wait_while_a_truncated_env_shows_its_final_observation(mode):
+    x, _ = roll_out(vector(mode, partial(Counter, 2), partial(Counter, 3, truncate=True)), 5, width=2)
+    assert of_env(x, "obs", 0) == [[1, 0], [1, 1], [2, 0], [2, 1], [2, 1]]
+    assert of_env(x, "obs", 1) == [[1, 0], [1, 1], [1, 2], [1, 3], [2, 0]]
+    assert x["valid"].T.tolist() == [[1, 1, 1, 0, 1]] * 2
+    assert x["first"].T.tolist() == [[1, 0, 1, 0, 0], [1, 0, 0, 0, 1]]
+    assert x["terminated"].T.tolist() == [[0, 1, 0, 0, 1], [0] * 5]
+    assert x["prev_reward"].T.tolist() == [[0, 1, 0, 1, 1], [0, 1, 1, 1, 0]]
     assert (x["episode_score"][2, 1], x["episode_length"][2, 1]) == (3, 3)
 
 

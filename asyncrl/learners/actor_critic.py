@@ -40,7 +40,8 @@ class ActorCriticLearner(BufferedLearner):
         self.config, self._model = config, model
         self._first_own_version = 0
         """Steps from earlier versions are those of weights that have since been replaced by another policy's."""
-        self._has_data = False
+        if model.returns.enabled:  # see `_start_values`
+            model.returns.variance.mul_(model.returns.count > 0)
         super().__init__(model, team, config, self._batch_width())
         self._kl_weight = torch.tensor(config.kl_loss_coeff, device=self._optimizer.weights.device)
 
@@ -70,15 +71,17 @@ class ActorCriticLearner(BufferedLearner):
         if batch.uses == 1:
             self._start_values(steps)
             model.inputs.update_statistics(steps, steps["valid"], total)
-        parameters, values, _ = model(batch.rows, batch.state)
+        parameters, features, _ = model.policy_and_features(batch.rows, batch.state)
+        values = model.values(features)
         policy = model.distribution(parameters[:length], steps.get(MASK))
         log_prob = policy.log_prob(steps["action"])
         against = self._compare(batch, parameters[:length], policy, log_prob)
 
         live_values = model.to_rewards(values.detach())
         returns, advantages = self._returns(batch, live_values, valid, against.valued_log_prob)
-        if batch.uses == 1:
-            model.returns.update(returns, valid, total)
+        if batch.uses == 1 and model.returns.enabled:
+            self._update_returns(returns, valid)
+            values = model.values(features)
         advantages = model.returns.scale_down(advantages)
         if c.normalize_advantages:
             advantages = standardize(advantages, valid, total)
@@ -122,11 +125,25 @@ class ActorCriticLearner(BufferedLearner):
 
         Values that started from any other size would stay in the all-time statistics, and drown small rewards.
         """
-        returns = self._model.returns
-        if returns.enabled and not self._has_data:
-            self._has_data = True
+        if (returns := self._model.returns).enabled:
             value = constant_value(steps["reward"], self._discounts(steps), steps["valid"], self._team.total)
             returns.mean.copy_(torch.where(returns.count == 0, value, returns.mean))
+
+    def _update_returns(self, returns: Tensor, valid: Tensor) -> None:
+        """Update their statistics, and rescale the value head so that no value changes (van Hasselt et al. 2016).
+
+        Otherwise every value would move with the mean. The next targets would move with them and move the mean again,
+        and where no episode terminates, nothing but the discount would hold that loop back.
+        """
+        statistics, head = self._model.returns, self._model.value_head
+        if statistics.enabled:
+            mean, std = statistics.mean.clone(), statistics.variance.sqrt()
+            statistics.update(returns, valid, self._team.total)
+            inverse = statistics.inverse_std
+            varied = std * inverse > 0
+            factor, offset = torch.where(varied, std * inverse, 1), (mean - statistics.mean) * inverse * varied
+            self._team.rescale(head.weight, factor.float())
+            self._team.rescale(head.bias, factor.float(), offset.float())
 
     def _acting_values(self, steps: Rows) -> Tensor:
         """The recorded values. Weights from before `_start_values` recorded 0."""

@@ -35,7 +35,7 @@ class PpoLearner(ActorCriticLearner):
         values = torch.cat((self._acting_values(steps), model.to_rewards(model(rows, batch.state)[1][-1:])))
         returns, advantages = super()._returns(batch, values, steps["valid"], steps["log_prob"])
         model.inputs.update_statistics(steps, steps["valid"], total)
-        model.returns.update(returns, steps["valid"], total)
+        self._update_returns(returns, steps["valid"])
         self._epochs.begin(steps | {"returns": returns, "advantages": advantages}, batch.state, self.updates)
 
     def _returns(self, batch: Batch, values: Tensor, valid: Tensor, valued_log_prob: Tensor) -> tuple[Tensor, Tensor]:

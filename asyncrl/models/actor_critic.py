@@ -31,11 +31,19 @@ class ActorCritic(Model):
 
     def forward(self, rows: Rows, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The action distribution's parameters [T, B, P], the values [T, B] and the state after the last row."""
+        parameters, features, state = self.policy_and_features(rows, state)
+        return parameters, self.values(features), state
+
+    def policy_and_features(self, rows: Rows, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """As `forward`, with the critic's features in place of its values."""
         features, state = self.features(rows, state)
         parameters = self.action_head(features[0])
         if self.log_std is not None:
             parameters = torch.cat((parameters, self.log_std.expand(*parameters.shape[:-1], -1)), -1)
-        return parameters, self.value_head(features[-1]).squeeze(-1), state
+        return parameters, features[-1], state
+
+    def values(self, features: Tensor) -> Tensor:
+        return self.value_head(features).squeeze(-1)
 
     def to_rewards(self, values: Tensor) -> Tensor:
         """In the units and the precision of the reward."""
@@ -43,5 +51,4 @@ class ActorCritic(Model):
 
     def reset_reward_statistics(self) -> None:
         super().reset_reward_statistics()
-        for statistic in self.returns.buffers():
-            statistic.zero_()
+        self.returns.reset()

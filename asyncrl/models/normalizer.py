@@ -28,7 +28,7 @@ class Normalizer(nn.Module):
         if enabled:
             self.register_buffer("count", torch.zeros((), dtype=torch.float64))
             self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
-            self.register_buffer("variance", torch.zeros(shape, dtype=torch.float64))
+            self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
             self.register_buffer("inverse_std", torch.ones(shape, dtype=torch.float64))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -42,6 +42,11 @@ class Normalizer(nn.Module):
     def undo(self, x: Tensor) -> Tensor:
         """In x's own precision."""
         return torch.addcmul(self.mean.to(x.dtype), x, self.variance.sqrt().to(x.dtype)) if self.enabled else x
+
+    def reset(self) -> None:
+        if self.enabled:
+            for statistic, value in ((self.count, 0), (self.mean, 0), (self.variance, 1), (self.inverse_std, 1)):
+                statistic.fill_(value)
 
     @torch.no_grad()
     def update(self, x: Tensor, valid: Tensor, total: Total) -> None:
