@@ -1,7 +1,10 @@
 """The errors that users see, and help in wording them."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+_MOST_EDITS = 2  # a longer name that differs by more is another name, however much of it matches
 
 
 class SettingsError(ValueError):
@@ -33,10 +36,16 @@ class Stopped(SystemExit):
 
 
 def nearest(name: str, known: Iterable[str], prefix: str = "") -> str:
-    """' Did you mean X?' for the closest known name, or '' if none is close."""
-    by_lower = {candidate.lower(): candidate for candidate in known}
-    matches = difflib.get_close_matches(name.lower(), by_lower, n=1)
+    """' Did you mean X?' if `name` is a known one with a typo or without its version, and otherwise ''."""
+    by_lower, name = {candidate.lower(): candidate for candidate in known}, name.lower()
+    matches = sorted((x for x in by_lower if re.fullmatch(rf"{re.escape(name)}-v\d+", x)), reverse=True)
+    matches += [x for x in difflib.get_close_matches(name, by_lower, cutoff=0.8) if _edits(name, x) <= _MOST_EDITS]
     return f" Did you mean {prefix}{by_lower[matches[0]]}?" if matches else ""
+
+
+def _edits(a: str, b: str) -> int:
+    steps = difflib.SequenceMatcher(None, a, b).get_opcodes()
+    return sum(max(a_end - a_start, b_end - b_start) for op, a_start, a_end, b_start, b_end in steps if op != "equal")
 
 
 def refuse(problems: list[str]) -> None:

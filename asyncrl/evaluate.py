@@ -8,15 +8,17 @@ from asyncrl.cli.command import Command
 from asyncrl.cli.output import OutputFlags, output
 from asyncrl.config.fields import coerce
 from asyncrl.config.playing import EvaluateSettings
+from asyncrl.plugins import load_plugin
 
 
 def _evaluate(run: str, flags: dict[str, Any]) -> None:
-    with output(flags, _describe) as show:
+    with output(flags, describe_scores) as show:
+        load_plugin(flags)
         settings = coerce(EvaluateSettings, flags)
         show(asyncrl.evaluate_run(run, **settings))
 
 
-def _describe(result: dict[str, Any]) -> str:
+def describe_scores(result: dict[str, Any]) -> str:
     figures = "  ".join(f"{name} {result[name]:.5g}" for name in ("mean", "median", "stdev", "min", "max"))
     lines = [f"{result['env']} after {result['steps']:,} steps, {result['episodes']} episodes", figures]
     if "win_rate" in result:

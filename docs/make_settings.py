@@ -8,6 +8,7 @@ from asyncrl.config.kinds import KINDS, Settings
 from asyncrl.config.playing import EnjoySettings, EvaluateSettings, ExportSettings
 from asyncrl.config.presets import preset_settings
 from asyncrl.config.q_settings import Q_ALGORITHMS, REPLAY_ALGORITHMS
+from asyncrl.config.sample_factory import SampleFactoryEnjoyFlags
 from asyncrl.config.settings import ALGORITHMS, GROUPS, PRESETS, Config
 from asyncrl.config.sweeping import ReportSettings, SweepSettings
 
@@ -104,6 +105,7 @@ def page() -> str:
             *(f"## `--preset {name}`\n\n{about}.\n\n{preset_tables(name)}" for name, about in PRESETS.items()),
             f"## Flags of `evaluate`\n\n{group_table(EvaluateSettings)}",
             f"## Flags of `enjoy`\n\n{group_table(EnjoySettings)}",
+            f"### For Sample Factory's commands\n\n{group_table(SampleFactoryEnjoyFlags)}",
             f"## Flags of `export`\n\n{group_table(ExportSettings)}",
             f"## Flags of `sweep`\n\n{group_table(SweepSettings)}",
             f"## Flags of `report`\n\n{group_table(ReportSettings)}",

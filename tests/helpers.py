@@ -20,6 +20,8 @@ from asyncrl.config.fields import coerce
 from asyncrl.config.kinds import EnvCosts, Hardware
 from asyncrl.config.resolve import resolve
 from asyncrl.config.settings import Config
+from asyncrl.runner.api import gather_settings
+from asyncrl.runner.plan import make_plan
 from asyncrl.runs.metrics import read_metrics
 from asyncrl.trajectory import STATE, row_columns
 
@@ -34,6 +36,12 @@ TWO_CORES = Hardware(cores=2, device="cpu", bf16=False)
 
 def make_config(kind="discrete", hardware=TWO_CORES, costs=EnvCosts(), **given):
     return resolve(coerce(Config, {"env": "test", "seed": 0, **given}), {}, kind, hardware, costs)
+
+
+def plan_run(config=None, **settings):
+    """What `asyncrl.run` would start, with every check and note. It trains nothing."""
+    base = {} if config else {"env": "toy_discrete", "device": "cpu"}
+    return make_plan(gather_settings(config, base | settings), None)
 
 
 def flags(**settings):

@@ -3,7 +3,7 @@ import json
 from pathlib import Path
 
 import pytest
-from helpers import make_config
+from helpers import make_config, plan_run
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -100,7 +100,7 @@ def test_files_as_people_save_them(text, encoding):
         ("env_kwargs:\n  size: 1\n  size: 2", "env_kwargs: size is set twice"),
         ('{"env_kwargs": {"size": 1, "size": 2}}', "size is set twice"),
         ("env_kwargs: &loop [*loop]", "env_kwargs holds more than"),
-        ("env_kwargs: {day: 2026-13-45}", "In settings: month"),
+        ("env_kwargs: {size: !!int big}", "In settings: invalid literal"),
         ("? [a, b]\n: 1", "line 1 does not start with a setting's name"),
         ("rollout: [1, 2]", "--rollout=.*must be a number"),
         ("batch_size: 1e15", "--batch_size=1e15: must be at most"),
@@ -299,7 +299,7 @@ def test_rollout_is_per_env_whatever_the_env_count(algo):
 )
 def test_an_algorithm_refuses_what_it_is_not(given, message):
     with pytest.raises(SettingsError, match=message):
-        make_config(**given)
+        plan_run(**given)
 
 
 @pytest.mark.parametrize("algo", ALGORITHMS)

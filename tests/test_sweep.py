@@ -1,4 +1,4 @@
-"""Sweep files, RLlib's experiment files, and running their trials."""
+"""Sweep files, and running their trials."""
 
 import json
 import os
@@ -56,10 +56,6 @@ def test_grids_variants_and_seeds_multiply():
         ("variants: {a: {}, a: {}}", "set twice"),
         ("variants: {a: {experiment: b}}", "the whole sweep's"),
         ("restart_behavior: overwrite", "always resumes"),
-        ("a: {run: SAC, env: x}", "SAC is not offered"),
-        ("a: {run: PPO}\nb: 1", "b has no `run`"),
-        ("a: {env: x, config: {lr: 1}}", "a has no `run`"),
-        ("a: {run: PPO, config: {num_workers: many}}", "num_workers: 'many' must be a number"),
     ],
 )
 def test_a_bad_file_gets_one_message(text, message):
@@ -74,67 +70,6 @@ def test_a_flag_ends_the_search_of_its_setting():
 
 def test_an_envs_own_arguments_do_not_make_a_file_rllibs():
     assert sweep("env-kwargs: {config: a, run: b}").trials[0].settings["env_kwargs"] == {"config": "a", "run": "b"}
-
-
-def test_rllibs_old_form():
-    found = sweep(
-        "pong-impala:\n  run: IMPALA\n  env: {grid_search: [PongDeterministic-v4, BreakoutNoFrameskip-v4]}\n"
-        "  stop: {timesteps_total: 3000000, training_iteration: 5}\n  checkpoint_freq: 3\n  config:\n"
-        "    sample_batch_size: 250\n    train_batch_size: 520\n    num_workers: 4\n    num_envs_per_worker: 5\n"
-        "    entropy_coeff: -0.01\n    vf_loss_coeff: 0.5\n    grad_clip: null\n"
-        "    clip_rewards: True\n    num_gpus: 1\n"
-        "    lr: 1\n    lr_schedule: [[0, 0.0005], [20000000, 1e-12]]\n    model: {use_lstm: true, dim: 42}\n"
-    )
-    assert [trial.settings.pop("env") for trial in found.trials] == ["PongNoFrameskip-v4", "BreakoutNoFrameskip-v4"]
-    sizes = {"rollout": 50, "batch_size": 500, "num_workers": 4, "num_envs": 20, "train_for_steps": 3_000_000}
-    loss = {"exploration_loss_coeff": 0.01, "value_loss_coeff": 0.25, "max_grad_norm": 0}
-    network = {"use_rnn": True, "rnn_type": "lstm", "atari_frame_size": 42, "encoder_conv_architecture": "convnet_42"}
-    rest = {"algo": "impala", "variant": "pong-impala", "seed": 0, "atari_clip_rewards": True}
-    assert found.trials[0].settings == sizes | loss | network | rest | {"lr_schedule": ((0, 5e-4), (20_000_000, 1e-12))}
-    said = "\n".join(found.notes)
-    assert "old sign" in said and "left out: checkpoint_freq, stop.training_iteration, num_gpus." in said
-
-
-@pytest.mark.parametrize(
-    ("run", "config", "expected"),
-    [
-        ("APPO", "{num_sgd_iter: 2, minibatch_buffer_size: 4, kl_coeff: 1}", {"num_epochs": 2, "use_kl_loss": False}),
-        ("APPO", "{model: {fcnet_activation: linear}}", {"nonlinearity": "tanh"}),
-        ("APPO", "{rollout_fragment_length: 512, train_batch_size: 512, num_sgd_iter: 500}", {"max_policy_lag": 5000}),
-        ("APEX", "{exploration_final_eps: 0.01}", {"epsilon_ladder": True}),
-        ("DQN", "{rollout_fragment_length: 4, train_batch_size: 32}", {"replay_ratio": 8}),
-        ("IMPALA", "{rollout_fragment_length: auto, train_batch_size: 500, vtrace: false}", {"batch_size": 500}),
-        ("PPO", "{train_batch_size: 4000, sgd_minibatch_size: 128, lambda: 0.9}", {"rollout": 2000, "batch_size": 128}),
-        ("A2C", "{num_workers: 0, num_envs_per_worker: 4, sample_batch_size: 20}", {"num_envs": 4, "batch_size": 20}),
-        ("A3C", "{num_workers: 3, lr: 1e-4, train_batch_size: 9}", {"num_workers": 3, "learning_rate": 1e-4}),
-        (
-            "DQN",
-            "{num_workers: 0, rollout_fragment_length: 4, train_batch_size: 32, target_network_update_freq: 8000, "
-            "num_atoms: 1, replay_buffer_config: {type: MultiAgentPrioritizedReplayBuffer, capacity: 50000}}",
-            {"replay_ratio": 8, "target_update_every": 2000, "prioritized": True, "replay_capacity": 50_000},
-        ),
-        (
-            "APEX",
-            "{train_batch_size: 512, target_network_update_freq: 51200, num_atoms: 51}",
-            {"target_update_every": 100},
-        ),
-        (
-            "R2D2",
-            "{burn_in: 20, train_batch_size: 1280, model: {use_lstm: true, max_seq_len: 20}}",
-            {"sequence_length": 20},
-        ),
-    ],
-)
-def test_each_of_rllibs_algorithms_passes_the_checks(run, config, expected):
-    trials = sweep(f"test: {{run: {run}, env: CartPole-v1, config: {config}}}").trials
-    [trial] = check_trials(trials, Path("out").absolute(), Basis(Path("out"), 2, 2**40))
-    assert {name: getattr(trial.plan.config, name) for name in expected} == expected
-    assert trial.plan.config.algo == run.lower()
-
-
-def test_retired_ids_become_todays():
-    found = sweep("a: {run: PPO, env: {grid_search: [HalfCheetah-v2, Pendulum-v0, CartPole-v1]}}")
-    assert [trial.settings["env"] for trial in found.trials] == ["HalfCheetah-v5", "Pendulum-v1", "CartPole-v1"]
 
 
 def test_what_is_learnt_follows_the_first_machine_and_not_a_trials_cores():

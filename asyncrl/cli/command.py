@@ -23,7 +23,7 @@ class Command:
     groups: Sequence[type]
     action: Callable[..., None]
     """Called with the flags, as text, after the words that it takes."""
-    takes: Literal["", "RUN", "FILE", "RUN_OR_DIR..."] = ""
+    takes: Literal["", "RUN", "[RUN]", "FILE", "RUN_OR_DIR..."] = ""
 
     def main(self, arguments: Sequence[str] | None = None) -> int:
         fill_standard_streams()
@@ -37,13 +37,13 @@ class Command:
         signal.signal(signal.SIGTERM, _terminate)
         try:
             words, flags = split_arguments(arguments, self.groups)
-            least, many = bool(self.takes), self.takes.endswith("...")
-            if len(words) > least and not many:
-                raise SettingsError(f"Unexpected {words[least]!r}. Flags look like --name value. Usage: {usage}")
-            if len(words) < least:
+            most, many = int(bool(self.takes)), self.takes.endswith("...")
+            if len(words) > most and not many:
+                raise SettingsError(f"Unexpected {words[most]!r}. Flags look like --name value. Usage: {usage}")
+            if not words and self.takes in _WANTED:
                 raise SettingsError(f"Name {_WANTED[self.takes]}. Usage: {usage}")
             refuse_unknown(flags, self.groups)
-            self.action(*([words] if many else words), flags)
+            self.action(*([words] if many or self.takes == "[RUN]" else words), flags)
         except NeedsEnv as error:
             command = shlex.join(["asyncrl", self.name, *arguments, "--env", error.env])
             print(f"asyncrl {self.name}: {error.cause} If you trust it, run:\n  {command}", file=sys.stderr)

@@ -9,10 +9,12 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
+from asyncrl.config.other_names import OUR_ALGORITHMS, our_settings
+from asyncrl.config.plain_values import decode, encode
 from asyncrl.errors import nearest, refuse
 
 
@@ -29,7 +31,7 @@ AUTO: Any = _Auto.AUTO
 """The value of a setting that the user left to asyncrl."""
 
 BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
-_ALIASES = {"train_for_env_steps": "train_for_frames"}
+_ALIASES = {"train_for_env_steps": "train_for_frames", "num_batches_per_epoch": "circular_buffer_size"}
 _SUFFIXES = {"k": 10**3, "m": 10**6, "b": 10**9}
 
 
@@ -79,7 +81,12 @@ def canonical(name: str) -> str:
     return _ALIASES.get(name, name)
 
 
-def unknown_setting(key: str, known: Iterable[str]) -> str:
+def unknown_setting(key: str, known: Collection[str]) -> str:
+    if counterparts := our_settings(canonical(key)):
+        for ours in counterparts:
+            if ours in known:
+                return f"--{key} is another library's name. Here, use --{ours}, whose units --help gives."
+        return f"--{key} is not a setting. --help lists them all."
     return f"--{key} is not a setting.{nearest(canonical(key), known, '--') or ' --help lists them all.'}"
 
 
@@ -115,7 +122,8 @@ def _convert(spec: Spec, value: Any) -> Any:
         return spec.parse(value)
     if spec.choices:
         if word not in (choices := (*spec.choices, *spec.more_choices)):
-            raise ValueError(f"choose from {', '.join(choices)}.{nearest(str(value), choices)}")
+            meant = OUR_ALGORITHMS.get(word or "", str(value))
+            raise ValueError(f"choose from {', '.join(choices)}.{nearest(meant, choices)}")
         return word
     converted = _PARSERS[spec.kind](value)
     for number in converted if isinstance(converted, tuple) else (converted,):
@@ -185,12 +193,12 @@ def _parse_mapping(value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
         raise ValueError(f"must map names to values, such as '{example}'.")
     try:
-        json.dumps(dict(value))
-    except (TypeError, ValueError):
-        raise ValueError(
-            "must hold plain values, which can be saved. Pass other objects in through a lambda."
-        ) from None
-    return dict(value)
+        mapping = decode(encode(dict(value)))  # a copy, and just what a saved run will read back
+    except RecursionError:
+        raise ValueError("is nested too deeply, or contains itself.") from None
+    if not (isinstance(mapping, dict) and mapping.keys() == value.keys()):
+        raise ValueError(f"must map names to values, such as '{example}'.")
+    return mapping
 
 
 _PARSERS: dict[type, Callable[[Any], Any]] = {

@@ -1,15 +1,17 @@
-"""Settings files: flat YAML or JSON."""
+"""Settings files: flat YAML 1.2 or JSON."""
 
 import json
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import yaml
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from asyncrl.config.fields import canonical, coerce
+from asyncrl.config.given import Given
 from asyncrl.config.q_presets import DERIVED as DERIVED_FOR_Q
 from asyncrl.config.q_settings import Q_ALGORITHMS
 from asyncrl.config.resolve import SET_BY_THE_ENVS_NAME
@@ -17,7 +19,7 @@ from asyncrl.config.settings import ALGORITHMS, Config
 from asyncrl.errors import SettingsError
 from asyncrl.plugins import load_plugin, require_parts
 
-RECORD_KEYS = ("format_version", "auto", "task_source")
+RECORD_KEYS = ("format_version", "auto", "task_source", "run_id")
 """The entries of a run's config.json that are not settings."""
 
 PLACE_SETTINGS = ("experiment", "train_dir", "restart_behavior")
@@ -32,42 +34,49 @@ _DERIVED = (
 _MOST_BYTES, _MOST_VALUES = 1 << 20, 100_000
 
 
-class _Loader(yaml.SafeLoader):
-    """Safe YAML that also reads 1e-4 as a number."""
+class _Constructor(SafeConstructor):
+    """YAML 1.2's core schema has no dates, and `=` is text there."""
 
 
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d[\d_]*(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
-)
+for _tag in ("timestamp", "value"):
+    _Constructor.add_constructor(f"tag:yaml.org,2002:{_tag}", _Constructor.construct_yaml_str)
 
 
-def read_settings_file(path: Path, flags: Mapping[str, Any] = {}) -> dict[str, Any]:
+def read_settings_file(path: Path, flags: Mapping[str, Any] = {}) -> Given:
     """The typed settings in a file. `flags` are those beside it. A run's config.json does not import its plugin."""
-    algo = flags.get("algo")
     with reading(path) as entries:
         raw = by_canonical_name(entries)
         if "format_version" in raw:
             require_parts(raw | dict(flags) | {"plugin": raw.pop("plugin", None)}, ALGORITHMS)
-        elif "plugin" not in flags:
+            settings = coerce(Config, _repeatable(raw, flags.get("algo")))
+            return Given(settings, recorded=settings)
+        if "plugin" not in flags:
             load_plugin(raw)
-        if "format_version" in raw:
-            auto = raw["auto"] if isinstance(raw.get("auto"), list) else []
-            saved = str(raw.get("algo"))
-            derived = *_DERIVED, *(DERIVED_FOR_Q if saved in Q_ALGORITHMS else ())
-            if (
-                algo not in (None, saved) and {algo, saved} & Q_ALGORITHMS.keys()
-            ):  # what was chosen suits only the other
-                derived = tuple(name for name in auto if name != "seed")
-            left_out = *RECORD_KEYS, *PLACE_SETTINGS, *(name for name in derived if name in auto)
-            raw = {key: value for key, value in raw.items() if key not in left_out}
-            raw.pop("num_envs_per_worker", None)  # num_envs says the same, and also when the shares are uneven
-        return coerce(Config, raw)
+        return Given(coerce(Config, raw))
+
+
+def _repeatable(record: Mapping[str, Any], algo: str | None) -> dict[str, Any]:
+    """The entries of a run's config.json that hold for a new run of `algo`, or of the same algorithm."""
+    auto = record["auto"] if isinstance(record.get("auto"), list) else []
+    saved = str(record.get("algo"))
+    derived: Iterable[str]
+    if algo not in (None, saved) and {algo, saved} & Q_ALGORITHMS.keys():  # what was chosen suits only the other
+        derived = [name for name in auto if name != "seed"]
+    else:
+        derived = *_DERIVED, *(DERIVED_FOR_Q - {"value_rescaling"} if saved in Q_ALGORITHMS else ())
+        # A run from before these settings existed did without them.
+        record = {"normalize_rewards": False, "stretch_pixels": False, **record}
+    # num_envs says the same as num_envs_per_worker, and also when the shares are uneven.
+    left_out = *RECORD_KEYS, *PLACE_SETTINGS, "num_envs_per_worker", *(name for name in derived if name in auto)
+    return {key: value for key, value in record.items() if key not in left_out}
 
 
 def later_wins(base: Mapping[str, Any], winning: Mapping[str, Any]) -> dict[str, Any]:
     """Of two ways to say one thing, the later one holds."""
-    pairs = ("num_envs", "num_envs_per_worker"), ("seed", "seeds")
-    outdated = {other for pair in pairs for name, other in (pair, pair[::-1]) if name in winning}
+    pairs = [("num_envs", "num_envs_per_worker"), ("seed", "seeds"), ("eval_episodes", "eval_frames")]
+    if isinstance(winning.get("lr_schedule", base.get("lr_schedule")), list | tuple):
+        pairs.append(("learning_rate", "lr_schedule"))
+    outdated = {other for pair in pairs for name, other in (pair, pair[::-1]) if winning.get(name) is not None}
     return {name: value for name, value in base.items() if name not in outdated} | dict(winning)
 
 
@@ -94,11 +103,11 @@ def reading(path: Path) -> Iterator[list[tuple[str, Any]]]:
         raise SettingsError(f"Cannot read the settings file {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise SettingsError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except yaml.YAMLError as error:
+    except YAMLError as error:
         raise SettingsError(f"{path} is not valid YAML or JSON: {error}") from None
     except RecursionError:
         raise SettingsError(f"{path} is nested too deeply to be a settings file.") from None
-    except ValueError as error:  # ours, or that of a value which YAML took for a date or a number
+    except ValueError as error:  # ours, or that of a value which YAML took for a number
         raise SettingsError(f"In {path}: {error}") from None
 
 
@@ -125,35 +134,38 @@ def _json_entries(text: str) -> list[tuple[str, Any]]:
 
 
 def _yaml_entries(text: str) -> list[tuple[str, Any]]:
-    loader = _Loader(text)
-    root = loader.get_single_node()
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _Constructor
+    root = yaml.compose(text)
     if root is None:
         return []
-    if not isinstance(root, yaml.MappingNode):
+    if not isinstance(root, MappingNode):
         raise SettingsError("expected names and values, such as `learning_rate: 1e-4`.")
 
-    def value(key: yaml.Node, node: yaml.Node) -> Any:
-        if not isinstance(key, yaml.ScalarNode):
+    def value(key: Node, node: Node) -> Any:
+        if not isinstance(key, ScalarNode):
             raise SettingsError(f"line {key.start_mark.line + 1} does not start with a setting's name.")
         _check_nested(key.value, node)
-        for name, _ in node.value if key.value == "variants" and isinstance(node, yaml.MappingNode) else ():
-            if isinstance(name, yaml.ScalarNode):
-                name.tag = "tag:yaml.org,2002:str"  # `on` is a name, not True
+        for name, _ in node.value if key.value == "variants" and isinstance(node, MappingNode) else ():
+            if isinstance(name, ScalarNode):
+                name.tag = "tag:yaml.org,2002:str"  # `007` is a name, not a number
         # A scalar stays text, as a flag is, so YAML cannot guess that `experiment: 007` means 7.
-        if isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null"):
+        if isinstance(node, ScalarNode) and node.tag != "tag:yaml.org,2002:null":
             return node.value
-        return loader.construct_object(node, deep=True)
+        return yaml.constructor.construct_object(node, deep=True)
 
     return [(key.value, value(key, node)) for key, node in root.value]
 
 
-def _check_nested(name: str, node: yaml.Node) -> None:
+def _check_nested(name: str, node: Node) -> None:
     nodes = [node]
     for node in nodes:
         if len(nodes) > _MOST_VALUES:  # aliases of aliases can make a few lines into billions
             raise SettingsError(f"{name} holds more than {_MOST_VALUES:,} values. Make it smaller.")
-        if isinstance(node, yaml.MappingNode):
-            _refuse_repeats(f"{name}: {key.value}" for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+        if isinstance(node, MappingNode):
+            keys = [key for key, _ in node.value if isinstance(key, ScalarNode)]
+            for tag in {key.tag for key in keys}:  # 1 and "1" are two keys
+                _refuse_repeats(f"{name}: {key.value}" for key in keys if key.tag == tag)
             nodes += [part for pair in node.value for part in pair]
-        elif isinstance(node, yaml.SequenceNode):
+        elif isinstance(node, SequenceNode):
             nodes += node.value

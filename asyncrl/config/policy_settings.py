@@ -1,10 +1,10 @@
 """The settings for several agents and policies, and the rules between them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from asyncrl.config.fields import AUTO, choose, defaults, parse_int, parse_json, setting
+from asyncrl.config.fields import AUTO, choose, parse_int, parse_json, setting
 from asyncrl.config.kinds import Settings
 
 _MOST_POLICIES, _POPULATION = 256, 4
@@ -71,31 +71,21 @@ def choose_policies(s: Settings) -> None:
     choose(s, "num_policies", len(set(s["policy_mapping"].values())) or (_POPULATION if s["with_pbt"] else 1))
 
 
-def policy_problems(s: Mapping[str, Any], given: Mapping[str, Any], several_agents: bool) -> list[str]:
+def policy_problems(s: Mapping[str, Any], several_agents: bool) -> Iterator[str]:
     count, mapped, pool = s["num_policies"], len(set(s["policy_mapping"].values())), s["self_play"] == "pool"
-
-    def changed(group: type, prefix: str) -> str:
-        plain = defaults(group)
-        return " and ".join(
-            f"--{n}" for n in plain if n.startswith(prefix) and given.get(n, AUTO) not in (AUTO, plain[n])
+    if (mapped or pool) and not several_agents:
+        yield (
+            f"{s['env']} has one agent. Leave out --policy_mapping and --self_play, or use a PettingZoo parallel env."
         )
-
-    of_pbt, of_pool = changed(PbtSettings, "pbt_"), changed(PolicySettings, "pool_")
-    faults = {
-        f"{s['env']} has one agent. Leave out --policy_mapping and --self_play, or use a PettingZoo parallel env.": (
-            (mapped or pool) and not several_agents
-        ),
-        f"--policy_mapping names {mapped} policies, and --num_policies is {count}. Leave out --num_policies.": (
-            mapped and mapped != count
-        ),
-        "--with_pbt compares policies that do the same job. Leave out --policy_mapping.": s["with_pbt"] and mapped,
-        "--with_pbt needs a population. Raise --num_policies.": s["with_pbt"] and count == 1 and not mapped,
-        "--self_play=pool is for one policy. Leave it out: several policies play each other.": pool and count > 1,
-        "a3c's replicas share one policy. Use --algo impala for several policies or a pool.": (
-            s["algo"] == "a3c" and (count > 1 or pool)
-        ),
-        f"{of_pbt} would have no effect. Add --with_pbt.": of_pbt and not s["with_pbt"],
-        f"{of_pool} would have no effect. Add --self_play=pool.": of_pool and not pool,
-        "--pbt_perturb_min is above --pbt_perturb_max. Swap them.": s["pbt_perturb_min"] > s["pbt_perturb_max"],
-    }
-    return [message for message, holds in faults.items() if holds]
+    if mapped and mapped != count:
+        yield f"--policy_mapping names {mapped} policies, and --num_policies is {count}. Leave out --num_policies."
+    if s["with_pbt"] and mapped:
+        yield "--with_pbt compares policies that do the same job. Leave out --policy_mapping."
+    if s["with_pbt"] and count == 1 and not mapped:
+        yield "--with_pbt needs a population. Raise --num_policies."
+    if pool and count > 1:
+        yield "--self_play=pool is for one policy. Leave it out: several policies play each other."
+    if s["algo"] == "a3c" and (count > 1 or pool):
+        yield "a3c's replicas share one policy. Use --algo impala for several policies or a pool."
+    if s["pbt_perturb_min"] > s["pbt_perturb_max"]:
+        yield "--pbt_perturb_min is above --pbt_perturb_max. Swap them."

@@ -1,36 +1,12 @@
 """How the Q learners' settings follow from one another, and which of them do not go together."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from asyncrl.config.fields import AUTO, defaults
 from asyncrl.config.kinds import Kind, Settings
-from asyncrl.config.q_settings import (
-    Q_ALGORITHMS,
-    REPLAY_ALGORITHMS,
-    QLearningSettings,
-    QNetworkSettings,
-    ReplaySettings,
-    TargetSettings,
-)
-from asyncrl.config.settings import ALGORITHMS, ActorCriticSettings, Config, family
-
-_ONLY_FOR: dict[type, tuple[str, Any]] = {
-    ActorCriticSettings: ("the actor-critics", ALGORITHMS.keys() - Q_ALGORITHMS),
-    QNetworkSettings: ("the Q learners", Q_ALGORITHMS),
-    QLearningSettings: ("the Q learners", Q_ALGORITHMS),
-    TargetSettings: ("the replay algorithms", REPLAY_ALGORITHMS),
-    ReplaySettings: ("the replay algorithms", REPLAY_ALGORITHMS),
-}
-# What a run that has no use for them records.
-_INERT = {"with_vtrace": False, "use_kl_loss": False, "kl_target": 0.0}
-_SCALAR_ONLY = ("al", "pal", "double_pal", "dpp", "residual_dqn", "pqn")
-_NO_DOUBLE = {
-    "dpp": "takes a soft maximum over all actions",
-    "sarsa": "draws its next action",
-    "residual_dqn": "has no target network",
-}
+from asyncrl.config.q_settings import REPLAY_ALGORITHMS
+from asyncrl.config.settings import Config
 
 
 def choose_q_settings(s: Settings, fixed: Mapping[str, Any], kind: Kind, ranks: int) -> None:
@@ -80,40 +56,26 @@ def _nearest_multiple(count: int, unit: int) -> int:
     return max(round(count / unit), 1) * unit
 
 
-def foreign_settings(algo: str, given: Mapping[str, Any]) -> list[str]:
-    """A problem for each group of settings that the user changed and the algorithm does not have."""
-    problems = []
-    for group, (owners, algorithms) in _ONLY_FOR.items():
-        plain = defaults(group)
-        names = [n for n in plain if given.get(n, AUTO) not in (AUTO, plain[n], _INERT.get(n, AUTO))]
-        if names and family(algo) not in algorithms:
-            flags = " and ".join(f"--{name}" for name in names)
-            problems.append(f"{algo} has no use for {flags}, which only {owners} have. Leave that out.")
-    return problems
-
-
-def q_problems(c: Config) -> list[str]:
-    faults: dict[str, object] = {
-        f"{c.algo}'s target is defined on expected values, not on distributions. Leave out --distributional.": (
-            c.algo in _SCALAR_ONLY and c.distributional
-        ),
-        f"--v_min={c.v_min:g} must be below --v_max={c.v_max:g}.": c.v_min >= c.v_max,
-    }
-    if c.algo in REPLAY_ALGORITHMS:
-        length, stride = c.sequence_length, c.sequence_length - c.sequence_overlap
-        faults |= {
-            f"{c.algo} {_NO_DOUBLE.get(c.algo)}, so there is no action for --double_q to pick. Leave it out.": (
-                c.algo in _NO_DOUBLE and c.double_q
-            ),
+def q_problems(c: Config) -> Iterator[str]:
+    if c.v_min >= c.v_max:
+        yield f"--v_min={c.v_min:g} must be below --v_max={c.v_max:g}."
+    if c.algo not in REPLAY_ALGORITHMS:
+        return
+    length, stride = c.sequence_length, c.sequence_length - c.sequence_overlap
+    if c.actor_priorities and c.distributional:
+        yield (
             "The actors know only expected values, and a distribution's priority is its loss. "
-            "Leave out --actor_priorities or --distributional.": c.actor_priorities and c.distributional,
-            f"{c.algo} reuses steps through its replay. Set --replay_ratio in place of --num_epochs.": c.num_epochs > 1,
-            f"--sequence_overlap={c.sequence_overlap} must be less than --sequence_length={length}.": stride < 1,
+            "Leave out --actor_priorities or --distributional."
+        )
+    if stride < 1:
+        yield f"--sequence_overlap={c.sequence_overlap} must be less than --sequence_length={length}."
+    if c.batch_size % length:
+        yield (
             f"--batch_size={c.batch_size} counts rows, so it must be a multiple of --sequence_length={length}. "
-            f"For {c.batch_size} sequences, give {c.batch_size * length}.": c.batch_size % length,
+            f"For {c.batch_size} sequences, give {c.batch_size * length}."
+        )
+    if c.use_rnn and c.stored_state and stride > 0 and stride % c.rollout:
+        yield (
             f"State is stored once for each --rollout={c.rollout} rows, so sequences must start a multiple of that "
-            f"apart, and --sequence_length less --sequence_overlap is {stride}. Give --rollout={stride}.": (
-                c.use_rnn and c.stored_state and stride > 0 and stride % c.rollout
-            ),
-        }
-    return [message for message, holds in faults.items() if holds]
+            f"apart, and --sequence_length less --sequence_overlap is {stride}. Give --rollout={stride}."
+        )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from asyncrl.config.fields import AUTO, choose, defaults
@@ -10,12 +10,12 @@ from asyncrl.config.kinds import IMAGE_KINDS, EnvCosts, Hardware, Kind, Settings
 from asyncrl.config.policy_settings import choose_policies, policy_problems
 from asyncrl.config.presets import preset_settings
 from asyncrl.config.q_presets import FOLLOW_THE_LIMIT
-from asyncrl.config.q_rules import choose_q_settings, foreign_settings, q_problems
+from asyncrl.config.q_rules import choose_q_settings, q_problems
 from asyncrl.config.q_settings import Q_ALGORITHMS
-from asyncrl.config.settings import ALGORITHMS, LIMITS, Config
+from asyncrl.config.settings import LIMITS, Config
 from asyncrl.config.sizing import choose_sizes, columns
 from asyncrl.config.units import choose_units
-from asyncrl.errors import refuse
+from asyncrl.errors import SettingsError, refuse
 from asyncrl.seeds import derive_seed
 
 _MIN_TARGET_PERIOD = 8
@@ -29,6 +29,13 @@ SET_BY_THE_ENVS_NAME = ("atari_sticky_actions", "atari_noop_max", "atari_flicker
 
 def carry_over(saved: Mapping[str, Any], was_auto: list[str], given: Mapping[str, Any]) -> Settings:
     """The saved settings that a resume keeps. Those that depend on the machine or on a changed setting go."""
+    for name in ("algo", "preset"):  # the saved values of all the others were chosen for these
+        wanted = given.get(name, saved[name])
+        if (defaults(Config)[name] if wanted is AUTO else wanted) != saved[name]:
+            raise SettingsError(
+                f"--{name}={wanted} does not fit this experiment, which was started with {saved[name] or 'none'}. "
+                "Leave it out to resume, or start another --experiment. --init_from carries the weights over."
+            )
     afresh = {"device", "precision", "inference", "num_workers", "learner_threads", "native_vector_env"}
     if saved["algo"] in ("a2c", "a3c"):
         afresh.add("batch_size")
@@ -83,6 +90,16 @@ def _has_horizon(settings: Mapping[str, Any]) -> bool:
 def resolve(
     given: Mapping[str, Any], kept: Mapping[str, Any], kind: Kind, hardware: Hardware, costs: EnvCosts = EnvCosts()
 ) -> Config:
+    """`choose_settings`, with a refusal of settings that do not go together."""
+    config = choose_settings(given, kept, kind, hardware, costs)
+    problems = list(q_problems(config)) if config.algo in Q_ALGORITHMS else []
+    refuse([*problems, *_size_problems(config, given, costs.width), *_algorithm_problems(config, given)])
+    return config
+
+
+def choose_settings(
+    given: Mapping[str, Any], kept: Mapping[str, Any], kind: Kind, hardware: Hardware, costs: EnvCosts
+) -> Config:
     """What the user gave wins over what a resume kept. The rest is worked out."""
     fixed = {name: value for name, value in {**kept, **given}.items() if value is not AUTO}
     s = with_preset(fixed, kind)
@@ -94,16 +111,13 @@ def resolve(
     choose(s, "native_vector_env", False)
     choose_policies(s)
     choose_units(s, fixed, kind)
-    refuse(policy_problems(s, given, costs.agents > 0))
+    refuse(list(policy_problems(s, costs.agents > 0)))
     if s["algo"] in Q_ALGORITHMS:
         choose_q_settings(s, fixed, kind, hardware.ranks)
     choose_sizes(s, fixed, hardware, costs, images)
     choose(s, "precision", _fastest_precision(s, hardware, costs, images))
-    _choose_loss(s, given)
-    config = Config(**s)
-    problems = foreign_settings(config.algo, given) or (q_problems(config) if config.algo in Q_ALGORITHMS else [])
-    refuse([*problems, *_size_problems(config, given, costs.width), *_algorithm_problems(config, given)])
-    return config
+    _choose_loss(s, given, fixed)
+    return Config(**s)
 
 
 def for_policy(config: Config, policy: int, agents: int) -> Config:
@@ -113,7 +127,12 @@ def for_policy(config: Config, policy: int, agents: int) -> Config:
     return dataclasses.replace(config, num_envs=agents, seed=seed, batch_size=batch_size)
 
 
-def _choose_loss(s: Settings, given: Mapping[str, Any]) -> None:
+def _choose_loss(s: Settings, given: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
+    if s["algo"] == "appo" and s["preset"] == "reference":  # these two flags then mean what they do in Sample Factory
+        if given.get("kl_loss_coeff", AUTO) is not AUTO and "kl_target" not in fixed:
+            s["kl_target"] = 0.0
+        if given.get("with_vtrace") is True and "gae_lambda" not in fixed:
+            s["gae_lambda"] = 1.0
     impact = s["algo"] == "appo" and s["appo_form"] == "impact"
     choose(s, "with_vtrace", impact or s["algo"] == "impala")
     choose(s, "use_kl_loss", any(given.get(name, AUTO) not in (AUTO, 0) for name in ("kl_loss_coeff", "kl_target")))
@@ -137,32 +156,19 @@ def _size_problems(c: Config, given: Mapping[str, Any], width: int) -> list[str]
     return problems
 
 
-def _algorithm_problems(c: Config, given: Mapping[str, Any]) -> list[str]:
-    a3c = c.algo == "a3c"
-    faults = {
-        f"{c.algo} is synchronous, so --async_rl must be off. Or use --algo {_SYNCHRONOUS.get(c.algo)}.": (
-            c.algo in _SYNCHRONOUS and c.async_rl
-        ),
-        "a3c is asynchronous, so --async_rl must be on. Or use --algo a2c.": a3c and not c.async_rl,
-        "Each a3c replica acts and trains on a CPU core. Leave out --device and --inference, or use --algo impala.": (
-            a3c and (c.device != "cpu" or c.inference != "local")
-        ),
-        "ppo trains on fresh data only. Leave out --with_vtrace and --circular_buffer_size, or use --algo appo.": (
-            c.algo == "ppo" and (c.with_vtrace or c.circular_buffer_size > 1)
-        ),
-        f"{c.algo} trains on each step once. Leave out --num_epochs and --circular_buffer_size, or use --algo ppo.": (
-            c.algo in ("a2c", "a3c") and (c.num_epochs > 1 or c.circular_buffer_size > 1)
-        ),
-        "--lr_schedule=linear_decay needs an end to decay towards. "
-        "Add --train_for_steps, --train_for_frames or --train_for_seconds.": (
-            given.get("lr_schedule") == "linear_decay" and not _has_horizon(vars(c))
-        ),
-        "--eval_opponent plays in evaluations. Add --eval_every_steps.": c.eval_opponent and not c.eval_every_steps,
-        "--eval_video records evaluations. Add --eval_every_steps.": c.eval_video and not c.eval_every_steps,
-        f"--algo_kwargs is for an algorithm of your own, and {c.algo} is built in. Use its settings.": (
-            bool(c.algo_kwargs) and c.algo in ALGORITHMS
-        ),
-        "--encoder_kwargs is for an encoder of your own. Add --encoder.": bool(c.encoder_kwargs) and not c.encoder,
-        "Doom is drawn at 4:3 only. Leave out --wide_aspect_ratio.": c.wide_aspect_ratio,
-    }
-    return [message for message, holds in faults.items() if holds]
+def _algorithm_problems(c: Config, given: Mapping[str, Any]) -> Iterator[str]:
+    if c.algo in _SYNCHRONOUS and c.async_rl:
+        yield f"{c.algo} is synchronous, so --async_rl must be off. Or use --algo {_SYNCHRONOUS[c.algo]}."
+    if c.algo == "a3c" and not c.async_rl:
+        yield "a3c is asynchronous, so --async_rl must be on. Or use --algo a2c."
+    if c.algo == "a3c" and (c.device != "cpu" or c.inference != "local"):
+        yield (
+            "Each a3c replica acts and trains on a CPU core. Leave out --device and --inference, or use --algo impala."
+        )
+    if given.get("lr_schedule") == "linear_decay" and not _has_horizon(vars(c)):
+        yield (
+            "--lr_schedule=linear_decay needs an end to decay towards. "
+            "Add --train_for_steps, --train_for_frames or --train_for_seconds."
+        )
+    if c.wide_aspect_ratio:
+        yield "Doom is drawn at 4:3 only. Leave out --wide_aspect_ratio."

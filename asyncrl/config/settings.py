@@ -13,6 +13,7 @@ from typing import Any
 from asyncrl.config.fields import AUTO, parse_float, parse_int, parse_json, parse_text, setting
 from asyncrl.config.policy_settings import PbtSettings, PolicySettings
 from asyncrl.config.q_settings import Q_ALGORITHMS, QLearningSettings, QNetworkSettings, ReplaySettings, TargetSettings
+from asyncrl.config.sample_factory import SampleFactorySettings, our_env_name
 from asyncrl.errors import nearest
 from asyncrl.plugins import REGISTERED
 
@@ -42,7 +43,7 @@ def parse_env(value: Any) -> EnvLike:
         return value
     if not isinstance(value, str):
         raise ValueError("must be a name, or a function or class that builds the env: each worker builds its own.")
-    return parse_text(value).strip()
+    return our_env_name(parse_text(value).strip())
 
 
 def parse_device(value: Any) -> str:
@@ -115,6 +116,9 @@ class RunSettings:
     experiment_summaries_interval: float = setting(5.0, "Seconds between lines of metrics.", low=0.1, high=10)
     with_wandb: bool = setting(False, "Also send the metrics to Weights & Biases. It needs the wandb extra.")
     wandb_project: str = setting("asyncrl", "The project there.")
+    wandb_user: str | None = setting(None, "The user or team there. By default, wandb's own choice.")
+    wandb_group: str | None = setting(None, "The group there. By default, the variant.")
+    wandb_tags: tuple[str, ...] = setting((), "The run's tags there.", parse=_parse_names)
     max_restarts_per_hour: int = setting(60, "End the run if envs and workers break more often than this.", low=0)
     stall_timeout_sec: float = setting(
         300.0,
@@ -322,14 +326,6 @@ class ActorCriticSettings:
     kl_target: float = setting(
         AUTO, "The KL that the weight adapts towards; 0 fixes the weight. auto is 0.01 for impact, else 0.", low=0
     )
-
-
-@dataclass(frozen=True, kw_only=True)
-class SampleFactorySettings:
-    """Taken so that Sample Factory's commands run"""
-
-    env_frameskip: int | None = setting(None, "It must be the task's own frame skip, which cannot be changed.", low=1)
-    wide_aspect_ratio: bool = setting(False, "It must be off: Doom is drawn at 4:3.")
 
 
 @dataclass(frozen=True)

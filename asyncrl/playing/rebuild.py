@@ -8,7 +8,9 @@ import gymnasium
 
 from asyncrl import plugins
 from asyncrl.config.fields import build, coerce, specs
+from asyncrl.config.plain_values import decode
 from asyncrl.config.resolve import SET_BY_THE_ENVS_NAME
+from asyncrl.config.sample_factory import ENV_NAMES, our_env_name
 from asyncrl.config.settings import EnvLike, EnvSettings
 from asyncrl.envs.atari_protocol import named_protocol
 from asyncrl.envs.registry import built_in_tasks, find_task, names_code
@@ -31,7 +33,7 @@ def task_of(record: Record, env: EnvLike | None, changes: Mapping[str, Any] = {}
         saved |= dict.fromkeys(name for name in SET_BY_THE_ENVS_NAME if name in record["auto"])
         if not (isinstance(env, str) and named_protocol(env)):
             saved = {name: value for name, value in saved.items() if not name.startswith("atari_")}
-    return find_task(record["env"] if env is None else env, record["env_kwargs"] | kwargs, saved | settings)
+    return find_task(record["env"] if env is None else env, decode(record["env_kwargs"]) | kwargs, saved | settings)
 
 
 def make_env(name_or_run_dir: PathLike, render_mode: str | None = None, **env_kwargs: Any) -> gymnasium.Env[Any, Any]:
@@ -41,10 +43,10 @@ def make_env(name_or_run_dir: PathLike, render_mode: str | None = None, **env_kw
     """
     name, folder = str(name_or_run_dir), RunFolder(Path(name_or_run_dir).expanduser())
     known = isinstance(name_or_run_dir, str) and (
-        name in {*built_in_tasks(), *plugins.REGISTERED["env"], *gymnasium.registry}
+        name in {*built_in_tasks(), *ENV_NAMES, *plugins.REGISTERED["env"], *gymnasium.registry}
     )
     if known or not folder.path.is_dir():
-        return find_task(name, *_split(env_kwargs)).make(render_mode=render_mode)
+        return find_task(our_env_name(name), *_split(env_kwargs)).make(render_mode=render_mode)
     record = folder.read_record()
     if names_code(record["env"]):
         raise SettingsError(f"This run's env is code of its own ({record['env']}). Build it yourself, or name it here.")

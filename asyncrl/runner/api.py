@@ -10,8 +10,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from asyncrl.config.fields import coerce
+from asyncrl.config.fields import coerce, specs
 from asyncrl.config.files import later_wins, read_settings_file
+from asyncrl.config.given import Given
 from asyncrl.config.settings import Config, chosen
 from asyncrl.descriptors import fill_standard_streams
 from asyncrl.errors import SettingsError
@@ -61,19 +62,21 @@ async def run_async(config: ConfigSource = None, *, callbacks: Sequence[Callback
     return result
 
 
-def gather_settings(config: ConfigSource, settings: Mapping[str, Any]) -> dict[str, Any]:
+def gather_settings(config: ConfigSource, settings: Mapping[str, Any]) -> Given:
     load_plugin(vars(config) if isinstance(config, Config) else {})
     load_plugin(settings)
     winning = coerce(Config, settings)
     if isinstance(config, Config):
-        base = coerce(Config, chosen(config))
+        values = coerce(Config, chosen(config))
+        whole = values.keys() == specs(Config).keys()  # a run's own Config, which is like its config.json
+        base = Given(values, recorded=values if whole else ())
     elif isinstance(config, str | PathLike):
         base = read_settings_file(Path(config).expanduser(), winning)
     elif config is None:
-        base = {}
+        base = Given({})
     else:
         raise SettingsError("config must be an asyncrl.Config or the path of a file. Pass a dict as run(**settings).")
-    return later_wins(base, winning)
+    return Given(later_wins(base, winning), base.recorded - winning.keys())
 
 
 def refuse_import_by_a_worker() -> None:

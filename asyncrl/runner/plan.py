@@ -1,6 +1,7 @@
 """Everything that is decided and checked before a run starts. Making a plan writes nothing."""
 
 import dataclasses
+import secrets
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import closing
@@ -11,9 +12,12 @@ from typing import Any
 from asyncrl import plugins, user_code
 from asyncrl.config.fields import AUTO, defaults, specs
 from asyncrl.config.files import PLACE_SETTINGS
+from asyncrl.config.given import Given
 from asyncrl.config.kinds import EnvCosts, Hardware, Kind
-from asyncrl.config.resolve import carry_over, resolve, with_preset
+from asyncrl.config.resolve import carry_over, with_preset
+from asyncrl.config.review import Review, review_settings
 from asyncrl.config.settings import Config, chosen
+from asyncrl.config.usage import EnvTraits
 from asyncrl.envs.atari_protocol import named_protocol
 from asyncrl.envs.probe import Probe, probe
 from asyncrl.envs.registry import find_task, names_code
@@ -32,13 +36,6 @@ from asyncrl.runs.record import Record, make_record, recorded_settings
 from asyncrl.runs.warm_start import network_settings
 from asyncrl.spaces import Spaces
 
-_OVERRULED = {
-    "num_envs": "the factory's vector envs cannot be split",
-    "num_envs_per_worker": "the factory's vector envs cannot be split",
-    "batch_size": "an update of a2c, or of an a3c replica, is one rollout of all its envs",
-    "burn_in": "a network with no recurrent core has no state to warm up",
-}
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -56,6 +53,8 @@ class Plan:
     nbytes: int
     """Roughly the memory that it takes."""
     rank: Rank | None
+    review: Review
+    run_id: str | None
 
     @property
     def first(self) -> PolicyPlan:
@@ -76,7 +75,7 @@ class Plan:
 
     def record(self, folder: RunFolder) -> Record:
         config = dataclasses.replace(self.config, experiment=self.config.experiment or folder.path.name)
-        return make_record(config, self.auto, self.task.source)
+        return make_record(config, self.auto, self.task.source, self.run_id)
 
 
 Basis = Callable[[Hardware, EnvCosts], tuple[Hardware, EnvCosts]]
@@ -95,10 +94,11 @@ def make_plan(
     Another rank takes rank 0's record as its `lead`, just as a resume takes the saved one.
     """
     notes: list[str] = []
+    given = Given.of(given)
     record = resumed.read_record() if resumed else lead
     saved, kept = _earlier_settings(record, given) if record else ({}, {})
     if (origin := (kept | dict(given)).get("init_from", AUTO)) not in (AUTO, None):
-        given = {**given, "init_from": str(Path(origin).expanduser().absolute())}
+        given = given.changed({"init_from": str(Path(origin).expanduser().absolute())})
         if not (resumed and resumed.checkpoints().newest_first()):
             kept = network_settings(open_checkpoint(origin)[1], (defaults(Config) | kept | dict(given))["algo"]) | kept
     fixed = {name: value for name, value in {**kept, **given}.items() if value is not AUTO}
@@ -112,10 +112,10 @@ def make_plan(
     by_task = {"env": task.name, "native_vector_env": bool(task.native)} | (
         task.protocol.settings() if task.protocol else {}
     )
-    kind = _kind(task, list(found.agents.values()) or [found.spaces])
-    config = resolve({**given, **by_task}, kept, kind, *basis(hardware, found.costs))
-    config = with_usable_precision(config, notes.append)
-    notes += _remarks(config, given, task, found.costs, hardware)
+    kind = _kind(task, of_agents := list(found.agents.values()) or [found.spaces])
+    review = review_settings(given, saved, kept, by_task, EnvTraits(kind, of_agents), *basis(hardware, found.costs))
+    given, config = review.given, with_usable_precision(review.config, notes.append)
+    notes += review.notes + _remarks(config, task, found.costs, hardware)
     check_ranks(config, rank)
     spaces = spaces_by_policy(config, found.named_agents) if task.agents else [found.spaces] * config.num_policies
     seats = seat_all(config, list(found.named_agents), task.vector_width or 1)
@@ -139,7 +139,10 @@ def make_plan(
 
     was_auto = record["auto"] if record else specs(Config)
     auto = [name for name in specs(Config) if (given[name] is AUTO if name in given else name in was_auto)]
-    return Plan(config, task, kind, auto, policies, seats, notes, found.costs, found.shaping, nbytes, rank)
+    run_id = record.get("run_id") if record else secrets.token_hex(8)
+    return Plan(
+        config, task, kind, auto, policies, seats, notes, found.costs, found.shaping, nbytes, rank, review, run_id
+    )
 
 
 def _earlier_settings(record: Record, given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -180,6 +183,8 @@ def _find_task(settings: Mapping[str, Any], env_was_given: bool) -> Task:
         raise NeedsEnv(env)
     if isinstance(env, str) and named_protocol(env):  # a preset may set the size of the frames
         settings = with_preset(settings, "atari")
+    else:  # the review refuses those that the user wrote
+        settings = {name: value for name, value in settings.items() if not name.startswith("atari_")}
     return find_task(env, settings.get("env_kwargs", {}), settings)
 
 
@@ -191,12 +196,8 @@ def _kind(task: Task, spaces: list[Spaces]) -> Kind:
     return "continuous" if any(own.continuous_size for own in spaces) else "discrete"
 
 
-def _remarks(c: Config, given: Mapping[str, Any], task: Task, costs: EnvCosts, hardware: Hardware) -> list[str]:
-    notes = [
-        f"Using {name}={getattr(c, name)}, not {given[name]}: {reason}."
-        for name, reason in _OVERRULED.items()
-        if given.get(name, AUTO) not in (AUTO, getattr(c, name))
-    ]
+def _remarks(c: Config, task: Task, costs: EnvCosts, hardware: Hardware) -> list[str]:
+    notes = []
     if c.num_envs * costs.nbytes > hardware.free_bytes and not task.env_bytes:
         notes.append(  # not a refusal, since the first env's cost includes its imports
             f"One env took {costs.nbytes / 2**20:,.0f} MiB, and {hardware.free_bytes / 2**20:,.0f} MiB is free. "

@@ -7,8 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from asyncrl.config.fields import specs
+from asyncrl.config.given import Given
 from asyncrl.config.q_settings import Q_ALGORITHMS, REPLAY_ALGORITHMS
-from asyncrl.config.settings import LIMITS
+from asyncrl.config.settings import LIMITS, EvalSettings
 from asyncrl.runner import jobs
 from asyncrl.runner.display import Display, Values
 from asyncrl.runner.launch import carry_out
@@ -21,13 +23,13 @@ from asyncrl.signals import StopRequest
 def endless_plan(given: Mapping[str, Any]) -> Plan:
     """The run that these settings describe, but that it trains from the start, never saves and never ends."""
     # A limit that is never reached, since a schedule may need one.
-    given = {**given, **dict.fromkeys(LIMITS), "train_for_steps": 10**15, "save_every_sec": 1e9}
-    given |= {"eval_every_steps": None, "eval_opponent": None, "eval_video": False, "with_wandb": False}
+    changes: dict[str, Any] = {**dict.fromkeys(LIMITS), "train_for_steps": 10**15, "save_every_sec": 1e9}
+    changes |= {"eval_every_steps": None, "eval_opponent": None, "eval_video": False, "with_wandb": False}
     if given.get("algo") in Q_ALGORITHMS:  # as for most of a run: a random action may skip the network
-        given |= {"epsilon_decay_steps": 1}
+        changes |= {"epsilon_decay_steps": 1}
     if given.get("algo") in REPLAY_ALGORITHMS:
-        given |= {"replay_start": 0, "save_replay_every_sec": 0.0}
-    return make_plan(given, None)
+        changes |= {"replay_start": 0, "save_replay_every_sec": 0.0}
+    return make_plan(Given({**given, **changes}, {*Given.of(given).recorded, *changes, *specs(EvalSettings)}), None)
 
 
 class _Timer(Display):

@@ -7,6 +7,7 @@ from typing import Any
 
 from asyncrl import machine
 from asyncrl.config.fields import AUTO
+from asyncrl.config.given import Given
 from asyncrl.config.settings import Config
 from asyncrl.errors import RunError, SettingsError
 from asyncrl.runner.timing import endless_plan, time_run
@@ -39,12 +40,12 @@ def tune(given: Mapping[str, Any], seconds: float) -> dict[str, Any]:
     trials: list[dict[str, Any]] = []
 
     def measure(changes: dict[str, Any]) -> tuple[Config, dict[str, Any], float]:
-        trial = endless_plan({**given, **changes})
+        trial = endless_plan(Given.of(given).changed(changes))
         drifted = [name for name in ("num_envs", "rollout", "batch_size") if name not in changes]
         if held := {
             name: getattr(start, name) for name in drifted if getattr(trial.config, name) != getattr(start, name)
         }:
-            trial = endless_plan({**given, **(changes := changes | held)})
+            trial = endless_plan(Given.of(given).changed(changes := changes | held))
         trials.append({"settings": changes, "train_fps": (fps := time_run(trial, seconds / _TRIALS_PLANNED)[0])})
         print(f"{fps:>12,.0f} FPS  {' '.join(f'--{k}={v}' for k, v in changes.items()) or 'as given'}", file=sys.stderr)
         return trial.config, changes, fps

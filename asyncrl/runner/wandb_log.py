@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from asyncrl.config.plain_values import encode_settings
 from asyncrl.config.settings import chosen
 from asyncrl.errors import SettingsError
 from asyncrl.runner.callbacks import Callback, Run
+from asyncrl.runs.folder import RunFolder
 
 
 def check_wandb() -> None:
@@ -32,12 +34,14 @@ class Wandb(Callback):
             self._remote = wandb.init(
                 project=c.wandb_project,
                 name=c.experiment or run.run_dir.name,
-                group=c.variant,
-                id=hashlib.sha256(bytes(run.run_dir) + str(c.seed).encode()).hexdigest()[:16],
+                entity=c.wandb_user,
+                group=c.wandb_group or c.variant,
+                tags=c.wandb_tags or None,
+                id=_remote_id(run),
                 resume="allow",
                 reinit="create_new",
                 dir=run.run_dir,
-                config=chosen(c),
+                config=encode_settings(chosen(c)),
                 settings=wandb.Settings(console="off"),
             )
             self._remote.define_metric("*", step_metric="frames")
@@ -56,6 +60,16 @@ class Wandb(Callback):
             with _surviving():
                 self._remote.summary.update(summary)
                 self._remote.finish(exit_code=int(summary.get("outcome", "failed") == "failed"))
+
+
+def _remote_id(run: Run) -> str:
+    if run_id := RunFolder(run.run_dir).read_record().get("run_id"):
+        return run_id
+    # A run of format 1 was named after its path and seed. wandb's folders keep that name when the run is moved.
+    started = sorted(path.name.split("-")[-2:] for path in run.run_dir.glob("wandb/*run-*_*-*"))
+    if started:
+        return started[-1][1]
+    return hashlib.sha256(bytes(run.run_dir) + str(run.config.seed).encode()).hexdigest()[:16]
 
 
 @contextmanager

@@ -7,15 +7,17 @@ from typing import Any
 from asyncrl import plugins
 from asyncrl.config.fields import coerce, defaults
 from asyncrl.config.files import RECORD_KEYS
+from asyncrl.config.plain_values import encode_settings
 from asyncrl.config.settings import ALGORITHMS, Config, chosen
 from asyncrl.runs.files import FORMAT_VERSION
 
 Record = dict[str, Any]
 
 
-def make_record(config: Config, auto: list[str], task_source: str) -> Record:
-    record = {"format_version": FORMAT_VERSION, **chosen(config), "task_source": task_source, "auto": auto}
-    return json.loads(json.dumps(record))
+def make_record(config: Config, auto: list[str], task_source: str, run_id: str | None = None) -> Record:
+    """`run_id` stays the same across resumes and moves. A run of format 1 has none."""
+    record = {"format_version": FORMAT_VERSION, **encode_settings(chosen(config))}
+    return json.loads(json.dumps(record | {"task_source": task_source, "run_id": run_id, "auto": auto}))
 
 
 def recorded_settings(record: Mapping[str, Any]) -> dict[str, Any]:

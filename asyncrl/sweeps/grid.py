@@ -30,6 +30,8 @@ class Trial:
     name: str
     """Of its folder. It follows from its variant, its values and its seed, so it stays as the grid grows."""
     settings: Settings
+    translated: frozenset[str] = frozenset()
+    """The settings that come from another library's file."""
 
 
 @dataclass(frozen=True)
@@ -95,12 +97,14 @@ def _trials(
         raise SettingsError(_TOO_MANY)
     for values in itertools.product(*axes.values()):
         point = dict(zip(axes, values, strict=True))
-        load_plugin(flat := translate(_at(raw, (), point)))
+        entries = _at(raw, (), point)
+        load_plugin(flat := translate(entries))
+        translated = frozenset(() if flat is entries else flat.keys() - flags.keys())
         settings = later_wins(coerce(Config, flat), flags) | ({} if variant is None else {"variant": variant})
         searched = [f"{path[-1]}={_text(value)}" for path, value in point.items() if path[-1] != "seed"]
         for seed in [settings["seed"]] if isinstance(settings.get("seed"), int) else seeds:
             words = *([] if variant is None else [variant]), *searched, f"seed={seed}"
-            trials.append(Trial(_folder_name(",".join(words)), settings | {"seed": seed}))
+            trials.append(Trial(_folder_name(",".join(words)), settings | {"seed": seed}, translated))
     return trials
 
 

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 from asyncrl import machine
+from asyncrl.config.plain_values import encode_settings
 from asyncrl.janitor import Janitor
 from asyncrl.runner.shares import share_out
 from asyncrl.sweeps.planning import Checked
@@ -43,7 +44,7 @@ class TrainCommand:
     def __init__(self, settings: Mapping[str, Any], cores: list[int] | None, environment: Mapping[str, str]) -> None:
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         with tempfile.TemporaryFile() as file, machine.pinned(cores):
-            file.write(json.dumps(settings).encode())
+            file.write(json.dumps(encode_settings(settings)).encode())
             file.seek(0)
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "asyncrl.train", "--config", "/dev/stdin"],

@@ -2,14 +2,18 @@
 
 import dataclasses
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from asyncrl.config.fields import AUTO, specs
+from asyncrl.config.given import Given
 from asyncrl.config.kinds import EnvCosts, Hardware
+from asyncrl.config.plain_values import encode, encode_settings
 from asyncrl.config.q_presets import FOLLOW_THE_LIMIT
 from asyncrl.config.q_settings import REPLAY_ALGORITHMS
+from asyncrl.config.review import describe_unread
 from asyncrl.config.settings import LIMITS, EvalSettings, MachineSettings, RunSettings, chosen
 from asyncrl.errors import RunError, SettingsError, refuse
 from asyncrl.runner.plan import Plan, make_plan
@@ -48,12 +52,13 @@ class Basis:
 
     def plan(self, settings: dict[str, Any]) -> Plan:
         def basis(hardware: Hardware, costs: EnvCosts) -> tuple[Hardware, EnvCosts]:
-            env = json.dumps([settings["env"], settings.get("env_kwargs")], sort_keys=True, default=str)
+            env = json.dumps([settings["env"], encode(settings.get("env_kwargs"))], sort_keys=True, default=str)
             share = {name: self._facts[name] for name in ("cores", "free_bytes")}
             timed = self._facts["envs"].setdefault(env, {"step_seconds": costs.step_seconds, "nbytes": costs.nbytes})
             return dataclasses.replace(hardware, **share), dataclasses.replace(costs, **timed)
 
-        return make_plan(settings | ({"device": AUTO} if self._remote else {}), None, basis)  # its GPUs are elsewhere
+        here = settings | ({"device": AUTO} if self._remote else {})  # its GPUs are elsewhere
+        return make_plan(Given(here, strict=False), None, basis)
 
     def save(self) -> None:
         write_json(self._path, self._facts)
@@ -69,8 +74,10 @@ class Checked:
     finished: bool
 
 
-def check_trials(trials: list[Trial], folder: Path, basis: Basis) -> list[Checked]:
-    """One error lists what is wrong with any of them."""
+def check_trials(
+    trials: list[Trial], folder: Path, basis: Basis, say: Callable[[str], None] = lambda _: None
+) -> list[Checked]:
+    """One error lists what is wrong with any of them. Each trial is given only the settings that it reads."""
     plans: dict[str, Plan | None] = {}
     checked, problems = [], dict[str, str]()
     for trial in trials:
@@ -80,13 +87,36 @@ def check_trials(trials: list[Trial], folder: Path, basis: Basis) -> list[Checke
                 plans[key] = None  # if it is refused, its other seeds are not tried
                 plans[key] = basis.plan(settings)
             if plan := plans[key]:
-                checked.append(_check(trial.name, settings | _sizes(plan), plan, RunFolder(folder / trial.name)))
+                read = {name: value for name, value in settings.items() if name in plan.review.given}
+                checked.append(_check(trial.name, read | _sizes(plan), plan, RunFolder(folder / trial.name)))
         except (SettingsError, RunError) as error:
             problems.setdefault(str(error), f"{trial.name}: {error}")
             if len(problems) == _MOST_PROBLEMS:
                 break
     refuse(list(problems.values()))
+    _review(list(zip(trials, checked, strict=True)), say)
     return checked
+
+
+def _review(trials: list[tuple[Trial, Checked]], say: Callable[[str], None]) -> None:
+    """Refuse a setting that none of the trials which have it reads, and say what is left out or overruled."""
+    read = {name for trial, own in trials for name in trial.settings if name not in own.plan.review.unread}
+    problems: dict[str, str] = {}
+    notes: dict[str, list[str]] = {}
+    for trial, own in trials:
+        unread = own.plan.review.refused
+        # A trial that was started with the setting still resumes.
+        saved = recorded_settings(own.folder.read_record()) if unread and own.folder.is_used() else {}
+        excused = read | trial.translated | {name for name in saved if saved[name] == trial.settings.get(name, AUTO)}
+        for problem in describe_unread({name: unread[name] for name in unread if name not in excused}, "This sweep"):
+            problems.setdefault(problem, f"{trial.name}: {problem}")
+        warnings = [f"Warning: {text}" for text in describe_unread(unread, with_fix=False)]
+        for note in (*warnings, *own.plan.review.notes):
+            notes.setdefault(note, []).append(trial.name)
+    refuse(list(problems.values())[:_MOST_PROBLEMS])
+    for note, names in notes.items():
+        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        say(f"{names[0]}{others}: {note}")
 
 
 def _sizes(plan: Plan) -> dict[str, Any]:
@@ -113,9 +143,13 @@ def _reached(plan: Plan, folder: RunFolder) -> str | None:
 def _check(name: str, settings: dict[str, Any], plan: Plan, folder: RunFolder) -> Checked:
     finished = False
     if folder.is_used():
-        saved = recorded_settings(folder.read_record())
-        for key, value in chosen(plan.config).items():
-            if key not in _MAY_CHANGE and json.dumps(saved[key], default=str) != json.dumps(value):
+        record = folder.read_record()
+        saved = encode_settings(recorded_settings(record))
+        # A resume keeps the saved value of a setting that is left to asyncrl, whatever its default is by now.
+        kept = {key for key in plan.auto if key in record["auto"] or key not in record}
+        skipped = _MAY_CHANGE | plan.review.unread.keys() | kept
+        for key, value in encode_settings(chosen(plan.config)).items():
+            if key not in skipped and json.dumps(saved[key], default=str) != json.dumps(value):
                 raise SettingsError(
                     f"It was started with {key}={saved[key]}, and would now have {value}. "
                     "Undo that, or give another --experiment."

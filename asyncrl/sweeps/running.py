@@ -53,7 +53,7 @@ def run_sweep(path: Path, flags: dict[str, Any], options: SweepSettings) -> None
     places = max(min(most, len(sweep.trials)), 1)
     share = options.cores_per_trial or (_CORES_ON_RAY if on_ray else max(cores // places, 1))
     basis = Basis(folder.path, share, machine.available_memory() // places, remote=on_ray)
-    trials = check_trials(sweep.trials, folder.path, basis)
+    trials = check_trials(sweep.trials, folder.path, basis, _say)
     left = [trial for trial in trials if not trial.finished]
     _say(f"{len(trials)} trial{'s' * (len(trials) > 1)} in {folder.path}, {len(trials) - len(left)} of them finished.")
     if options.dry_run:

@@ -1,0 +1,126 @@
+"""Sample Factory's flags and env names, and how their meaning differs here. docs/sample-factory.md has the table."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from asyncrl.config.fields import setting, specs
+from asyncrl.config.kinds import Kind
+from asyncrl.plugins import REGISTERED
+
+if TYPE_CHECKING:
+    from asyncrl.config.settings import Config
+
+ENV_NAMES = {
+    "mujoco_ant": "Ant-v4",
+    "mujoco_doublependulum": "InvertedDoublePendulum-v4",
+    "mujoco_halfcheetah": "HalfCheetah-v4",
+    "mujoco_hopper": "Hopper-v4",
+    "mujoco_humanoid": "Humanoid-v4",
+    "mujoco_pendulum": "InvertedPendulum-v4",
+    "mujoco_reacher": "Reacher-v4",
+    "mujoco_swimmer": "Swimmer-v4",
+    "mujoco_walker": "Walker2d-v4",
+    "atari_asteroid": "atari_asteroids",
+    "atari_kongfumaster": "atari_kung_fu_master",
+    "atari_montezuma": "atari_montezuma_revenge",
+}
+_DOOM_SIZE = {"res_w": 128, "res_h": 72}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleFactorySettings:
+    """Taken so that Sample Factory's commands run"""
+
+    env_frameskip: int | None = setting(None, "It must be the task's own frame skip, which cannot be changed.", low=1)
+    wide_aspect_ratio: bool = setting(False, "It must be off: Doom is drawn at 4:3.")
+    # The help of each of these is also what start-up says of it.
+    res_w: int | None = setting(None, "Doom's frames are always 128 pixels wide, and no other env is resized.", low=1)
+    res_h: int | None = setting(None, "Doom's frames are always 72 pixels high, and no other env is resized.", low=1)
+    worker_num_splits: int | None = setting(
+        None, "A worker has two groups of envs with central inference, and one with local.", low=1
+    )
+    batched_sampling: bool | None = setting(None, "A vector env is always stepped as a batch.")
+    recurrence: int | None = setting(None, "A recurrent core's gradients go back over the whole rollout.", low=-1)
+    value_bootstrap: bool | None = setting(None, "Time limits are always bootstrapped.")
+    benchmark: bool | None = setting(None, "`asyncrl bench` measures speed.")
+    decorrelate_envs_on_one_worker: bool | None = setting(None, "Envs take no random steps before training.")
+    decorrelate_experience_max_seconds: float | None = setting(None, "Workers start without a delay.", low=0)
+    obs_scale: float | None = setting(
+        None, "pixel_scale divides uint8 pixels, and normalize_input standardises other observations."
+    )
+    obs_subtract_mean: float | None = setting(
+        None, "pixel_mean is subtracted from uint8 pixels, and normalize_input standardises other observations."
+    )
+    reward_clip: float | None = setting(
+        None, "Only Atari's rewards are clipped. Wrap another env in Gymnasium's ClipReward.", low=0
+    )
+    summaries_use_frameskip: bool | None = setting(None, "The metrics have both steps and frames.")
+    save_milestones_sec: float | None = setting(None, "save_milestones_every_steps keeps permanent checkpoints.")
+    pbt_replace_reward_gap_absolute: float | None = setting(
+        None, "Only the relative gap, pbt_replace_reward_gap, decides whether a policy is replaced.", low=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleFactoryEnjoyFlags:
+    """Taken so that Sample Factory's commands run"""
+
+    experiment: str | None = setting(None, "The run's folder in train_dir, in place of RUN.")
+    train_dir: str | None = setting(None, "The folder that holds that experiment. By default train_dir.")
+    algo: str | None = setting(None, "It must be the run's algorithm.")
+    load_checkpoint_kind: str | None = setting(None, "The same as checkpoint.", choices=("latest", "best"))
+    max_num_episodes: int | None = setting(None, "The same as episodes.", low=1)
+    eval_deterministic: bool | None = setting(None, "The same as deterministic.")
+    policy_index: int | None = setting(None, "The same as policy.", low=0)
+    save_video: bool = setting(False, "Record replay.mp4 in the run's folder.")
+    no_render: bool = setting(False, "Without a video, only print the scores, as evaluate does.")
+
+
+def our_env_name(name: str) -> str:
+    """An env that the user registered keeps its name."""
+    return name if name in REGISTERED["env"] else ENV_NAMES.get(name, name)
+
+
+def differences(c: "Config", by_hand: Mapping[str, Any], kind: Kind) -> Iterator[str]:
+    """How this run departs from what the flags that the user wrote mean in Sample Factory."""
+    theirs = {name: by_hand[name] for name in specs(SampleFactorySettings) if by_hand.get(name) is not None}
+    for name, value in theirs.items():
+        if not _holds_anyway(c, name, value, kind):
+            yield f"Warning: --{name}={value} has no effect here. {specs(SampleFactorySettings)[name].help}"
+    decays = c.lr_schedule == "linear_decay" and "lr_schedule" not in by_hand
+    if "learning_rate" in by_hand and decays and c.preset != "reference":
+        yield (
+            f"The learning rate falls from {c.learning_rate:g} to 0 at the run's limit. "
+            "--lr_schedule constant keeps it, as Sample Factory does."
+        )
+    if c.algo != "appo":
+        return
+    if by_hand.get("kl_loss_coeff") and c.use_kl_loss and c.kl_target and "kl_target" not in by_hand:
+        yield (
+            f"The KL weight starts at {c.kl_loss_coeff:g} and adapts towards a KL of {c.kl_target:g}. "
+            "--kl_target 0 fixes it, as Sample Factory does."
+        )
+    if by_hand.get("with_vtrace") and c.gae_lambda != 1:
+        yield f"V-trace's lambda is {c.gae_lambda:g}. --gae_lambda 1 gives Sample Factory's V-trace, which has none."
+    if c.appo_form == "impact" and "appo_form" not in by_hand and (theirs or "ppo_clip_ratio" in by_hand):
+        yield (
+            "APPO clips its ratio to 1 - e and 1 + e, against a target network. --appo_form clipped is Sample "
+            "Factory's form: 1 / (1 + e) and 1 + e, against the policy that acted."
+        )
+
+
+def _holds_anyway(c: "Config", name: str, value: Any, kind: Kind) -> bool:
+    if name in ("env_frameskip", "wide_aspect_ratio"):  # any other value is refused
+        return True
+    if name in _DOOM_SIZE:
+        return kind == "doom" and value == _DOOM_SIZE[name]
+    if name == "recurrence":
+        return value in (-1, c.rollout if c.use_rnn else 1)
+    if name == "worker_num_splits":
+        return value == (2 if c.inference == "central" else 1)
+    if name == "value_bootstrap":
+        return value
+    if name in ("benchmark", "decorrelate_envs_on_one_worker", "decorrelate_experience_max_seconds"):
+        return not value
+    return False
