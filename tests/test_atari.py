@@ -1,6 +1,7 @@
 """Atari, on the real emulator."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,9 @@ from asyncrl.envs.atari import AtariGames
 from asyncrl.envs.atari_protocol import Protocol, named_protocol
 from asyncrl.envs.atari_scores import RANDOM_AND_HUMAN
 from asyncrl.envs.registry import find_task
+from asyncrl.playing.rebuild import task_of
+from asyncrl.runner.plan import make_plan
+from asyncrl.runs.folder import RunFolder
 
 FIRE = 1
 
@@ -41,6 +45,34 @@ def test_settings_change_the_protocol_and_are_refused_elsewhere():
         find_task("ALE/Pong-v5", {"obs_type": "ram"})
     with pytest.raises(asyncrl.SettingsError, match="--atari_flicker is for Atari"):
         asyncrl.run(env="CartPole-v1", atari_flicker=0.5)
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "settings", "noops"),
+    [
+        ({}, {"atari_sticky_actions": 0.0}, 30),
+        ({"repeat_action_probability": 0}, {}, 30),
+        ({}, {"atari_sticky_actions": 0.0, "atari_noop_max": 0}, 0),
+        ({"repeat_action_probability": 0}, {"atari_noop_max": 5}, 5),
+        ({}, {"atari_sticky_actions": 0.1}, 0),
+    ],
+)
+def test_without_sticky_actions_games_start_with_noops_unless_a_count_is_given(kwargs, settings, noops):
+    assert find_task("ALE/Pong-v5", kwargs, settings).protocol.noop_max == noops
+
+
+def test_a_run_keeps_its_recorded_noops_until_its_sticky_actions_change():
+    def record_of(**given):
+        return make_plan({"env": "ALE/Pong-v5", **QUICK, **given}, None).record(RunFolder(Path("run")))
+
+    def noops(record, **changes):
+        resumed = make_plan(changes, None, lead=record)
+        return resumed.config.atari_noop_max, task_of(record, None, changes).protocol.noop_max
+
+    sticky, plain = record_of(), record_of(atari_sticky_actions=0.0)
+    assert (sticky["atari_noop_max"], plain["atari_noop_max"]) == (0, 30)
+    assert noops(sticky, atari_sticky_actions=0.0) == (30, 30)
+    assert noops(plain | {"atari_noop_max": 0}, atari_sticky_actions=0.0) == (0, 0)
 
 
 def test_a_lost_life_ends_the_training_episode_but_the_score_is_the_raw_total_of_the_game():

@@ -12,6 +12,7 @@ from asyncrl.envs.atari_scores import RANDOM_AND_HUMAN
 from asyncrl.errors import SettingsError
 
 FRAME_SKIP = 4
+_NOOP_MAX = 30
 _ALE_KWARGS = {
     "repeat_action_probability": "atari_sticky_actions",
     "full_action_space": "atari_full_action_space",
@@ -25,7 +26,7 @@ class Protocol:
 
     game: str
     sticky_actions: float = 0.0
-    noop_max: int = 30
+    noop_max: int = _NOOP_MAX
     episodic_life: bool = True
     clip_rewards: bool = True
     frame_size: int = 84
@@ -43,6 +44,8 @@ class Protocol:
             )
         wanted = {**settings, **coerce(EnvSettings, {_ALE_KWARGS[key]: value for key, value in kwargs.items()})}
         changes = {name: wanted[name] for name in self.settings() if wanted.get(name) is not None}
+        if changes.get("atari_sticky_actions") == 0:  # with no no-op starts either, every game would be the same
+            changes.setdefault("atari_noop_max", _NOOP_MAX)
         return dataclasses.replace(self, **{name.removeprefix("atari_"): value for name, value in changes.items()})
 
     def settings(self) -> dict[str, Any]:
@@ -71,5 +74,5 @@ def named_protocol(name: str) -> Protocol | None:
         if (spec := registry.get(match[1])) and spec.entry_point == "ale_py.env:AtariEnv":
             sticky = spec.kwargs["repeat_action_probability"]
             # Sticky actions take the place of no-op starts (Machado et al. 2018).
-            return Protocol(spec.kwargs["game"], sticky, noop_max=0 if match[1].startswith("ALE/") else 30)
+            return Protocol(spec.kwargs["game"], sticky, noop_max=0 if match[1].startswith("ALE/") else _NOOP_MAX)
     return None
