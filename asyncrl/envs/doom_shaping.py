@@ -20,7 +20,10 @@ _SELECTED, _LOADED, _READY, _PLAYERS, _DEAD = range(22, 27)
 
 
 def match_shaping(duel: bool) -> dict[str, float]:
-    """The reward for each unit by which a variable rises or falls. Better weapons count for 5 or 10 units."""
+    """The reward for each unit by which a variable rises or falls. Better weapons count for 5 or 10 units.
+
+    `holding` is paid for each step with any loaded weapon that has been held for a while.
+    """
     pairs = {"frag": (1, -1.5), "death": (-0.75, 0), "hit": (0.01, 0), "damage": (0.003, 0), "health": (0.005, -0.003)}
     pairs |= {"armor": (0.005, -0.001), "weapon": (0.02, -0.01), "ammo": (0.0002, -0.0001)}
     if duel:
@@ -28,7 +31,7 @@ def match_shaping(duel: bool) -> dict[str, float]:
     named = {
         f"{name}_{way}": float(x) for name, both in pairs.items() for way, x in zip(("rise", "fall"), both, strict=True)
     }
-    return {name: x for name, x in named.items() if x} | {"holding": 0.0002}
+    return {name: x for name, x in named.items() if x} | {"holding": 0.002}
 
 
 class Fighter:
@@ -51,8 +54,9 @@ class Fighter:
             abs(changes[i]) * shaping.get(f"{_SHAPED[i]}_{'rise' if changes[i] > 0 else 'fall'}", 0.0)
             for i in np.flatnonzero(changes)
         )
-        holds = self._held_for >= HOLDING_STEPS and now[_LOADED] > 0 and not now[_DEAD]
-        return float(reward + holds * shaping["holding"] * _WORTH[min(int(now[_SELECTED]), 7)])
+        if self._held_for >= HOLDING_STEPS and now[_LOADED] > 0 and not now[_DEAD]:
+            reward += shaping["holding"]
+        return float(reward)
 
     def measurements(self) -> np.ndarray:
         x = self._now
