@@ -88,6 +88,7 @@ _IMPALA: Settings = _UNNORMALISED | {
     "rollout": 20,
     "batch_size": 640,
     "learning_rate": 2e-4,
+    "action_init_gain": 1.0,
     "adam_beta1": 0.0,
     "adam_beta2": 0.99,
     "adam_eps": 1e-8,
@@ -111,6 +112,14 @@ _A3C: Settings = _A2C | {
     "value_loss_coeff": 0.25,
     "max_grad_norm": 40.0,
 }
+_A3C_ATARI: Settings = {
+    "encoder_conv_architecture": "convnet_a3c",
+    "encoder_conv_mlp_layers": (256,),
+    "nonlinearity": "relu",
+    "action_init_gain": 1.0,
+    "max_grad_norm": 40.0,
+    "train_for_steps": 80_000_000,
+}
 _PPO: Settings = {"normalize_returns": False, "adam_eps": 1e-5, "value_loss_coeff": 1.0, "max_grad_norm": 0.5}
 _PPO_ATARI: Settings = _PPO | {
     "num_envs": 8,
@@ -119,6 +128,7 @@ _PPO_ATARI: Settings = _PPO | {
     "batch_size": 256,
     "ppo_clip_ratio": 0.1,
     "learning_rate": 2.5e-4,
+    "rnn_size": 512,
     "lr_schedule": "linear_decay",
     "exploration_loss_coeff": 0.01,
     "train_for_steps": 10_000_000,
@@ -153,6 +163,6 @@ PUBLISHED: dict[str, dict[Kind, Settings]] = {
     },
     "impala": _by_kind(_IMPALA | _RESNET, _IMPALA),
     "ppo": _by_kind(_PPO_ATARI | NATURE_CNN, _PPO_MUJOCO),
-    "a2c": _by_kind(_A2C | NATURE_CNN, _A2C),
-    "a3c": _by_kind(_A3C | NATURE_CNN, _A3C),
+    "a2c": _by_kind(_A2C | _A3C_ATARI, _A2C),
+    "a3c": _by_kind(_A3C | _A3C_ATARI, _A3C),
 }

@@ -202,6 +202,21 @@ _PUBLISHED: dict[str, Settings] = {
         "epsilon_decay_steps": 5_000_000,
     },
 }
+# `benchmark` builds on the tables above, and its work must stay the same. These are for `reference` alone.
+_REFERENCE: dict[str, Settings] = {"iqn": {"replay_start": 20_000}, "pqn": {"eval_epsilon": 0.0}}
+_R2D2_PROTOCOL: Settings = {"atari_episodic_life": False, "atari_full_action_space": True}
+_PQN_CARTPOLE: Settings = {
+    "num_envs": 32,
+    "rollout": 64,
+    "num_epochs": 4,
+    "learning_rate": 1e-4,
+    "lr_schedule": "linear_decay",
+    "gae_lambda": 0.95,
+    "reward_scale": 0.1,
+    "epsilon_final": 0.2,
+    "epsilon_decay_steps": 100_000,
+    "train_for_steps": 500_000,
+}
 # van Hasselt et al. 2019.
 _DATA_EFFICIENT: Settings = _C51 | {
     "encoder_conv_architecture": "convnet_data_efficient",
@@ -237,7 +252,12 @@ def q_preset(preset: str | None, algo: str, kind: Kind, use_rnn: bool | None) ->
     if algo == "r2d2" and kind == "atari":
         s["atari_clip_rewards"] = False
     if preset == "benchmark":
-        s |= _BENCHMARK | ({} if algo == "pqn" else {"replay_capacity": 100_000, "replay_start": 1000})
+        return s | _BENCHMARK | ({} if algo == "pqn" else {"replay_capacity": 100_000, "replay_start": 1000})
+    s |= _REFERENCE.get(algo, {})
+    if algo == "r2d2" and kind == "atari":
+        s |= _R2D2_PROTOCOL
+    if algo == "pqn" and kind not in IMAGE_KINDS:
+        s |= _PQN_CARTPOLE
     return s
 
 
