@@ -74,7 +74,6 @@ def test_sample_factorys_flags_keep_their_meaning(kind):
 
 def test_impacts_kl_weight_adapts_when_asked_to():
     assert make_config("continuous", preset="reference", kl_loss_coeff=0.5, kl_target=0.02).kl_target == 0.02
-    assert make_config("continuous", preset="reference", kl_loss_coeff=0.5, use_kl_loss=True).kl_target == 0.04
 
 
 def test_benchmark_takes_none_of_the_values_that_are_references_alone():

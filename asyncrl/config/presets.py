@@ -1,14 +1,10 @@
 """Settings by algorithm and kind of env: the tuned defaults, and the named presets."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from asyncrl.config.fields import defaults
 from asyncrl.config.kinds import IMAGE_KINDS, Kind, Settings
 from asyncrl.config.published import NATURE_CNN, PUBLISHED, SAMPLE_FACTORY, SAMPLE_FACTORY_DOOM
 from asyncrl.config.q_presets import q_preset
 from asyncrl.config.q_settings import Q_ALGORITHMS, REPLAY_ALGORITHMS
-from asyncrl.config.settings import Config, family
+from asyncrl.config.settings import family
 from asyncrl.config.tuned import ATARI_LEARNING, PIXELS, SOAP
 from asyncrl.errors import SettingsError
 
@@ -137,19 +133,3 @@ def preset_settings(preset: str | None, algo: str, kind: Kind, use_rnn: bool | N
     if use_rnn and kind not in IMAGE_KINDS:  # without momentum, a core does not learn to remember from small batches
         return _TUNED[kind] | (_FOR_VECTORS if kind == "discrete" else _FOR_CONTINUOUS)[algo] | {"optimizer": "adam"}
     return _TUNED[kind] | _BY_ALGO[kind][algo]
-
-
-def reference_dependents(preset: Settings, fixed: Mapping[str, Any]) -> Settings:
-    """The values of APPO's `reference` preset that follow from the user's settings, as they do in its sources."""
-    if fixed.get("preset") != "reference" or fixed.get("algo", "appo") != "appo":
-        return {}
-    s = defaults(Config) | preset | dict(fixed)
-    impact = s["appo_form"] == "impact"
-    dependents: Settings = {}
-    if "kl_loss_coeff" in fixed and "use_kl_loss" not in fixed:  # Sample Factory's flag, whose weight is fixed
-        dependents["kl_target"] = 0.0
-    if fixed.get("with_vtrace", impact):  # neither source's V-trace has a lambda
-        dependents["gae_lambda"] = 1.0
-    if impact:
-        dependents["target_update_every"] = s["circular_buffer_size"] * s["num_epochs"]
-    return dependents
