@@ -125,6 +125,8 @@ def preset_settings(preset: str | None, algo: str, kind: Kind, use_rnn: bool | N
     if algo in Q_ALGORITHMS:
         return q_preset(preset, algo, kind, use_rnn)
     if preset == "reference":
+        if algo == "impala" and use_rnn:  # its LSTM also reads the previous action and reward
+            return PUBLISHED[algo][kind] | {"use_prev_action_reward": True}
         return dict(PUBLISHED[algo][kind])
     if preset == "benchmark":
         return SAMPLE_FACTORY | _BENCHMARK_NETWORKS.get(kind, {}) | {"train_for_steps": 1_000_000}
