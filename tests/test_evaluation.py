@@ -78,7 +78,8 @@ def test_training_goes_on_through_a_long_evaluation_which_skips_the_next_and_say
 
 
 def test_a_budget_of_frames_plays_whole_episodes_and_a_cap_ends_endless_ones():
-    train(env=Counter, env_kwargs={"length": 7}, eval_every_steps=64, eval_frames=20, train_for_steps=64)
+    budget = {"eval_frames": 20, "eval_episodes": "auto"}
+    train(env=Counter, env_kwargs={"length": 7}, eval_every_steps=64, **budget, train_for_steps=64)
     assert [(row["eval_episodes"], row["mean"], row["capped"]) for row in table()] == [(3, 7, 0)]
     scores = asyncrl.evaluate_run(RUN, env=Counter, frames=14, max_episode_steps=5)
     assert (scores["scores"], scores["capped"], scores["frames"]) == ([5, 5, 5], 3, 15)
@@ -100,7 +101,7 @@ def test_identical_episodes_are_not_passed_off_as_a_sample(capsys):
     assert "Only 1 of these 3 episodes is distinct" in capsys.readouterr().out
     assert asyncrl.evaluate_run(RUN, env=env, deterministic=True)["distinct"] == 1
     assert "exact repeats" in capsys.readouterr().err
-    varied = asyncrl.evaluate_run(train(env="CartPole-v1", experiment=None, train_for_steps=32).run_dir, episodes=5)
+    varied = asyncrl.evaluate_run(asyncrl.run(**QUICK, env="CartPole-v1", train_for_steps=32).run_dir, episodes=5)
     assert (varied["distinct"], varied["warning"]) == (5, None)
 
 

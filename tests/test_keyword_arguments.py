@@ -34,6 +34,7 @@ class Noting(gymnasium.Env):
     def __init__(self, **kwargs):
         with Path("seen.txt").open("a") as file:
             print(repr(kwargs), file=file)
+        kwargs["table"].clear()  # the next env must not see that
 
     def reset(self, *, seed=None, options=None):
         return 0, {}

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import USER_ENVS
+from helpers import USER_ENVS, make_config
 from test_learning import PLACEMENTS, PaidLast
 
 import asyncrl
@@ -42,7 +42,11 @@ MATRIX = [pytest.param(*case, marks=() if case in IN_CI else pytest.mark.full) f
 def train(form, placement="serial", **settings):
     own = REPLAY if FORMS[form]["algo"] in REPLAY_ALGORITHMS else {}
     settings["train_for_steps"] *= 1 if own else 2  # its targets move on only once for each rollout
-    return asyncrl.run(**SMALL | own | FORMS[form] | PLACEMENTS[placement] | settings).run_dir
+    settings = SMALL | own | FORMS[form] | PLACEMENTS[placement] | settings
+    config = make_config(**settings)
+    unread = [] if config.use_rnn else ["rnn_size"]
+    unread += [] if config.distributional == "c51" else ["v_min", "v_max", "num_atoms"]
+    return asyncrl.run(**{name: value for name, value in settings.items() if name not in unread}).run_dir
 
 
 @pytest.mark.parametrize(("skill", "form", "placement"), MATRIX)

@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from helpers import QUICK, USER_ENVS, Training, command, flags, load, make_config, read_json, wait_until
+from helpers import QUICK, USER_ENVS, Training, command, flags, load, make_config, plan_run, read_json, wait_until
 from user_envs import Counter, Nested
 
 import asyncrl
@@ -51,7 +51,7 @@ def resume(steps, **settings):
 )
 def test_a_combination_that_makes_no_sense_is_refused_with_the_reason(given, message):
     with pytest.raises(asyncrl.SettingsError, match=message):
-        make_config(**given)
+        plan_run(**given)
 
 
 @pytest.mark.parametrize(

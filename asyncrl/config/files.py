@@ -15,6 +15,7 @@ from asyncrl.config.given import Given
 from asyncrl.config.q_presets import DERIVED as DERIVED_FOR_Q
 from asyncrl.config.q_settings import Q_ALGORITHMS
 from asyncrl.config.resolve import SET_BY_THE_ENVS_NAME
+from asyncrl.config.rllib_files import is_experiment_file, is_flat_config
 from asyncrl.config.settings import ALGORITHMS, Config
 from asyncrl.errors import SettingsError
 from asyncrl.plugins import load_plugin, require_parts
@@ -45,6 +46,11 @@ for _tag in ("timestamp", "value"):
 def read_settings_file(path: Path, flags: Mapping[str, Any] = {}) -> Given:
     """The typed settings in a file. `flags` are those beside it. A run's config.json does not import its plugin."""
     with reading(path) as entries:
+        if is_experiment_file(entries):
+            raise SettingsError(f"these are RLlib's experiments. Run `asyncrl sweep {path}`.")
+        if is_flat_config(entries):
+            algo = flags.get("algo", "ALGO")
+            raise SettingsError(f"this is an RLlib trial's config. Run `asyncrl sweep {path} --algo {algo}`.")
         raw = by_canonical_name(entries)
         if "format_version" in raw:
             require_parts(raw | dict(flags) | {"plugin": raw.pop("plugin", None)}, ALGORITHMS)

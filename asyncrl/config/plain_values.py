@@ -55,3 +55,12 @@ def decode(value: Any) -> Any:
 def encode_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Typed settings, ready for `json.dumps`. `coerce` reads them back."""
     return {name: encode(value) if isinstance(value, dict) else value for name, value in settings.items()}
+
+
+def comparable(value: Any) -> Any:
+    """A JSON value that is equal for settings that mean the same, even if one has been through plain JSON."""
+    if isinstance(value, Mapping):
+        return {str(key): comparable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [comparable(item) for item in value]
+    return repr(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -41,6 +41,7 @@ def carry_over(saved: Mapping[str, Any], was_auto: list[str], given: Mapping[str
         afresh.add("batch_size")
     follows = {
         "env": SET_BY_THE_ENVS_NAME,
+        **dict.fromkeys(("atari_sticky_actions", "env_kwargs"), ("atari_noop_max",)),
         "sequence_length": ["sequence_overlap", "batch_size"],
         **dict.fromkeys(("epsilon_start", "epsilon_final"), ("epsilon_ladder",)),
         "learning_rate": ["lr_schedule"],
@@ -137,7 +138,8 @@ def _choose_loss(s: Settings, given: Mapping[str, Any], fixed: Mapping[str, Any]
     choose(s, "with_vtrace", impact or s["algo"] == "impala")
     choose(s, "use_kl_loss", any(given.get(name, AUTO) not in (AUTO, 0) for name in ("kl_loss_coeff", "kl_target")))
     choose(s, "kl_target", 0.01 if impact else 0.0)
-    choose(s, "target_update_every", max(s["circular_buffer_size"] * s["num_epochs"], _MIN_TARGET_PERIOD))
+    shortest = 1 if impact and s["preset"] == "reference" else _MIN_TARGET_PERIOD
+    choose(s, "target_update_every", max(s["circular_buffer_size"] * s["num_epochs"], shortest))
 
 
 def _size_problems(c: Config, given: Mapping[str, Any], width: int) -> list[str]:

@@ -143,7 +143,10 @@ class EnvSettings:
         None, "The chance that a frame repeats the last action. 0.25 for ALE/...-v5, else 0.", low=0, high=1
     )
     atari_noop_max: int | None = setting(
-        None, "Start each game with up to this many idle frames. 0 for ALE/...-v5, else 30.", low=0, high=10_000
+        None,
+        "Start each game with up to this many idle frames: 30, or 0 for ALE/...-v5 with sticky actions.",
+        low=0,
+        high=10_000,
     )
     atari_episodic_life: bool | None = setting(None, "A lost life ends the training episode, not the game. On.")
     atari_clip_rewards: bool | None = setting(None, "Train on rewards clipped to -1 and 1. On.")
@@ -227,6 +230,9 @@ class ModelSettings:
     policy_init_gain: float = setting(1.0, "Gain of the encoder's orthogonal starting weights.", low=1e-3)
     action_init_gain: float = setting(0.01, "Gain of the action head's starting weights.", low=0)
     initial_stddev: float = setting(1.0, "Starting spread of Box actions, whose bounds count as -1 and 1.", low=1e-3)
+    center_one_sided_actions: bool = setting(
+        False, "Shift a Box action that has one bound, so that the policy starts inside it. On for a new run."
+    )
     use_rnn: bool = setting(False, "Put a recurrent core after the encoder.")
     rnn_type: str = setting("gru", "The recurrent core.", choices=("gru", "lstm"))
     rnn_size: int = setting(64, "Units in the recurrent core.", low=1, high=2**14)
@@ -296,7 +302,8 @@ class LearningSettings:
     max_grad_norm: float = setting(4.0, "Clip the gradient to this norm. 0 is off.", low=0)
     target_update_every: int = setting(
         AUTO,
-        "Updates between refreshes of the target. For appo, auto is the buffer's size times num_epochs, at least 8.",
+        "Updates between refreshes of the target. For appo, auto is the buffer's size times num_epochs, at least 8 "
+        "without --preset reference.",
         low=1,
     )
     max_policy_lag: int = setting(1000, "Asynchronous actor-critics skip steps this many updates old.", low=1)

@@ -1,4 +1,4 @@
-"""The settings that make learning independent of the units of an env's pixels and rewards."""
+"""The settings that make learning independent of the units of an env's pixels, rewards and actions."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,7 +15,7 @@ def choose_units(s: Settings, fixed: Mapping[str, Any], kind: Kind) -> None:
     """Adapt to the env's units, unless they are known or the user has stated them. `fixed` is what the user chose."""
     usual = preset_settings(s["preset"], s["algo"], kind, s["use_rnn"])
     usual = {"pixel_mean": 0.0, "pixel_scale": 255.0} | usual
-    chosen: Settings = {}
+    chosen: Settings = {"center_one_sided_actions": True}
     if kind == "pixels" and s["preset"] != "benchmark":  # Doom's and Atari's are known to span 0 to 255
         chosen["stretch_pixels"] = all(s[name] == usual[name] for name in ("pixel_mean", "pixel_scale"))
     clipped = kind == "atari" and s["atari_clip_rewards"] is not False

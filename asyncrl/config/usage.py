@@ -195,6 +195,8 @@ def _inputs(c: Config, env: EnvTraits) -> Iterator[Unread]:
     if env.kind != "atari":
         names = [name for name in specs(EnvSettings) if name.startswith("atari_")]
         yield Unread(names, f"that is for Atari's fast path, and {c.env} is not on it")
+    if not any(spaces.continuous_size for spaces in env.spaces):
+        yield Unread(["center_one_sided_actions"], f"{c.env} has no Box actions")
     images = [leaf for leaf in env.leaves if leaf.is_image]
     pixels = [leaf for leaf in images if leaf.dtype == "uint8"]
     if not images:

@@ -50,9 +50,8 @@ class Probe:
         return {str(agent): spaces for agent, spaces in self.agents.items()}
 
 
-def probe(task: Task, timed: bool = False, warn: Any = None, index: int = 0) -> Probe:
+def probe(task: Task, trial: bool = False, index: int = 0) -> Probe:
     """A `trial` also takes a few random steps, to time them and to check what they return."""
-    trial = timed
     memory = _memory() if trial else 0
     with task.blamed(), _leaving_no_engine(), seeded_globals(0), in_background():
         with contextlib.closing(task.make(index)) as env:

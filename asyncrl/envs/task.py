@@ -47,7 +47,6 @@ class Task:
     clip_rewards: bool = False
     cut_key: str | None = None
     """The entry of a vector env's `info` that ends the training episode, while the game and its score go on."""
-    caution: str = ""
     registered_ids: Mapping[str, bytes] = field(default_factory=dict)
     """The Gymnasium ids that the factory may use, and that a worker would otherwise lack."""
 

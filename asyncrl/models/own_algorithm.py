@@ -1,5 +1,6 @@
 """`asyncrl.Algorithm`, and the network that it is the head of."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
@@ -41,4 +42,6 @@ class OwnNetwork(Model):
     def __init__(self, spaces: Spaces, config: Config) -> None:
         super().__init__(spaces, config, towers=1)
         build = plugins.find("algo", config.algo)
-        self.head: Algorithm = build(self.feature_size, spaces.action_space, config, **config.algo_kwargs)
+        self.head: Algorithm = build(
+            self.feature_size, spaces.action_space, config, **copy.deepcopy(config.algo_kwargs)
+        )

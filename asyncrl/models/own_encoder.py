@@ -1,5 +1,6 @@
 """A user's encoder in place of the built-in one."""
 
+import copy
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,7 +36,8 @@ class OwnEncoder(nn.Module):
         pictures = (leaf for leaf in spaces.obs_leaves if leaf.is_image)
         images = [torch.zeros(_TRIAL_ROWS, leaf.size).unflatten(1, (-1, *leaf.sides)) for leaf in pictures]
         with on_trial(name := f"The encoder {settings.encoder!r}"), torch.no_grad():
-            self.own = plugins.find("encoder", settings.encoder)(spaces.observation_space, **settings.encoder_kwargs)
+            kwargs = copy.deepcopy(settings.encoder_kwargs)
+            self.own = plugins.find("encoder", settings.encoder)(spaces.observation_space, **kwargs)
             if not isinstance(self.own, nn.Module):
                 raise SettingsError(f"{name} must be a torch.nn.Module, and is a {type(self.own).__name__}.")
             features = self.eval()(images, torch.zeros(_TRIAL_ROWS, sum(self._widths)) if self._widths else None)

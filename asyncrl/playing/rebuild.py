@@ -29,6 +29,9 @@ def task_of(record: Record, env: EnvLike | None, changes: Mapping[str, Any] = {}
         plugins.find("env", record["env"], record.get("plugin"))
     kwargs, settings = _split(changes)
     saved = dict(vars(build(EnvSettings, {name: record[name] for name in specs(EnvSettings) if name in record})))
+    sticky = settings.get("atari_sticky_actions", kwargs.get("repeat_action_probability"))
+    if sticky not in (None, saved["atari_sticky_actions"]) and "atari_noop_max" in record["auto"]:
+        saved["atari_noop_max"] = None  # it followed from the old sticky actions
     if env not in (None, record["env"]):
         saved |= dict.fromkeys(name for name in SET_BY_THE_ENVS_NAME if name in record["auto"])
         if not (isinstance(env, str) and named_protocol(env)):

@@ -14,6 +14,7 @@ import numpy as np
 import zstandard
 
 from asyncrl.atomic import replacing
+from asyncrl.config.plain_values import comparable
 from asyncrl.errors import SettingsError
 from asyncrl.pulse import beat
 from asyncrl.replay.layout import Layout
@@ -53,7 +54,7 @@ class Archive:
     """`task` has the settings that gave the rows their meaning. Rows from other ones are not restored."""
 
     def __init__(self, folder: Path, task: Mapping[str, Any] = {}) -> None:
-        self._folder, self._task = folder, json.loads(json.dumps(dict(task)))
+        self._folder, self._task = folder, comparable(task)
         self._segments: dict[str, np.ndarray] = {}
         """Each file that the index names, and its rows as [start or stop, env]."""
         self.cancelled = False
@@ -156,7 +157,7 @@ def _fits(name: str, saved: Any, now: Any) -> bool:
         names = [column[0] for column in saved]
         now = [column for column in now if column[0] != MASK or MASK in names]
         saved, now = ([(name, shape, np.dtype(dtype).kind) for name, shape, dtype in x] for x in (saved, now))
-    return bool(saved == now)
+    return bool(comparable(saved) == comparable(now))
 
 
 def _whole_rollouts(rows: float, layout: Layout) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 
 from asyncrl.config.fields import AUTO, defaults, specs
 from asyncrl.config.files import PLACE_SETTINGS
+from asyncrl.config.plain_values import comparable
 from asyncrl.config.settings import Config, MachineSettings, RunSettings
 from asyncrl.errors import SettingsError
 from asyncrl.global_random import PrivateGlobals
@@ -87,7 +88,9 @@ def _refuse_changes(given: Mapping[str, Any], config: Config, finished: RunFolde
     saved, now = recorded_settings(finished.read_record()), vars(config)
     unimportant = {*specs(RunSettings), *specs(MachineSettings)} - {"algo_kwargs", "seed", "num_envs"}
     changed = [
-        name for name in given if name not in unimportant and given[name] is not AUTO and now[name] != saved[name]
+        name
+        for name in given
+        if name not in unimportant and given[name] is not AUTO and comparable(now[name]) != comparable(saved[name])
     ]
     if setting := task_change(saved, now):
         changed.append(setting)

@@ -99,23 +99,28 @@ def make_plan(
     saved, kept = _earlier_settings(record, given) if record else ({}, {})
     if (origin := (kept | dict(given)).get("init_from", AUTO)) not in (AUTO, None):
         given = given.changed({"init_from": str(Path(origin).expanduser().absolute())})
-        if not (resumed and resumed.checkpoints().newest_first()):
+        if not (resumed and resumed.checkpoints().exist()):
             kept = network_settings(open_checkpoint(origin)[1], (defaults(Config) | kept | dict(given))["algo"]) | kept
     fixed = {name: value for name, value in {**kept, **given}.items() if value is not AUTO}
-    if resumed and resumed.checkpoints().newest_first():
+    if resumed and resumed.checkpoints().exist():
         check_same_policies(fixed, saved)
 
     hardware = find_hardware(fixed.get("device", "cpu" if fixed.get("algo") == "a3c" else AUTO))
     sharers = rank.local_count if rank else 1
     hardware = dataclasses.replace(hardware, free_bytes=hardware.free_bytes // sharers, ranks=rank.count if rank else 1)
-    task, found = _probe_task(fixed, "env" in given, notes.append)
+    task, found = _probe_task(fixed, "env" in given)
     by_task = {"env": task.name, "native_vector_env": bool(task.native)} | (
         task.protocol.settings() if task.protocol else {}
     )
     kind = _kind(task, of_agents := list(found.agents.values()) or [found.spaces])
     review = review_settings(given, saved, kept, by_task, EnvTraits(kind, of_agents), *basis(hardware, found.costs))
     given, config = review.given, with_usable_precision(review.config, notes.append)
-    notes += review.notes + _remarks(config, task, found.costs, hardware)
+    notes += review.notes + _remarks(config, found, task, hardware)
+    if found.one_object and (config.num_envs > found.costs.width or config.eval_every_steps):
+        raise SettingsError(
+            f"{task.name} returns the same env object every time, so the run's envs would step one another. "
+            "Build a new env inside the function, as in `lambda: MyEnv()`."
+        )
     check_ranks(config, rank)
     spaces = spaces_by_policy(config, found.named_agents) if task.agents else [found.spaces] * config.num_policies
     seats = seat_all(config, list(found.named_agents), task.vector_width or 1)
@@ -156,7 +161,7 @@ def _earlier_settings(record: Record, given: Mapping[str, Any]) -> tuple[dict[st
     return saved, {name: value for name, value in kept.items() if name not in PLACE_SETTINGS}
 
 
-def _probe_task(settings: Mapping[str, Any], env_was_given: bool, say: Callable[[str], None]) -> tuple[Task, Probe]:
+def _probe_task(settings: Mapping[str, Any], env_was_given: bool) -> tuple[Task, Probe]:
     watchdog = Watchdog(
         (defaults(Config) | dict(settings))["stall_timeout_sec"], lambda text: print(text, file=sys.stderr)
     )
@@ -164,7 +169,7 @@ def _probe_task(settings: Mapping[str, Any], env_was_given: bool, say: Callable[
     with closing(watchdog), watchdog.watching(starting=True):
         task = _find_task(settings, env_was_given)
         check_shm(task, 1)
-        found = probe(task, timed=True, warn=say)
+        found = probe(task, trial=True)
     wanted = settings.get("native_vector_env", AUTO)
     if wanted is True and not (task.native or found.vector_width):
         raise SettingsError(
@@ -196,11 +201,15 @@ def _kind(task: Task, spaces: list[Spaces]) -> Kind:
     return "continuous" if any(own.continuous_size for own in spaces) else "discrete"
 
 
-def _remarks(c: Config, task: Task, costs: EnvCosts, hardware: Hardware) -> list[str]:
-    notes = []
+def _remarks(c: Config, found: Probe, task: Task, hardware: Hardware) -> list[str]:
+    notes, costs = [], found.costs
+    if any(spaces.masked for spaces in (found.spaces, *found.agents.values())):
+        notes.append("Found an action mask. Only legal actions are taken, and policy.act needs the mask too.")
+    if found.normalizes_rewards:
+        notes.append("A wrapper normalises this env's rewards. Scores are the env's own returns, from below it.")
     if c.num_envs * costs.nbytes > hardware.free_bytes and not task.env_bytes:
         notes.append(  # not a refusal, since the first env's cost includes its imports
             f"One env took {costs.nbytes / 2**20:,.0f} MiB, and {hardware.free_bytes / 2**20:,.0f} MiB is free. "
             f"If {c.num_envs} do not fit, lower --num_envs."
         )
-    return notes + [task.caution] * bool(task.caution)
+    return notes

@@ -55,7 +55,8 @@ def plan_policy(
     if config.init_from and config.policy_mapping and RunFolder(Path(config.init_from)).of_policy(policy).path.is_dir():
         own = dataclasses.replace(own, init_from=str(RunFolder(Path(config.init_from)).of_policy(policy).path))
     # Doom's and Atari's numbers are small, and MPS has no float64.
-    spaces = spaces.encoded(float64=task.source not in ("doom", "atari") and config.device != "mps", centered=True)
+    float64 = task.source not in ("doom", "atari") and config.device != "mps"
+    spaces = spaces.encoded(float64, config.center_one_sided_actions)
     algorithm = make_algorithm(own, spaces)
     model, progress = algorithm.empty_model(), Progress(config, task.frame_skip)
     columns = row_columns(spaces, config.info_keys) | algorithm.columns(model)

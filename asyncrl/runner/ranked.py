@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from asyncrl.config.given import Given
 from asyncrl.errors import SettingsError
 from asyncrl.ranks import Rank
 from asyncrl.runner.callbacks import Callback
@@ -57,7 +58,7 @@ async def _lead(party: Party, given: Mapping[str, Any], stop: StopRequest, callb
                 party.hear("plan", other)
 
     if any(os.environ.get(name, "0") != "0" for name in _RESTART_COUNTS):  # what is there is now this job's own work
-        given = {**given, "restart_behavior": "resume"}
+        given = Given.of(given).changed({"restart_behavior": "resume"})
     return await train(given, stop, callbacks, party.rank, brief)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from asyncrl.config.fields import specs
+from asyncrl.config.plain_values import comparable
 from asyncrl.config.settings import EnvSettings
 from asyncrl.user_code import same_env
 
@@ -31,13 +32,4 @@ def scoring_change(old: Mapping[str, Any], new: Mapping[str, Any]) -> str | None
 
 
 def _first_change(old: Mapping[str, Any], new: Mapping[str, Any], names: tuple[str, ...]) -> str | None:
-    # As text, NaN equals itself.
-    return next((name for name in names if _text(old[name]) != _text(new[name])), None)
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return repr(sorted((repr(key), _text(item)) for key, item in value.items()))
-    if isinstance(value, list | tuple):
-        return repr([_text(item) for item in value])
-    return repr(float(value) if isinstance(value, int) else value)
+    return next((name for name in names if comparable(old[name]) != comparable(new[name])), None)

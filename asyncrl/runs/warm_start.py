@@ -17,7 +17,10 @@ def network_settings(source: Contents, algo: str) -> dict[str, Any]:
     """Those that the new run takes over, unless it is given others."""
     saved = recorded_settings(source["config"])
     names = *specs(ModelSettings), *(specs(QNetworkSettings) if algo == saved["algo"] and algo in Q_ALGORITHMS else ())
-    return {name: saved[name] for name in names}
+    settings = {name: saved[name] for name in names}
+    if not (saved["algo"] in Q_ALGORITHMS or saved["use_prev_action_reward"]):  # its weights saw no reward
+        del settings["normalize_rewards"]
+    return settings
 
 
 def fitting_weights(model: nn.Module, source: Contents) -> dict[str, Tensor]:

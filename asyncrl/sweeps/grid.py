@@ -48,9 +48,9 @@ def read_sweep(path: Path, flags: Settings) -> Sweep:
     with reading(path) as entries:
         if not entries:
             raise SettingsError("there are no settings. Begin with a line such as `env: CartPole-v1`.")
-        if rllib.is_experiment_file(entries):
+        if rllib.is_rllib_file(entries):
             place: Settings = {}
-            variants, translate = rllib.variants(entries), lambda raw: rllib.translate(raw, notes.append)
+            variants, translate = rllib.variants(entries, flags), lambda raw: rllib.translate(raw, notes.append)
         else:
             base = by_canonical_name(entries)
             place = coerce(Config, {name: base.pop(name) for name in PLACE_SETTINGS if name in base})

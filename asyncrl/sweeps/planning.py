@@ -22,6 +22,7 @@ from asyncrl.runs.folder import RunFolder
 from asyncrl.runs.progress import Progress, limit_of_all
 from asyncrl.runs.record import recorded_settings
 from asyncrl.sweeps.grid import Trial
+from asyncrl.user_code import same_env
 
 _MOST_PROBLEMS = 10
 _MAY_CHANGE = {*specs(RunSettings), *specs(EvalSettings), *specs(MachineSettings), *FOLLOW_THE_LIMIT, "info_keys"}
@@ -148,6 +149,8 @@ def _check(name: str, settings: dict[str, Any], plan: Plan, folder: RunFolder) -
         # A resume keeps the saved value of a setting that is left to asyncrl, whatever its default is by now.
         kept = {key for key in plan.auto if key in record["auto"] or key not in record}
         skipped = _MAY_CHANGE | plan.review.unread.keys() | kept
+        if same_env(record["env"], plan.task.name):
+            skipped.add("env")
         for key, value in encode_settings(chosen(plan.config)).items():
             if key not in skipped and json.dumps(saved[key], default=str) != json.dumps(value):
                 raise SettingsError(
