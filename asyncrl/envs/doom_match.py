@@ -5,7 +5,7 @@ import functools
 import itertools
 import re
 import socket
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from gymnasium.spaces import Box, Dict, MultiDiscrete
 
 from asyncrl.descriptors import silenced
 from asyncrl.envs.doom_engine import configure, launch
+from asyncrl.envs.doom_namespace import NoNamespaceError, isolating_launcher
 from asyncrl.envs.doom_player import Buttons, Frames, observation_space, shrink
 from asyncrl.envs.doom_shaping import MATCH_VARIABLES, Fighter, match_shaping
 from asyncrl.envs.doom_tasks import DOOM_MATCHES, MATCH_FRAME_SKIP, TICS_PER_SECOND, DoomMatch
@@ -30,7 +31,9 @@ _MOST_BOTS = 15
 class _Engines:
     """One for each player, in one game. The first is its host. A match takes a seed only as its engines start."""
 
-    def __init__(self, match: DoomMatch, wad: Path, level: str, bots: int, resolution: str, seed: int) -> None:
+    def __init__(
+        self, match: DoomMatch, wad: Path, level: str, bots: int, open_ports: bool, resolution: str, seed: int
+    ) -> None:
         self._bots = bots
         self.games = [
             configure(match.task, wad, Buttons(match.task.heads).names, MATCH_VARIABLES, resolution)
@@ -41,10 +44,16 @@ class _Engines:
         for i, game in enumerate(self.games):
             game.set_doom_map(level)
             game.set_seed(seed)
-            hosting = f"-host {match.players} {rules}" + f" -port {port} -netmode 0" * bool(port)
+            hosting = f"-host {match.players} {rules}"
+            if port:
+                hosting += f" -port {port} -netmode 0"
             game.add_game_args(f"{f'-join 127.0.0.1:{port}' if i else hosting} +name player_{i} +colorset {i}")
         self._guests = ThreadPoolExecutor(max(match.players - 1, 1), "asyncrl doom guest")
-        with silenced() if port else contextlib.nullcontext():  # they would tell of every packet as they connect
+        with contextlib.ExitStack() as stack:
+            if port and not open_ports:
+                stack.enter_context(_isolated(self.games))
+            if port:
+                stack.enter_context(silenced())  # they would tell of every packet as they connect
             self._processes = launch(*self.games)
 
     def new_game(self) -> None:
@@ -86,6 +95,8 @@ class DoomPlayers:
 
     `wad` and `map` name another arena. To render, a second engine plays the same game at 640x480. Between two
     players a button can arrive a tic late, so no game repeats. There they draw 640x480, and see every fourth pixel.
+
+    Two players' engines get a network namespace of their own. With `open_ports` they listen on every interface.
     """
 
     def __init__(
@@ -96,6 +107,7 @@ class DoomPlayers:
         bots: int | None = None,
         minutes: float = 4,
         render_mode: str | None = None,
+        open_ports: bool = False,
     ) -> None:
         match = DOOM_MATCHES[name]
         arena = _find_arena(wad or match.task.wad, map)
@@ -106,6 +118,8 @@ class DoomPlayers:
             )
         if not (isinstance(minutes, int | float) and minutes > 0):
             raise SettingsError(f"--env_kwargs: minutes must be a number above 0, not {minutes!r}.")
+        if not isinstance(open_ports, bool):
+            raise SettingsError(f"--env_kwargs: open_ports must be true or false, not {open_ports!r}.")
         self._limit_tics, self._buttons = minutes * 60 * TICS_PER_SECOND, Buttons(match.task.heads)
         self.possible_agents = [f"player_{i}" for i in range(match.players)]
         self.agents: list[str] = []
@@ -113,7 +127,7 @@ class DoomPlayers:
         self._spaces = observation_space(measurements=True), self._buttons.space
         self._frames = Frames(render_mode, MATCH_FRAME_SKIP)
         self.render_mode, self.metadata, self.render = render_mode, self._frames.metadata, self._frames.take
-        self._launch = functools.partial(_Engines, match, *arena, bots)
+        self._launch = functools.partial(_Engines, match, *arena, bots, open_ports)
         small, large = "RES_160X120", "RES_640X480"
         self._resolutions = [small] if not render_mode else [large] if match.players > 1 else [small, large]
         self._running: list[_Engines] = []
@@ -204,6 +218,22 @@ class DoomBots(gymnasium.Env[Any, Any]):
 
     def close(self) -> None:
         self._match.close()
+
+
+@contextlib.contextmanager
+def _isolated(games: list[vizdoom.DoomGame]) -> Iterator[None]:
+    """The engines that start within can reach each other, and nothing else can reach them."""
+    try:
+        with isolating_launcher(vizdoom.exe_path) as launcher:
+            for game in games:
+                game.set_vizdoom_path(launcher)
+            yield
+    except NoNamespaceError as error:
+        raise SettingsError(
+            "Doom's engines listen on every interface and seat whoever calls first, so a duel needs a network "
+            f"namespace, and none can be made here ({error}). Allow user namespaces, or on a network that you trust "
+            """give --env_kwargs '{"open_ports": true}'."""
+        ) from None
 
 
 def _screen(frame: np.ndarray) -> np.ndarray:
