@@ -20,7 +20,10 @@ class Mark:
     """The end of the work that a device has been given so far."""
 
     def __init__(self, device: torch.device) -> None:
-        self._event = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+        self._event = None
+        if device.type == "cuda":
+            self._event = torch.cuda.Event(blocking=True)  # a wait for any other spins, and takes a core
+            self._event.record(torch.cuda.current_stream(device))
 
     def reached(self) -> bool:
         return self._event is None or self._event.query()
