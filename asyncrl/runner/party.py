@@ -89,10 +89,10 @@ class Party:
     def _in_contact(self) -> Iterator[None]:
         try:
             yield
-        except torch.distributed.DistError as error:
+        except (torch.distributed.DistError, OSError) as error:
             raise RunError(
                 f"Rank {self.rank.index} cannot use the job's store at {self.rank.address}:{self.rank.port}: "
-                f"{str(error).splitlines()[0]} Check the address, and that rank 0's machine is up."
+                f"{str(error).splitlines()[0].rstrip('.')}. Check the address, and that rank 0's machine is up."
             ) from None
 
 

@@ -12,6 +12,10 @@ from asyncrl.errors import SettingsError
 from asyncrl.signals import SAVE_SIGNAL
 from asyncrl.sweeps.local import Outcome, Running, TrainCommand, unpinned
 from asyncrl.sweeps.planning import Checked
+from asyncrl.threads import environment
+
+# Despite its name, Ray reads this on every system, as it is imported. A cluster that it then starts is on loopback.
+_ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 def check_ray() -> None:
@@ -66,16 +70,17 @@ class _OnRay:
 
 
 class RayExecutor:
-    """It joins the cluster at RAY_ADDRESS, or one that runs here. With neither, it starts one on this machine."""
+    """It joins the cluster at RAY_ADDRESS, or one that runs here. With neither, it starts one on loopback."""
 
     def __init__(self, most_places: int, cores: int) -> None:
-        import ray
-
         handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-        try:
-            ray.init(log_to_driver=False, logging_level=logging.ERROR, include_dashboard=False)
-        except ConnectionError as error:
-            raise SettingsError(f"Cannot reach the Ray cluster: {error} Check RAY_ADDRESS.") from None
+        with environment(_ON_LOOPBACK if os.environ.get("RAY_ADDRESS", "") in ("", "local") else {}):
+            import ray
+
+            try:
+                ray.init(log_to_driver=False, logging_level=logging.ERROR, include_dashboard=False)
+            except ConnectionError as error:
+                raise SettingsError(f"Cannot reach the Ray cluster: {error} Check RAY_ADDRESS.") from None
         for number, handler in handlers.items():  # Ray puts its own in their place
             signal.signal(number, handler)
         self.places, self._cores = most_places, cores

@@ -5,7 +5,7 @@ import io
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, distributed, nn
@@ -33,12 +33,13 @@ class Ranks(Team):
         backend = "cpu:gloo,cuda:nccl" if config.device.startswith("cuda") else "gloo"
         # The others' own watchdogs name the cause of a stall, so they go first.
         patience = datetime.timedelta(seconds=max(2 * config.stall_timeout_sec or _NO_LIMIT_SEC, JOINING_SEC))
-        loopback = rank.local_count == rank.count and sys.platform == "linux" and "GLOO_SOCKET_IFNAME" not in os.environ
-        with _in_contact(), environment({"GLOO_SOCKET_IFNAME": "lo"} if loopback else {}):
+        with ExitStack() as stack, _in_contact():
+            stack.enter_context(environment(_interfaces(rank)))  # NCCL reads its own only in the first collective
             store = distributed.PrefixStore(f"{rank.token}/learners", rank.open_store())
             distributed.init_process_group(
                 backend, store=store, rank=rank.index, world_size=rank.count, timeout=patience
             )
+            self._environment = stack.pop_all()
 
     def join(self, model: nn.Module, optimizer: Optimizer) -> None:
         with _in_contact():
@@ -46,10 +47,11 @@ class Ranks(Team):
                 distributed.broadcast(whole := x.contiguous(), 0)
                 x.copy_(whole)
 
-    def total(self, x: Tensor) -> Tensor:
+    def total(self, x: Tensor, largest: bool = False) -> Tensor:
+        reduced = x.detach().clone(memory_format=torch.contiguous_format)
         with _in_contact():
-            distributed.all_reduce(summed := x.detach().clone(memory_format=torch.contiguous_format))
-        return summed
+            distributed.all_reduce(reduced, distributed.ReduceOp.MAX if largest else distributed.ReduceOp.SUM)
+        return reduced
 
     def totals(self, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return dict(zip(parts, self.total(torch.stack([x.float() for x in parts.values()])), strict=True))
@@ -79,7 +81,15 @@ class Ranks(Team):
         return torch.load(io.BytesIO(data.numpy().tobytes()), weights_only=True)
 
     def close(self) -> None:
-        distributed.destroy_process_group()
+        with self._environment:
+            distributed.destroy_process_group()
+
+
+def _interfaces(rank: Rank) -> dict[str, str]:
+    """The variables that keep one machine's job on loopback, except those that the user has set."""
+    if not (rank.on_one_machine and sys.platform == "linux"):
+        return {}
+    return {name: "lo" for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if name not in os.environ}
 
 
 @contextmanager
