@@ -1,8 +1,10 @@
 """Where rendered frames go: a video file or a window. Small frames are enlarged, keeping their pixels sharp."""
 
 import os
+import subprocess
+import tempfile
 import time
-from collections.abc import Generator
+from fractions import Fraction
 from pathlib import Path
 from typing import Protocol
 
@@ -45,24 +47,43 @@ class Video:
             self._partial.touch()
         except OSError as error:
             raise SettingsError(f"Cannot write --video={path}: {error.strerror}. Choose another place.") from None
-        self._encoder: Generator[None, np.ndarray | None, None] | None = None
+        self._encoder: subprocess.Popen[bytes] | None = None
 
     def show(self, frame: np.ndarray, fps: float) -> None:
         try:
             self._encoder = self._encoder or self._start(frame, fps)
-            self._encoder.send(np.ascontiguousarray(frame))
+            assert self._encoder.stdin
+            self._encoder.stdin.write(frame.tobytes())
         except OSError as error:
+            cause = self._finish() or error
             self._partial.unlink(missing_ok=True)
-            self._encoder = None
-            raise RunError(f"Writing {self.path} failed: {error}") from None
+            raise RunError(f"Writing {self.path} failed: {cause}") from None
 
     def close(self) -> None:
-        if self._encoder:
-            self._encoder.close()
-            self._partial.replace(self.path)
-        self._partial.unlink(missing_ok=True)
+        try:
+            if self._encoder:
+                if cause := self._finish():
+                    raise RunError(f"Writing {self.path} failed: {cause}")
+                self._partial.replace(self.path)
+        finally:
+            self._partial.unlink(missing_ok=True)
 
-    def _start(self, frame: np.ndarray, fps: float) -> Generator[None, np.ndarray | None, None]:
+    def _finish(self) -> str | None:
+        """Wait for ffmpeg. The result is why it failed, if it did."""
+        encoder, self._encoder = self._encoder, None
+        if encoder is None:
+            return None
+        with self._errors:
+            try:
+                encoder.communicate()
+            finally:
+                encoder.kill()  # if the wait was interrupted
+            self._errors.seek(0)
+            errors = self._errors.read().decode(errors="replace").strip()
+        return f"ffmpeg ended with status {encoder.returncode}. {errors}".strip() if encoder.returncode else None
+
+    def _start(self, frame: np.ndarray, fps: float) -> subprocess.Popen[bytes]:
+        """imageio-ffmpeg's own writer does not tell how ffmpeg ended."""
         height, width = frame.shape[:2]
         filters = f"scale=iw*{_zoom(frame)}:ih*{_zoom(frame)}:flags=neighbor"
         if self._gif:  # a palette for each frame, so that nothing has to be held until the end
@@ -72,19 +93,17 @@ class Video:
         else:  # H.264 needs even sides
             filters += ",pad=ceil(iw/2)*2:ceil(ih/2)*2"
             codec, pixels, options = "libx264", "yuv420p", ["-crf", "23", "-movflags", "+faststart", "-f", "mp4"]
-        encoder = imageio_ffmpeg.write_frames(
-            str(self._partial),
-            (width, height),
-            pix_fmt_out=pixels,
-            fps=fps,
-            quality=None,
-            codec=codec,
-            macro_block_size=1,
-            ffmpeg_log_level="error",
-            output_params=["-vf", filters, *options],
+        rate = str(Fraction(float(fps)).limit_denominator())
+        source = ["-f", "rawvideo", "-pix_fmt", "rgb24", "-s", f"{width}x{height}", "-r", rate, "-i", "-"]
+        output = ["-vcodec", codec, "-pix_fmt", pixels, "-vf", filters, *options, str(self._partial)]
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        return subprocess.Popen(
+            [imageio_ffmpeg.get_ffmpeg_exe(), "-y", "-v", "error", *source, *output],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=self._errors,
+            process_group=0,  # so that Ctrl-C leaves it to finish the file
         )
-        encoder.send(None)
-        return encoder
 
 
 class Window:
