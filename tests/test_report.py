@@ -18,6 +18,7 @@ from helpers import ROOT, in_process
 from asyncrl.reports import atari
 from asyncrl.reports.groups import make_groups
 from asyncrl.reports.reading import read_runs
+from asyncrl.runs.folder import RunFolder
 
 RECORD = json.loads((ROOT / "tests/released/v1_appo_gru/config.json").read_text())
 COUNT = itertools.count()
@@ -55,6 +56,26 @@ def test_runs_are_grouped_by_variant_or_by_what_was_given_differently():
     write_run(variant="plain", gamma=0.1)
     expected = {"learning_rate=0.0001": 2, "learning_rate=0.001": 2, "small, rnn_size=8": 2, "small, rnn_size=16": 1}
     assert {group.label: len(group.runs) for group in groups()} == expected | {"plain": 1}
+
+
+def test_a_run_that_a_restart_replaced_is_left_out_unless_it_is_named():
+    folder = RunFolder(write_run(experiment="nested/000"))
+    files = {path: path.read_bytes() for path in folder.path.iterdir()}
+    replaced = []
+    for _ in range(2):
+        replaced.append(folder.move_aside())
+        for path, data in files.items():
+            path.write_bytes(data)
+    write_run(experiment="000_old3").rename("runs/000_old3")
+
+    def read(*places):
+        warnings = []
+        return [run.path.name for run in read_runs([Path("runs"), *places], warnings.append)], warnings
+
+    names, warnings = read()
+    assert names == ["000", "000_old3"]
+    assert len(warnings) == 2 and "000_old1: --restart_behavior restart" in warnings[0]
+    assert read(replaced[0]) == (["000", "000_old3", "000_old1"], warnings[1:])
 
 
 def test_a_band_is_the_mean_and_range_of_the_runs_that_got_that_far():

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,12 +41,17 @@ class Run:
 
 def read_runs(places: list[Path], warn: Callable[[str], None]) -> list[Run]:
     paths: dict[Path, Path] = {}
+    discarded: list[Path] = []
     for place in places:
         if not place.is_dir():
             raise SettingsError(f"There is no folder {place}. Name runs, or folders that hold them.")
-        if not (found := list(_folders(place))):
+        before = len(discarded)
+        if not (found := list(_folders(place, discarded.append))) and len(discarded) == before:
             raise SettingsError(f"There is no run in {place}. A run is a folder with config.json and metrics.jsonl.")
         paths |= {path.resolve(): path for path in found}
+    for path in dict.fromkeys(discarded):
+        if path.resolve() not in paths:
+            warn(f"Left out {path}: --restart_behavior restart replaced it. Name its folder to include it.")
     runs = []
     for path in paths.values():
         try:
@@ -57,11 +63,24 @@ def read_runs(places: list[Path], warn: Callable[[str], None]) -> list[Run]:
     return runs
 
 
-def _folders(place: Path) -> Iterator[Path]:
-    for folder, inside, files in os.walk(place):
+def _folders(place: Path, on_discarded: Callable[[Path], None]) -> Iterator[Path]:
+    for name, inside, files in os.walk(place):
+        folder = Path(name)
         inside.sort()
-        if {"config.json", "metrics.jsonl"} <= set(files):
-            yield Path(folder)
+        if folder != place and _was_moved_aside(folder):
+            on_discarded(folder)
+        elif {"config.json", "metrics.jsonl"} <= set(files):
+            yield folder
+
+
+def _was_moved_aside(folder: Path) -> bool:
+    """A restart moves the run x to x_old1, where its config.json still names x. A run that is called x_old1 stays."""
+    if not (name := re.fullmatch(r"(.+)_old\d+", folder.name)):
+        return False
+    try:
+        return Path(RunFolder(folder).read_record()["experiment"]).name == name[1]
+    except (SettingsError, OSError, KeyError, TypeError):
+        return False
 
 
 def _read(folder: RunFolder) -> Run:
