@@ -30,7 +30,9 @@ class Ranks(Team):
 
     def __init__(self, rank: Rank, config: Config) -> None:
         self.size, self._rank = rank.count, rank
-        backend = "cpu:gloo,cuda:nccl" if config.device.startswith("cuda") else "gloo"
+        self.can_block_device = config.device.startswith("cuda")
+        """NCCL's collectives wait on the device, where one that a lost rank never joins blocks all later work."""
+        backend = "cpu:gloo,cuda:nccl" if self.can_block_device else "gloo"
         # The others' own watchdogs name the cause of a stall, so they go first.
         patience = datetime.timedelta(seconds=max(2 * config.stall_timeout_sec or _NO_LIMIT_SEC, JOINING_SEC))
         with ExitStack() as stack, _in_contact():

@@ -18,6 +18,7 @@ from asyncrl.runs.checkpoints import Contents
 from asyncrl.runs.progress import Progress
 from asyncrl.workers.collective import RankLost, Ranks
 from asyncrl.workers.component import Notice
+from asyncrl.workers.host_copy import HostCopy
 from asyncrl.workers.learner import LearnerWorker
 
 _MEET_EVERY_SEC = 0.25
@@ -27,6 +28,7 @@ class RankLearner(LearnerWorker):
     def __init__(self, algorithm: Algorithm[Any], *arguments: Any, rank: Rank, **keywords: Any) -> None:
         self._rank, self._team = rank, Ranks(rank, algorithm.config)
         keywords["team"] = self._team
+        self._host_copy: HostCopy | None = None
         try:
             super().__init__(algorithm, *arguments, **keywords)
         except BaseException:
@@ -35,20 +37,36 @@ class RankLearner(LearnerWorker):
         self._untold = self._progress.fresh()
         self._met_at: float | None = None
         self._all_ready = self._parted = False
+        if rank.index == 0 and self._team.can_block_device:
+            self._host_copy = HostCopy(self._checkpoints)
 
     def step(self, timeout: float) -> None:
         with self._saving_if_lost():
             super().step(timeout)
 
+    def save(self) -> None:
+        with self._watched():
+            super().save()
+
     def finish(self) -> None:
-        if not (self._trained_enough or self._parted):
-            with contextlib.suppress(RankLost):
-                self._meet(leaving=True)
-        super().finish()
+        with self._saving_if_lost():
+            try:
+                if not (self._trained_enough or self._parted):
+                    self._meet(leaving=True)
+            except RankLost:
+                if self._team.can_block_device:
+                    raise
+            super().finish()
 
     def close(self) -> None:
+        if self._host_copy:
+            self._host_copy.close()
         super().close()
         self._team.close()
+
+    def _contents(self) -> Contents:
+        contents = super()._contents()
+        return self._host_copy.read(contents) if self._host_copy else contents
 
     def _read(self, checkpoint: Path | None) -> Contents | None:
         return self._team.checkpoint_of_rank_0(super()._read(checkpoint))
@@ -78,7 +96,11 @@ class RankLearner(LearnerWorker):
 
     def _meet(self, leaving: bool = False) -> None:
         said = torch.tensor([self._learner.ready(), leaving, *self._untold.as_numbers()], dtype=torch.float64)
+        host_copy = self._host_copy
+        copied = host_copy.take(super()._contents()) if host_copy and host_copy.due() else None
         heard = self._team.gather(said).numpy()
+        if host_copy and copied:  # only now is it certain that every rank took part in the updates that it holds
+            host_copy.keep(copied)
         self._untold, self._met_at = self._progress.fresh(), clock.read()
         if heard[:, 2].any():
             super()._before_new_steps()
@@ -89,12 +111,19 @@ class RankLearner(LearnerWorker):
         if self._parted and not leaving:
             self._emit(Notice(f"Rank {heard[:, 1].argmax()} is stopping, and so the whole job is."))
 
+    def _watched(self) -> contextlib.AbstractContextManager[None]:
+        return self._host_copy.watching() if self._host_copy else contextlib.nullcontext()
+
     @contextlib.contextmanager
     def _saving_if_lost(self) -> Iterator[None]:
-        """No gradient is applied before it is whole, so the weights are good."""
+        """On a CPU no gradient is applied before it is whole, so the weights are good. A GPU may never answer."""
         try:
-            yield
+            with self._watched():
+                yield
         except RankLost as lost:
             self._emit(Notice(str(lost).partition(" That rank")[0]))  # torchrun's signal may hide the failure itself
-            self.save()
+            if self._host_copy:
+                self._host_copy.save()
+            elif not self._team.can_block_device:
+                self.save()
             raise

@@ -1,0 +1,48 @@
+"""A job in which rank 1 dies in the middle of an update, and rank 0's device then never answers.
+
+Each rank runs it, with the device and how rank 0 meets the loss. On a CPU, the device's silence is simulated.
+"""
+
+import os
+import sys
+import threading
+
+import torch
+
+import asyncrl
+from asyncrl.workers import collective, host_copy
+from asyncrl.workers.learner import LearnerWorker
+
+FATAL_UPDATE = 20
+
+
+def main(device, loss):
+    host_copy._LEAST_PERIOD_SEC, host_copy._MOST_TIME_SHARE, host_copy._STUCK_SEC = 0.0, 1e9, 1.0
+    join, apply, updates = collective.Ranks.join, collective.Ranks.apply, iter(range(1, 10**9))
+
+    def hang(*_):
+        threading.Event().wait()
+
+    def join_as_on_a_gpu(team, *arguments):
+        team.can_block_device = True
+        join(team, *arguments)
+
+    def apply_or_die(team, optimizer, learning_rate):
+        if next(updates) == FATAL_UPDATE:
+            if os.environ["RANK"] == "1":
+                os._exit(1)
+            torch.save(optimizer.weights.cpu().sort().values, "weights.pt")
+            if device == "cpu":
+                LearnerWorker._contents = hang
+                optimizer.weights.fill_(7)
+                if loss == "hangs":
+                    hang()
+        return apply(team, optimizer, learning_rate)
+
+    collective.Ranks.join, collective.Ranks.apply = join_as_on_a_gpu, apply_or_die
+    settings = {"env": "toy_discrete", "num_envs": 4, "rollout": 8, "batch_size": 32, "serial_mode": True}
+    asyncrl.run(**settings, device=device, experiment="run", train_for_steps="1M")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
