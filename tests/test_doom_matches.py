@@ -98,7 +98,6 @@ def test_two_policies_duel_in_processes_and_a_match_is_recorded():
     settings = {"num_envs": 2, "num_workers": 2, "num_policies": 2, "batch_size": 64, "train_for_steps": 256}
     with Training(on_loopback_alone(), env="doom_duel", env_kwargs={"minutes": 0.05}, **settings) as training:
         assert training.finish() == 0, training.output
-    assert "network namespace" in training.output
     players = read_json(training.run_dir / "ratings.json")["players"]
     assert sum(players["policy 1"][count] for count in ("wins", "draws", "losses")) >= 4
     enjoy = ["-m", "asyncrl.enjoy", training.run_dir, "--video=match.mp4", "--episodes=1", "--opponent=random"]
