@@ -78,6 +78,12 @@ def lower_group_priority(by: int) -> None:
             os.setpriority(os.PRIO_PGRP, 0, os.getpriority(os.PRIO_PROCESS, 0) + by)
 
 
+def seconds_waited_for_cores() -> float:
+    """How long this process's threads have been ready to run and had no core. It is 0 where that is not known."""
+    counts = map(_numbers, Path("/proc/self/task").glob("*/schedstat"))
+    return sum(numbers[1] for numbers in counts if numbers) / 1e9
+
+
 def keep_freed_memory() -> None:
     """Stop glibc from handing large blocks back to the kernel.
 

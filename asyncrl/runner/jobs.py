@@ -1,6 +1,7 @@
 """A job: how to build one component, wherever it is placed. Only builders that need torch import it."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,33 @@ class Job:
     """It has work to save, so it is asked to stop and never interrupted."""
     renew: Callable[[], list["Job"]] | None = None
     """After a fault, replaces every job that has this same `renew`. Without one, a fault ends the run."""
+
+
+class Within(Component):
+    """The component that `build` makes, built and run inside `context()`."""
+
+    def __init__(
+        self, context: Callable[[], AbstractContextManager[None]], build: Callable[..., Component], **handles: Any
+    ) -> None:
+        self._context = context
+        with context():
+            self._component = build(**handles)
+
+    def step(self, timeout: float) -> None:
+        with self._context():
+            self._component.step(timeout)
+        self.finished = self._component.finished
+
+    def save(self) -> None:
+        with self._context():
+            self._component.save()
+
+    def finish(self) -> None:
+        with self._context():
+            self._component.finish()
+
+    def close(self) -> None:
+        self._component.close()
 
 
 Actors = Mapping[int, tuple["Algorithm[Any]", int]]

@@ -6,12 +6,13 @@ import os
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 
 from asyncrl import machine
+from asyncrl.core_claims import CoreClaim
 from asyncrl.errors import RunError, SettingsError
 from asyncrl.ranks import JOINING_SEC, Rank
 from asyncrl.threads import environment
@@ -107,6 +108,12 @@ def own_share(rank: Rank, wants_gpu: bool) -> Iterator[None]:
     if gpus > 1:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
         variables["CUDA_VISIBLE_DEVICES"] = visible[rank.local_index]
-    cores = rank.share_of(machine.allowed_cores(), machine.usable_cores()) if rank.local_count > 1 else None
-    with machine.pinned(cores), environment(variables):
-        yield
+    allowed, usable = machine.allowed_cores(), machine.usable_cores()
+    cores = rank.share_of(allowed, usable) if rank.local_count > 1 else None
+    with ExitStack() as stack:
+        if cores and usable < len(allowed):  # under a quota, every job's shares would be of the first cores
+            claim = CoreClaim(allowed, len(cores))
+            stack.callback(claim.release)
+            cores = claim.cores
+        with machine.pinned(cores), environment(variables):
+            yield

@@ -9,13 +9,16 @@ from typing import Any
 
 from asyncrl import machine, plugins
 from asyncrl.config.resolve import for_policy, with_preset
+from asyncrl.core_claims import CoreClaim
 from asyncrl.envs.seating import Share, column_counts
 from asyncrl.learners.pbt import mutable_settings
 from asyncrl.runner import jobs
-from asyncrl.runner.jobs import Job
+from asyncrl.runner.cuda_modes import cuda_modes, needs_cuda_modes
+from asyncrl.runner.jobs import Job, Within
 from asyncrl.runner.plan import Plan
 from asyncrl.runner.policy_plan import PolicyPlan
-from asyncrl.runner.shares import share_cores, share_envs
+from asyncrl.runner.shares import pins_workers, share_cores, share_envs, worker_niceness
+from asyncrl.runner.thread_count import ThreadCount
 from asyncrl.runs.checkpoints import Unsaved
 from asyncrl.runs.folder import RunFolder
 from asyncrl.seeds import derive_seed
@@ -33,10 +36,6 @@ from asyncrl.workers.pool import Pool
 from asyncrl.workers.population import EvolvingMember, Member
 from asyncrl.workers.rank_learner import RankLearner
 from asyncrl.workers.rollout import Lane
-
-# On shared cores, a learner that is behind must get a whole one. Given equal shares, the workers fill their slots
-# and then leave a core idle while it catches up.
-_YIELDING = 12
 
 
 def wire(
@@ -103,11 +102,11 @@ class _Wiring:
         plans = [*plan.policies, *([_past_of(plan)] if c.self_play == "pool" else [])]
         self._policies = [_Policy(number, own, self._shares) for number, own in enumerate(plans)]
         self._board = make_board(c.num_policies) if c.with_pbt else None
-        self._worker_cores, self._other_cores = share_cores(c, machine.allowed_cores(), machine.usable_cores())
-        # Far more workers than cores are there because their envs wait, and at a low priority they would wake late.
-        cores = machine.usable_cores()
-        crowded = cores - c.num_policies * c.learner_threads < c.num_workers <= 2 * cores
-        self._niceness = _YIELDING if crowded and c.async_rl and not hogwild else 0
+        allowed, usable = machine.allowed_cores(), machine.usable_cores()
+        self._claim = CoreClaim(allowed, c.num_workers if pins_workers(c, allowed, usable) else 0)
+        claimed_first = self._claim.cores + [core for core in allowed if core not in self._claim.cores]
+        self._worker_cores, self._other_cores = share_cores(c, claimed_first, usable)
+        self._niceness = worker_niceness(c, usable)
 
     def learner(self, number: int) -> Job:
         plan, c, policy, own = self._plan, self._config, self._policies[number], self._folder.of_policy(number)
@@ -122,7 +121,9 @@ class _Wiring:
             kind = partial(Member, shares_games=bool(plan.task.agents))
         checkpoints = own.checkpoints(c.keep_checkpoints) if plan.writes else Unsaved(own.checkpoints().folder)
         files = plan.record(self._folder), checkpoints, own.replay, plan.policies[number].resume_from
-        build = self._with_parts(partial(kind, policy.algorithm, number, plan.task.frame_skip, *files))
+        build = self._on_device(partial(kind, policy.algorithm, number, plan.task.frame_skip, *files))
+        if c.learner_threads > 1 and c.async_rl and not c.serial_mode:  # the count can change how sums are rounded
+            build = partial(Within, ThreadCount(c.learner_threads).adapting, build)
         return Job(self._name("learner", number), build, handles, self._other_cores, c.learner_threads, saves=True)
 
     def pool(self) -> Job:
@@ -136,7 +137,7 @@ class _Wiring:
         index = c.num_envs * (plan.rank.count if plan.rank else 1) // (plan.task.vector_width or 1) + number
         build = self._with_parts(partial(Evaluator, c, plan.task, self._folder, index, life))
         handles = {"learner": self._policies[number].evaluation_link[1]}
-        return [Job(self._name("evaluator", number), build, handles, niceness=self._niceness)]
+        return [Job(self._name("evaluator", number), build, handles)]
 
     def local_sampler(self, i: int, life: int) -> list[Job]:
         served = self._served_by(i)
@@ -148,7 +149,7 @@ class _Wiring:
         requests = [make_queue(len(own.workers)) for own in self._policies]
         answers, wired = [make_queue(sum(len(share.parts) for share in own)) for own in self._shares], []
         for (p, own), i in itertools.product(enumerate(self._policies), range(self._config.policy_workers_per_policy)):
-            build = self._with_parts(partial(jobs.central_inference, p, own.algorithm, self._action_seed(p, i, life)))
+            build = self._on_device(partial(jobs.central_inference, p, own.algorithm, self._action_seed(p, i, life)))
             queues = {"requests": requests[p], "answers": [answers[worker] for worker in own.workers]}
             handles = {"slots": own.slots, "weights": own.weights, **queues}
             wired.append(Job(self._name(f"inference {i}", p), build, handles, self._other_cores))
@@ -163,7 +164,13 @@ class _Wiring:
         envs = {"task": self._plan.task, "spaces": spaces, "shares": self._shares[i], "seed": self._seed(life)}
         build = partial(build, **envs, reward_scale=c.reward_scale, lock_step=not c.async_rl)
         handles = handles | {"lanes": {p: own.lane(i) for p, own in served.items()}, "bulletin": self._bulletin}
-        return Job(f"rollout {i}", build, handles, self._worker_cores[i], niceness=self._niceness)
+        return Job(f"rollout {i}", build, handles, self._worker_cores[i], niceness=self._niceness[i])
+
+    def _on_device(self, build: Callable[..., Component]) -> Callable[..., Component]:
+        """For a component that uses the run's device."""
+        if needs_cuda_modes(self._config):
+            build = partial(Within, partial(cuda_modes, self._config), build)
+        return self._with_parts(build)
 
     def _served_by(self, worker: int) -> dict[int, _Policy]:
         return {p: own for p, own in enumerate(self._policies) if worker in own.links}
