@@ -5,6 +5,8 @@ PARALLEL ?= -n 2 --dist worksteal
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+# One at a time, with what each prints shown as it comes, so that a run that is cut short still tells where it was.
+GPU_TESTS := $(BIN)/python -u -m pytest tests/test_cuda.py -m gpu -v --capture=tee-sys --durations=0
 DEMO := demo_$(shell date +%Y%m%d_%H%M%S)
 
 .PHONY: demo test test-full test-gpu gpu lint bench bench-faults docs
@@ -22,11 +24,11 @@ test-full: $(INSTALLED)
 	$(BIN)/python -m pytest $(PARALLEL)
 
 test-gpu: $(INSTALLED)
-	$(BIN)/python -m pytest -m gpu
+	$(GPU_TESTS)
 
 gpu: $(INSTALLED)
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit(f'PyTorch {torch.__version__} finds no GPU.')"
-	$(BIN)/python -m pytest $(PARALLEL) -m gpu
+	$(GPU_TESTS)
 	for env in doom_battle atari_pong; do $(BIN)/asyncrl bench --env $$env --preset benchmark --device cuda --seconds 5 || exit; done
 
 lint: $(INSTALLED)
@@ -36,7 +38,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 bench: $(INSTALLED)
-	status=0; for name in doom_battle pong cartpole ceiling many_workers ranks dqn memory replay replay_saves commands; do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
+	status=0; for name in doom_battle pong cartpole ceiling many_workers neighbours ranks dqn memory replay replay_saves commands; do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 bench-faults: $(INSTALLED)
 	status=0; for name in faults stops soak; do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
