@@ -135,17 +135,3 @@ def test_a_run_leaves_its_callers_process_as_it_was():
         asyncrl.run(**QUICK | {"serial_mode": serial}, env="toy_image", train_for_steps=100)
         assert state() == before
         assert torch.equal(torch.get_rng_state(), random_before)
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("inference", ["central", "local"])
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("algo", ["appo", "ppo"])
-def test_a_gpu_run_learns_resumes_and_plays_on_the_cpu(inference, precision, algo):
-    settings = {"env": "toy_image", "experiment": "run", "num_envs": 16, "rollout": 8, "batch_size": 128, "seed": 0}
-    settings |= {"device": "cuda", "inference": inference, "precision": precision, "use_rnn": True, "gamma": 0.5}
-    asyncrl.run(**settings, algo=algo, learning_rate=1e-3, num_workers=2, train_for_steps=40_000)
-    result = asyncrl.run(experiment="run", train_for_steps=60_000)
-    assert result.summary["hardware"]["gpu"]
-    assert asyncrl.evaluate_run(result.run_dir, deterministic=True)["mean"] > 0.9

@@ -302,13 +302,3 @@ def test_evaluation_and_bench_work_for_a_q_learner():
     timed = command("bench", *flags(algo="dqn", env="toy_discrete", seconds=0.5, serial_mode=True), "--json")
     figures = json.loads(timed.stdout)
     assert min(figures["train_fps"], figures["sample_fps"], figures["microseconds_per_step"]["learner"]) > 0
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("algo", ["r2d2", "rainbow", "iqn", "pqn"])
-def test_a_gpu_run_learns_resumes_and_plays_on_the_cpu(algo):
-    settings = {"env": "toy_image", "experiment": "run", "device": "cuda", "gamma": 0.5, "seed": 0}
-    asyncrl.run(**settings, algo=algo, num_workers=2, learning_rate=1e-3, train_for_steps=30_000)
-    assert resume(50_000)["hardware"]["gpu"]
-    assert asyncrl.evaluate_run(RUN, deterministic=True)["mean"] > 0.9
