@@ -6,12 +6,13 @@ import os
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 
 from asyncrl import machine
+from asyncrl.core_claims import CoreClaim
 from asyncrl.errors import RunError, SettingsError
 from asyncrl.ranks import JOINING_SEC, Rank
 from asyncrl.threads import environment
@@ -89,10 +90,10 @@ class Party:
     def _in_contact(self) -> Iterator[None]:
         try:
             yield
-        except torch.distributed.DistError as error:
+        except (torch.distributed.DistError, OSError) as error:
             raise RunError(
                 f"Rank {self.rank.index} cannot use the job's store at {self.rank.address}:{self.rank.port}: "
-                f"{str(error).splitlines()[0]} Check the address, and that rank 0's machine is up."
+                f"{str(error).splitlines()[0].rstrip('.')}. Check the address, and that rank 0's machine is up."
             ) from None
 
 
@@ -107,6 +108,12 @@ def own_share(rank: Rank, wants_gpu: bool) -> Iterator[None]:
     if gpus > 1:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
         variables["CUDA_VISIBLE_DEVICES"] = visible[rank.local_index]
-    cores = rank.share_of(machine.allowed_cores(), machine.usable_cores()) if rank.local_count > 1 else None
-    with machine.pinned(cores), environment(variables):
-        yield
+    allowed, usable = machine.allowed_cores(), machine.usable_cores()
+    cores = rank.share_of(allowed, usable) if rank.local_count > 1 else None
+    with ExitStack() as stack:
+        if cores and usable < len(allowed):  # under a quota, every job's shares would be of the first cores
+            claim = CoreClaim(allowed, len(cores))
+            stack.callback(claim.release)
+            cores = claim.cores
+        with machine.pinned(cores), environment(variables):
+            yield
