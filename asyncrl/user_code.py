@@ -6,8 +6,6 @@ import traceback
 from pathlib import Path
 from types import ModuleType
 
-from cloudpickle import dumps as seal  # noqa: F401
-
 from asyncrl.background import in_background
 from asyncrl.errors import RunError, SettingsError, Stopped
 from asyncrl.user_files import module_name

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import itertools
 from functools import partial
 
 import numpy as np
@@ -48,7 +49,7 @@ def test_every_step_arrives_once_in_order_and_with_its_recurrent_state(mode, pla
     batches = collect(lambda: SyncVectorEnv(envs, autoreset_mode=mode), 12, use_rnn=True, **placement)
     for batch, now in batches:
         torch.testing.assert_close(now["value"][:-1], batch["value"][:-1])
-    for (before, _), (after, _) in zip(batches, batches[1:], strict=False):
+    for (before, _), (after, _) in itertools.pairwise(batches):
         assert torch.equal(before["obs"][-1], after["obs"][0]) and torch.equal(before["first"][-1], after["first"][0])
     x = {name: torch.cat([batch[name][:-1] for batch, _ in batches]) for name in ("obs", "valid", "terminated")}
     for env, (length, truncates) in enumerate(lengths):
@@ -68,8 +69,7 @@ def test_envs_that_are_cut_in_turn_lose_no_row_to_waiting():
 
     envs = [partial(Staggered, first, truncate=True) for first in (2, 3, 4, 5)]
     for batch, _ in collect(lambda: SyncVectorEnv(envs, autoreset_mode=AutoresetMode.SAME_STEP), 6):
-        waiting = ~batch["valid"][1:-1] & ~(batch["episode_length"][:-2] > 0)
-        assert not (waiting & ~batch["first"][1:-1]).any()
+        assert torch.equal(~batch["valid"][:-1], batch["first"][1:])  # only before an episode's start
 
 
 @pytest.mark.parametrize("algo", ["appo", "ppo", "dqn"])

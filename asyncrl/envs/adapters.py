@@ -1,5 +1,6 @@
-"""Wrappers that put into `info` what an env offers in some other way: its action mask, and its own return."""
+"""Wrappers that bring an env's action mask, its own return and its final observations to where the groups read them."""
 
+import copy
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -21,9 +22,11 @@ def adapt(env: Any) -> Any:
     _record_own_returns(env)
     if isinstance(env, gymnasium.Env):
         return MaskInInfo(env) if env.has_wrapper_attr(_MASK_METHOD) else env
+    inner = env.unwrapped
+    if isinstance(inner, SyncVectorEnv) and autoreset_mode(env) == AutoresetMode.SAME_STEP:
+        inner.envs = [_CopiedFinalObservation(own) for own in inner.envs]
     if owner := next((layer for layer in layers(env) if hasattr(layer, _MASK_METHOD)), None):
         return _VectorMaskInInfo(env, getattr(owner, _MASK_METHOD))
-    inner = env.unwrapped
     if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) and all(inner.call("has_wrapper_attr", _MASK_METHOD)):
         return _VectorMaskInInfo(env, lambda: inner.call(_MASK_METHOD))
     return env
@@ -95,6 +98,14 @@ class _VectorMaskInInfo(VectorWrapper):
 
     def _with_masks(self, info: dict[str, Any]) -> dict[str, Any]:
         return {**info, MASK: list(_read(self._masks)), f"_{MASK}": np.ones(self.num_envs, bool)}
+
+
+class _CopiedFinalObservation(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Gymnasium keeps `final_obs` without a copy, and the reset of an env that reuses its array overwrites it."""
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return copy.deepcopy(obs) if truncated else obs, reward, terminated, truncated, info
 
 
 class _OwnReturn(gymnasium.Wrapper[Any, Any, Any, Any]):

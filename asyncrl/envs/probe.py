@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-import inspect
+import re
 import time
 import weakref
 from collections.abc import Iterator, Mapping
@@ -105,9 +105,12 @@ def _comes_again(task: Task, index: int, built: list[weakref.ref[Any]]) -> bool:
 def _one_agent(task: Task, env: gymnasium.Env[Any, Any]) -> tuple[Probe, Iterator[float]]:
     """What is known after a reset, and the seconds that each later step takes."""
     spaces = _declared(task, *(getattr(env, name, None) for name in _SPACES))
-    if not _takes_seed(env.unwrapped):
-        raise SettingsError(old_gym_message(task.name, "its reset takes no seed"))
-    first = env.reset(seed=0)
+    try:
+        first = env.reset(seed=0)
+    except TypeError as error:
+        if refused := re.search(r"reset\(\) got an unexpected keyword argument '(seed|options)'", str(error)):
+            raise SettingsError(old_gym_message(task.name, f"its reset takes no {refused[1]}")) from None
+        raise
     if not (isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], Mapping)):
         raise SettingsError(old_gym_message(task.name, "its reset does not return (observation, info)"))
     spaces = Spaces(spaces.observation_space, env.action_space, _check_seen(spaces, *first), _is_stacked(task, env))
@@ -132,11 +135,6 @@ def _one_agent(task: Task, env: gymnasium.Env[Any, Any]) -> tuple[Probe, Iterato
     vector: Any = env.envs if isinstance(env, OneOf) else None
     width = None if vector is None else vector.num_envs
     return Probe(spaces, width, EnvCosts(width or 1), read_shaping(env if vector is None else vector)), steps(*first)
-
-
-def _takes_seed(env: gymnasium.Env[Any, Any]) -> bool:
-    parameters = inspect.signature(env.reset).parameters
-    return "seed" in parameters or any(x.kind is x.VAR_KEYWORD for x in parameters.values())
 
 
 def _step(task: Task, env: gymnasium.Env[Any, Any], action: Any) -> tuple[Any, Any, bool, bool, Mapping[str, Any]]:

@@ -3,9 +3,10 @@
 import dataclasses
 from collections.abc import Callable
 
+import cloudpickle
 import torch
 
-from asyncrl import machine, plugins, user_code
+from asyncrl import machine, plugins
 from asyncrl.config.fields import AUTO
 from asyncrl.config.kinds import Hardware
 from asyncrl.config.settings import Config
@@ -57,7 +58,7 @@ def check_task(config: Config, task: Task, spaces: list[Spaces]) -> None:
     travellers = {task.name: task} | {name: part for own in parts for name, part in own.items()}
     for name, traveller in travellers.items() if not config.serial_mode else ():
         try:
-            user_code.seal(traveller)
+            cloudpickle.dumps(traveller)
         except Exception as error:
             raise SettingsError(
                 f"{name} cannot be sent to the workers: {error}. "

@@ -16,6 +16,7 @@ def task_change(old: Mapping[str, Any], new: Mapping[str, Any]) -> str | None:
     """The first setting that makes `new` another task."""
     if not same_env(old["env"], new["env"]):
         return "env"
+    old, new = ({**own, "env_kwargs": own["env_kwargs"] | {"open_ports": None}} for own in (old, new))  # Doom's duel
     return _first_change(old, new, _TASK)
 
 
