@@ -235,6 +235,7 @@ def test_bf16_gives_nearly_the_fp32_gradient(rnn_type):
     for precision in ("fp32", "bf16"):
         torch.manual_seed(0)
         model, learner, trajectory = build(NESTED, precision=precision, use_rnn=True, rnn_type=rnn_type)
+        model.value_head.bias.data += 0.3  # at 0 it fits standardised returns, and its gradient is all cancellation
         learner.loss(as_batch(trajectory, uses=1))[0].backward()
         gradients.append([p.grad for p in model.parameters()])
     assert not all(map(torch.equal, *gradients))

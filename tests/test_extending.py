@@ -183,7 +183,9 @@ def test_a_warm_start_takes_the_network_and_what_fits_of_its_weights(capsys):
     frozen = QUICK | {"init_from": first, "learning_rate": 0, "train_for_steps": 64, "seed": 1}
     second = asyncrl.run(**frozen, env="CartPole-v1", experiment="second")
     old, new = load(first)["model"], load(second.run_dir)["model"]
-    kept = {name for name in new if "action_head" not in name and name.endswith(("weight", "bias"))}
+    kept = {name for name in new if "_head" not in name and name.endswith(("weight", "bias"))}
+    # The statistics of the returns rescale the value head.
+    assert torch.cosine_similarity(old["value_head.weight"], new["value_head.weight"]) == pytest.approx(1)
     assert all(torch.equal(old[name], new[name]) for name in kept) and any("from_state" in name for name in kept)
     assert "start afresh: action_head." in capsys.readouterr().out
     assert second.summary["steps"] < 100
@@ -227,10 +229,10 @@ def test_the_sampler_lowers_a_q_learners_epsilon():
 
 def test_the_sampler_raises_what_ended_its_workers():
     async def sample():
-        async with asyncrl.Sampler(**QUICK, env=f"{USER_ENVS}:Faulty") as sampler:
+        async with asyncrl.Sampler(**QUICK, env=f"{USER_ENVS}:Faulty", env_kwargs={"at": 6}) as sampler:
             return [batch async for batch in sampler]
 
-    with pytest.raises(asyncrl.RunError, match="the simulator blew up"):
+    with pytest.raises(asyncrl.RunError, match=r"(?s)rollout 0 failed.*the simulator blew up"):
         asyncio.run(sample())
 
 

@@ -76,7 +76,7 @@ def test_the_learner_computes_what_the_actors_did_and_state_carries_on(pipeline,
         rows = {name: torch.from_numpy(v[:-1]) for name, v in x.items() if name != STATE}
         with torch.no_grad():
             parameters, values, after = model(rows, torch.from_numpy(x[STATE]))
-        torch.testing.assert_close(values, rows["value"])
+        torch.testing.assert_close(values, rows["value"].float())
         torch.testing.assert_close(model.distribution(parameters, None).log_prob(rows["action"]), rows["log_prob"])
         carried += sum(np.abs(starts - own).max(axis=1).min() < 1e-5 for own in after.numpy())
     assert carried >= len(starts) - 7 > 50  # all but each env's last

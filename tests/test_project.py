@@ -16,7 +16,7 @@ import asyncrl
 from asyncrl.cli.flags import refuse_unknown, split_arguments
 from asyncrl.runs.scores import COLUMNS
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_the_wheel_alone_trains_doom_from_another_folder(tmp_path):

@@ -149,9 +149,9 @@ def test_a_replay_that_does_not_fit_is_refused_with_the_size_that_would(monkeypa
 
 def test_a_replay_that_the_disk_cannot_hold_is_refused_unless_saving_is_off(monkeypatch):
     usage = shutil.disk_usage(".")
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=2_000_000))
     with pytest.raises(asyncrl.SettingsError, match="--save_replay_every_sec=0"):
-        train()
+        train(replay_capacity=100_000, train_for_steps=10**6)
     train(save_replay_every_sec=0)
     assert not (RUN / "replay").exists()
 

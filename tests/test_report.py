@@ -59,7 +59,7 @@ def test_runs_are_grouped_by_variant_or_by_what_was_given_differently():
 
 
 def test_a_run_that_a_restart_replaced_is_left_out_unless_it_is_named():
-    folder = RunFolder(write_run(experiment="nested/000"))
+    folder = RunFolder(write_run(experiment="nested/000").rename("runs/000"))
     files = {path: path.read_bytes() for path in folder.path.iterdir()}
     replaced = []
     for _ in range(2):

@@ -166,7 +166,8 @@ def test_a_dead_or_stuck_learner_ends_the_run_by_name(how, cause):
     [("fails_in_a_worker", "OSError: no licence for a second copy"), ("Faulty", "ValueError: the simulator blew up")],
 )
 def test_an_env_that_cannot_start_or_keeps_failing_ends_the_run_with_its_traceback(env, cause):
-    with Training(env=f"{USER_ENVS}:{env}", **PROCESSES) as training:
+    after_the_trial_steps = {"env_kwargs": {"at": 6}} if env == "Faulty" else {}
+    with Training(env=f"{USER_ENVS}:{env}", **after_the_trial_steps, **PROCESSES) as training:
         assert training.finish() == 1
     message = training.output[training.output.index("asyncrl train: rollout 0 failed") :]
     assert 'user_envs.py", line' in message

@@ -96,7 +96,7 @@ def test_every_trial_is_checked_before_any_starts_and_a_dry_run_writes_nothing(c
     assert list(Path().iterdir()) == [Path("grid.yaml")]
 
 
-BROKEN = f"variants: {{broken: {{env: '{USER_ENVS}:Faulty'}}, sound: }}"
+BROKEN = f"variants: {{broken: {{env: '{USER_ENVS}:Faulty', env_kwargs: {{at: 6}}}}, sound: }}"
 
 
 def test_a_failed_trial_stops_no_other_and_a_finished_one_is_not_run_again(capsys):
@@ -151,7 +151,7 @@ def test_a_killed_sweep_leaves_no_trial_and_two_cannot_share_a_folder():
 
 @pytest.mark.full
 def test_trials_run_stop_and_fail_on_a_ray_cluster():
-    environment = os.environ | {"RAY_ADDRESS": "local", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    environment = os.environ | {"RAY_ADDRESS": "local"}
     on_ray, launcher = (
         ("--executor=ray", f"--cores_per_trial={max(len(os.sched_getaffinity(0)) // 2, 1)}"),
         on_loopback_alone(),

@@ -119,8 +119,8 @@ def test_whatever_the_table_calls_read_is_read_by_the_network_or_the_learner(set
     assert asyncrl.run(**settings).summary["updates"]
     groups = ModelSettings, LearningSettings, ActorCriticSettings, QNetworkSettings, QLearningSettings, TargetSettings
     names = {name for group in (*groups, ReplaySettings) for name in specs(group)}
-    # Only an evaluation reads the first. The other two have tests of their own.
-    assert names - unread.keys() - seen <= {"eval_epsilon", "normalize_rewards", "stretch_pixels"}
+    # Only an evaluation reads the first. The plan reads the second, and gives it to the spaces.
+    assert names - unread.keys() - seen <= {"eval_epsilon", "center_one_sided_actions"}
 
 
 @pytest.mark.parametrize(
@@ -219,8 +219,8 @@ def test_each_trial_of_a_sweep_gets_the_settings_that_it_reads():
 
 
 def test_a_setting_from_an_rllib_file_that_no_trial_reads_is_a_warning():
-    _, notes = check_sweep("a: {run: PPO, env: CartPole-v1, config: {model: {lstm_cell_size: 32}}}")
-    assert "Warning: This run has no use for --rnn_size" in notes
+    _, notes = check_sweep("a: {run: PPO, env: 'edge_envs:PictureQuiz', config: {model: {fcnet_hiddens: [32]}}}")
+    assert "Warning: This run has no use for --encoder_mlp_layers" in notes
 
 
 def test_a_sweep_that_was_started_with_an_unread_setting_and_other_defaults_resumes():

@@ -71,7 +71,7 @@ def _repeatable(record: Mapping[str, Any], algo: str | None) -> dict[str, Any]:
     else:
         derived = *_DERIVED, *(DERIVED_FOR_Q - {"value_rescaling"} if saved in Q_ALGORITHMS else ())
         # A run from before these settings existed did without them.
-        record = {"normalize_rewards": False, "stretch_pixels": False, **record}
+        record = {"normalize_rewards": False, "stretch_pixels": False, "center_one_sided_actions": False, **record}
     # num_envs says the same as num_envs_per_worker, and also when the shares are uneven.
     left_out = *RECORD_KEYS, *PLACE_SETTINGS, "num_envs_per_worker", *(name for name in derived if name in auto)
     return {key: value for key, value in record.items() if key not in left_out}

@@ -1,5 +1,6 @@
 """Reading what envs return."""
 
+import copy
 import math
 from collections.abc import Mapping
 from numbers import Real
@@ -70,9 +71,15 @@ def final_info(info: Any, i: int) -> dict[str, Any]:
 
 
 def seed_spaces(env: Any, seed: int) -> None:
-    """An env may draw its states, or an opponent's moves, from its spaces, which `reset` does not seed."""
+    """An env may draw its states, or an opponent's moves, from its spaces, which `reset` does not seed.
+
+    A space that its class holds is copied first, since every env of that class would draw from it.
+    """
+    inner = env.unwrapped
     for name in ("observation_space", "action_space"):
-        if isinstance(space := getattr(env.unwrapped, name, None), Space):
+        if name not in vars(inner) and isinstance(shared := getattr(type(inner), name, None), Space):
+            setattr(inner, name, copy.deepcopy(shared))
+        if isinstance(space := getattr(inner, name, None), Space):
             space.seed(derive_seed(seed, name))
 
 

@@ -34,7 +34,7 @@ class Team:
         """The same for several scalars."""
         return dict(parts)
 
-    def rescale(self, parameter: nn.Parameter, factor: Tensor, offset: Tensor | float = 0.0) -> None:
+    def rescale(self, parameter: Tensor, factor: Tensor, offset: Tensor | float = 0.0) -> None:
         """Multiply a parameter and add to it, outside of the optimiser's step."""
         parameter.data.mul_(factor).add_(offset)
 
@@ -74,9 +74,9 @@ class Hogwild(Team):
             shared = torch.from_numpy(self._shared[name])
             own.data = shared.copy_(own) if self._founder else shared
 
-    def rescale(self, parameter: nn.Parameter, factor: Tensor, offset: Tensor | float = 0.0) -> None:
+    def rescale(self, parameter: Tensor, factor: Tensor, offset: Tensor | float = 0.0) -> None:
         super().rescale(parameter, factor, offset)
-        self._weights.narrow(0, parameter.storage_offset(), parameter.numel()).mul_(factor).add_(offset)
+        self._weights.narrow(0, int(parameter.storage_offset()), parameter.numel()).mul_(factor).add_(offset)
 
     def apply(self, optimizer: Optimizer, learning_rate: float) -> Tensor:
         with self.turn():

@@ -10,18 +10,19 @@ import asyncrl
 from asyncrl.runs.files import FORMAT_VERSION
 
 TINY = {"serial_mode": True, "seed": 0, "num_envs": 4, "rollout": 8, "batch_size": 32, "train_for_steps": 256}
-TINY |= {"encoder_mlp_layers": [8], "rnn_size": 8, "action_init_gain": 1, "device": "cpu"}
+TINY |= {"encoder_mlp_layers": [8], "device": "cpu"}
+LOUD = {"action_init_gain": 1}  # so that the actions depend on the weights
 REPLAY = {"replay_start": 64, "replay_capacity": 1000, "replay_ratio": 1, "q_head_layers": [8]}
 SMALL_CONVNET = {"encoder_conv_architecture": "convnet_data_efficient", "encoder_conv_mlp_layers": [8]}
 SMALL_CONVNET |= {"optimizer": "rmsprop", "precision": "fp32"}
 SAMPLES = {
-    "appo_gru": {"env": "CartPole-v1", "use_rnn": True, "use_kl_loss": True},
-    "appo_continuous": {"env": "Pendulum-v1", "appo_form": "clipped"},
-    "r2d2": {"env": "CartPole-v1", "algo": "r2d2", **REPLAY},
+    "appo_gru": {"env": "CartPole-v1", "use_rnn": True, "rnn_size": 8, "use_kl_loss": True, **LOUD},
+    "appo_continuous": {"env": "Pendulum-v1", "appo_form": "clipped", **LOUD},
+    "r2d2": {"env": "CartPole-v1", "algo": "r2d2", "rnn_size": 8, **LOUD, **REPLAY},
     "rainbow": {"env": "CartPole-v1", "algo": "rainbow", "num_atoms": 5, **REPLAY},
-    "appo_soap": {"env": "Pendulum-v1", "optimizer": "soap"},
-    "dqn_images": {"env": "toy_image", "algo": "dqn", **SMALL_CONVNET, **REPLAY},
-    "ppo_float64": {"env": "InvertedPendulum-v5", "algo": "ppo", "optimizer": "adam"},
+    "appo_soap": {"env": "Pendulum-v1", "optimizer": "soap", **LOUD},
+    "dqn_images": {"env": "toy_image", "algo": "dqn", **SMALL_CONVNET, **LOUD, **REPLAY},
+    "ppo_float64": {"env": "InvertedPendulum-v5", "algo": "ppo", "optimizer": "adam", **LOUD},
 }
 
 if __name__ == "__main__":
