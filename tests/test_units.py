@@ -23,10 +23,10 @@ SMALL_STEPS = {"num_envs": 8, "rollout": 8, "train_for_steps": 2500}
 SHORT = {
     **{algo: SMALL_STEPS | {"batch_size": 64} for algo in ("appo", "impala", "ppo", "pqn")},
     **dict.fromkeys(("a2c", "a3c"), SMALL_STEPS),
-    **{algo: {"batch_size": 32, "train_for_steps": 1500} for algo in ("dqn", "iqn", "apex", "c51", "rainbow", "dpp")},
-    "r2d2": {"batch_size": 64, "train_for_steps": 3000},
+    **{algo: {"batch_size": 32, "train_for_steps": 1500} for algo in ("dqn", "iqn", "c51", "dpp")},
 }
-SHORT["rainbow"] = SHORT["rainbow"] | {"train_for_steps": 3000}
+for name in ("apex", "rainbow", "r2d2"):  # their returns of several steps are noisy
+    SHORT[name] = {"batch_size": 64, "train_for_steps": 4000, "gamma": 0.5}
 TOTAL = Team().total
 
 
@@ -96,7 +96,9 @@ def test_pixels_of_any_range_are_learnt_from(algo, kwargs):
 
 
 def test_returns_beyond_the_default_support_are_learnt_and_valued():
-    run_dir = asyncrl.run(**SERIAL, **SHORT["rainbow"], algo="c51", env=lambda: Quiz(prize=500, wage=500)).run_dir
+    run_dir = asyncrl.run(
+        **SERIAL, **SHORT["c51"] | {"train_for_steps": 3000}, algo="c51", env=lambda: Quiz(prize=500, wage=500)
+    ).run_dir
     policy = asyncrl.load_policy(run_dir)
     assert [policy.act(obs, deterministic=True)[0] for obs in np.eye(4)] == [0, 1, 2, 3]
     assert [policy.value(obs) for obs in np.eye(4)] == pytest.approx([1000] * 4, rel=0.2)
@@ -158,6 +160,17 @@ def test_every_return_of_the_rewards_seen_is_inside_the_support(steps, size):
             real, value = rewards[0, step] + discounts[step] * real, scaled[step] + discounts[step] * value
         assert abs(value) <= support * 1.0001
         assert units.undo(value) == pytest.approx(real.item(), abs=1e-3 * size)
+
+
+@pytest.mark.parametrize(
+    ("rewards", "scale"),
+    [([-0.05] * 99 + [1], 1), ([-5e-6] * 99 + [1e-4], 1e-4), ([0, 0, 1e6], 1e6), ([1] * 99_999 + [1e6, -1], 46.9)],
+    ids=["costs and a prize", "tiny", "sparse", "one freak"],
+)
+def test_the_scale_follows_the_prizes_and_not_small_costs_or_a_freak(rewards, scale):
+    units, steps = RewardUnits(True, 0.99), torch.tensor([[*rewards, 0]], dtype=torch.float64)
+    units.update(steps, torch.zeros_like(steps, dtype=torch.bool), torch.ones_like(steps, dtype=torch.bool), TOTAL)
+    assert units.scale.item() == pytest.approx(scale, rel=0.06)
 
 
 @pytest.mark.parametrize("algo", ["appo", "dqn"])

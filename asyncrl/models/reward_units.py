@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from asyncrl.ops.statistics import Total
 
 _UNSEEN = -3e38
-_LARGEST_REWARD = 20.0  # in these units: a rare prize among tiny costs must not be thousands
+_OUTLIER = 20.0  # a reward counts for at most this many usual ones, or one freak would shrink the rest to nothing
 _LONGEST_HORIZON = 1e4
 _ROUNDING = 1e-12
 
@@ -15,8 +15,9 @@ class RewardUnits(nn.Module):
     """A value `v` in these units is worth `shift + scale * v`. Neither changes which policy is best.
 
     Every return lies between the least and the greatest of r at a terminal step and r / (1 - gamma) at any other.
-    `shift` is the point of that range nearest to 0. `scale` is the mean size of the rewards that are not 0, or less
-    where they are mostly offset. With a `support`, it is large enough that every possible value is within that of 0.
+    `shift` is the point of that range nearest to 0. `scale` is the number nearest to 1 that lies between the size of
+    a prize and its geometric mean with that of a usual reward: in smaller units, the values of small costs take many
+    updates to add up. With a `support`, it is large enough that every possible value is within that of 0.
     """
 
     extremes: Tensor
@@ -76,7 +77,8 @@ class RewardUnits(nn.Module):
         shift = torch.where(varies, torch.minimum(highest, (-negated_lowest).clamp(min=0)), 0)
         shifted = self.extremes - self.signs * shift / self.horizons
         largest = shifted.amax()
-        scale = typical.clamp(largest / _LARGEST_REWARD, largest)
+        usual, prize = torch.minimum(typical, largest), torch.minimum(_OUTLIER * typical, largest)
+        scale = torch.minimum(prize, (usual * prize).sqrt().clamp(min=1))
         if self._support:
             scale = torch.maximum(scale, (shifted * self.horizons).amax() / self._support)
         self.shift.copy_(torch.where(typical > 0, shift, self.shift))
