@@ -6,7 +6,7 @@ PARALLEL ?= -n 2 --dist worksteal
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 # One at a time, with what each prints shown as it comes, so that a run that is cut short still tells where it was.
-GPU_TESTS := $(BIN)/python -u -m pytest tests/test_cuda.py -m gpu -v --capture=tee-sys --durations=0
+GPU_TESTS := $(BIN)/python -u -m pytest tests/workers/test_cuda.py -m gpu -v --capture=tee-sys --durations=0
 DEMO := demo_$(shell date +%Y%m%d_%H%M%S)
 
 .PHONY: demo test test-full test-gpu gpu lint bench bench-faults docs

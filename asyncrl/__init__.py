@@ -7,16 +7,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from asyncrl.api.registration import register_algorithm, register_encoder, register_env
+    from asyncrl.api.sampler import Sampler
+    from asyncrl.api.training import Result, run, run_async
     from asyncrl.config.settings import Config
-    from asyncrl.errors import RunError, SettingsError
-    from asyncrl.models.own_algorithm import Algorithm
-    from asyncrl.playing.evaluation import evaluate_run
-    from asyncrl.playing.policy import Policy, load_policy
-    from asyncrl.playing.rebuild import make_env
-    from asyncrl.registering import register_algorithm, register_encoder, register_env
-    from asyncrl.runner.api import Result, run, run_async
+    from asyncrl.core.errors import RunError, SettingsError
+    from asyncrl.evaluation.policy import Policy, load_policy
+    from asyncrl.evaluation.saved_env import make_env
+    from asyncrl.evaluation.scoring import evaluate_run
+    from asyncrl.models.custom_algorithm import Algorithm
     from asyncrl.runner.callbacks import Callback
-    from asyncrl.runner.sampler import Sampler
 
 __version__ = "0.1.0"
 __all__ = [
@@ -40,22 +40,22 @@ __all__ = [
 
 # Loaded on first use, so that `--help` and workers that only step envs never import torch.
 _HOMES = {
-    "Algorithm": "models.own_algorithm",
+    "Algorithm": "models.custom_algorithm",
     "Callback": "runner.callbacks",
     "Config": "config.settings",
-    "Policy": "playing.policy",
-    "Result": "runner.api",
-    "RunError": "errors",
-    "Sampler": "runner.sampler",
-    "SettingsError": "errors",
-    "evaluate_run": "playing.evaluation",
-    "load_policy": "playing.policy",
-    "make_env": "playing.rebuild",
-    "register_algorithm": "registering",
-    "register_encoder": "registering",
-    "register_env": "registering",
-    "run": "runner.api",
-    "run_async": "runner.api",
+    "Policy": "evaluation.policy",
+    "Result": "api.training",
+    "RunError": "core.errors",
+    "Sampler": "api.sampler",
+    "SettingsError": "core.errors",
+    "evaluate_run": "evaluation.scoring",
+    "load_policy": "evaluation.policy",
+    "make_env": "evaluation.saved_env",
+    "register_algorithm": "api.registration",
+    "register_encoder": "api.registration",
+    "register_env": "api.registration",
+    "run": "api.training",
+    "run_async": "api.training",
 }
 
 

@@ -4,7 +4,7 @@ import importlib
 import sys
 
 import asyncrl
-from asyncrl.errors import nearest
+from asyncrl.core.errors import nearest
 
 _COMMANDS = {
     "train": "Train an agent",
@@ -21,7 +21,7 @@ _COMMANDS = {
 def main() -> int:
     name, *arguments = sys.argv[1:] or ["--help"]
     if name in _COMMANDS:
-        return importlib.import_module(f"asyncrl.{name}")._COMMAND.main(arguments)
+        return importlib.import_module(f"asyncrl.cli.{name}").COMMAND.main(arguments)
     if name == "--version":
         print(f"asyncrl {asyncrl.__version__}")
     elif name in ("--help", "-h"):

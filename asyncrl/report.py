@@ -1,29 +1,6 @@
-"""The `report` command."""
+"""`python -m asyncrl.report`."""
 
-import sys
-from pathlib import Path
-from typing import Any
-
-from asyncrl.cli.command import Command
-from asyncrl.config.fields import build
-from asyncrl.config.sweeping import ReportSettings
-
-
-def _report(places: list[str], flags: dict[str, Any]) -> None:
-    settings = build(ReportSettings, flags)
-    from asyncrl.reports.writing import write_report
-
-    write_report([Path(place).expanduser() for place in places], settings)
-
-
-_COMMAND = Command(
-    "report",
-    "Draw the learning curves of some runs, with bands over seeds, and tabulate their final scores. A folder stands "
-    "for every run inside it.",
-    (ReportSettings,),
-    _report,
-    takes="RUN_OR_DIR...",
-)
+from asyncrl.cli.report import COMMAND
 
 if __name__ == "__main__":
-    sys.exit(_COMMAND.main())
+    raise SystemExit(COMMAND.main())

@@ -1,35 +1,6 @@
-"""The `sweep` command."""
+"""`python -m asyncrl.sweep`."""
 
-import sys
-from pathlib import Path
-from typing import Any
-
-from asyncrl.cli.command import Command
-from asyncrl.cli.flags import take_flags
-from asyncrl.config.fields import coerce
-from asyncrl.config.settings import GROUPS, Config
-from asyncrl.config.sweeping import SweepSettings
-from asyncrl.plugins import load_plugin
-
-
-def _sweep(file: str, flags: dict[str, Any]) -> None:
-    options = take_flags(flags, SweepSettings)
-    load_plugin(flags)
-    given = coerce(Config, flags)
-    from asyncrl.sweeps.running import run_sweep
-
-    run_sweep(Path(file).expanduser(), given, options)
-
-
-_COMMAND = Command(
-    "sweep",
-    "Run a grid of settings and seeds, each trial in TRAIN_DIR/EXPERIMENT/, and resume it when run again. FILE is "
-    "YAML settings with grid_search, seeds and variants, or one of RLlib's experiment files. The experiment is named "
-    "after it by default. train's flags win over it in every trial.",
-    (SweepSettings, *GROUPS),
-    _sweep,
-    takes="FILE",
-)
+from asyncrl.cli.sweep import COMMAND
 
 if __name__ == "__main__":
-    sys.exit(_COMMAND.main())
+    raise SystemExit(COMMAND.main())

@@ -5,16 +5,16 @@ import json
 import statistics
 import sys
 
-from asyncrl import machine
-from asyncrl.runner.forking import importing_torch
+from asyncrl.runner.executors.forking import importing_torch
+from asyncrl.system import machine
 
 LEAST_SHARE = 0.85
 
 
 def main() -> int:
-    from asyncrl.runner.bench import ceiling_fps
-    from asyncrl.runner.costs import stage_costs
-    from asyncrl.runner.timing import endless_plan, time_run
+    from asyncrl.experiments.bench.bottleneck import ceiling_fps
+    from asyncrl.experiments.bench.stage_costs import stage_costs
+    from asyncrl.experiments.bench.timing import endless_plan, time_run
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)

@@ -5,7 +5,7 @@ import sys
 from results import Target
 from side_by_side import KEEP_FREED_MEMORY, SAMPLE_FACTORY_WORK, Peer, compare
 
-from asyncrl import machine
+from asyncrl.system import machine
 
 WORK = "-m sf_examples.vizdoom.train_vizdoom --env=doom_battle --use_rnn=True --wide_aspect_ratio=False "
 PEERS = {

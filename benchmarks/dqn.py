@@ -5,7 +5,7 @@ import sys
 from results import Target
 from side_by_side import Peer, compare
 
-from asyncrl import machine
+from asyncrl.system import machine
 
 PEERS = {"Stable-Baselines3": Peer("stable-baselines3", "stable_baselines3_dqn.py")}
 TARGETS = [Target(tuple(PEERS), 2.5 if machine.cpu_has_bf16() else 1.5)]

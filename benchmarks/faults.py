@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 from trainer import Trainer, wait_until
 
-from asyncrl import machine
+from asyncrl.system import machine
 
 KILLS, LONGEST_RECOVERY_SEC = 50, 15
 RUNS = {  # flags, seconds, and the score to reach. Random play gets under 2 and under 0.

@@ -23,8 +23,8 @@ from typing import Any
 import torch
 
 import asyncrl
+from asyncrl.config.context import ENV_FAMILIES, EnvCosts, Hardware
 from asyncrl.config.fields import coerce
-from asyncrl.config.kinds import KINDS, EnvCosts, Hardware
 from asyncrl.config.q_settings import REPLAY_ALGORITHMS
 from asyncrl.config.resolve import resolve
 from asyncrl.config.settings import ALGORITHMS, PRESETS, Config, chosen
@@ -69,7 +69,7 @@ VARIANTS: list[dict[str, Any]] = [
 
 def resolved_settings() -> Iterator[tuple[str, Any]]:
     asyncrl.register_algorithm("custom", type("Custom", (asyncrl.Algorithm,), {}))
-    grid = itertools.product([*ALGORITHMS, "custom"], KINDS, [None, *PRESETS], MACHINES, FLAGS)
+    grid = itertools.product([*ALGORITHMS, "custom"], ENV_FAMILIES, [None, *PRESETS], MACHINES, FLAGS)
     for algo, family, preset, machine, flags in grid:
         given = coerce(Config, {"env": "test", "seed": 0, "algo": algo, "preset": preset, **flags})
         try:

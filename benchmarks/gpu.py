@@ -6,7 +6,7 @@ from doom_battle import WORK
 from results import Target
 from side_by_side import Peer, compare
 
-from asyncrl import machine
+from asyncrl.system import machine
 
 CORES, ENVS_PER_CORE, BATCH = machine.usable_cores(), 12, 2048
 OURS = f"--algo appo --env doom_battle --device cuda --num_envs {CORES * ENVS_PER_CORE} --batch_size {BATCH}"

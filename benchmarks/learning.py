@@ -16,7 +16,7 @@ from pathlib import Path
 from learning_page import PAGE, RESULTS, SWEEPS, TARGETS, page, read_runs, verdicts
 
 import asyncrl
-from asyncrl import machine
+from asyncrl.system import machine
 
 _COMMAND = (sys.executable, "-m", "asyncrl")
 

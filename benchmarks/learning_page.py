@@ -10,7 +10,7 @@ from typing import NamedTuple
 _ROOT = Path(__file__).resolve().parent.parent
 SWEEPS, RESULTS, PAGE = _ROOT / "benchmarks/sweeps", _ROOT / "docs/results", _ROOT / "docs/results.md"
 
-Run = dict[str, str]
+RunData = dict[str, str]
 
 
 class Target(NamedTuple):
@@ -114,12 +114,12 @@ The doom_battle figures are read from a curve of the logged reward, which may in
 """
 
 
-def read_runs(name: str) -> list[Run]:
+def read_runs(name: str) -> list[RunData]:
     path = RESULTS / f"{name}.csv"
     return list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
 
 
-def verdicts(name: str, runs: list[Run]) -> Iterator[tuple[str, bool]]:
+def verdicts(name: str, runs: list[RunData]) -> Iterator[tuple[str, bool]]:
     target = TARGETS[name]
     for group, least in target.scores.items():
         score, minutes = _reached(runs, group)
@@ -138,7 +138,7 @@ def verdicts(name: str, runs: list[Run]) -> Iterator[tuple[str, bool]]:
         yield f"{text}, against a target of {_ABOUT_AS_MUCH:.0%} at {_SPEED_OVER_PPO}: {_WORDS[hit]}.", hit
 
 
-def _reached(runs: list[Run], group: str) -> tuple[float, float]:
+def _reached(runs: list[RunData], group: str) -> tuple[float, float]:
     """Its mean score, and its longest run's minutes."""
     own = [run for run in runs if run["group"] == group]
     return statistics.fmean(float(x["score"]) for x in own), max(float(x["minutes"]) for x in own)
@@ -149,7 +149,7 @@ def _verdict(text: str, enough: bool, least: float, minutes: float, most: float)
     return f"{text} within {minutes:.1f} minutes, against a target of {target}: {_WORDS[hit]}.", hit
 
 
-def _section(name: str, runs: list[Run]) -> Iterator[str]:
+def _section(name: str, runs: list[RunData]) -> Iterator[str]:
     yield f"## {TARGETS[name].title}\n"
     yield "\n".join(f"- {text}" for text, _ in verdicts(name, runs)) + "\n"
     if remark := TARGETS[name].remark:

@@ -57,7 +57,7 @@ def measure(workers: int, seconds: float) -> tuple[float, float, list[float]]:
 
 
 def main() -> int:
-    from asyncrl import machine
+    from asyncrl.system import machine
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=45)

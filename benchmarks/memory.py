@@ -11,8 +11,8 @@ import numpy as np
 import psutil
 from watch import watch
 
-from asyncrl.envs.atari import AtariGames
-from asyncrl.envs.atari_protocol import Protocol
+from asyncrl.envs.atari.env import AtariGames
+from asyncrl.envs.atari.protocol import Protocol
 from asyncrl.runner.plan import make_plan
 from asyncrl.shared_mem.slots import SLOTS_PER_GROUP
 
@@ -52,7 +52,7 @@ def is_flat(minutes: float) -> bool:
 def envs_cost_little() -> bool:
     emulator = emulator_bytes()
     plan = make_plan({"env": "atari_pong", "preset": "benchmark"}, None)
-    slots = SLOTS_PER_GROUP * (plan.config.rollout + 1) * sum(column.nbytes for column in plan.first.columns.values())
+    slots = SLOTS_PER_GROUP * (plan.config.rollout + 1) * sum(column.nbytes for column in plan.first.fields.values())
     # Long enough for every slot to have been filled.
     few, many = (max(memory_samples(f"--preset=benchmark --num_envs={n}", s)) for n, s in ((FEW, 20), (MANY, 50)))
     each = (many - few) / (MANY - FEW)

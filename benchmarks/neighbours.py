@@ -18,8 +18,8 @@ from pathlib import Path
 from trainer import wait_until
 from watch import rate
 
-from asyncrl import machine
 from asyncrl.runs.metrics import read_metrics
+from asyncrl.system import machine
 
 WORKLOADS = {
     "appo": "--env doom_battle",  # on few cores, the learner has one thread and shares a core with a worker

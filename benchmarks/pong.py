@@ -5,7 +5,7 @@ import sys
 from results import Target
 from side_by_side import KEEP_FREED_MEMORY, SAMPLE_FACTORY_WORK, Peer, compare
 
-from asyncrl import machine
+from asyncrl.system import machine
 
 SAMPLE_FACTORY = (
     "sample_factory_atari.py --env=atari_pong --worker_num_splits=2 --async_rl=True --rollout=32 --num_epochs=1 "

@@ -11,7 +11,7 @@ from pathlib import Path
 from trainer import Trainer
 from watch import rate
 
-from asyncrl import machine
+from asyncrl.system import machine
 
 LEAST_SHARE, WARM_UP_SEC = 0.85, 10
 WORK = "--env atari_pong --preset benchmark --device cpu --train_for_steps 1e12 --experiment_summaries_interval 1"

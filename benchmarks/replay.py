@@ -16,22 +16,22 @@ import numpy as np
 import psutil
 import torch
 
-from asyncrl import machine
 from asyncrl.config.fields import coerce
 from asyncrl.config.resolve import resolve
 from asyncrl.config.settings import Config
-from asyncrl.envs.grouping import make_group
+from asyncrl.core.trajectory import STATE, FieldSpec, step_fields
+from asyncrl.envs.batch.factory import make_env_batch
 from asyncrl.envs.probe import probe
-from asyncrl.envs.registry import find_task
+from asyncrl.envs.registry import find_env_spec
+from asyncrl.learners.communicator import Communicator
 from asyncrl.learners.dqn import ReplayLearner
 from asyncrl.learners.registry import make_algorithm
-from asyncrl.learners.team import Team
 from asyncrl.replay.archive import Archive
 from asyncrl.runner.checks import find_hardware
-from asyncrl.trajectory import STATE, Column, row_columns
+from asyncrl.system import machine
 
 ENVS, PLAYED = 8, 100_000
-TASK = find_task("atari_pong", {}, {})
+TASK = find_env_spec("atari_pong", {}, {})
 SPACES = probe(TASK).spaces
 Stream = dict[str, np.ndarray]
 Row = tuple[str, float, str, float]
@@ -41,9 +41,9 @@ Row = tuple[str, float, str, float]
 def play() -> Stream:
     """100K steps of random play. Larger replays hold it several times over, each time from the start of a game."""
     rows, random = PLAYED // ENVS + 1, np.random.default_rng(0)
-    columns = row_columns(SPACES) | {"q": Column(), "value": Column()}
+    columns = step_fields(SPACES) | {"q": FieldSpec(), "value": FieldSpec()}
     stream = {name: np.zeros((rows, ENVS, *c.shape), c.dtype) for name, c in columns.items()}
-    group = make_group(TASK, SPACES, range(ENVS), 0, sys.exit)
+    group = make_env_batch(TASK, SPACES, range(ENVS), 0, sys.exit)
     group.reset(row := {name: x[0] for name, x in stream.items()})
     for t in range(1, rows):
         row["action"][:] = SPACES.random_actions(random, ENVS)
@@ -58,7 +58,7 @@ def filled(stream: Stream, steps: int, **settings: object) -> ReplayLearner:
     c = resolve(coerce(Config, given | settings), {}, "atari", find_hardware("cpu"))
     algorithm = make_algorithm(c, SPACES)
     model = algorithm.build_model().place("cpu", c.precision, trainable=True)
-    learner = algorithm.build_learner(model, Team())
+    learner = algorithm.build_learner(model, Communicator())
     state, t = np.ones((ENVS, model.state_size), np.float32), 0
     while learner.replay.steps < steps:
         learner.add({name: x[t : t + c.rollout + 1] for name, x in stream.items()} | {STATE: state})

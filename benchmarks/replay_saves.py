@@ -9,7 +9,7 @@ from pathlib import Path
 
 from watch import rate, watch
 
-from asyncrl import machine
+from asyncrl.system import machine
 
 MOST_LOST = 0.05
 WORK = "--algo apex --env atari_pong --replay_start 2000 --train_dir . --experiment run"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-from asyncrl import machine
+from asyncrl.system import machine
 
 MIN_TRAINED_SHARE = 0.95
 _COLUMNS = {

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from results import Measures, Target, report
 from watch import Watched, rate, watch
 
-from asyncrl import machine
+from asyncrl.system import machine
 
 HERE = Path(__file__).resolve().parent
 WARM_UP_SEC = 10

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from trainer import Trainer, wait_until
 
-from asyncrl import machine
+from asyncrl.system import machine
 
 WARM_UP_MINUTES, MOST_CHANGE = 5, 0.05
 TURNS, TURN_SEC = 30, 4

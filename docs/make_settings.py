@@ -3,14 +3,19 @@
 from pathlib import Path
 
 from asyncrl.cli.flags import format_value
+from asyncrl.config.command_settings import (
+    EnjoySettings,
+    EvaluateSettings,
+    ExportSettings,
+    ReportSettings,
+    SweepSettings,
+)
+from asyncrl.config.context import ENV_FAMILIES, Settings
 from asyncrl.config.fields import defaults, specs
-from asyncrl.config.kinds import KINDS, Settings
-from asyncrl.config.playing import EnjoySettings, EvaluateSettings, ExportSettings
 from asyncrl.config.presets import preset_settings
 from asyncrl.config.q_settings import Q_ALGORITHMS, REPLAY_ALGORITHMS
 from asyncrl.config.sample_factory import SampleFactoryEnjoyFlags
 from asyncrl.config.settings import ALGORITHMS, GROUPS, PRESETS, Config
-from asyncrl.config.sweeping import ReportSettings, SweepSettings
 
 INTRO = """# Settings
 
@@ -58,7 +63,7 @@ def preset_tables(preset: str | None) -> str:
 def actor_critic_tables(preset: str | None) -> str:
     """What all have for each kind of env, then what each one adds."""
     algos = [algo for algo in ALGORITHMS if algo not in Q_ALGORITHMS]
-    settings = {algo: {kind: preset_settings(preset, algo, kind) for kind in KINDS} for algo in algos}
+    settings = {algo: {kind: preset_settings(preset, algo, kind) for kind in ENV_FAMILIES} for algo in algos}
     common = {
         kind: {name: value for name, value in s.items() if all(o[kind].get(name) == value for o in settings.values())}
         for kind, s in settings["appo"].items()
@@ -72,7 +77,7 @@ def actor_critic_tables(preset: str | None) -> str:
 
 def q_tables(preset: str | None) -> str:
     """DQN's settings for each kind of env, then how each other Q learner differs."""
-    kinds = [kind for kind in KINDS if kind != "continuous"]
+    kinds = [kind for kind in ENV_FAMILIES if kind != "continuous"]
     dqn = {kind: preset_settings(preset, "dqn", kind) for kind in kinds}
     others = {f"`{algo}`": (algo, None) for algo in (REPLAY_ALGORITHMS if preset == "data_efficient" else Q_ALGORITHMS)}
     rows = []

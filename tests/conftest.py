@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from asyncrl.plugins import REGISTERED
+from asyncrl.core.plugins import REGISTERED
 
 settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("quick")

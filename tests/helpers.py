@@ -11,19 +11,20 @@ import time
 import uuid
 from pathlib import Path
 
+import imageio_ffmpeg
 import numpy as np
 import psutil
 import pytest
 import torch
 
+from asyncrl.api.training import gather_settings
+from asyncrl.config.context import EnvCosts, Hardware
 from asyncrl.config.fields import coerce
-from asyncrl.config.kinds import EnvCosts, Hardware
 from asyncrl.config.resolve import resolve
 from asyncrl.config.settings import Config
-from asyncrl.runner.api import gather_settings
+from asyncrl.core.trajectory import STATE, step_fields
 from asyncrl.runner.plan import make_plan
 from asyncrl.runs.metrics import read_metrics
-from asyncrl.trajectory import STATE, row_columns
 
 ROOT = Path(__file__).resolve().parent.parent
 USER_ENVS = Path(__file__).resolve().parent / "user_envs.py"
@@ -67,7 +68,7 @@ def in_process(name, *arguments):
     """A command's exit status, without the seconds that a new process takes to import torch."""
     before = signal.getsignal(signal.SIGTERM), list(sys.path)
     try:
-        return importlib.import_module(f"asyncrl.{name}")._COMMAND.main([str(word) for word in arguments])
+        return importlib.import_module(f"asyncrl.{name}").COMMAND.main([str(word) for word in arguments])
     finally:
         signal.signal(signal.SIGTERM, before[0])
         sys.path[:] = before[1]
@@ -198,7 +199,7 @@ def rollouts_of(stream, rollout, states=None):
 def random_trajectory(algorithm, model, width, seed=0, rollouts=1):
     """A well-formed trajectory with terminations and truncations, acted by `model`."""
     random, spaces, rows = np.random.default_rng(seed), algorithm.spaces, rollouts * algorithm.config.rollout + 1
-    columns = row_columns(spaces) | algorithm.columns(model)
+    columns = step_fields(spaces) | algorithm.fields(model)
     x = {name: np.zeros((rows, width, *c.shape), c.dtype) for name, c in columns.items()}
     spaces.observation_space.seed(seed)
     for t in range(rows):
@@ -221,3 +222,10 @@ def random_trajectory(algorithm, model, width, seed=0, rollouts=1):
             for name, value in outputs.items():
                 x[name][t] = value[0]
     return x | {STATE: start}
+
+
+def read_video(path):
+    reader = imageio_ffmpeg.read_frames(str(path))
+    width, height = next(reader)["size"]
+    frames = [np.frombuffer(frame, np.uint8).reshape(height, width, 3)[::4, ::4].copy() for frame in reader]
+    return frames, (width, height)

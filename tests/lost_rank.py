@@ -10,24 +10,28 @@ import threading
 import torch
 
 import asyncrl
-from asyncrl.workers import collective, host_copy
-from asyncrl.workers.learner import LearnerWorker
+from asyncrl.workers.learner import distributed, host_copy
+from asyncrl.workers.learner.worker import LearnerWorker
 
 FATAL_UPDATE = 20
 
 
 def main(device, loss):
     host_copy._LEAST_PERIOD_SEC, host_copy._MOST_TIME_SHARE, host_copy._STUCK_SEC = 0.0, 1e9, 1.0
-    join, apply, updates = collective.Ranks.join, collective.Ranks.apply, iter(range(1, 10**9))
+    join, apply, updates = (
+        distributed.DistributedCommunicator.join,
+        distributed.DistributedCommunicator.apply,
+        iter(range(1, 10**9)),
+    )
 
     def hang(*_):
         threading.Event().wait()
 
-    def join_as_on_a_gpu(team, *arguments):
-        team.can_block_device = True
-        join(team, *arguments)
+    def join_as_on_a_gpu(communicator, *arguments):
+        communicator.can_block_device = True
+        join(communicator, *arguments)
 
-    def apply_or_die(team, optimizer, learning_rate):
+    def apply_or_die(communicator, optimizer, learning_rate):
         if next(updates) == FATAL_UPDATE:
             if os.environ["RANK"] == "1":
                 os._exit(1)
@@ -37,9 +41,9 @@ def main(device, loss):
                 optimizer.weights.fill_(7)
                 if loss == "hangs":
                     hang()
-        return apply(team, optimizer, learning_rate)
+        return apply(communicator, optimizer, learning_rate)
 
-    collective.Ranks.join, collective.Ranks.apply = join_as_on_a_gpu, apply_or_die
+    distributed.DistributedCommunicator.join, distributed.DistributedCommunicator.apply = join_as_on_a_gpu, apply_or_die
     settings = {"env": "toy_discrete", "num_envs": 4, "rollout": 8, "batch_size": 32, "serial_mode": True}
     asyncrl.run(**settings, device=device, experiment="run", train_for_steps="1M")
 

@@ -8,11 +8,11 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from helpers import make_config, random_trajectory
 
+from asyncrl.core.spaces import Spaces
+from asyncrl.core.trajectory import STATE
 from asyncrl.learners.registry import make_algorithm
-from asyncrl.ranks import Rank
-from asyncrl.spaces import Spaces
-from asyncrl.trajectory import STATE
-from asyncrl.workers.collective import Ranks
+from asyncrl.system.ranks import Rank
+from asyncrl.workers.learner.distributed import DistributedCommunicator
 
 WIDTH, ROLLOUT, ROUNDS = 3, 6, 3
 SMALL = {"rollout": ROLLOUT, "encoder_mlp_layers": [6], "rnn_size": 4, "normalize_input": True, "adam_eps": 0.01}
@@ -29,12 +29,12 @@ CASES = {
 }
 
 
-def build(algo, team, width):
+def build(algo, communicator, width):
     config = make_config(algo=algo, **SMALL, **CASES[algo], num_envs=width, batch_size=width * ROLLOUT)
     algorithm = make_algorithm(config, Spaces(Box(-1, 3, (3,)), Discrete(3)))
     model = algorithm.build_model()
     acted = [[random_trajectory(algorithm, model, WIDTH, 2 * i + rank) for rank in (0, 1)] for i in range(ROUNDS)]
-    return model, algorithm.build_learner(model.place("cpu", "fp32", trainable=True), team), acted
+    return model, algorithm.build_learner(model.place("cpu", "fp32", trainable=True), communicator), acted
 
 
 def learnt(model):
@@ -47,9 +47,9 @@ def join(parts, cat=np.concatenate):
     return {name: cat([x[name] for x in parts], int(name != STATE and parts[0][name].ndim > 1)) for name in parts[0]}
 
 
-def as_rank(algo, team, index):
+def as_rank(algo, communicator, index):
     torch.manual_seed(0)
-    model, learner, acted = build(algo, team, WIDTH)
+    model, learner, acted = build(algo, communicator, WIDTH)
     sampled, counts = [], []
     if feeder := getattr(learner, "_feeder", None):
         sample = feeder.next
@@ -57,7 +57,7 @@ def as_rank(algo, team, index):
     for trajectories in acted:
         learner.add(trajectories[index])
         counts.append(0)
-        while team.total(torch.tensor(int(learner.ready()))) == team.size:
+        while communicator.total(torch.tensor(int(learner.ready()))) == communicator.size:
             learner.update(0.01)
             counts[-1] += 1
     return {"weights": learnt(model), "counts": counts, "sampled": [(fed.rows, fed.steps) for fed in sampled]}
@@ -67,7 +67,9 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     rank = Rank.from_environment()
     store = rank.open_store(serve=rank.hosts_store)
-    team = Ranks(rank, make_config())
-    torch.save({algo: as_rank(algo, team, rank.index) for algo in CASES}, f"{sys.argv[1]}/{os.environ['RANK']}.pt")
-    team.total(torch.zeros(1))
-    team.close()
+    communicator = DistributedCommunicator(rank, make_config())
+    torch.save(
+        {algo: as_rank(algo, communicator, rank.index) for algo in CASES}, f"{sys.argv[1]}/{os.environ['RANK']}.pt"
+    )
+    communicator.total(torch.zeros(1))
+    communicator.close()

@@ -11,7 +11,7 @@ import pytest
 from helpers import ROOT, in_process, on_loopback_alone, read_json
 
 import asyncrl
-from asyncrl.sweeps.grid import read_sweep
+from asyncrl.experiments.sweeps.grid import read_sweep
 
 EXAMPLES = ROOT / "examples"
 SCRIPTS = {

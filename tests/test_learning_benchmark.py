@@ -13,7 +13,7 @@ import pytest
 from helpers import ROOT
 
 from asyncrl.config.settings import LIMITS
-from asyncrl.sweeps.grid import read_sweep
+from asyncrl.experiments.sweeps.grid import read_sweep
 
 PAGE = runpy.run_path(str(ROOT / "benchmarks/learning_page.py"))
 

@@ -14,7 +14,7 @@ from helpers import QUICK, ROOT, flags, read_lines
 
 import asyncrl
 from asyncrl.cli.flags import refuse_unknown, split_arguments
-from asyncrl.runs.scores import COLUMNS
+from asyncrl.runs.metrics import COLUMNS
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -32,7 +32,7 @@ def test_the_wheel_alone_trains_doom_from_another_folder(tmp_path):
     assert Path(where).is_relative_to(tmp_path / "site")
     arguments = flags(**QUICK | {"serial_mode": False}, env="doom_battle", train_for_steps=64)
     assert "Saved at 64 steps" in subprocess.check_output(["site/bin/asyncrl", "train", *arguments], **installed)
-    assert Path("site/asyncrl/models/fixed_point.c").exists()
+    assert Path("site/asyncrl/models/kernels/fixed_point.c").exists()
 
 
 def test_the_settings_page_is_current():
@@ -58,5 +58,5 @@ def test_the_docs_links_lead_somewhere_and_their_flags_exist(page):
     for name, rest in re.findall(
         r"^(?:python -m asyncrl\.|asyncrl )(train|enjoy|evaluate|bench|sweep|report|export) (.*)", text, re.M
     ):
-        groups = runpy.run_module(f"asyncrl.{name}")["_COMMAND"].groups
+        groups = runpy.run_module(f"asyncrl.{name}")["COMMAND"].groups
         refuse_unknown(split_arguments(shlex.split(rest, comments=True), groups)[1], groups)

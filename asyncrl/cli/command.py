@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from asyncrl.cli.flags import format_help, refuse_unknown, split_arguments
-from asyncrl.descriptors import fill_standard_streams
-from asyncrl.errors import NeedsEnv, RunError, SettingsError, Stopped
+from asyncrl.core.errors import NeedsEnv, RunError, SettingsError, Stopped
+from asyncrl.system.descriptors import fill_standard_streams
 
 _WANTED = {"RUN": "a run's folder", "FILE": "a sweep file", "RUN_OR_DIR...": "runs, or folders that hold them"}
 

@@ -6,8 +6,8 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-from asyncrl.config.fields import AUTO, BOOLEANS, Spec, T, build, canonical, defaults, specs, unknown_setting
-from asyncrl.errors import SettingsError, refuse
+from asyncrl.config.fields import AUTO, BOOLEANS, SettingSpec, T, build, canonical, defaults, specs, unknown_setting
+from asyncrl.core.errors import SettingsError, refuse
 
 
 def split_arguments(arguments: Sequence[str], groups: Sequence[type]) -> tuple[list[str], dict[str, Any]]:
@@ -72,7 +72,7 @@ def format_value(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def _placeholder(spec: Spec) -> str:
+def _placeholder(spec: SettingSpec) -> str:
     if spec.choices:
         return f" {'|'.join(spec.choices)}"
     return {bool: "", int: " N", float: " X", tuple: " N ...", dict: " JSON"}.get(spec.kind, " TEXT")

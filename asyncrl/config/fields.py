@@ -15,7 +15,7 @@ from typing import Any
 
 from asyncrl.config.other_names import OUR_ALGORITHMS, our_settings
 from asyncrl.config.plain_values import decode, encode
-from asyncrl.errors import nearest, refuse
+from asyncrl.core.errors import nearest, refuse
 
 
 class _Auto(enum.Enum):
@@ -36,7 +36,7 @@ _SUFFIXES = {"k": 10**3, "m": 10**6, "b": 10**9}
 
 
 @dataclasses.dataclass(frozen=True)
-class Spec:
+class SettingSpec:
     default: Any
     help: str
     choices: tuple[str, ...] = ()
@@ -51,11 +51,11 @@ class Spec:
 
 def setting(default: Any, help: str, **rules: Any) -> Any:
     """Declare a dataclass field. It stays AUTO until resolved, so that what the user chose can be told apart."""
-    return dataclasses.field(default=AUTO, metadata={"spec": Spec(default, help, **rules)})
+    return dataclasses.field(default=AUTO, metadata={"spec": SettingSpec(default, help, **rules)})
 
 
 @functools.cache
-def specs(cls: type) -> Mapping[str, Spec]:
+def specs(cls: type) -> Mapping[str, SettingSpec]:
     """The settings of a dataclass, by name."""
     found = {}
     for field in dataclasses.fields(cls):
@@ -111,7 +111,7 @@ def build(cls: type[T], raw: Mapping[str, Any]) -> T:
     return cls(**defaults(cls) | {name: value for name, value in coerce(cls, raw).items() if value is not AUTO})
 
 
-def _convert(spec: Spec, value: Any) -> Any:
+def _convert(spec: SettingSpec, value: Any) -> Any:
     word = value.strip().lower() if isinstance(value, str) else None
     free_text = spec.kind is str and not spec.choices and spec.parse is None
     if value is AUTO or (word == "auto" and not free_text):

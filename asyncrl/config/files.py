@@ -17,8 +17,8 @@ from asyncrl.config.q_settings import Q_ALGORITHMS
 from asyncrl.config.resolve import SET_BY_THE_ENVS_NAME
 from asyncrl.config.rllib_files import is_experiment_file, is_flat_config
 from asyncrl.config.settings import ALGORITHMS, Config
-from asyncrl.errors import SettingsError
-from asyncrl.plugins import load_plugin, require_parts
+from asyncrl.core.errors import SettingsError
+from asyncrl.core.plugins import load_plugin, require_parts
 
 RECORD_KEYS = ("format_version", "auto", "task_source", "run_id")
 """The entries of a run's config.json that are not settings."""

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from asyncrl.config.context import Settings
 from asyncrl.config.fields import AUTO, choose, parse_int, parse_json, setting
-from asyncrl.config.kinds import Settings
 
 _MOST_POLICIES, _POPULATION = 256, 4
 

@@ -1,12 +1,12 @@
 """Settings by algorithm and kind of env: the tuned defaults, and the named presets."""
 
-from asyncrl.config.kinds import IMAGE_KINDS, Kind, Settings
+from asyncrl.config.context import IMAGE_FAMILIES, EnvFamily, Settings
 from asyncrl.config.published import NATURE_CNN, PUBLISHED, SAMPLE_FACTORY, SAMPLE_FACTORY_DOOM
 from asyncrl.config.q_presets import q_preset
 from asyncrl.config.q_settings import Q_ALGORITHMS, REPLAY_ALGORITHMS
 from asyncrl.config.settings import family
 from asyncrl.config.tuned import ATARI_LEARNING, PIXELS, SOAP
-from asyncrl.errors import SettingsError
+from asyncrl.core.errors import SettingsError
 
 _PIXELS: Settings = PIXELS | {"nonlinearity": "relu", "exploration_loss_coeff": 0.005, "train_for_steps": 10_000_000}
 _VECTORS: Settings = {
@@ -17,7 +17,7 @@ _VECTORS: Settings = {
     "max_grad_norm": 1.0,
     "ppo_clip_ratio": 0.2,
 }
-_TUNED: dict[Kind, Settings] = {
+_TUNED: dict[EnvFamily, Settings] = {
     "doom": _PIXELS
     | {"use_rnn": True, "gamma": 0.98, "gae_lambda": 0.9, "value_loss_coeff": 1.0, "train_for_steps": 25_000_000},
     "atari": _PIXELS | {"exploration_loss_coeff": 0.01},
@@ -104,17 +104,21 @@ _FOR_CONTINUOUS: dict[str, Settings] = _FOR_VECTORS | {
     "a3c": _A3C_VECTORS,
     "ppo": _MANY_BODIES | {"rollout": 64},
 }
-_BY_ALGO: dict[Kind, dict[str, Settings]] = {
+_BY_ALGO: dict[EnvFamily, dict[str, Settings]] = {
     "doom": _FOR_DOOM,
     "atari": _FOR_ATARI,
     "pixels": _FOR_IMAGES,
     "discrete": _FOR_DISCRETE,
     "continuous": _FOR_CONTINUOUS,
 }
-_BENCHMARK_NETWORKS: dict[Kind, Settings] = {"doom": SAMPLE_FACTORY_DOOM, "atari": NATURE_CNN, "pixels": NATURE_CNN}
+_BENCHMARK_NETWORKS: dict[EnvFamily, Settings] = {
+    "doom": SAMPLE_FACTORY_DOOM,
+    "atari": NATURE_CNN,
+    "pixels": NATURE_CNN,
+}
 
 
-def preset_settings(preset: str | None, algo: str, kind: Kind, use_rnn: bool | None = None) -> Settings:
+def preset_settings(preset: str | None, algo: str, kind: EnvFamily, use_rnn: bool | None = None) -> Settings:
     """What a preset changes from the plain defaults. With no preset, the tuned settings."""
     if algo != family(algo):  # nothing is known of what suits it
         return preset_settings(preset, family(algo), kind, use_rnn) | {"optimizer": "adam"}
@@ -130,6 +134,6 @@ def preset_settings(preset: str | None, algo: str, kind: Kind, use_rnn: bool | N
         return dict(PUBLISHED[algo][kind])
     if preset == "benchmark":
         return SAMPLE_FACTORY | _BENCHMARK_NETWORKS.get(kind, {}) | {"train_for_steps": 1_000_000}
-    if use_rnn and kind not in IMAGE_KINDS:  # without momentum, a core does not learn to remember from small batches
+    if use_rnn and kind not in IMAGE_FAMILIES:  # without momentum, a core does not learn to remember from small batches
         return _TUNED[kind] | (_FOR_VECTORS if kind == "discrete" else _FOR_CONTINUOUS)[algo] | {"optimizer": "adam"}
     return _TUNED[kind] | _BY_ALGO[kind][algo]

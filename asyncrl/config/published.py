@@ -1,6 +1,6 @@
 """Each algorithm's settings as published, by kind of env: `--preset reference`."""
 
-from asyncrl.config.kinds import IMAGE_KINDS, KINDS, Kind, Settings
+from asyncrl.config.context import ENV_FAMILIES, IMAGE_FAMILIES, EnvFamily, Settings
 
 # Petrenko et al. 2020, as released in Sample Factory 2.
 SAMPLE_FACTORY: Settings = {
@@ -148,11 +148,11 @@ _PPO_MUJOCO: Settings = _PPO | {
 }
 
 
-def _by_kind(images: Settings, vectors: Settings) -> dict[Kind, Settings]:
-    return {kind: images if kind in IMAGE_KINDS else vectors for kind in KINDS}
+def _by_kind(images: Settings, vectors: Settings) -> dict[EnvFamily, Settings]:
+    return {kind: images if kind in IMAGE_FAMILIES else vectors for kind in ENV_FAMILIES}
 
 
-PUBLISHED: dict[str, dict[Kind, Settings]] = {
+PUBLISHED: dict[str, dict[EnvFamily, Settings]] = {
     "appo": {
         "doom": SAMPLE_FACTORY_DOOM
         | {"batch_size": 2048, "num_envs": 400, "max_grad_norm": 0.0, "train_for_steps": 1_000_000_000},

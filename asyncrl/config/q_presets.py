@@ -1,6 +1,6 @@
 """The Q learners' settings: the parts that make each algorithm, then tuned, published and benchmark values."""
 
-from asyncrl.config.kinds import IMAGE_KINDS, Kind, Settings
+from asyncrl.config.context import IMAGE_FAMILIES, EnvFamily, Settings
 from asyncrl.config.published import NATURE_CNN
 from asyncrl.config.tuned import ATARI_LEARNING, PIXELS
 
@@ -237,7 +237,7 @@ _DATA_EFFICIENT: Settings = _C51 | {
 _BENCHMARK: Settings = {"num_envs": 8, "optimizer": "adam", "learning_rate": 1e-4, "train_for_steps": 1_000_000}
 
 
-def q_preset(preset: str | None, algo: str, kind: Kind, use_rnn: bool | None) -> Settings:
+def q_preset(preset: str | None, algo: str, kind: EnvFamily, use_rnn: bool | None) -> Settings:
     parts = _PARTS.get(algo, {})
     sequences = algo != "pqn" and bool(use_rnn or parts.get("use_rnn"))  # without its core, r2d2 keeps its sequences
     if preset is None:
@@ -256,13 +256,13 @@ def q_preset(preset: str | None, algo: str, kind: Kind, use_rnn: bool | None) ->
     s |= _REFERENCE.get(algo, {})
     if algo == "r2d2" and kind == "atari":
         s |= _R2D2_PROTOCOL
-    if algo == "pqn" and kind not in IMAGE_KINDS:
+    if algo == "pqn" and kind not in IMAGE_FAMILIES:
         s |= _PQN_CARTPOLE
     return s
 
 
-def _tuned(algo: str, kind: Kind, sequences: bool) -> Settings:
-    images = kind in IMAGE_KINDS
+def _tuned(algo: str, kind: EnvFamily, sequences: bool) -> Settings:
+    images = kind in IMAGE_FAMILIES
     s = _IMAGES if images else _VECTORS
     if algo == "pqn":
         return s | (_PQN_IMAGES if images else _PQN_VECTORS)

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from asyncrl.config.kinds import Kind, Settings
+from asyncrl.config.context import EnvFamily, Settings
 from asyncrl.config.q_settings import REPLAY_ALGORITHMS
 from asyncrl.config.settings import Config
 
 
-def choose_q_settings(s: Settings, fixed: Mapping[str, Any], kind: Kind, ranks: int) -> None:
+def choose_q_settings(s: Settings, fixed: Mapping[str, Any], kind: EnvFamily, ranks: int) -> None:
     """Bring what the user left open into line with what they chose."""
 
     def unless_fixed(**values: Any) -> None:

@@ -5,8 +5,8 @@ import secrets
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from asyncrl.config.context import IMAGE_FAMILIES, EnvCosts, EnvFamily, Hardware, Settings
 from asyncrl.config.fields import AUTO, choose, defaults
-from asyncrl.config.kinds import IMAGE_KINDS, EnvCosts, Hardware, Kind, Settings
 from asyncrl.config.policy_settings import choose_policies, policy_problems
 from asyncrl.config.presets import preset_settings
 from asyncrl.config.q_presets import FOLLOW_THE_LIMIT
@@ -15,8 +15,8 @@ from asyncrl.config.q_settings import Q_ALGORITHMS
 from asyncrl.config.settings import LIMITS, Config
 from asyncrl.config.sizing import choose_sizes, columns
 from asyncrl.config.units import choose_units
-from asyncrl.errors import SettingsError, refuse
-from asyncrl.seeds import derive_seed
+from asyncrl.core.errors import SettingsError, refuse
+from asyncrl.core.seeds import derive_seed
 
 _MIN_TARGET_PERIOD = 8
 _ENVS_FOR_FIXED_POINT = 128  # with fewer, a small network is mostly Python
@@ -59,7 +59,7 @@ def carry_over(saved: Mapping[str, Any], was_auto: list[str], given: Mapping[str
     return {name: value for name, value in saved.items() if name not in dropped}
 
 
-def with_preset(fixed: Mapping[str, Any], kind: Kind) -> Settings:
+def with_preset(fixed: Mapping[str, Any], kind: EnvFamily) -> Settings:
     """Later wins: the plain defaults, the preset or the tuned settings, what is fixed."""
     base = defaults(Config)
     preset = preset_settings(fixed.get("preset"), fixed.get("algo", base["algo"]), kind, fixed.get("use_rnn"))
@@ -89,7 +89,7 @@ def _has_horizon(settings: Mapping[str, Any]) -> bool:
 
 
 def resolve(
-    given: Mapping[str, Any], kept: Mapping[str, Any], kind: Kind, hardware: Hardware, costs: EnvCosts = EnvCosts()
+    given: Mapping[str, Any], kept: Mapping[str, Any], kind: EnvFamily, hardware: Hardware, costs: EnvCosts = EnvCosts()
 ) -> Config:
     """`choose_settings`, with a refusal of settings that do not go together."""
     config = choose_settings(given, kept, kind, hardware, costs)
@@ -99,12 +99,12 @@ def resolve(
 
 
 def choose_settings(
-    given: Mapping[str, Any], kept: Mapping[str, Any], kind: Kind, hardware: Hardware, costs: EnvCosts
+    given: Mapping[str, Any], kept: Mapping[str, Any], kind: EnvFamily, hardware: Hardware, costs: EnvCosts
 ) -> Config:
     """What the user gave wins over what a resume kept. The rest is worked out."""
     fixed = {name: value for name, value in {**kept, **given}.items() if value is not AUTO}
     s = with_preset(fixed, kind)
-    images = kind in IMAGE_KINDS
+    images = kind in IMAGE_FAMILIES
     s["device"] = hardware.device
     choose(s, "seed", secrets.randbelow(2**31))
     choose(s, "inference", "local" if hardware.device == "cpu" else "central")

@@ -4,14 +4,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from asyncrl.config.context import EnvCosts, Hardware
 from asyncrl.config.fields import AUTO, defaults
 from asyncrl.config.given import Given
-from asyncrl.config.kinds import EnvCosts, Hardware
 from asyncrl.config.resolve import choose_settings, resolve
 from asyncrl.config.sample_factory import differences
 from asyncrl.config.settings import Config
 from asyncrl.config.usage import EnvTraits, Unread, unread_settings
-from asyncrl.errors import refuse
+from asyncrl.core.errors import refuse
 
 _OVERRULED = {
     "num_envs": "the factory's vector envs cannot be split",

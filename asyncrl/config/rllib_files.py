@@ -1,4 +1,4 @@
-"""Recognises RLlib's two forms of file. `asyncrl.sweeps.rllib` translates them."""
+"""Recognises RLlib's two forms of file. `asyncrl.experiments.sweeps.rllib` translates them."""
 
 from typing import Any
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from asyncrl.config.context import EnvFamily
 from asyncrl.config.fields import setting, specs
-from asyncrl.config.kinds import Kind
-from asyncrl.plugins import REGISTERED
+from asyncrl.core.plugins import REGISTERED
 
 if TYPE_CHECKING:
     from asyncrl.config.settings import Config
@@ -82,7 +82,7 @@ def our_env_name(name: str) -> str:
     return name if name in REGISTERED["env"] else ENV_NAMES.get(name, name)
 
 
-def differences(c: "Config", by_hand: Mapping[str, Any], kind: Kind) -> Iterator[str]:
+def differences(c: "Config", by_hand: Mapping[str, Any], kind: EnvFamily) -> Iterator[str]:
     """How this run departs from what the flags that the user wrote mean in Sample Factory."""
     theirs = {name: by_hand[name] for name in specs(SampleFactorySettings) if by_hand.get(name) is not None}
     for name, value in theirs.items():
@@ -110,7 +110,7 @@ def differences(c: "Config", by_hand: Mapping[str, Any], kind: Kind) -> Iterator
         )
 
 
-def _holds_anyway(c: "Config", name: str, value: Any, kind: Kind) -> bool:
+def _holds_anyway(c: "Config", name: str, value: Any, kind: EnvFamily) -> bool:
     if name in ("env_frameskip", "wide_aspect_ratio"):  # any other value is refused
         return True
     if name in _DOOM_SIZE:

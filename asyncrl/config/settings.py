@@ -14,8 +14,8 @@ from asyncrl.config.fields import AUTO, parse_float, parse_int, parse_json, pars
 from asyncrl.config.policy_settings import PbtSettings, PolicySettings
 from asyncrl.config.q_settings import Q_ALGORITHMS, QLearningSettings, QNetworkSettings, ReplaySettings, TargetSettings
 from asyncrl.config.sample_factory import SampleFactorySettings, our_env_name
-from asyncrl.errors import nearest
-from asyncrl.plugins import REGISTERED
+from asyncrl.core.errors import nearest
+from asyncrl.core.plugins import REGISTERED
 
 ALGORITHMS = {
     "appo": "Asynchronous PPO: IMPACT, with its target network, or Sample Factory's clipped form",

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from asyncrl.config.context import EnvCosts, Hardware, Settings
 from asyncrl.config.fields import AUTO, choose, defaults
-from asyncrl.config.kinds import EnvCosts, Hardware, Settings
 from asyncrl.config.q_settings import REPLAY_ALGORITHMS
 from asyncrl.config.settings import Config, family
 

@@ -1,6 +1,6 @@
 """The tuned settings that the actor-critics and the Q learners have in common."""
 
-from asyncrl.config.kinds import Settings
+from asyncrl.config.context import Settings
 
 PIXELS: Settings = {"policy_init_gain": 2**0.5, "pixel_mean": 64.0, "pixel_scale": 48.0, "rnn_size": 256}
 SOAP: Settings = {"optimizer": "soap", "adam_beta2": 0.99, "adam_eps": 1e-8}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from asyncrl.config.kinds import Kind, Settings
+from asyncrl.config.context import EnvFamily, Settings
 from asyncrl.config.presets import preset_settings
 from asyncrl.config.q_settings import Q_ALGORITHMS, REPLAY_ALGORITHMS
 
@@ -11,7 +11,7 @@ from asyncrl.config.q_settings import Q_ALGORITHMS, REPLAY_ALGORITHMS
 _WIDE_SUPPORT: Settings = {"value_rescaling": True, "v_min": -400.0, "v_max": 400.0}
 
 
-def choose_units(s: Settings, fixed: Mapping[str, Any], kind: Kind) -> None:
+def choose_units(s: Settings, fixed: Mapping[str, Any], kind: EnvFamily) -> None:
     """Adapt to the env's units, unless they are known or the user has stated them. `fixed` is what the user chose."""
     usual = preset_settings(s["preset"], s["algo"], kind, s["use_rnn"])
     usual = {"pixel_mean": 0.0, "pixel_scale": 255.0} | usual

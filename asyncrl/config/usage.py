@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from asyncrl.config.context import EnvFamily
 from asyncrl.config.fields import specs
-from asyncrl.config.kinds import Kind
 from asyncrl.config.policy_settings import PbtSettings
 from asyncrl.config.q_settings import (
     Q_ALGORITHMS,
@@ -18,7 +18,7 @@ from asyncrl.config.q_settings import (
 from asyncrl.config.settings import ALGORITHMS, ActorCriticSettings, Config, EnvSettings, EvalSettings
 
 if TYPE_CHECKING:
-    from asyncrl.spaces import Leaf, Spaces
+    from asyncrl.core.spaces import Leaf, Spaces
 
 _SCALAR_ONLY = ("al", "pal", "double_pal", "dpp", "residual_dqn", "pqn")
 _NO_DOUBLE = {
@@ -32,7 +32,7 @@ _NO_DOUBLE = {
 class EnvTraits:
     """`spaces` has one entry for each agent."""
 
-    kind: Kind
+    kind: EnvFamily
     spaces: Sequence["Spaces"]
 
     @property

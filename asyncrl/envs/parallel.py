@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncrl.envs.values import read_reward
-from asyncrl.errors import SettingsError
-from asyncrl.spaces import BadValue
+from asyncrl.core.errors import SettingsError
+from asyncrl.core.spaces import BadValue
+from asyncrl.envs.outputs import read_reward
 
 Agent = Hashable
 

@@ -15,18 +15,18 @@ import psutil
 from gymnasium.vector import SyncVectorEnv
 from gymnasium.wrappers import FrameStackObservation
 
-from asyncrl import pulse
-from asyncrl.background import in_background
-from asyncrl.config.kinds import EnvCosts
-from asyncrl.envs.adapters import MaskInInfo, layers, normalizes_rewards
-from asyncrl.envs.one_of import OneOf
+from asyncrl.config.context import EnvCosts
+from asyncrl.core.errors import SettingsError
+from asyncrl.core.seeds import seeded_globals
+from asyncrl.core.spaces import MASK, BadValue, Spaces
+from asyncrl.core.trajectory import FieldSpec, empty_timestep
+from asyncrl.core.user_threads import in_background
+from asyncrl.envs.outputs import read_info, read_reward, read_shaping, select_keys, unwrapped
 from asyncrl.envs.parallel import Agent, Game
-from asyncrl.envs.task import Task, old_gym_message
-from asyncrl.envs.values import read_info, read_reward, read_shaping, select_keys, unwrapped
-from asyncrl.errors import SettingsError
-from asyncrl.global_random import seeded_globals
-from asyncrl.spaces import MASK, BadValue, Spaces
-from asyncrl.trajectory import Column, empty_row
+from asyncrl.envs.single_env_view import SingleEnvView
+from asyncrl.envs.spec import EnvSpec, old_gym_message
+from asyncrl.envs.wrappers import MaskInInfo, layers, normalizes_rewards
+from asyncrl.system import heartbeat
 
 _MAX_STEPS, _ENOUGH_SEC = 5, 0.2
 _SPACES = ("observation_space", "action_space")
@@ -50,28 +50,30 @@ class Probe:
         return {str(agent): spaces for agent, spaces in self.agents.items()}
 
 
-def probe(task: Task, trial: bool = False, index: int = 0) -> Probe:
+def probe(env_spec: EnvSpec, trial: bool = False, index: int = 0) -> Probe:
     """A `trial` also takes a few random steps, to time them and to check what they return."""
     memory = _memory() if trial else 0
-    with task.blamed(), _leaving_no_engine(), seeded_globals(0), in_background():
-        with contextlib.closing(task.make(index)) as env:
-            pulse.beat()
+    with env_spec.blamed(), _leaving_no_engine(), seeded_globals(0), in_background():
+        with contextlib.closing(env_spec.make(index)) as env:
+            heartbeat.beat()
             try:
-                found, steps = (_one_agent if isinstance(env, gymnasium.Env) else _several_agents)(task, env)
+                found, steps = (_one_agent if isinstance(env, gymnasium.Env) else _several_agents)(env_spec, env)
             except BadValue as error:
-                raise SettingsError(f"After a reset of {task.name}, {error}. Fix the env or its space.") from None
+                raise SettingsError(f"After a reset of {env_spec.name}, {error}. Fix the env or its space.") from None
             if not trial:
                 return found
             try:
                 seconds = _fastest(steps)
             except BadValue as error:
-                raise SettingsError(f"After a step of {task.name}, {error}. Fix the env or its space.") from None
+                raise SettingsError(f"After a step of {env_spec.name}, {error}. Fix the env or its space.") from None
             width = found.costs.width
-            nbytes = task.env_bytes or max(_memory() - memory, 0) // width
+            nbytes = env_spec.env_bytes or max(_memory() - memory, 0) // width
         innermost = [weakref.ref(own) for own in _innermost(env)]
-        found = replace(found, normalizes_rewards=normalizes_rewards(env.envs if isinstance(env, OneOf) else env))
+        found = replace(
+            found, normalizes_rewards=normalizes_rewards(env.envs if isinstance(env, SingleEnvView) else env)
+        )
         del env, steps
-        one_object = task.source in ("code", "gymnasium") and _comes_again(task, index, innermost)
+        one_object = env_spec.source in ("code", "gymnasium") and _comes_again(env_spec, index, innermost)
     return replace(
         found, one_object=one_object, costs=replace(found.costs, step_seconds=seconds / width, nbytes=nbytes)
     )
@@ -79,7 +81,7 @@ def probe(task: Task, trial: bool = False, index: int = 0) -> Probe:
 
 def _innermost(env: Any) -> list[Any]:
     """The objects that hold the state, without their wrappers."""
-    inner = unwrapped(env.envs if isinstance(env, OneOf) else env)
+    inner = unwrapped(env.envs if isinstance(env, SingleEnvView) else env)
     if not isinstance(inner, SyncVectorEnv):
         return [inner]
     envs = [own.unwrapped for own in inner.envs]
@@ -91,38 +93,38 @@ def _innermost(env: Any) -> list[Any]:
     return envs
 
 
-def _comes_again(task: Task, index: int, built: list[weakref.ref[Any]]) -> bool:
+def _comes_again(env_spec: EnvSpec, index: int, built: list[weakref.ref[Any]]) -> bool:
     """Whether the factory returns one of these again. An env that nothing keeps alive cannot, which saves a build."""
     if any(env() is not None for env in built):
         gc.collect()
     if not (kept := [env() for env in built if env() is not None]):
         return False
-    pulse.beat()
-    with contextlib.closing(task.make(index)) as again:
+    heartbeat.beat()
+    with contextlib.closing(env_spec.make(index)) as again:
         return any(own is env for own in _innermost(again) for env in kept)
 
 
-def _one_agent(task: Task, env: gymnasium.Env[Any, Any]) -> tuple[Probe, Iterator[float]]:
+def _one_agent(env_spec: EnvSpec, env: gymnasium.Env[Any, Any]) -> tuple[Probe, Iterator[float]]:
     """What is known after a reset, and the seconds that each later step takes."""
-    spaces = _declared(task, *(getattr(env, name, None) for name in _SPACES))
+    spaces = _declared(env_spec, *(getattr(env, name, None) for name in _SPACES))
     try:
         first = env.reset(seed=0)
     except TypeError as error:
         if refused := re.search(r"reset\(\) got an unexpected keyword argument '(seed|options)'", str(error)):
-            raise SettingsError(old_gym_message(task.name, f"its reset takes no {refused[1]}")) from None
+            raise SettingsError(old_gym_message(env_spec.name, f"its reset takes no {refused[1]}")) from None
         raise
     if not (isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], Mapping)):
-        raise SettingsError(old_gym_message(task.name, "its reset does not return (observation, info)"))
-    spaces = Spaces(spaces.observation_space, env.action_space, _check_seen(spaces, *first), _is_stacked(task, env))
+        raise SettingsError(old_gym_message(env_spec.name, "its reset does not return (observation, info)"))
+    spaces = Spaces(spaces.observation_space, env.action_space, _check_seen(spaces, *first), _is_stacked(env_spec, env))
 
     def steps(obs: Any, info: Mapping[str, Any]) -> Iterator[float]:
         random = np.random.default_rng(0)
         while True:
             action, started = spaces.random_action(random, obs, info), time.perf_counter()
-            obs, reward, terminated, truncated, info = _step(task, env, action)
+            obs, reward, terminated, truncated, info = _step(env_spec, env, action)
             seconds = time.perf_counter() - started
             read_reward(reward)
-            for key in task.info_keys:
+            for key in env_spec.info_keys:
                 read_info(info, key)
             _refuse_late_mask(spaces, obs, info)
             if terminated or truncated:
@@ -132,28 +134,30 @@ def _one_agent(task: Task, env: gymnasium.Env[Any, Any]) -> tuple[Probe, Iterato
             _check_seen(spaces, obs, info)
             yield seconds
 
-    vector: Any = env.envs if isinstance(env, OneOf) else None
+    vector: Any = env.envs if isinstance(env, SingleEnvView) else None
     width = None if vector is None else vector.num_envs
     return Probe(spaces, width, EnvCosts(width or 1), read_shaping(env if vector is None else vector)), steps(*first)
 
 
-def _step(task: Task, env: gymnasium.Env[Any, Any], action: Any) -> tuple[Any, Any, bool, bool, Mapping[str, Any]]:
+def _step(
+    env_spec: EnvSpec, env: gymnasium.Env[Any, Any], action: Any
+) -> tuple[Any, Any, bool, bool, Mapping[str, Any]]:
     try:
         obs, reward, terminated, truncated, info = env.step(action)
     except ValueError as error:  # raised here, or in the first wrapper that unpacks the result
         if "(expected 5, got 4)" in str(error):
-            raise SettingsError(old_gym_message(task.name, "its step returns four values")) from None
+            raise SettingsError(old_gym_message(env_spec.name, "its step returns four values")) from None
         raise
     if not isinstance(info, Mapping):
         raise BadValue(f"info is a {type(info).__name__}, and must be a dict")
     return obs, reward, terminated, truncated, info
 
 
-def _several_agents(task: Task, env: Any) -> tuple[Probe, Iterator[float]]:
+def _several_agents(env_spec: EnvSpec, env: Any) -> tuple[Probe, Iterator[float]]:
     if not all(callable(getattr(env, name, None)) for name in _SPACES):
-        raise SettingsError(f"{task.name} needs the methods observation_space(agent) and action_space(agent).")
-    agents = {a: _declared(task, env.observation_space(a), env.action_space(a)) for a in env.possible_agents}
-    game = Game(env, 0, task.score_key)
+        raise SettingsError(f"{env_spec.name} needs the methods observation_space(agent) and action_space(agent).")
+    agents = {a: _declared(env_spec, env.observation_space(a), env.action_space(a)) for a in env.possible_agents}
+    game = Game(env, 0, env_spec.score_key)
     masked = {agent: _check_seen(agents[agent], *seen) for agent, seen in game.playing.items()}
     for agent, own in agents.items():  # one that joins later is taken to be like those with its spaces
         alike = (masks for other, masks in masked.items() if not own.mismatch(agents[other]))
@@ -177,15 +181,15 @@ def _several_agents(task: Task, env: Any) -> tuple[Probe, Iterator[float]]:
     return Probe(next(iter(agents.values())), None, EnvCosts(agents=len(agents)), shaping, agents), steps()
 
 
-def _declared(task: Task, *spaces: Any) -> Spaces:
+def _declared(env_spec: EnvSpec, *spaces: Any) -> Spaces:
     for name, space in zip(_SPACES, spaces, strict=True):
         if not isinstance(space, gymnasium.Space):
-            raise SettingsError(f"{task.name} needs an {name} that is a space from gymnasium.spaces.")
-    return Spaces(select_keys(spaces[0], task.obs_keys), spaces[1])
+            raise SettingsError(f"{env_spec.name} needs an {name} that is a space from gymnasium.spaces.")
+    return Spaces(select_keys(spaces[0], env_spec.obs_keys), spaces[1])
 
 
 def _check_observation(spaces: Spaces, obs: Any) -> None:
-    row = empty_row({leaf.name: Column(leaf.shape, leaf.dtype) for leaf in spaces.obs_leaves}, 1)
+    row = empty_timestep({leaf.name: FieldSpec(leaf.shape, leaf.dtype) for leaf in spaces.obs_leaves}, 1)
     spaces.write_obs(obs, row, 0)
     for problem in spaces.bad_rows(row).values():
         raise BadValue(problem)
@@ -218,19 +222,19 @@ def _leaving_no_engine() -> Iterator[None]:
         raise
 
 
-def _is_stacked(task: Task, env: gymnasium.Env[Any, Any]) -> bool:
+def _is_stacked(env_spec: EnvSpec, env: gymnasium.Env[Any, Any]) -> bool:
     """Only where it is certain, since another wrapper may change the older frames."""
     env = next(layer for layer in layers(env) if not isinstance(layer, MaskInInfo))
     if type(env) is FrameStackObservation:
         return env.padding_type in ("reset", "zero") and isinstance(env.observation_space, gymnasium.spaces.Box)
-    return task.protocol is not None
+    return env_spec.protocol is not None
 
 
 def _fastest(steps: Iterator[float]) -> float:
     """Of a few, and of at least two, since a first step often loads or compiles something."""
     times: list[float] = []
     for seconds in steps:
-        pulse.beat()
+        heartbeat.beat()
         times.append(seconds)
         if len(times) >= _MAX_STEPS or (len(times) >= 2 and sum(times) >= _ENOUGH_SEC):
             break

@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec as GymSpec
 
-from asyncrl import plugins, user_code
-from asyncrl.envs import atari_protocol
-from asyncrl.envs.atari_protocol import named_protocol
-from asyncrl.envs.atari_scores import RANDOM_AND_HUMAN
-from asyncrl.envs.doom_tasks import DOOM_MATCHES, DOOM_TASKS, MATCH_FRAME_SKIP
+from asyncrl.core import plugins, user_code
+from asyncrl.core.errors import SettingsError, nearest
+from asyncrl.envs.atari import protocol as atari_protocol
+from asyncrl.envs.atari.protocol import named_protocol
+from asyncrl.envs.atari.scores import RANDOM_AND_HUMAN
+from asyncrl.envs.doom.tasks import DOOM_MATCHES, DOOM_TASKS, MATCH_FRAME_SKIP
 from asyncrl.envs.registered_ids import export_ids, portable
-from asyncrl.envs.task import Task
+from asyncrl.envs.spec import EnvSpec
 from asyncrl.envs.toys import TOY_TASKS
-from asyncrl.errors import SettingsError, nearest
 
 _DOOM_ENGINE_BYTES, _DOOM_SHM_BYTES, _EMULATOR_BYTES = 8 << 20, 256 << 10, 1 << 20
 
@@ -27,7 +27,7 @@ _DOOM_ENGINE_BYTES, _DOOM_SHM_BYTES, _EMULATOR_BYTES = 8 << 20, 256 << 10, 1 << 
 def built_in_tasks() -> dict[str, str]:
     """Each built-in task's name and what it is."""
     return {
-        **{name: task.about for name, task in DOOM_TASKS.items()},
+        **{name: env_spec.about for name, env_spec in DOOM_TASKS.items()},
         **{name: match.task.about for name, match in DOOM_MATCHES.items()},
         **{f"atari_{game}": game.replace("_", " ").title() for game in RANDOM_AND_HUMAN},
         "atari_pong_flicker": "Pong with one frame, blanked half the time. Any game takes this ending",
@@ -40,24 +40,28 @@ def names_code(name: str) -> bool:
     return ":" in name and not named_protocol(name)
 
 
-def find_task(env: str | Callable[..., Any], kwargs: Mapping[str, Any], settings: Mapping[str, Any] = {}) -> Task:
+def find_env_spec(
+    env: str | Callable[..., Any], kwargs: Mapping[str, Any], settings: Mapping[str, Any] = {}
+) -> EnvSpec:
     """`settings` are those of the run, or any of them."""
     if isinstance(env, str) and (protocol := named_protocol(env)):
-        task = _atari_task(env, protocol.changed(kwargs, settings))
+        env_spec = _atari_task(env, protocol.changed(kwargs, settings))
     else:
-        task = _other_task(env, kwargs)
-        if task.source in ("code", "gymnasium"):
-            task = dataclasses.replace(task, registered_ids=export_ids())
+        env_spec = _other_task(env, kwargs)
+        if env_spec.source in ("code", "gymnasium"):
+            env_spec = dataclasses.replace(env_spec, registered_ids=export_ids())
         if atari := [name for name, value in settings.items() if name.startswith("atari_") and value is not None]:
-            raise SettingsError(f"--{atari[0]} is for Atari's fast path, and {task.name} is not on it. Leave it out.")
-    return dataclasses.replace(task, obs_keys=settings.get("obs_keys", ()), info_keys=settings.get("info_keys", ()))
+            raise SettingsError(
+                f"--{atari[0]} is for Atari's fast path, and {env_spec.name} is not on it. Leave it out."
+            )
+    return dataclasses.replace(env_spec, obs_keys=settings.get("obs_keys", ()), info_keys=settings.get("info_keys", ()))
 
 
-def _atari_task(name: str, protocol: atari_protocol.Protocol) -> Task:
-    from asyncrl.envs.atari import AtariGames
+def _atari_task(name: str, protocol: atari_protocol.Protocol) -> EnvSpec:
+    from asyncrl.envs.atari.env import AtariGames
 
     games = functools.partial(AtariGames, protocol)
-    return Task(
+    return EnvSpec(
         name,
         "atari",
         games,
@@ -70,44 +74,44 @@ def _atari_task(name: str, protocol: atari_protocol.Protocol) -> Task:
     )
 
 
-def _other_task(env: str | Callable[..., Any], kwargs: Mapping[str, Any]) -> Task:
+def _other_task(env: str | Callable[..., Any], kwargs: Mapping[str, Any]) -> EnvSpec:
     if callable(env):
         inner = env.func if isinstance(env, functools.partial) else env
         name = f"{getattr(inner, '__module__', None)}:{getattr(inner, '__qualname__', type(inner).__name__)}"
-        return Task(name, "code", env, kwargs)
+        return EnvSpec(name, "code", env, kwargs)
     if env in plugins.REGISTERED["env"]:
-        return Task(env, "code", plugins.find("env", env), kwargs)
+        return EnvSpec(env, "code", plugins.find("env", env), kwargs)
     if env in DOOM_TASKS:
-        from asyncrl.envs.doom import FRAME_SKIP, DoomEnv
+        from asyncrl.envs.doom.env import FRAME_SKIP, DoomEnv
 
         factory: Callable[..., Any] = functools.partial(DoomEnv, env)
-        return Task(env, "doom", factory, kwargs, FRAME_SKIP, "score", _DOOM_ENGINE_BYTES, _DOOM_SHM_BYTES)
+        return EnvSpec(env, "doom", factory, kwargs, FRAME_SKIP, "score", _DOOM_ENGINE_BYTES, _DOOM_SHM_BYTES)
     if env in DOOM_MATCHES:
-        from asyncrl.envs.doom_match import DoomBots, DoomPlayers
+        from asyncrl.envs.doom.match import DoomBots, DoomPlayers
 
         alone = DOOM_MATCHES[env].players == 1
         factory = functools.partial(DoomBots if alone else DoomPlayers, env)
-        return Task(env, "doom", factory, kwargs, MATCH_FRAME_SKIP, "score", _DOOM_ENGINE_BYTES, _DOOM_SHM_BYTES)
+        return EnvSpec(env, "doom", factory, kwargs, MATCH_FRAME_SKIP, "score", _DOOM_ENGINE_BYTES, _DOOM_SHM_BYTES)
     if env in TOY_TASKS:
-        return Task(env, "toy", TOY_TASKS[env], kwargs)
+        return EnvSpec(env, "toy", TOY_TASKS[env], kwargs)
     if names_code(env):
         return _code_task(env, kwargs)
     return _gymnasium_task(env, env, kwargs)
 
 
-def _code_task(env: str, kwargs: Mapping[str, Any]) -> Task:
+def _code_task(env: str, kwargs: Mapping[str, Any]) -> EnvSpec:
     where, _, attribute = env.rpartition(":")
     if where.endswith(".py"):
         where = str(Path(where).expanduser().resolve())
     module = user_code.load(where)
     name = f"{where}:{attribute}"
     if attribute in gymnasium.registry:
-        task = _gymnasium_task(name, attribute, kwargs)
-        return dataclasses.replace(task, source="code", factory=_Located(where, attribute), native=None)
+        env_spec = _gymnasium_task(name, attribute, kwargs)
+        return dataclasses.replace(env_spec, source="code", factory=_Located(where, attribute), native=None)
     if not callable(getattr(module, attribute, None)):
         known = [*(key for key, value in vars(module).items() if callable(value)), *gymnasium.registry]
         raise SettingsError(f"{where} has no function, class or env id named {attribute!r}.{nearest(attribute, known)}")
-    return Task(name, "code", _Located(where, attribute), kwargs)
+    return EnvSpec(name, "code", _Located(where, attribute), kwargs)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,7 +132,7 @@ class _Located:
         return self.__wrapped__(**kwargs)
 
 
-def _gymnasium_task(name: str, env_id: str, kwargs: Mapping[str, Any]) -> Task:
+def _gymnasium_task(name: str, env_id: str, kwargs: Mapping[str, Any]) -> EnvSpec:
     if env_id not in gymnasium.registry:
         importlib.import_module("ale_py")  # registers the Atari ids
     if env_id not in gymnasium.registry:
@@ -145,10 +149,10 @@ def _gymnasium_task(name: str, env_id: str, kwargs: Mapping[str, Any]) -> Task:
     has_vector = spec.vector_entry_point and not (kwargs or spec.additional_wrappers)
     native = functools.partial(gymnasium.make_vec, spec) if has_vector else None
     factory = functools.partial(_make_registered, spec)
-    return Task(name, "gymnasium", factory, kwargs, skip if type(skip) is int else 1, native=native)
+    return EnvSpec(name, "gymnasium", factory, kwargs, skip if type(skip) is int else 1, native=native)
 
 
-def _make_registered(spec: EnvSpec, /, render_mode: str | None = None, **kwargs: Any) -> gymnasium.Env[Any, Any]:
+def _make_registered(spec: GymSpec, /, render_mode: str | None = None, **kwargs: Any) -> gymnasium.Env[Any, Any]:
     if render_mode:
         kwargs["render_mode"] = render_mode
     try:

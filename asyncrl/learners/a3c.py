@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from asyncrl.learners.actor_critic import ActorCriticAlgorithm, ActorCriticLearner
-from asyncrl.learners.batches import Batch
+from asyncrl.learners.data.batches import Batch
 
 
 class A3cLearner(ActorCriticLearner):

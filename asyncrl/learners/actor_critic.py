@@ -10,18 +10,18 @@ import torch
 from torch import Tensor
 
 from asyncrl.config.settings import Config
-from asyncrl.learners.base import Algorithm
-from asyncrl.learners.batches import Batch
+from asyncrl.core.spaces import MASK
+from asyncrl.core.trajectory import FieldSpec
+from asyncrl.learners.base import BaseAlgorithm
 from asyncrl.learners.buffered import BufferedLearner
-from asyncrl.learners.team import Team
+from asyncrl.learners.communicator import Communicator
+from asyncrl.learners.data.batches import Batch
 from asyncrl.models.actor_critic import ActorCritic
 from asyncrl.models.distributions import Distribution
-from asyncrl.models.encoders import Rows
+from asyncrl.models.encoders import Timesteps
 from asyncrl.ops import losses
 from asyncrl.ops.returns import constant_value, gae, vtrace
 from asyncrl.ops.statistics import explained_variance, standardize
-from asyncrl.spaces import MASK
-from asyncrl.trajectory import Column
 
 _MAX_SYMMETRIC_KL = 30.0
 
@@ -36,20 +36,20 @@ class Comparison(NamedTuple):
 
 
 class ActorCriticLearner(BufferedLearner):
-    def __init__(self, model: ActorCritic, team: Team, config: Config) -> None:
+    def __init__(self, model: ActorCritic, communicator: Communicator, config: Config) -> None:
         self.config, self._model = config, model
         self._first_own_version = 0
         """Steps from earlier versions are those of weights that have since been replaced by another policy's."""
         if model.returns.enabled:  # see `_start_values`
             model.returns.variance.mul_(model.returns.count > 0)
-        super().__init__(model, team, config, self._batch_width())
+        super().__init__(model, communicator, config, self._batch_width())
         self._kl_weight = torch.tensor(config.kl_loss_coeff, device=self._optimizer.weights.device)
 
     def update(self, learning_rate: float) -> dict[str, Tensor]:
         c = self.config
         loss, metrics = self.loss(self._next_batch())
         loss.backward()
-        norm = self._team.apply(self._optimizer, learning_rate)
+        norm = self._communicator.apply(self._optimizer, learning_rate)
         self.updates += 1
         if c.use_kl_loss and c.kl_target and self.updates % c.target_update_every == 0:
             self._kl_weight = losses.adapt_kl_weight(self._kl_weight, metrics["kl"], c.kl_target)
@@ -57,7 +57,7 @@ class ActorCriticLearner(BufferedLearner):
 
     def loss(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss of one visit to a batch, and metrics. The first visit also updates the normalisers."""
-        c, model, total, steps = self.config, self._model, self._team.total, batch.steps
+        c, model, total, steps = self.config, self._model, self._communicator.total, batch.steps
         length, lag = len(steps["valid"]), self.updates - steps["policy_version"]
         valid = steps["valid"] & (lag < c.max_policy_lag) if c.async_rl else steps["valid"]
         if self._first_own_version:
@@ -101,7 +101,7 @@ class ActorCriticLearner(BufferedLearner):
         loss = m["policy_loss"] + c.value_loss_coeff * m["value_loss"] + c.exploration_loss_coeff * exploration_loss
         if c.use_kl_loss:
             loss = loss + self._kl_weight * m["kl"]
-        m = self._team.totals(m | {"loss": loss}) | ({"kl_weight": self._kl_weight} if c.use_kl_loss else {})
+        m = self._communicator.totals(m | {"loss": loss}) | ({"kl_weight": self._kl_weight} if c.use_kl_loss else {})
 
         collected = steps["valid"].sum().clamp(min=1)
         m |= {
@@ -120,13 +120,13 @@ class ActorCriticLearner(BufferedLearner):
         super().take_over(state)
         self._first_own_version = self.updates
 
-    def _start_values(self, steps: Rows) -> None:
+    def _start_values(self, steps: Timesteps) -> None:
         """Until the returns have statistics, every value is their mean. Make that the constant that fits best.
 
         Values that started from any other size would stay in the all-time statistics, and drown small rewards.
         """
         if (returns := self._model.returns).enabled:
-            value = constant_value(steps["reward"], self._discounts(steps), steps["valid"], self._team.total)
+            value = constant_value(steps["reward"], self._discounts(steps), steps["valid"], self._communicator.total)
             returns.mean.copy_(torch.where(returns.count == 0, value, returns.mean))
 
     def _update_returns(self, returns: Tensor, valid: Tensor) -> None:
@@ -138,19 +138,19 @@ class ActorCriticLearner(BufferedLearner):
         statistics, head = self._model.returns, self._model.value_head
         if statistics.enabled:
             mean, std = statistics.mean.clone(), statistics.variance.sqrt()
-            statistics.update(returns, valid, self._team.total)
+            statistics.update(returns, valid, self._communicator.total)
             inverse = statistics.inverse_std
             varied = std * inverse > 0
             factor, offset = torch.where(varied, std * inverse, 1), (mean - statistics.mean) * inverse * varied
-            self._team.rescale(head.weight, factor.float())
-            self._team.rescale(head.bias, factor.float(), offset.float())
+            self._communicator.rescale(head.weight, factor.float())
+            self._communicator.rescale(head.bias, factor.float(), offset.float())
 
-    def _acting_values(self, steps: Rows) -> Tensor:
+    def _acting_values(self, steps: Timesteps) -> Tensor:
         """The recorded values. Weights from before `_start_values` recorded 0."""
         values, returns = steps["value"], self._model.returns
         return torch.where(values == 0, returns.mean.to(values.dtype), values) if returns.enabled else values
 
-    def _discounts(self, steps: Rows) -> Tensor:
+    def _discounts(self, steps: Timesteps) -> Tensor:
         return self.config.gamma * (~steps["terminated"]).to(steps["reward"].dtype)
 
     def _batch_width(self) -> int:
@@ -191,21 +191,21 @@ class ActorCriticLearner(BufferedLearner):
             self._kl_weight.copy_(state["kl_weight"])
 
 
-class ActorCriticAlgorithm(Algorithm[ActorCritic]):
+class ActorCriticAlgorithm(BaseAlgorithm[ActorCritic]):
     learner: ClassVar[type[ActorCriticLearner]] = ActorCriticLearner
 
     def build_model(self) -> ActorCritic:
         return ActorCritic(self.spaces, self.config)
 
-    def build_learner(self, model: ActorCritic, team: Team) -> ActorCriticLearner:
-        return self.learner(model, team, self.config)
+    def build_learner(self, model: ActorCritic, communicator: Communicator) -> ActorCriticLearner:
+        return self.learner(model, communicator, self.config)
 
-    def columns(self, model: ActorCritic) -> dict[str, Column]:
-        value = Column((), self.spaces.reward_dtype)
-        return {"log_prob": Column(), "value": value, "distribution": Column((model.distribution.size,))}
+    def fields(self, model: ActorCritic) -> dict[str, FieldSpec]:
+        value = FieldSpec((), self.spaces.reward_dtype)
+        return {"log_prob": FieldSpec(), "value": value, "distribution": FieldSpec((model.distribution.size,))}
 
     def act(
-        self, model: ActorCritic, rows: Rows, state: Tensor, generator: torch.Generator | None
+        self, model: ActorCritic, rows: Timesteps, state: Tensor, generator: torch.Generator | None
     ) -> tuple[dict[str, Tensor], Tensor]:
         parameters, values, state = model(rows, state)
         policy = model.distribution(parameters, rows.get(MASK))
@@ -217,17 +217,17 @@ class ActorCriticAlgorithm(Algorithm[ActorCritic]):
         }
         return {"action": action, **recorded}, state
 
-    def value(self, model: ActorCritic, rows: Rows, state: Tensor) -> Tensor:
+    def value(self, model: ActorCritic, rows: Timesteps, state: Tensor) -> Tensor:
         return model.to_rewards(model(rows, state)[1])
 
-    def assess(self, model: ActorCritic, rows: Rows, state: Tensor) -> dict[str, Tensor]:
+    def evaluate_actions(self, model: ActorCritic, rows: Timesteps, state: Tensor) -> dict[str, Tensor]:
         parameters, values, _ = model(rows, state)
         policy = model.distribution(parameters, rows.get(MASK))
         return {
             "log_prob": policy.log_prob(rows["action"]),
             "entropy": policy.entropy(),
-            "value": model.returns.undo(values),
+            "value": model.returns.denormalize(values),
         }
 
-    def held_rows(self) -> int:
+    def max_timesteps(self) -> int:
         return (self.config.circular_buffer_size + 1) * self.config.batch_size

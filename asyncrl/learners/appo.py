@@ -12,22 +12,22 @@ import torch
 from torch import Tensor
 
 from asyncrl.config.settings import Config
+from asyncrl.core.spaces import MASK
 from asyncrl.learners.actor_critic import ActorCriticAlgorithm, ActorCriticLearner, Comparison
-from asyncrl.learners.batches import Batch
-from asyncrl.learners.team import Team
+from asyncrl.learners.communicator import Communicator
+from asyncrl.learners.data.batches import Batch
 from asyncrl.models.actor_critic import ActorCritic
 from asyncrl.models.distributions import Distribution
 from asyncrl.ops import losses
-from asyncrl.spaces import MASK
 
 _MAX_RATIO = 20.0
 
 
 class AppoLearner(ActorCriticLearner):
-    def __init__(self, model: ActorCritic, team: Team, config: Config) -> None:
+    def __init__(self, model: ActorCritic, communicator: Communicator, config: Config) -> None:
         self._target = copy.deepcopy(model).requires_grad_(False) if config.appo_form == "impact" else None
         self._target_updates = 0
-        super().__init__(model, team, config)
+        super().__init__(model, communicator, config)
 
     def _compare(self, batch: Batch, parameters: Tensor, policy: Distribution, log_prob: Tensor) -> Comparison:
         if self._target is None:

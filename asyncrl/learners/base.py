@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from asyncrl.config.settings import Config
-from asyncrl.learners.team import Team
-from asyncrl.models.encoders import Rows
-from asyncrl.models.layers import unstarted
+from asyncrl.core.spaces import Spaces
+from asyncrl.core.trajectory import FieldSpec
+from asyncrl.learners.communicator import Communicator
+from asyncrl.models.encoders import Timesteps
+from asyncrl.models.layers import skip_init
 from asyncrl.models.model import Model
-from asyncrl.spaces import Spaces
-from asyncrl.torch_defaults import float32_default
-from asyncrl.trajectory import Column
+from asyncrl.system.torch_defaults import float32_default
 
 M = TypeVar("M", bound=Model)
 
@@ -83,7 +83,7 @@ class Learner(ABC):
         pass
 
 
-class Algorithm(ABC, Generic[M]):
+class BaseAlgorithm(ABC, Generic[M]):
     """A small, picklable description from which each process builds the part that it needs."""
 
     hogwild: ClassVar[bool] = False
@@ -98,31 +98,31 @@ class Algorithm(ABC, Generic[M]):
     def build_model(self) -> M: ...
 
     @abstractmethod
-    def build_learner(self, model: M, team: Team) -> Learner: ...
+    def build_learner(self, model: M, communicator: Communicator) -> Learner: ...
 
     @abstractmethod
-    def columns(self, model: M) -> dict[str, Column]:
+    def fields(self, model: M) -> dict[str, FieldSpec]:
         """What `act` records in a trajectory beside the action."""
 
     @abstractmethod
     def act(
-        self, model: M, rows: Rows, state: Tensor, generator: torch.Generator | None
+        self, model: M, rows: Timesteps, state: Tensor, generator: torch.Generator | None
     ) -> tuple[dict[str, Tensor], Tensor]:
         """`action` and the algorithm's columns for [1, B] rows, and the next state. Greedy with no generator."""
 
     @abstractmethod
-    def value(self, model: M, rows: Rows, state: Tensor) -> Tensor:
+    def value(self, model: M, rows: Timesteps, state: Tensor) -> Tensor:
         """The value of [1, B] rows, in the units of the trained reward."""
 
     def has_value(self, model: M) -> bool:
         return True
 
     @abstractmethod
-    def assess(self, model: M, rows: Rows, state: Tensor) -> dict[str, Tensor]:
+    def evaluate_actions(self, model: M, rows: Timesteps, state: Tensor) -> dict[str, Tensor]:
         """What a learner outside asyncrl needs of [T + 1, B] rows, with gradients."""
 
     @abstractmethod
-    def held_rows(self) -> int:
+    def max_timesteps(self) -> int:
         """How many rows the learner holds at most, for the check of memory."""
 
     def steps_before_training(self) -> int:
@@ -133,7 +133,7 @@ class Algorithm(ABC, Generic[M]):
         """The memory that the learner's data takes, beside its batches."""
         return 0
 
-    def check_room(self, model: M, free_memory: int, folder: Path, resume: bool) -> None:
+    def check_resources(self, model: M, free_memory: int, folder: Path, resume: bool) -> None:
         """Refuse the run if the learner's data does not fit in the memory that is left, or in its folder."""
 
     def remarks(self) -> Iterable[str]:
@@ -142,5 +142,5 @@ class Algorithm(ABC, Generic[M]):
 
     def empty_model(self) -> M:
         """A model whose weights are about to be loaded. It skips the starting weights, which are slow to draw."""
-        with unstarted(), float32_default(), torch.random.fork_rng(devices=[]):
+        with skip_init(), float32_default(), torch.random.fork_rng(devices=[]):
             return self.build_model()

@@ -6,17 +6,17 @@ import numpy as np
 
 from asyncrl.config.settings import Config
 from asyncrl.learners.base import Learner
-from asyncrl.learners.batches import Batcher, CircularBuffer
-from asyncrl.learners.optimizers import make_optimizer
-from asyncrl.learners.team import Team
+from asyncrl.learners.communicator import Communicator
+from asyncrl.learners.data.batches import Batcher, CircularBuffer
+from asyncrl.learners.optim import make_optimizer
 from asyncrl.models.model import Model
 
 
 class BufferedLearner(Learner):
-    def __init__(self, model: Model, team: Team, config: Config, width: int) -> None:
+    def __init__(self, model: Model, communicator: Communicator, config: Config, width: int) -> None:
         """A batch holds the trajectories of `width` agents."""
-        self._team, self._optimizer = team, make_optimizer(model, config)
-        team.join(model, self._optimizer)
+        self._communicator, self._optimizer = communicator, make_optimizer(model, config)
+        communicator.join(model, self._optimizer)
         self._batcher = Batcher(width, self._optimizer.weights.device)
         self._buffer = CircularBuffer(config.circular_buffer_size, config.num_epochs, self._batcher.full)
 

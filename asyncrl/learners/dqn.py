@@ -10,20 +10,20 @@ import torch
 from torch import Tensor
 
 from asyncrl.config.settings import Config
-from asyncrl.learners.feeder import Feeder
+from asyncrl.core.seeds import derive_seed
+from asyncrl.core.spaces import MASK
+from asyncrl.core.trajectory import ENV, FieldSpec, input_fields, step_fields
+from asyncrl.learners.communicator import Communicator
+from asyncrl.learners.data.prefetcher import Prefetcher
 from asyncrl.learners.q import QAlgorithm, QLearner, epsilon_of
 from asyncrl.learners.q_loss import QLoss
-from asyncrl.learners.team import Team
-from asyncrl.models.encoders import Rows
+from asyncrl.models.encoders import Timesteps
 from asyncrl.models.q_network import QNetwork
 from asyncrl.ops.q_learning import epsilon_greedy, sequence_priority
 from asyncrl.replay.archive import Archive, Unusable, check_version
 from asyncrl.replay.layout import Layout
 from asyncrl.replay.replay import Arrays, Replay
-from asyncrl.replay.room import check_capacity, check_disk
-from asyncrl.seeds import derive_seed
-from asyncrl.spaces import MASK
-from asyncrl.trajectory import ENV, Column, input_columns, row_columns
+from asyncrl.replay.resource_checks import check_capacity, check_disk
 
 _ROWS_AT_A_TIME = 400  # how far collection runs ahead of the ratio, or one env's rollout if that is more
 _MEANING = ("env", "env_kwargs", "reward_scale")
@@ -34,13 +34,15 @@ class ReplayLearner(QLearner):
 
     publishes_each_update = False
 
-    def __init__(self, model: QNetwork, team: Team, config: Config, layout: Layout, images: bool) -> None:
-        super().__init__(model, team, config)
+    def __init__(
+        self, model: QNetwork, communicator: Communicator, config: Config, layout: Layout, images: bool
+    ) -> None:
+        super().__init__(model, communicator, config)
         self._layout = layout
         # A small batch is mostly Python, which a thread would only take turns at.
         self._threaded = not config.serial_mode and (images or self._device.type != "cpu")
-        self.loss = QLoss(model, config, self._generator, team.total)
-        self._feeder = self._new_feeder()
+        self.loss = QLoss(model, config, self._generator, communicator.total)
+        self._prefetcher = self._new_feeder()
         self._owed, self._target_updates = 0.0, 0
         self._archive: Archive | None = None
         self._saver, self._saving = ThreadPoolExecutor(1, "asyncrl replay saver"), Future[None]()
@@ -50,7 +52,7 @@ class ReplayLearner(QLearner):
 
     @property
     def replay(self) -> Replay:
-        return self._feeder.replay
+        return self._prefetcher.replay
 
     def ready(self) -> bool:
         return self._owed >= self.config.batch_size / 2
@@ -60,9 +62,9 @@ class ReplayLearner(QLearner):
 
     def add(self, trajectory: Mapping[str, np.ndarray]) -> None:
         super().add(trajectory)
-        if names := self._model.inputs.measured_columns():
+        if names := self._model.inputs.measured_fields():
             self._unmeasured.append({name: torch.tensor(trajectory[name][:-1]) for name in ("valid", *names)})
-            if self._team.size == 1:
+            if self._communicator.size == 1:
                 self._measure()
         c, replay = self.config, self.replay
         counted = max(replay.steps, c.replay_start)
@@ -73,27 +75,27 @@ class ReplayLearner(QLearner):
         """Update the normalisers. Ranks add trajectories at different times, so they do this at every update."""
         parts = self._unmeasured
         steps = {name: torch.cat([part[name] for part in parts], 1).to(self._device) for name in parts[0]}
-        self._model.inputs.update_statistics(steps, steps["valid"], self._team.total)
+        self._model.inputs.update_statistics(steps, steps["valid"], self._communicator.total)
         self._unmeasured = [{name: x[:, :0] for name, x in parts[0].items()}]
 
     def _next_loss(self) -> tuple[Tensor, dict[str, Tensor]]:
         c, target = self.config, self.loss.target
-        if self._team.size > 1 and self._unmeasured:
+        if self._communicator.size > 1 and self._unmeasured:
             self._measure()
         if target is not None and self.updates % c.target_update_every == 0:
             target.load_state_dict(self._model.state_dict())
             self._target_updates += 1
         rise = 0 if c.priority_beta_final is None else c.priority_beta_final - c.priority_beta
-        fed = self._feeder.next(c.priority_beta + rise * self.fraction_done)
+        fed = self._prefetcher.next(c.priority_beta + rise * self.fraction_done)
         loss, priorities, metrics = self.loss(fed.rows, fed.steps)
         if c.prioritized:
-            self._feeder.give_back(fed.items, priorities)
+            self._prefetcher.give_back(fed.items, priorities)
         self._owed -= max(fed.valid_steps, 1)
         return loss, metrics
 
     def counters(self) -> dict[str, Any]:
         targets = {} if self.loss.target is None else {"target_updates": self._target_updates}
-        return super().counters() | targets | self.replay.figures()
+        return super().counters() | targets | self.replay.metrics()
 
     def state_dict(self) -> dict[str, Any]:
         target = None if self.loss.target is None else self.loss.target.state_dict()
@@ -112,7 +114,7 @@ class ReplayLearner(QLearner):
             self._renew()  # with a random stream of its own
             try:
                 self._archive.restore(self.replay)
-                self._notices.append(f"Restored the replay, with {self.replay.figures()['replay_size']:,} steps.")
+                self._notices.append(f"Restored the replay, with {self.replay.metrics()['replay_size']:,} steps.")
             except Unusable as why:
                 self._renew()
                 start = self.config.replay_start
@@ -131,7 +133,7 @@ class ReplayLearner(QLearner):
         return [self._notices.pop(0) for _ in range(len(self._notices))]
 
     def close(self) -> None:
-        self._feeder.close()
+        self._prefetcher.close()
         if self._archive:
             self._archive.cancelled = True
         self._saver.shutdown(wait=False)
@@ -146,15 +148,15 @@ class ReplayLearner(QLearner):
             )
 
     def _renew(self) -> None:
-        self._feeder.close()
-        del self._feeder  # first, so that two replays are never in memory
-        self._feeder = self._new_feeder()
+        self._prefetcher.close()
+        del self._prefetcher  # first, so that two replays are never in memory
+        self._prefetcher = self._new_feeder()
 
-    def _new_feeder(self) -> Feeder:
+    def _new_feeder(self) -> Prefetcher:
         c = self.config
         alpha, judge = c.priority_alpha * c.prioritized, self._judge if c.prioritized and c.actor_priorities else None
         replay = Replay(self._layout, c.gamma, alpha, derive_seed(c.seed, "replay", self.updates), judge)
-        return Feeder(replay, c.batch_size // c.sequence_length, self._device, self._threaded)
+        return Prefetcher(replay, c.batch_size // c.sequence_length, self._device, self._threaded)
 
     def _judge(self, steps: Arrays) -> np.ndarray:
         """The error of the values that the actor had."""
@@ -165,16 +167,16 @@ class ReplayLearner(QLearner):
 
 
 class Dqn(QAlgorithm):
-    def build_learner(self, model: QNetwork, team: Team) -> ReplayLearner:
-        return ReplayLearner(model, team, self.config, self.layout(model), self.spaces.has_images)
+    def build_learner(self, model: QNetwork, communicator: Communicator) -> ReplayLearner:
+        return ReplayLearner(model, communicator, self.config, self.layout(model), self.spaces.has_images)
 
-    def columns(self, model: QNetwork) -> dict[str, Column]:
-        return super().columns(model) if self.config.actor_priorities else {}
+    def fields(self, model: QNetwork) -> dict[str, FieldSpec]:
+        return super().fields(model) if self.config.actor_priorities else {}
 
     def act(
-        self, model: QNetwork, rows: Rows, state: Tensor, generator: torch.Generator | None
+        self, model: QNetwork, rows: Timesteps, state: Tensor, generator: torch.Generator | None
     ) -> tuple[dict[str, Tensor], Tensor]:
-        c, recorded = self.config, self.columns(model)
+        c, recorded = self.config, self.fields(model)
         if recorded or c.use_rnn or generator is None or not (state.is_cpu and self.spaces.has_images):
             outputs, state = super().act(model, rows, state, generator)
             return {name: outputs[name] for name in ("action", *recorded)}, state
@@ -191,18 +193,18 @@ class Dqn(QAlgorithm):
     def steps_before_training(self) -> int:
         return self.config.replay_start + self.config.num_envs * self.config.sequence_length
 
-    def held_rows(self) -> int:
+    def max_timesteps(self) -> int:
         c = self.config
         return 3 * c.batch_size // c.sequence_length * (c.burn_in + c.sequence_length + 1)
 
     def layout(self, model: QNetwork) -> Layout:
-        c, columns = self.config, row_columns(self.spaces) | self.columns(model)
+        c, columns = self.config, step_fields(self.spaces) | self.fields(model)
         unread = {ENV} if c.use_prev_action_reward else {ENV, "prev_action", "prev_reward"}
-        inputs = tuple(name for name in input_columns(self.spaces) if name not in unread)
-        kept = (*inputs, "action", "reward", "valid", "terminated", *self.columns(model))
+        inputs = tuple(name for name in input_fields(self.spaces) if name not in unread)
+        kept = (*inputs, "action", "reward", "valid", "terminated", *self.fields(model))
         leaf = self.spaces.obs_leaves[0]
         return Layout(
-            columns={name: columns[name] for name in kept},
+            fields={name: columns[name] for name in kept},
             inputs=inputs,
             stacked=leaf.name if self.spaces.stacked and leaf.shape[0] > 1 else None,
             state_size=model.state_size * c.stored_state,
@@ -220,7 +222,7 @@ class Dqn(QAlgorithm):
     def data_bytes(self, model: QNetwork) -> int:
         return self.layout(model).nbytes
 
-    def check_room(self, model: QNetwork, free_memory: int, folder: Path, resume: bool) -> None:
+    def check_resources(self, model: QNetwork, free_memory: int, folder: Path, resume: bool) -> None:
         layout = self.layout(model)
         check_capacity(layout, free_memory)
         if resume:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from asyncrl.errors import RunError
+from asyncrl.core.errors import RunError
 
 _MAX_SKIPS_IN_A_ROW = 10
 _AVERAGED = {"mean_value": "value_mean", "mean_loss": "loss"}

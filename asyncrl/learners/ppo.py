@@ -5,15 +5,15 @@ from torch import Tensor
 
 from asyncrl.config.settings import Config
 from asyncrl.learners.actor_critic import ActorCriticAlgorithm, ActorCriticLearner
-from asyncrl.learners.batches import Batch, Epochs, last_rows
-from asyncrl.learners.team import Team
+from asyncrl.learners.communicator import Communicator
+from asyncrl.learners.data.batches import Batch, Epochs, last_rows
 from asyncrl.models.actor_critic import ActorCritic
 from asyncrl.ops import losses
 
 
 class PpoLearner(ActorCriticLearner):
-    def __init__(self, model: ActorCritic, team: Team, config: Config) -> None:
-        super().__init__(model, team, config)
+    def __init__(self, model: ActorCritic, communicator: Communicator, config: Config) -> None:
+        super().__init__(model, communicator, config)
         self._epochs = Epochs(config)
 
     def ready(self) -> bool:
@@ -29,7 +29,7 @@ class PpoLearner(ActorCriticLearner):
 
     @torch.no_grad()
     def _begin_epochs(self, batch: Batch) -> None:
-        c, model, total, steps = self.config, self._model, self._team.total, batch.steps
+        c, model, total, steps = self.config, self._model, self._communicator.total, batch.steps
         rows = last_rows(batch, c.use_rnn)
         self._start_values(steps)
         values = torch.cat((self._acting_values(steps), model.to_rewards(model(rows, batch.state)[1][-1:])))
@@ -52,5 +52,5 @@ class Ppo(ActorCriticAlgorithm):
     def steps_before_training(self) -> int:
         return self.config.num_envs * self.config.rollout
 
-    def held_rows(self) -> int:
+    def max_timesteps(self) -> int:
         return 2 * self.config.num_envs * self.config.rollout

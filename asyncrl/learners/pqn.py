@@ -7,18 +7,18 @@ import torch
 from torch import Tensor
 
 from asyncrl.config.settings import Config
-from asyncrl.learners.batches import Batch, Batcher, Epochs, last_rows
+from asyncrl.core.spaces import MASK
+from asyncrl.learners.communicator import Communicator
+from asyncrl.learners.data.batches import Batch, Batcher, Epochs, last_rows
 from asyncrl.learners.q import QAlgorithm, QLearner
-from asyncrl.learners.team import Team
 from asyncrl.models.q_network import QNetwork
 from asyncrl.ops.q_learning import td_loss
 from asyncrl.ops.returns import gae
-from asyncrl.spaces import MASK
 
 
 class PqnLearner(QLearner):
-    def __init__(self, model: QNetwork, team: Team, config: Config) -> None:
-        super().__init__(model, team, config)
+    def __init__(self, model: QNetwork, communicator: Communicator, config: Config) -> None:
+        super().__init__(model, communicator, config)
         self._batcher, self._epochs = Batcher(config.num_envs, self._device), Epochs(config)
 
     def ready(self) -> bool:
@@ -38,9 +38,9 @@ class PqnLearner(QLearner):
         prediction = model.predict(model(batch.rows, batch.state)[0], self._generator)
         values = prediction.of(model.actions.join(batch.rows["action"])).squeeze(-1)
         valid, targets = batch.rows["valid"], batch.rows["returns"]
-        count = self._team.total(valid.sum())
+        count = self._communicator.total(valid.sum())
         shares = valid / count.clamp(min=1)
-        metrics = {"value_mean": model.inputs.rewards.undo(model.to_rewards(values))}
+        metrics = {"value_mean": model.inputs.rewards.denormalize(model.to_rewards(values))}
         metrics["td_error"] = (targets - values).abs()
         metrics = {name: (x.detach() * shares).sum() for name, x in metrics.items()} | {"trained_steps": count}
         return (td_loss(values, targets, self.config.huber_delta) * shares).sum(), metrics
@@ -51,7 +51,7 @@ class PqnLearner(QLearner):
         rows = last_rows(batch, c.use_rnn)
         last = model.predict(model(rows, batch.state)[0][-1:], self._generator)
         best = torch.cat((steps["value"], model.values(last, rows[MASK][-1:] if MASK in rows else None).amax(-1)))
-        model.inputs.update_statistics(steps, steps["valid"], self._team.total)
+        model.inputs.update_statistics(steps, steps["valid"], self._communicator.total)
         discounts = c.gamma * (~steps["terminated"]).to(steps["reward"].dtype)
         rewards = model.inputs.rewards(steps["reward"], discounts)
         # With the best action's value in place of V, GAE's value target is the Q(lambda) return.
@@ -60,8 +60,8 @@ class PqnLearner(QLearner):
 
 
 class Pqn(QAlgorithm):
-    def build_learner(self, model: QNetwork, team: Team) -> PqnLearner:
-        return PqnLearner(model, team, self.config)
+    def build_learner(self, model: QNetwork, communicator: Communicator) -> PqnLearner:
+        return PqnLearner(model, communicator, self.config)
 
-    def held_rows(self) -> int:
+    def max_timesteps(self) -> int:
         return 2 * self.config.num_envs * self.config.rollout

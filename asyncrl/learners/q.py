@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from asyncrl.config.settings import Config
-from asyncrl.errors import SettingsError
-from asyncrl.learners.base import Algorithm, Learner
-from asyncrl.learners.optimizers import make_optimizer
-from asyncrl.learners.team import Team
-from asyncrl.models.encoders import Rows
+from asyncrl.core.errors import SettingsError
+from asyncrl.core.seeds import derive_seed
+from asyncrl.core.spaces import MASK, Spaces
+from asyncrl.core.trajectory import ENV, FieldSpec
+from asyncrl.learners.base import BaseAlgorithm, Learner
+from asyncrl.learners.communicator import Communicator
+from asyncrl.learners.optim import make_optimizer
+from asyncrl.models.encoders import Timesteps
 from asyncrl.models.q_network import QNetwork
 from asyncrl.ops.q_learning import epsilon_greedy, epsilon_ladder, pick
-from asyncrl.seeds import derive_seed
-from asyncrl.spaces import MASK, Spaces
-from asyncrl.trajectory import ENV, Column
 
 MAX_JOINT_ACTIONS = 1024
 
@@ -38,11 +38,11 @@ def epsilon_at(c: Config, steps: int) -> float:
 
 
 class QLearner(Learner):
-    def __init__(self, model: QNetwork, team: Team, config: Config) -> None:
+    def __init__(self, model: QNetwork, communicator: Communicator, config: Config) -> None:
         self.config = config
-        self._model, self._team = model, team
+        self._model, self._communicator = model, communicator
         self._optimizer = make_optimizer(model, config)
-        team.join(model, self._optimizer)
+        communicator.join(model, self._optimizer)
         self._device = self._optimizer.weights.device
         self._generator = None if self._device.type == "meta" else torch.Generator(self._device)
         self._steps = 0
@@ -53,17 +53,17 @@ class QLearner(Learner):
         valid = trajectory["valid"][:-1]
         if valid.any():
             self._lag = self.updates - float(trajectory["policy_version"][:-1][valid].mean())
-        self._steps += int(np.count_nonzero(valid)) * self._team.size
+        self._steps += int(np.count_nonzero(valid)) * self._communicator.size
         self._model.epsilon.fill_(self._epsilon())
 
     def update(self, learning_rate: float) -> dict[str, Tensor]:
         self._model.draw_noise(self._generator)
         loss, metrics = self._next_loss()
         loss.backward()
-        norm = self._team.apply(self._optimizer, learning_rate)
+        norm = self._communicator.apply(self._optimizer, learning_rate)
         self.updates += 1
         whole = {"trained_steps": metrics.pop("trained_steps"), "grad_norm": norm, "skipped": ~norm.isfinite()}
-        return self._team.totals(metrics | {"loss": loss.detach()}) | whole
+        return self._communicator.totals(metrics | {"loss": loss.detach()}) | whole
 
     def retune(self, config: Config) -> None:
         self._optimizer.settings = config
@@ -93,7 +93,7 @@ class QLearner(Learner):
         return epsilon_at(self.config, self._steps)
 
 
-class QAlgorithm(Algorithm[QNetwork]):
+class QAlgorithm(BaseAlgorithm[QNetwork]):
     values_actions = True
 
     def __init__(self, config: Config, spaces: Spaces) -> None:
@@ -113,12 +113,12 @@ class QAlgorithm(Algorithm[QNetwork]):
     def build_model(self) -> QNetwork:
         return QNetwork(self.spaces, self.config)
 
-    def columns(self, model: QNetwork) -> dict[str, Column]:
-        """The values of the best action and of the one taken, in the model's `RewardUnits`."""
-        return {"value": Column(), "q": Column()}
+    def fields(self, model: QNetwork) -> dict[str, FieldSpec]:
+        """The values of the best action and of the one taken, in the model's `RewardScaler`."""
+        return {"value": FieldSpec(), "q": FieldSpec()}
 
     def act(
-        self, model: QNetwork, rows: Rows, state: Tensor, generator: torch.Generator | None
+        self, model: QNetwork, rows: Timesteps, state: Tensor, generator: torch.Generator | None
     ) -> tuple[dict[str, Tensor], Tensor]:
         model.draw_noise(generator)
         values, state = self._values(model, rows, state, generator)
@@ -128,13 +128,16 @@ class QAlgorithm(Algorithm[QNetwork]):
             action = epsilon_greedy(values, epsilon_of(self.config, model, rows[ENV]), generator)
         return {"action": model.actions.split(action), "value": values.amax(-1), "q": pick(values, action)}, state
 
-    def value(self, model: QNetwork, rows: Rows, state: Tensor) -> Tensor:
+    def value(self, model: QNetwork, rows: Timesteps, state: Tensor) -> Tensor:
         values = self._values(model, rows, state, None)[0].amax(-1)
-        return model.inputs.rewards.undo(values.to(rows["prev_reward"].dtype))
+        return model.inputs.rewards.denormalize(values.to(rows["prev_reward"].dtype))
 
-    def assess(self, model: QNetwork, rows: Rows, state: Tensor) -> dict[str, Tensor]:
-        values, undo = self._values(model, rows, state, None)[0], model.inputs.rewards.undo
-        return {"q": undo(pick(values, model.actions.join(rows["action"]))), "value": undo(values.amax(-1))}
+    def evaluate_actions(self, model: QNetwork, rows: Timesteps, state: Tensor) -> dict[str, Tensor]:
+        values, denormalize = self._values(model, rows, state, None)[0], model.inputs.rewards.denormalize
+        return {
+            "q": denormalize(pick(values, model.actions.join(rows["action"]))),
+            "value": denormalize(values.amax(-1)),
+        }
 
     def remarks(self) -> Iterator[str]:
         c = self.config
@@ -145,7 +148,7 @@ class QAlgorithm(Algorithm[QNetwork]):
             yield f"This feed-forward network has {own:,} parameters, and the recurrent one has {recurrent:,}.{hint}"
 
     def _values(
-        self, model: QNetwork, rows: Rows, state: Tensor, generator: torch.Generator | None
+        self, model: QNetwork, rows: Timesteps, state: Tensor, generator: torch.Generator | None
     ) -> tuple[Tensor, Tensor]:
         features, state = model(rows, state)
         return model.values(model.predict(features, generator), rows.get(MASK)), state

@@ -7,23 +7,23 @@ import torch
 from torch import Tensor
 
 from asyncrl.config.settings import Config
+from asyncrl.core.spaces import MASK
+from asyncrl.core.trajectory import ENV, STATE
 from asyncrl.learners.q import epsilon_of
 from asyncrl.learners.q_targets import VARIANTS, Step, Variant
-from asyncrl.models.encoders import Rows
+from asyncrl.models.encoders import Timesteps
 from asyncrl.models.q_network import Prediction, QNetwork
 from asyncrl.ops import q_learning as ops
-from asyncrl.ops.statistics import Total
-from asyncrl.spaces import MASK
-from asyncrl.trajectory import ENV, STATE
+from asyncrl.ops.statistics import AllReduce
 
 
 class QLoss:
-    def __init__(self, model: QNetwork, config: Config, generator: torch.Generator | None, total: Total) -> None:
+    def __init__(self, model: QNetwork, config: Config, generator: torch.Generator | None, total: AllReduce) -> None:
         self._model, self._config, self._generator, self._total = model, config, generator, total
         self._variant = VARIANTS.get(config.algo, Variant())
         self.target = copy.deepcopy(model).requires_grad_(False) if self._variant.has_target_network else None
 
-    def __call__(self, rows: Rows, steps: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    def __call__(self, rows: Timesteps, steps: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """The loss, each item's new priority, and metrics. The arguments are those of a `Sample`."""
         c, model, valid = self._config, self._model, steps["valid"]
         start = steps[STATE] if STATE in steps else steps["weight"].new_zeros(valid.shape[1], model.state_size)
@@ -44,14 +44,14 @@ class QLoss:
 
         count = self._total(valid.sum())
         shares = valid / count.clamp(min=1)
-        metrics = {"value_mean": (model.inputs.rewards.undo(values) * shares).sum(), "trained_steps": count}
+        metrics = {"value_mean": (model.inputs.rewards.denormalize(values) * shares).sum(), "trained_steps": count}
         if not c.distributional:
             metrics["td_error"] = (errors.abs() * shares).sum()
         priorities = ops.sequence_priority(errors, valid, c.priority_max_share) if c.prioritized else count
         return (losses * shares * steps["weight"]).sum(), priorities, metrics
 
     def _targets(
-        self, rows: Rows, steps: Mapping[str, Tensor], start: Tensor, action: Tensor, online: Tensor | None
+        self, rows: Timesteps, steps: Mapping[str, Tensor], start: Tensor, action: Tensor, online: Tensor | None
     ) -> Tensor:
         """[T, B, N]: what the prediction for the action taken should be. `online` has features from row `burn_in`."""
         c, model, variant, after = self._config, self._model, self._variant, steps["next"]
@@ -96,7 +96,7 @@ class QLoss:
         return model.to_own_units(torch.where(steps["valid"], targets, 0)).unsqueeze(-1)  # padding has no legal action
 
     def _compare(self, prediction: Prediction, action: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For each step: its loss, the error that sets its priority, and its value in `RewardUnits`."""
+        """For each step: its loss, the error that sets its priority, and its value in `RewardScaler`."""
         c, model, own = self._config, self._model, prediction.of(action)
         if c.distributional == "c51":
             log_p = own.log_softmax(-1)
@@ -110,7 +110,7 @@ class QLoss:
         return ops.td_loss(own, targets, c.huber_delta), (targets - own).detach(), values
 
 
-def _part(rows: Rows, span: slice) -> Rows:
+def _part(rows: Timesteps, span: slice) -> Timesteps:
     return {name: x[span] for name, x in rows.items()}
 
 

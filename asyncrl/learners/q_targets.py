@@ -11,7 +11,7 @@ from asyncrl.ops.q_learning import gap, pick, soft_maximum
 
 
 class Step(NamedTuple):
-    """All in the model's `RewardUnits`. `now` and `after` are the target network's values at s and at s'."""
+    """All in the model's `RewardScaler`. `now` and `after` are the target network's values at s and at s'."""
 
     action: Tensor
     reward: Tensor

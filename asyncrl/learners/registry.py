@@ -4,17 +4,17 @@ from typing import Any
 
 from asyncrl.config.q_settings import REPLAY_ALGORITHMS
 from asyncrl.config.settings import Config
+from asyncrl.core.spaces import Spaces
 from asyncrl.learners.a3c import A3c
 from asyncrl.learners.actor_critic import ActorCriticAlgorithm
 from asyncrl.learners.appo import Appo
-from asyncrl.learners.base import Algorithm
+from asyncrl.learners.base import BaseAlgorithm
+from asyncrl.learners.custom import CustomAlgorithm
 from asyncrl.learners.dqn import Dqn
-from asyncrl.learners.own import OwnAlgorithm
 from asyncrl.learners.ppo import Ppo
 from asyncrl.learners.pqn import Pqn
-from asyncrl.spaces import Spaces
 
-_ALGORITHMS: dict[str, type[Algorithm[Any]]] = {
+_ALGORITHMS: dict[str, type[BaseAlgorithm[Any]]] = {
     "appo": Appo,
     "impala": ActorCriticAlgorithm,
     "ppo": Ppo,
@@ -25,5 +25,5 @@ _ALGORITHMS: dict[str, type[Algorithm[Any]]] = {
 }
 
 
-def make_algorithm(config: Config, spaces: Spaces) -> Algorithm[Any]:
-    return _ALGORITHMS.get(config.algo, OwnAlgorithm)(config, spaces)
+def make_algorithm(config: Config, spaces: Spaces) -> BaseAlgorithm[Any]:
+    return _ALGORITHMS.get(config.algo, CustomAlgorithm)(config, spaces)

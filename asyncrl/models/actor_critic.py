@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from asyncrl.config.settings import Config
+from asyncrl.core.spaces import Spaces
 from asyncrl.models.distributions import DistributionMaker
-from asyncrl.models.encoders import Rows
+from asyncrl.models.encoders import Timesteps
 from asyncrl.models.layers import dense
 from asyncrl.models.model import Model
 from asyncrl.models.normalizer import Normalizer
-from asyncrl.spaces import Spaces
 
 
 class ActorCritic(Model):
@@ -29,12 +29,12 @@ class ActorCritic(Model):
         self.returns = Normalizer((), settings.normalize_returns)
         self._value_dtype: torch.dtype = getattr(torch, spaces.reward_dtype)
 
-    def forward(self, rows: Rows, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, rows: Timesteps, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The action distribution's parameters [T, B, P], the values [T, B] and the state after the last row."""
         parameters, features, state = self.policy_and_features(rows, state)
         return parameters, self.values(features), state
 
-    def policy_and_features(self, rows: Rows, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def policy_and_features(self, rows: Timesteps, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """As `forward`, with the critic's features in place of its values."""
         features, state = self.features(rows, state)
         parameters = self.action_head(features[0])
@@ -47,7 +47,7 @@ class ActorCritic(Model):
 
     def to_rewards(self, values: Tensor) -> Tensor:
         """In the units and the precision of the reward."""
-        return self.returns.undo(values.to(self._value_dtype))
+        return self.returns.denormalize(values.to(self._value_dtype))
 
     def reset_reward_statistics(self) -> None:
         super().reset_reward_statistics()

@@ -7,9 +7,9 @@ State clears on entering a `first` row. Only the matrix products may run in bf16
 from torch import Tensor, nn
 
 from asyncrl.config.settings import ModelSettings
-from asyncrl.models.fixed_point import PANEL
+from asyncrl.models.kernels.fixed_point import PANEL
+from asyncrl.models.kernels.recurrent import FixedMatrix, Gru, Lstm, Matrix
 from asyncrl.models.layers import dense, mlp
-from asyncrl.models.recurrence import FixedMatrix, Gru, Lstm, Matrix
 
 
 class Core(nn.Module):

@@ -4,24 +4,24 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from asyncrl.models.fixed_point import ACTIVATIONS, MOST_SUMMED, PANEL, Product, Rounding
-from asyncrl.models.wide import linear
+from asyncrl.models.kernels.fixed_point import ACTIVATIONS, MOST_SUMMED, PANEL, Int16Matmul, QuantizedWeights
+from asyncrl.models.kernels.wide_linear import linear
 
 _ROWS_TO_ROUND_FOR = 192
 
 
 class Dense(nn.Linear):
-    _rounding: Rounding[Product] | None = None
+    _rounding: QuantizedWeights[Int16Matmul] | None = None
 
     def use_fixed_point(self, frozen: bool) -> None:
         if self.out_features % PANEL == 0 and max(self.weight.shape) <= MOST_SUMMED:
-            self._rounding = Rounding(frozen)
+            self._rounding = QuantizedWeights(frozen)
 
-    def fixed_point(self, rows: int, activation: type[nn.Module] = nn.Identity) -> Product | None:
+    def fixed_point(self, rows: int, activation: type[nn.Module] = nn.Identity) -> Int16Matmul | None:
         """The layer as a product, if that pays for this many rows. torch's own spreads better over threads."""
         rounding = self._rounding
         if rounding and (rounding.frozen or rows >= _ROWS_TO_ROUND_FOR) and torch.get_num_threads() == 1:
-            return rounding.of([self.weight], lambda: Product(_padded(self.weight).t(), self.bias, activation))
+            return rounding.of([self.weight], lambda: Int16Matmul(_padded(self.weight).t(), self.bias, activation))
         return None
 
     def forward(self, x: Tensor, activation: nn.Module | None = None) -> Tensor:

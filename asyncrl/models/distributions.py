@@ -10,8 +10,8 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from asyncrl.core.spaces import Spaces
 from asyncrl.models.encoders import join
-from asyncrl.spaces import Spaces
 
 _EXCLUDED = -1e9  # a logit that has probability 0 and, unlike -inf, keeps products with 0 finite
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)

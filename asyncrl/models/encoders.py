@@ -8,18 +8,18 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from asyncrl.config.settings import Config, ModelSettings
-from asyncrl.models import fixed_convnet
+from asyncrl.core.spaces import Leaf, Spaces
 from asyncrl.models.convnets import make_convnet
-from asyncrl.models.fixed_point import Product, Rounding
+from asyncrl.models.kernels import int16_convnet
+from asyncrl.models.kernels.fixed_point import Int16Matmul, QuantizedWeights
 from asyncrl.models.layers import mlp
 from asyncrl.models.normalizer import Normalizer
 from asyncrl.models.pixel_range import PixelRange
-from asyncrl.models.pixels import Preparation, convolve_pixels
-from asyncrl.models.reward_units import RewardUnits
-from asyncrl.ops.statistics import Total
-from asyncrl.spaces import Leaf, Spaces
+from asyncrl.models.pixels import Preprocessing, convolve_pixels
+from asyncrl.models.reward_scaler import RewardScaler
+from asyncrl.ops.statistics import AllReduce
 
-Rows = Mapping[str, Tensor]
+Timesteps = Mapping[str, Tensor]
 """Trajectory columns, each [T, B, ...]."""
 
 _CPU_CHUNK = 64
@@ -33,9 +33,9 @@ class Inputs(nn.Module):
         self.leaves = spaces.obs_leaves
         self.per_leaf = nn.ModuleList(_preprocessor(leaf, settings) for leaf in self.leaves)
         support = min(-settings.v_min, settings.v_max) if settings.distributional == "c51" else 0
-        self.rewards = RewardUnits(settings.normalize_rewards, settings.gamma, support if support > 0 else None)
+        self.rewards = RewardScaler(settings.normalize_rewards, settings.gamma, support if support > 0 else None)
 
-    def forward(self, rows: Rows) -> tuple[list[Tensor], Tensor | None]:
+    def forward(self, rows: Timesteps) -> tuple[list[Tensor], Tensor | None]:
         """Each image as [T * B, C, H, W], and the rest as one [T * B, N] if there is any."""
         images, vectors = [], []
         for leaf, prepare in zip(self.leaves, self.per_leaf, strict=True):
@@ -46,13 +46,13 @@ class Inputs(nn.Module):
                 vectors.append(prepare(x.float() if leaf.dtype == "uint8" else x).reshape(x.shape[0], -1))
         return images, join(vectors) if vectors else None
 
-    def update_statistics(self, rows: Rows, valid: Tensor, total: Total) -> None:
+    def update_statistics(self, rows: Timesteps, valid: Tensor, total: AllReduce) -> None:
         for name, normalizer in self.normalized().items():
             normalizer.update(rows[name][: len(valid)], valid, total)
         if self.rewards.enabled:
             self.rewards.update(rows["reward"][: len(valid)], rows["terminated"][: len(valid)], valid, total)
 
-    def measured_columns(self) -> tuple[str, ...]:
+    def measured_fields(self) -> tuple[str, ...]:
         """The columns that `update_statistics` reads."""
         return (*self.normalized(), *(("reward", "terminated") if self.rewards.enabled else ()))
 
@@ -99,14 +99,14 @@ class ImageEncoder(nn.Module):
     def __init__(self, leaf: Leaf, settings: ModelSettings) -> None:
         super().__init__()
         height, width = leaf.sides
-        self._preparation = Preparation()
+        self._preparation = Preprocessing()
         if _is_pixels(leaf):
             frames = leaf.shape[0] if leaf.channels_first or len(leaf.shape) == 4 else 1
             gains = settings.motion_gain, settings.color_gain, settings.patch_mean_gain
-            self._preparation = Preparation(settings.pixel_mean, settings.pixel_scale, frames, *gains)
+            self._preparation = Preprocessing(settings.pixel_mean, settings.pixel_scale, frames, *gains)
         self._shape, self._pixels = (leaf.size // (height * width), height, width), _is_pixels(leaf)
         self._planar = leaf.channels_first
-        self._rounding: Rounding[list[Product]] | None = None
+        self._rounding: QuantizedWeights[list[Int16Matmul]] | None = None
         layers, activations = make_convnet(*self._shape, settings)
         self.convolutions, self.floats_per_image = nn.ModuleList(layers), sum(activations)
         sizes = (activations[-1], *settings.encoder_conv_mlp_layers)
@@ -114,20 +114,20 @@ class ImageEncoder(nn.Module):
         self.size = sizes[-1]
 
     def use_fixed_point(self, frozen: bool) -> None:
-        if self._pixels and fixed_convnet.fits(list(self.convolutions), self._shape, self._planar):
-            self._rounding = Rounding(frozen)
+        if self._pixels and int16_convnet.fits(list(self.convolutions), self._shape, self._planar):
+            self._rounding = QuantizedWeights(frozen)
 
     def forward(self, images: Tensor) -> Tensor:
         chunks = self._in_fixed_point(images, self._rounding) if self._rounding else self._in_floats(images)
         return self.dense(join(chunks, dim=0))
 
-    def _in_fixed_point(self, images: Tensor, rounding: Rounding[list[Product]]) -> list[Tensor]:
+    def _in_fixed_point(self, images: Tensor, rounding: QuantizedWeights[list[Int16Matmul]]) -> list[Tensor]:
         layers = list(self.convolutions)
         products = rounding.of(
             [layer.weight for layer in layers if isinstance(layer, nn.Conv2d)],
-            lambda: fixed_convnet.products(layers, self._shape, self._planar, self._preparation),
+            lambda: int16_convnet.products(layers, self._shape, self._planar, self._preparation),
         )
-        chunks = fixed_convnet.flat_pixels(images, self._planar).split(_CPU_CHUNK * torch.get_num_threads())
+        chunks = int16_convnet.flat_pixels(images, self._planar).split(_CPU_CHUNK * torch.get_num_threads())
         return [functools.reduce(lambda x, product: product(x), products, chunk) for chunk in chunks]
 
     def _in_floats(self, images: Tensor) -> list[Tensor]:

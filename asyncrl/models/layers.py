@@ -14,7 +14,7 @@ _STARTING = ContextVar("starting", default=True)
 
 
 @contextmanager
-def unstarted() -> Iterator[None]:
+def skip_init() -> Iterator[None]:
     """Layers built within get no orthogonal start, and leave torch's global random stream as it was."""
     token = _STARTING.set(False)
     try:

@@ -7,18 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from asyncrl.config.settings import Config, ModelSettings
+from asyncrl.core.spaces import Spaces
 from asyncrl.models.cores import Core, make_core
+from asyncrl.models.custom_encoder import CustomEncoder
 from asyncrl.models.dense import Mlp
-from asyncrl.models.encoders import Encoder, ImageEncoder, Inputs, OneHot, Rows, join
+from asyncrl.models.encoders import Encoder, ImageEncoder, Inputs, OneHot, Timesteps, join
 from asyncrl.models.layers import mlp
-from asyncrl.models.own_encoder import OwnEncoder
-from asyncrl.spaces import Spaces
 
 
 class Tower(nn.Module):
     def __init__(self, spaces: Spaces, settings: ModelSettings, extra_inputs: int) -> None:
         super().__init__()
-        self.encoder = (OwnEncoder if settings.encoder else Encoder)(spaces, settings)
+        self.encoder = (CustomEncoder if settings.encoder else Encoder)(spaces, settings)
         size = sum(self.encoder.sizes) + extra_inputs
         # Heads are linear. With nothing in between, what to do about a picture could not depend on the other inputs.
         has_core = settings.use_rnn or settings.match_rnn_parameters
@@ -63,7 +63,7 @@ class Model(nn.Module):
                 tower.get_submodule("encoder").eval()  # a user's may have dropout or batch norm
         return self.to(device)
 
-    def features(self, rows: Rows, state: Tensor) -> tuple[list[Tensor], Tensor]:
+    def features(self, rows: Timesteps, state: Tensor) -> tuple[list[Tensor], Tensor]:
         """Each tower's fp32 outputs [T, B, feature_size], and the state [B, state_size] after the last row."""
         images, vector = self.inputs(rows)
         extras = self._previous_step(rows)
@@ -81,12 +81,12 @@ class Model(nn.Module):
     def lower_precision(self, device: torch.device) -> contextlib.AbstractContextManager[object]:
         return torch.autocast(device.type, torch.bfloat16) if self._bf16 else contextlib.nullcontext()
 
-    def floats_per_row(self) -> int:
+    def floats_per_timestep(self) -> int:
         """Roughly how many activations training keeps for one row."""
         dense = sum(m.in_features + m.out_features for m in self.modules() if isinstance(m, nn.Linear))
         return dense + sum(m.floats_per_image for m in self.modules() if isinstance(m, ImageEncoder))
 
-    def _previous_step(self, rows: Rows) -> list[Tensor]:
+    def _previous_step(self, rows: Timesteps) -> list[Tensor]:
         if self.prev_choices is None:
             return []
         heads = len(self._spaces.action_choices)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from asyncrl.models.wide import linear
+from asyncrl.models.kernels.wide_linear import linear
 
 
 class NoisyLinear(nn.Module):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from asyncrl.ops.statistics import Total, masked_moments
+from asyncrl.ops.statistics import AllReduce, masked_moments
 
 _LIMIT = 5.0
 _ROUNDING = 1e-14  # a spread below this share of the mean is float64's rounding
@@ -39,7 +39,7 @@ class Normalizer(nn.Module):
         """A difference of two values, in standardised units and in float32."""
         return (x * self.inverse_std.to(x.dtype) if self.enabled else x).float()
 
-    def undo(self, x: Tensor) -> Tensor:
+    def denormalize(self, x: Tensor) -> Tensor:
         """In x's own precision."""
         return torch.addcmul(self.mean.to(x.dtype), x, self.variance.sqrt().to(x.dtype)) if self.enabled else x
 
@@ -49,7 +49,7 @@ class Normalizer(nn.Module):
                 statistic.fill_(value)
 
     @torch.no_grad()
-    def update(self, x: Tensor, valid: Tensor, total: Total) -> None:
+    def update(self, x: Tensor, valid: Tensor, total: AllReduce) -> None:
         """Take in the valid rows of x [T, B, ...] (Chan et al. 1979). A batch with NaN or infinity changes nothing."""
         if not self.enabled:
             return

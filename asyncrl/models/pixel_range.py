@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from asyncrl.ops.statistics import Total
+from asyncrl.ops.statistics import AllReduce
 
 
 class PixelRange(nn.Module):
@@ -31,7 +31,7 @@ class PixelRange(nn.Module):
         return (pixels.clamp(self.low, self.high) - self.low) * self.gain
 
     @torch.no_grad()
-    def update(self, pixels: Tensor, valid: Tensor, total: Total) -> None:
+    def update(self, pixels: Tensor, valid: Tensor, total: AllReduce) -> None:
         """Take in the valid rows of pixels [T, B, ...]."""
         if pixels.is_cpu and self.extremes.sum() > 255 // 2:  # the range can only grow
             return

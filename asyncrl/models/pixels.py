@@ -15,7 +15,7 @@ from torch.nn import functional
 _FEW = 32
 
 
-class Preparation(NamedTuple):
+class Preprocessing(NamedTuple):
     """What is done to pixels before the first layer. All but the mean is done to its weights, which are fewer."""
 
     mean: float = 0.0
@@ -37,7 +37,7 @@ class Preparation(NamedTuple):
         return weight.flatten(1, 2) / self.scale
 
 
-def convolve_pixels(chunks: Sequence[Tensor], layer: nn.Conv2d, preparation: Preparation) -> Iterator[Tensor]:
+def convolve_pixels(chunks: Sequence[Tensor], layer: nn.Conv2d, preparation: Preprocessing) -> Iterator[Tensor]:
     """`layer` on prepared pixels, in bf16 under autocast. Each chunk is [N, C, H, W] and gets no gradient."""
     assert layer.bias is not None
     device = layer.weight.device.type

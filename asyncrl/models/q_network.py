@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from asyncrl.config.settings import Config
-from asyncrl.models.encoders import Rows
+from asyncrl.core.spaces import Spaces
+from asyncrl.models.encoders import Timesteps
 from asyncrl.models.joint_actions import JointActions
 from asyncrl.models.layers import dense, mlp
 from asyncrl.models.model import Model
 from asyncrl.models.noisy import NoisyLinear
 from asyncrl.ops.q_learning import rescale, unscale
-from asyncrl.spaces import Spaces
 
 _COSINES = 64
 
@@ -52,7 +52,7 @@ class QNetwork(Model):
             self.embedding = dense(_COSINES, self.feature_size, 1.0)
             self.register_buffer("frequencies", torch.pi * torch.arange(1, _COSINES + 1), persistent=False)
 
-    def forward(self, rows: Rows, state: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, rows: Timesteps, state: Tensor) -> tuple[Tensor, Tensor]:
         """Features [T, B, feature_size] for `predict`, and the state after the last row."""
         [features], state = self.features(rows, state)
         return features, state

@@ -8,7 +8,7 @@ its value. That is the whole treatment of time limits. No result carries a gradi
 import torch
 from torch import Tensor
 
-from asyncrl.ops.statistics import Total
+from asyncrl.ops.statistics import AllReduce
 
 
 @torch.no_grad()
@@ -35,7 +35,7 @@ def vtrace(
     return values[:-1] + corrections[:-1], advantages
 
 
-def constant_value(rewards: Tensor, discounts: Tensor, valid: Tensor, total: Total) -> Tensor:
+def constant_value(rewards: Tensor, discounts: Tensor, valid: Tensor, total: AllReduce) -> Tensor:
     """The one value for all states at which the TD errors sum to 0. It is 0 if nothing is discounted or ends."""
     reward, decay = total(torch.where(valid, torch.stack((rewards, 1 - discounts)), 0).sum((1, 2)))
     return torch.where(decay > 0, reward / decay, 0)

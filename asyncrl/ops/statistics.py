@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 
-class Total(Protocol):
+class AllReduce(Protocol):
     def __call__(self, x: Tensor, /, largest: bool = False) -> Tensor:
         """The sum, or with `largest` the elementwise maximum."""
 
 
-def masked_moments(x: Tensor, valid: Tensor, total: Total) -> tuple[Tensor, Tensor, Tensor]:
+def masked_moments(x: Tensor, valid: Tensor, total: AllReduce) -> tuple[Tensor, Tensor, Tensor]:
     """The count, mean and variance of x [T, B, ...] over the rows where valid [T, B] is true."""
     valid = valid.reshape(*valid.shape, *[1] * (x.dim() - 2))
     count = total(valid.sum())
@@ -24,13 +24,13 @@ def masked_moments(x: Tensor, valid: Tensor, total: Total) -> tuple[Tensor, Tens
     return count, mean, variance
 
 
-def standardize(x: Tensor, valid: Tensor, total: Total) -> Tensor:
+def standardize(x: Tensor, valid: Tensor, total: AllReduce) -> Tensor:
     """x with mean 0 and variance 1 over the valid rows. Equal values all become 0."""
     _, mean, variance = masked_moments(x, valid, total)
     return (x - mean) / (variance.sqrt() + 1e-6)
 
 
-def explained_variance(values: Tensor, targets: Tensor, valid: Tensor, total: Total) -> Tensor:
+def explained_variance(values: Tensor, targets: Tensor, valid: Tensor, total: AllReduce) -> Tensor:
     """1 if the values predict the targets exactly, and 0 if they do no better than a constant."""
     _, _, variances = masked_moments(torch.stack((targets - values, targets), -1), valid, total)
     return 1 - variances[0] / variances[1].clamp(min=torch.finfo(variances.dtype).tiny)

@@ -13,16 +13,16 @@ from typing import IO, Any
 import numpy as np
 import zstandard
 
-from asyncrl.atomic import replacing
 from asyncrl.config.plain_values import comparable
-from asyncrl.errors import SettingsError
-from asyncrl.pulse import beat
+from asyncrl.core.errors import SettingsError
+from asyncrl.core.spaces import MASK
+from asyncrl.core.trajectory import STATE
+from asyncrl.core.user_code import same_env
 from asyncrl.replay.layout import Layout
 from asyncrl.replay.replay import Items, Replay
 from asyncrl.replay.store import Store
-from asyncrl.spaces import MASK
-from asyncrl.trajectory import STATE
-from asyncrl.user_code import same_env
+from asyncrl.system.files import replacing
+from asyncrl.system.heartbeat import beat
 
 FORMAT_VERSION = 1
 MOST_KEPT = 1.25
@@ -51,10 +51,10 @@ def check_version(folder: Path) -> None:
 
 
 class Archive:
-    """`task` has the settings that gave the rows their meaning. Rows from other ones are not restored."""
+    """`env_spec` has the settings that gave the rows their meaning. Rows from other ones are not restored."""
 
-    def __init__(self, folder: Path, task: Mapping[str, Any] = {}) -> None:
-        self._folder, self._task = folder, comparable(task)
+    def __init__(self, folder: Path, env_spec: Mapping[str, Any] = {}) -> None:
+        self._folder, self._env_spec = folder, comparable(env_spec)
         self._segments: dict[str, np.ndarray] = {}
         """Each file that the index names, and its rows as [start or stop, env]."""
         self.cancelled = False
@@ -128,7 +128,9 @@ class Archive:
     def _fit(self, layout: Layout) -> dict[str, Any]:
         """What a replay must share with the saved one."""
         sizes = {"num_envs": layout.envs, "rollout": layout.rollout, "stored_state": layout.state_size}
-        return self._task | sizes | {"columns": [[name, list(c.shape), c.dtype] for name, c in layout.stored.items()]}
+        return (
+            self._env_spec | sizes | {"columns": [[name, list(c.shape), c.dtype] for name, c in layout.stored.items()]}
+        )
 
     def _last_number(self) -> int:
         numbers = (path.stem.removeprefix("segment_") for path in self._folder.glob("segment_*.zst"))

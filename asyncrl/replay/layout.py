@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from asyncrl.trajectory import Column
+from asyncrl.core.trajectory import FieldSpec
 
 _BYTES_PER_ITEM = 17  # its priority with a share of the tree, its uses and its birth
 
 
 @dataclass(frozen=True)
 class Layout:
-    columns: dict[str, Column]
+    fields: dict[str, FieldSpec]
     """What is kept of each row."""
     inputs: tuple[str, ...]
     """The columns that the network reads."""
@@ -53,7 +53,7 @@ class Layout:
     @property
     def history(self) -> int:
         """How many rows back the frames of a stack reach."""
-        return self.columns[self.stacked].shape[0] - 1 if self.stacked else 0
+        return self.fields[self.stacked].shape[0] - 1 if self.stacked else 0
 
     @property
     def ring(self) -> int:
@@ -67,12 +67,12 @@ class Layout:
         return self.envs * (self.history + self.window + self.stride + self.rollout)
 
     @property
-    def stored(self) -> dict[str, Column]:
+    def stored(self) -> dict[str, FieldSpec]:
         """The columns as they lie in the rings."""
         if not self.stacked:
-            return self.columns
-        (depth, *frame), dtype = self.columns[self.stacked]
-        return self.columns | {self.stacked: Column(tuple(frame), dtype), "frames_back": Column((depth,), "int16")}
+            return self.fields
+        (depth, *frame), dtype = self.fields[self.stacked]
+        return self.fields | {self.stacked: FieldSpec(tuple(frame), dtype), "frames_back": FieldSpec((depth,), "int16")}
 
     @property
     def bytes_per_row(self) -> float:

@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from asyncrl.core.trajectory import ENV, STATE
 from asyncrl.ops.n_step import n_step
 from asyncrl.replay.layout import Layout
 from asyncrl.replay.store import Store
 from asyncrl.replay.sum_tree import SumTree
 from asyncrl.replay.usage import Usage
-from asyncrl.trajectory import ENV, STATE
 
 Arrays = dict[str, np.ndarray]
-Judge = Callable[[Arrays], np.ndarray]
+PriorityFunction = Callable[[Arrays], np.ndarray]
 """Gives first priorities for the steps of new items, which also have the actor's `q` and `next_value`."""
 
 _LEAST_PRIORITY = 1e-6  # a weight of 0 would mean that there is no item
@@ -37,7 +37,9 @@ class Sample(NamedTuple):
 class Replay:
     """With an `alpha` of 0 it is uniform. Only one thread may use it at a time."""
 
-    def __init__(self, layout: Layout, gamma: float, alpha: float, seed: int, judge: Judge | None = None) -> None:
+    def __init__(
+        self, layout: Layout, gamma: float, alpha: float, seed: int, judge: PriorityFunction | None = None
+    ) -> None:
         self.layout, self.alpha, self._gamma, self._judge = layout, alpha, gamma, judge
         self.store = Store(layout)
         self._per_env = layout.ring // layout.stride
@@ -103,9 +105,9 @@ class Replay:
     def leaves(self, items: Items) -> np.ndarray:
         return items.envs * self._per_env + items.numbers % self._per_env
 
-    def figures(self) -> dict[str, float | None]:
+    def metrics(self) -> dict[str, float | None]:
         size = min(int((self.store.end - self.store.begin).sum()), self.steps)
-        return {"replay_size": size, **self.usage.figures(held=self.tree.leaves[: len(self.usage.uses)] > 0)}
+        return {"replay_size": size, **self.usage.metrics(held=self.tree.leaves[: len(self.usage.uses)] > 0)}
 
     def _weights(self, priorities: np.ndarray) -> np.ndarray:
         priorities = np.where(np.isfinite(priorities), priorities, self.top_priority).astype(np.float64)

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from asyncrl.errors import RunError
+from asyncrl.core.errors import RunError
+from asyncrl.core.trajectory import STATE
 from asyncrl.replay.layout import Layout
-from asyncrl.trajectory import STATE
 
 _BLANK = -(2**14)  # in place of a distance back; it stays negative for as long as it is in a stack
 
@@ -34,7 +34,7 @@ class Store:
     def add(self, envs: np.ndarray, trajectory: Mapping[str, np.ndarray]) -> None:
         """Append all but the last row, which comes again as the next trajectory's first."""
         layout = self.layout
-        rows = {name: trajectory[name][:-1] for name in layout.columns}
+        rows = {name: trajectory[name][:-1] for name in layout.fields}
         if layout.stacked:
             stacks = rows[layout.stacked]
             rows |= {layout.stacked: stacks[:, :, -1], "frames_back": self._trace(envs, stacks, rows["first"])}

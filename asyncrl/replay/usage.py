@@ -25,7 +25,7 @@ class Usage:
         age = float((np.uint32(now % 2**32) - self.born[leaves]).mean())
         self._age = age if self._age is None else self._age + 0.05 * (age - self._age)
 
-    def figures(self, held: np.ndarray) -> dict[str, float | None]:
+    def metrics(self, held: np.ndarray) -> dict[str, float | None]:
         dropped, count = int(self.histogram.sum()), int(np.count_nonzero(held))
         return {
             "replay_age_mean": self._age,

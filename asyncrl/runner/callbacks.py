@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.config.settings import Config
-from asyncrl.errors import RunError, SettingsError
-from asyncrl.shared_mem.bulletin import Bulletin
-from asyncrl.signals import StopRequest
+from asyncrl.core.errors import RunError, SettingsError
+from asyncrl.shared_mem.broadcast import Broadcast
+from asyncrl.system.signals import StopRequest
 
 
-class Run:
+class RunHandle:
     """What a callback can see and do. `metrics` are the latest, and at a resume those of the checkpoint."""
 
-    def __init__(self, run_dir: Path, config: Config, metrics: dict[str, Any], stop: StopRequest, envs: Bulletin):
+    def __init__(self, run_dir: Path, config: Config, metrics: dict[str, Any], stop: StopRequest, envs: Broadcast):
         self.run_dir, self.config, self.metrics = run_dir, config, metrics
         self._stop, self._envs = stop, envs
 
@@ -32,16 +32,16 @@ class Run:
 class Callback:
     """Override any of these. They are called in the process that started the run, which waits for them."""
 
-    def on_start(self, run: Run) -> None:
+    def on_start(self, run: RunHandle) -> None:
         """Before any worker starts, also at a resume."""
 
-    def on_metrics(self, run: Run, metrics: dict[str, Any]) -> Mapping[str, float | None] | None:
+    def on_metrics(self, run: RunHandle, metrics: dict[str, Any]) -> Mapping[str, float | None] | None:
         """About twice a second, for each policy. Numbers that it returns join the metrics, as `custom/NAME`."""
 
-    def on_evaluation(self, run: Run, scores: dict[str, Any]) -> None:
+    def on_evaluation(self, run: RunHandle, scores: dict[str, Any]) -> None:
         """After each evaluation during training."""
 
-    def on_end(self, run: Run, summary: dict[str, Any]) -> None:
+    def on_end(self, run: RunHandle, summary: dict[str, Any]) -> None:
         """However the run ended, once it has saved. The summary is empty if training never began."""
 
 
@@ -54,7 +54,7 @@ def check_callbacks(callbacks: Any) -> list[Callback]:
 class Callbacks:
     """One that raises ends the run, which still saves, and is not called again."""
 
-    def __init__(self, callbacks: Sequence[Callback], run: Run) -> None:
+    def __init__(self, callbacks: Sequence[Callback], run: RunHandle) -> None:
         self.failure: RunError | None = None
         self.metrics: dict[int, dict[str, float | None]] = defaultdict(dict)
         """By policy."""

@@ -6,20 +6,21 @@ from collections.abc import Callable
 import cloudpickle
 import torch
 
-from asyncrl import machine, plugins
+from asyncrl.config.context import Hardware
 from asyncrl.config.fields import AUTO
-from asyncrl.config.kinds import Hardware
 from asyncrl.config.settings import Config
+from asyncrl.core import plugins
+from asyncrl.core.errors import SettingsError
+from asyncrl.core.spaces import Spaces
+from asyncrl.envs.policy_mapping import policy_of_each
 from asyncrl.envs.probe import Probe
-from asyncrl.envs.seating import policy_of_each
-from asyncrl.envs.task import Task
-from asyncrl.errors import SettingsError
-from asyncrl.models.kernels import why_unavailable
-from asyncrl.playing.players import check_has_opponents, open_opponents
-from asyncrl.playing.watching import check_renders
-from asyncrl.ranks import Rank
-from asyncrl.runner.wandb_log import check_wandb
-from asyncrl.spaces import Spaces
+from asyncrl.envs.spec import EnvSpec
+from asyncrl.evaluation.players import check_has_opponents, open_opponents
+from asyncrl.evaluation.watching import check_renders
+from asyncrl.models.kernels.compiler import why_unavailable
+from asyncrl.runner.monitoring.wandb_log import check_wandb
+from asyncrl.system import machine
+from asyncrl.system.ranks import Rank
 
 
 def find_hardware(device: str) -> Hardware:
@@ -45,17 +46,17 @@ def with_usable_precision(config: Config, say: Callable[[str], None]) -> Config:
     return config
 
 
-def check_task(config: Config, task: Task, spaces: list[Spaces]) -> None:
+def check_env_spec(config: Config, env_spec: EnvSpec, spaces: list[Spaces]) -> None:
     if config.exploration_loss == "symmetric_kl" and not all(own.action_choices for own in spaces):
         raise SettingsError("--exploration_loss=symmetric_kl needs discrete actions. Use entropy.")
-    if config.env_frameskip not in (None, task.frame_skip):
-        raise SettingsError(f"{task.name} has a frame skip of {task.frame_skip}. Leave out --env_frameskip.")
+    if config.env_frameskip not in (None, env_spec.frame_skip):
+        raise SettingsError(f"{env_spec.name} has a frame skip of {env_spec.frame_skip}. Leave out --env_frameskip.")
     if config.with_wandb:
         check_wandb()
     if config.eval_video:
-        check_renders(task)
+        check_renders(env_spec)
     parts = plugins.parts_of(config.algo, config.encoder).values()
-    travellers = {task.name: task} | {name: part for own in parts for name, part in own.items()}
+    travellers = {env_spec.name: env_spec} | {name: part for own in parts for name, part in own.items()}
     for name, traveller in travellers.items() if not config.serial_mode else ():
         try:
             cloudpickle.dumps(traveller)
@@ -66,11 +67,11 @@ def check_task(config: Config, task: Task, spaces: list[Spaces]) -> None:
             ) from None
 
 
-def check_opponent(config: Config, task: Task, found: Probe) -> None:
-    check_has_opponents(task, config.eval_opponent, "--eval_opponent")
+def check_opponent(config: Config, env_spec: EnvSpec, found: Probe) -> None:
+    check_has_opponents(env_spec, config.eval_opponent, "--eval_opponent")
     if config.eval_opponent:
-        seats = policy_of_each(config.policy_mapping, found.agents)
-        open_opponents(config.eval_opponent, seats, found.agents, by_policy=bool(config.policy_mapping))
+        agent_policies = policy_of_each(config.policy_mapping, found.agents)
+        open_opponents(config.eval_opponent, agent_policies, found.agents, by_policy=bool(config.policy_mapping))
 
 
 def check_ranks(config: Config, rank: Rank | None) -> None:

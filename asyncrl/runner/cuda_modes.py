@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from asyncrl.config.settings import Config
-from asyncrl.threads import environment
+from asyncrl.system.threads import environment
 
 
 def needs_cuda_modes(config: Config) -> bool:

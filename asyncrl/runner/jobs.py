@@ -9,11 +9,11 @@ from asyncrl.shared_mem.arrays import SharedArrays
 from asyncrl.shared_mem.queues import Queue
 from asyncrl.shared_mem.slots import Slots
 from asyncrl.shared_mem.weights import Weights
-from asyncrl.workers.component import Component, Emit, Stopwatch
-from asyncrl.workers.rollout import CentralInference, Lane, LocalInference, RolloutWorker
+from asyncrl.workers.component import Component, Emit, StageTimer
+from asyncrl.workers.rollout import CentralInference, LocalInference, PolicyChannel, RolloutWorker
 
 if TYPE_CHECKING:
-    from asyncrl.learners.base import Algorithm
+    from asyncrl.learners.base import BaseAlgorithm
 
 
 @dataclass(frozen=True)
@@ -59,42 +59,48 @@ class Within(Component):
         self._component.close()
 
 
-Actors = Mapping[int, tuple["Algorithm[Any]", int]]
+Actors = Mapping[int, tuple["BaseAlgorithm[Any]", int]]
 """For each policy that a worker serves, its algorithm and the seed of its actions."""
 
 
 def local_rollout(
-    actors: Actors, lanes: Mapping[int, Lane], weights: Mapping[int, Weights], emit: Emit, **rollout: Any
+    actors: Actors, channels: Mapping[int, PolicyChannel], weights: Mapping[int, Weights], emit: Emit, **rollout: Any
 ) -> Component:
     from asyncrl.workers.inference import Actor, follow
 
-    stopwatch = Stopwatch(emit)
+    timer = StageTimer(emit)
     acts = {
-        p: Actor(algorithm, *follow(algorithm, "cpu", weights[p]), seed, lanes[p].slots, stopwatch, emit).act
+        p: Actor(algorithm, *follow(algorithm, "cpu", weights[p]), seed, channels[p].slots, timer, emit).act
         for p, (algorithm, seed) in actors.items()
     }
-    return RolloutWorker(lanes=lanes, inference=LocalInference(acts), stopwatch=stopwatch, emit=emit, **rollout)
+    return RolloutWorker(channels=channels, inference=LocalInference(acts), timer=timer, emit=emit, **rollout)
 
 
 def replica(
-    actors: Actors, lanes: Mapping[int, Lane], weights: Mapping[int, SharedArrays], emit: Emit, **rollout: Any
+    actors: Actors,
+    channels: Mapping[int, PolicyChannel],
+    weights: Mapping[int, SharedArrays],
+    emit: Emit,
+    **rollout: Any,
 ) -> Component:
-    from asyncrl.workers.hogwild import Replica
     from asyncrl.workers.inference import Actor
+    from asyncrl.workers.learner.hogwild import Replica
 
-    stopwatch, (algorithm, seed), slots, [share] = Stopwatch(emit), actors[0], lanes[0].slots, rollout["shares"]
-    own = Replica(algorithm, len(share.parts[0].columns), weights[0], slots, lanes[0].learner, stopwatch)
-    inference = LocalInference({0: Actor(algorithm, own.model, own, seed, slots, stopwatch, emit).act})
-    return RolloutWorker(lanes={0: Lane(slots, own)}, inference=inference, stopwatch=stopwatch, emit=emit, **rollout)
+    timer, (algorithm, seed), slots, [share] = StageTimer(emit), actors[0], channels[0].slots, rollout["shares"]
+    own = Replica(algorithm, len(share.parts[0].agents), weights[0], slots, channels[0].learner, timer)
+    inference = LocalInference({0: Actor(algorithm, own.model, own, seed, slots, timer, emit).act})
+    return RolloutWorker(
+        channels={0: PolicyChannel(slots, own)}, inference=inference, timer=timer, emit=emit, **rollout
+    )
 
 
 def central_rollout(requests: Mapping[int, Queue], answers: Queue, emit: Emit, **rollout: Any) -> Component:
-    return RolloutWorker(inference=CentralInference(requests, answers), stopwatch=Stopwatch(emit), emit=emit, **rollout)
+    return RolloutWorker(inference=CentralInference(requests, answers), timer=StageTimer(emit), emit=emit, **rollout)
 
 
 def central_inference(
     policy: int,
-    algorithm: "Algorithm[Any]",
+    algorithm: "BaseAlgorithm[Any]",
     action_seed: int,
     slots: Slots,
     weights: Weights,
@@ -104,6 +110,6 @@ def central_inference(
 ) -> Component:
     from asyncrl.workers.inference import Actor, InferenceWorker, follow
 
-    stopwatch = Stopwatch(emit)
-    actor = Actor(algorithm, *follow(algorithm, algorithm.config.device, weights), action_seed, slots, stopwatch, emit)
-    return InferenceWorker(policy, actor, requests, answers, slots.rollout, stopwatch, emit)
+    timer = StageTimer(emit)
+    actor = Actor(algorithm, *follow(algorithm, algorithm.config.device, weights), action_seed, slots, timer, emit)
+    return InferenceWorker(policy, actor, requests, answers, slots.rollout, timer, emit)

@@ -10,22 +10,22 @@ from asyncrl.config.fields import AUTO, defaults, specs
 from asyncrl.config.files import PLACE_SETTINGS
 from asyncrl.config.plain_values import comparable
 from asyncrl.config.settings import Config, MachineSettings, RunSettings
-from asyncrl.errors import SettingsError
-from asyncrl.global_random import PrivateGlobals
-from asyncrl.ranks import Rank
-from asyncrl.runner.callbacks import Callback, Callbacks, Run
-from asyncrl.runner.display import Display, make_display
+from asyncrl.core.errors import SettingsError
+from asyncrl.core.seeds import PrivateGlobals
+from asyncrl.runner.callbacks import Callback, Callbacks, RunHandle
 from asyncrl.runner.jobs import Job
+from asyncrl.runner.monitoring.display import Display, make_display
+from asyncrl.runner.monitoring.reporter import Reporter
+from asyncrl.runner.monitoring.wandb_log import Wandb
 from asyncrl.runner.plan import Plan, make_plan
-from asyncrl.runner.reporter import Reporter
 from asyncrl.runner.supervisor import Supervisor
-from asyncrl.runner.wandb_log import Wandb
 from asyncrl.runner.wiring import wire
 from asyncrl.runs.folder import RunFolder
 from asyncrl.runs.record import recorded_settings
-from asyncrl.runs.tasks import task_change
-from asyncrl.shared_mem.bulletin import Bulletin
-from asyncrl.signals import StopRequest
+from asyncrl.runs.task_changes import task_change
+from asyncrl.shared_mem.broadcast import Broadcast
+from asyncrl.system.ranks import Rank
+from asyncrl.system.signals import StopRequest
 
 
 async def train(
@@ -65,7 +65,7 @@ async def train(
         source = c.init_from and Path(c.init_from).resolve()
         if existing and c.restart_behavior != "resume" and source and source.is_relative_to(existing.path.resolve()):
             raise SettingsError(f"--init_from is inside {existing.path}, which would be emptied. Change --experiment.")
-        folder = folder or RunFolder.create_new(c.train_dir, f"{c.algo}_{plan.task.name.rpartition(':')[2]}")
+        folder = folder or RunFolder.create_new(c.train_dir, f"{c.algo}_{plan.env_spec.name.rpartition(':')[2]}")
         if not existing:
             stack.enter_context(folder.locked())
         elif c.restart_behavior == "restart":
@@ -78,7 +78,7 @@ async def train(
                 folder.of_policy(policy).checkpoints().set_aside_newer(own.resume_from)
         folder.tidy()
         brief(plan, folder)
-        return folder.path, await carry_out(
+        return folder.path, await execute(
             plan, folder, display, stop, callbacks=[*callbacks, *[Wandb()] * c.with_wandb]
         )
 
@@ -102,16 +102,16 @@ def _refuse_changes(given: Mapping[str, Any], config: Config, finished: RunFolde
         )
 
 
-async def carry_out(
+async def execute(
     plan: Plan,
     folder: RunFolder,
     display: Display,
     stop: StopRequest,
-    make_jobs: Callable[[Plan, RunFolder, Bulletin], list[Job]] = wire,
+    make_jobs: Callable[[Plan, RunFolder, Broadcast], list[Job]] = wire,
     callbacks: Sequence[Callback] = (),
 ) -> dict[str, Any]:
-    jobs = make_jobs(plan, folder, bulletin := Bulletin())
-    hooks = Callbacks(callbacks, Run(folder.path, plan.config, plan.first.progress.values(), stop, bulletin))
+    jobs = make_jobs(plan, folder, broadcast := Broadcast())
+    hooks = Callbacks(callbacks, RunHandle(folder.path, plan.config, plan.first.progress.values(), stop, broadcast))
     reporter = Reporter(plan, folder, display, hooks)
     hooks.call("on_start")
     try:

@@ -10,29 +10,29 @@ from asyncrl.config.fields import specs
 from asyncrl.config.q_settings import QNetworkSettings
 from asyncrl.config.resolve import for_policy
 from asyncrl.config.settings import Config, ModelSettings
-from asyncrl.envs.task import Task
-from asyncrl.errors import refuse
-from asyncrl.learners.base import Algorithm
+from asyncrl.core.errors import refuse
+from asyncrl.core.spaces import Spaces
+from asyncrl.core.trajectory import FieldSpec, step_fields
+from asyncrl.envs.spec import EnvSpec
+from asyncrl.learners.base import BaseAlgorithm
 from asyncrl.learners.registry import make_algorithm
-from asyncrl.playing.source import open_checkpoint
-from asyncrl.runs.checkpoints import Contents
+from asyncrl.runs.checkpoints import Checkpoint
 from asyncrl.runs.folder import RunFolder
+from asyncrl.runs.lookup import open_checkpoint
 from asyncrl.runs.progress import Progress
 from asyncrl.runs.record import recorded_settings
-from asyncrl.runs.tasks import task_change
+from asyncrl.runs.task_changes import task_change
 from asyncrl.runs.warm_start import describe_fit
-from asyncrl.spaces import Spaces
-from asyncrl.torch_defaults import float32_default
-from asyncrl.trajectory import Column, row_columns
-from asyncrl.workers.hogwild import hogwild_layout
-from asyncrl.workers.snapshot import snapshot_layout
+from asyncrl.system.torch_defaults import float32_default
+from asyncrl.workers.learner.hogwild import hogwild_layout
+from asyncrl.workers.weight_sync import weights_layout
 
 
 @dataclass(frozen=True)
 class PolicyPlan:
-    algorithm: Algorithm[Any]
-    columns: dict[str, Column]
-    shared: dict[str, Column]
+    algorithm: BaseAlgorithm[Any]
+    fields: dict[str, FieldSpec]
+    shared: dict[str, FieldSpec]
     """The layout of the weights in shared memory."""
     state_size: int
     parameters: int
@@ -47,7 +47,7 @@ def plan_policy(
     policy: int,
     agents: int,
     spaces: Spaces,
-    task: Task,
+    env_spec: EnvSpec,
     resumed: RunFolder | None,
     say: Callable[[str], None],
 ) -> PolicyPlan:
@@ -55,11 +55,11 @@ def plan_policy(
     if config.init_from and config.policy_mapping and RunFolder(Path(config.init_from)).of_policy(policy).path.is_dir():
         own = dataclasses.replace(own, init_from=str(RunFolder(Path(config.init_from)).of_policy(policy).path))
     # Doom's and Atari's numbers are small, and MPS has no float64.
-    float64 = task.source not in ("doom", "atari") and config.device != "mps"
+    float64 = env_spec.source not in ("doom", "atari") and config.device != "mps"
     spaces = spaces.encoded(float64, config.center_one_sided_actions)
     algorithm = make_algorithm(own, spaces)
-    model, progress = algorithm.empty_model(), Progress(config, task.frame_skip)
-    columns = row_columns(spaces, config.info_keys) | algorithm.columns(model)
+    model, progress = algorithm.empty_model(), Progress(config, env_spec.frame_skip)
+    columns = step_fields(spaces, config.info_keys) | algorithm.fields(model)
     latest = resumed.of_policy(policy).checkpoints().read_latest(say) if resumed else None
     if latest:
         _check_fits(config, spaces, latest[1])
@@ -73,7 +73,7 @@ def plan_policy(
             say(label + describe_fit(model, open_checkpoint(own.init_from)[1], own.init_from))
         if resumed:
             say(f"{label}This run has no checkpoint yet, so it starts from step 0.")
-    shared = hogwild_layout(algorithm) if algorithm.hogwild else snapshot_layout(model)
+    shared = hogwild_layout(algorithm) if algorithm.hogwild else weights_layout(model)
     sizes = model.state_size, sum(p.numel() for p in model.parameters())
     return PolicyPlan(algorithm, columns, shared, *sizes, progress, latest[0] if latest else None)
 
@@ -82,7 +82,7 @@ def check_same_policies(given: Mapping[str, Any], saved: Mapping[str, Any]) -> N
     refuse(_changes({**saved, **given}, saved, "policy_mapping", "num_policies"))
 
 
-def _check_fits(config: Config, spaces: Spaces, checkpoint: Contents) -> None:
+def _check_fits(config: Config, spaces: Spaces, checkpoint: Checkpoint) -> None:
     names = "algo", "preset", "optimizer", *specs(ModelSettings), *specs(QNetworkSettings)
     problems = _changes(vars(config), recorded_settings(checkpoint["config"]), *names)
     if mismatch := spaces.mismatch(Spaces.from_description(checkpoint["spaces"])):

@@ -4,18 +4,18 @@ import math
 import signal
 from functools import partial
 
-from asyncrl.errors import RunError
-from asyncrl.pulse import clock
-from asyncrl.runner.crew import Crew, Event, Failed, Ready, Started
-from asyncrl.runner.faults import Faults
-from asyncrl.runner.forking import may_fork
+from asyncrl.core.errors import RunError
+from asyncrl.runner.executors.base import Event, Executor, Failed, Ready, Started
+from asyncrl.runner.executors.forking import may_fork
+from asyncrl.runner.executors.processes import ProcessExecutor
+from asyncrl.runner.executors.serial import SerialExecutor
 from asyncrl.runner.jobs import Job
+from asyncrl.runner.monitoring.reporter import Reporter
 from asyncrl.runner.plan import Plan
-from asyncrl.runner.processes import ProcessCrew
-from asyncrl.runner.reporter import Reporter
-from asyncrl.runner.serial import SerialCrew
+from asyncrl.runner.restarts import Faults
 from asyncrl.runs.progress import limit_of_all
-from asyncrl.signals import StopRequest
+from asyncrl.system.heartbeat import clock
+from asyncrl.system.signals import StopRequest
 from asyncrl.workers.component import Busy, Evaluated, Fault, Games, Healthy, Notice, Report
 
 
@@ -27,13 +27,13 @@ class Supervisor:
         self._reached_by: list[str | None] = [None] * c.num_policies
         self._unsaved = set(range(c.num_policies))
         self._begun = False
-        self._crew: Crew
+        self._executor: Executor
         if c.serial_mode:
-            self._crew = SerialCrew(jobs, self._on_event, stop, self._cut_short, c.stall_timeout_sec)
+            self._executor = SerialExecutor(jobs, self._on_event, stop, self._cut_short, c.stall_timeout_sec)
         else:
             serves = plan.rank and plan.rank.hosts_store  # from a thread
-            fork = partial(may_fork, plan.task.source in ("doom", "atari", "toy") and not (c.plugin or serves))
-            self._crew = ProcessCrew(jobs, self._on_event, fork, c.stall_timeout_sec)
+            fork = partial(may_fork, plan.env_spec.source in ("doom", "atari", "toy") and not (c.plugin or serves))
+            self._executor = ProcessExecutor(jobs, self._on_event, fork, c.stall_timeout_sec)
 
     async def run(self) -> None:
         """Raises RunError if the run failed. However it ends, even by cancellation, it saves and cleans up first."""
@@ -42,13 +42,13 @@ class Supervisor:
                 self._announce(clock.read())
                 if self._stop.save and self._begun:
                     self._stop.save = False
-                    self._crew.save()
-                await self._crew.work()
+                    self._executor.save()
+                await self._executor.work()
                 self._reporter.tick()
             if self._stop.signal:
                 self._reporter.say(f"{signal.Signals(self._stop.signal).name}: saving and stopping. Ctrl-C forces it.")
         finally:
-            await self._crew.stop(lambda: self._stop.forced)
+            await self._executor.stop(lambda: self._stop.forced)
             # A signal that is sent to every process may be noticed in a worker first.
             signalled = self._stop.signal is not None
             if not signalled:

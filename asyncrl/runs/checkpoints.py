@@ -11,12 +11,11 @@ from typing import Any
 
 import torch
 
-from asyncrl.atomic import replacing
-from asyncrl.errors import RunError, SettingsError
-from asyncrl.runs.files import FORMAT_VERSION, check_version
-from asyncrl.runs.migrations import migrate
+from asyncrl.core.errors import RunError, SettingsError
+from asyncrl.runs.format import FORMAT_VERSION, check_version, migrate
+from asyncrl.system.files import replacing
 
-Contents = dict[str, Any]
+Checkpoint = dict[str, Any]
 _PARTS = ("config", "spaces", "model", "learner", "progress")
 
 
@@ -58,25 +57,25 @@ class Checkpoints:
         """Those in the pool, newest first."""
         return list(self._steps_in(self.pool))
 
-    def save_past_version(self, contents: Contents, steps: int, keep: int) -> None:
+    def save_past_version(self, contents: Checkpoint, steps: int, keep: int) -> None:
         """Any that is newer is of a future that a kill has lost."""
         self._write(self.pool / f"step_{steps:012d}.pt", contents)
         found = self._steps_in(self.pool)
         for path in found.keys() - [path for path, at in found.items() if at <= steps][:keep]:
             path.unlink(missing_ok=True)
 
-    def save_latest(self, contents: Contents, steps: int) -> None:
+    def save_latest(self, contents: Checkpoint, steps: int) -> None:
         self._write(self.folder / f"step_{steps:012d}.pt", contents)
         for old in [path for path in self.newest_first() if path.parent == self.folder][self.keep :]:
             old.unlink(missing_ok=True)
 
-    def save_milestone(self, contents: Contents, steps: int) -> None:
+    def save_milestone(self, contents: Checkpoint, steps: int) -> None:
         self._write(self.milestones / f"step_{steps:012d}.pt", contents)
 
-    def save_best(self, contents: Contents) -> None:
+    def save_best(self, contents: Checkpoint) -> None:
         self._write(self.best, contents)
 
-    def save_candidate(self, contents: Contents) -> None:
+    def save_candidate(self, contents: Checkpoint) -> None:
         self._write(self.candidate, contents)
 
     def drop_candidate(self) -> None:
@@ -90,7 +89,7 @@ class Checkpoints:
         names = (self.folder / f"best_until_{steps}{f'_{n}' if n else ''}.pt" for n in itertools.count())
         return self.best.replace(next(path for path in names if not path.exists()))
 
-    def read_latest(self, warn: Callable[[str], None]) -> tuple[Path, Contents] | None:
+    def read_latest(self, warn: Callable[[str], None]) -> tuple[Path, Checkpoint] | None:
         """The newest whole checkpoint, else the best, or None if there are none. It is an error if all are damaged."""
         damaged: dict[Path, Unreadable] = {}
         # The list is taken afresh each time, because a run in progress may be replacing them.
@@ -117,7 +116,7 @@ class Checkpoints:
         steps = {path: int(name[1]) for path in paths if (name := re.fullmatch(r"step_(\d+)\.pt", path.name))}
         return dict(sorted(steps.items(), key=lambda item: -item[1]))
 
-    def _write(self, path: Path, contents: Contents) -> None:
+    def _write(self, path: Path, contents: Checkpoint) -> None:
         data = io.BytesIO()  # writing to the file, torch would hide why it failed
         torch.save({"format_version": FORMAT_VERSION, **_plain(contents)}, data)
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -125,7 +124,7 @@ class Checkpoints:
             file.write(data.getbuffer())
 
 
-class Unsaved(Checkpoints):
+class NoCheckpoints(Checkpoints):
     """Those of a rank that leaves the writing to rank 0."""
 
     @property
@@ -138,11 +137,11 @@ class Unsaved(Checkpoints):
     def _steps_in(self, *folders: Path) -> dict[Path, int]:
         return {}
 
-    def _write(self, path: Path, contents: Contents) -> None:
+    def _write(self, path: Path, contents: Checkpoint) -> None:
         pass
 
 
-def read_checkpoint(path: Path) -> Contents:
+def read_checkpoint(path: Path) -> Checkpoint:
     try:
         with path.open("rb") as file:  # once, as a run in progress may replace it
             if zipfile.is_zipfile(file) and (part := zipfile.ZipFile(file).testzip()):  # torch skips the checksums

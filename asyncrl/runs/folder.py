@@ -14,12 +14,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from asyncrl import descriptors
-from asyncrl.atomic import PARTIAL
-from asyncrl.errors import SettingsError
+from asyncrl.core.errors import SettingsError
 from asyncrl.runs.checkpoints import Checkpoints
-from asyncrl.runs.files import check_version
+from asyncrl.runs.format import check_version
 from asyncrl.runs.record import Record
+from asyncrl.system import descriptors
+from asyncrl.system.files import PARTIAL
 
 _LOCK, _POLICIES = ".lock", "policies"
 

@@ -1,8 +1,10 @@
 """metrics.jsonl and the TensorBoard events."""
 
+import csv
+import io
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +12,10 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from asyncrl.atomic import replacing
-from asyncrl.runs.appender import Appender
-from asyncrl.runs.files import finite_or_none
 from asyncrl.runs.folder import RunFolder
+from asyncrl.runs.format import finite_or_none
 from asyncrl.runs.progress import Progress
+from asyncrl.system.files import Appender, replacing
 
 _SECTIONS = {
     "episode": ("score_mean", "return_mean", "length_mean", "human_normalized_score", "eval_score_mean"),
@@ -92,3 +93,34 @@ class MetricsWriter:
 
     def _add_event(self, policy: int, **fields: Any) -> None:
         self._events[policy].write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+
+COLUMNS = (
+    *("steps", "episodes", "elapsed", "mean", "median", "stdev", "max", "min", "mean_value", "mean_loss", "updates"),
+    *("frames", "eval_episodes", "capped", "distinct", "human_normalized_score"),
+)
+
+
+class ScoresTable:
+    """Goes on from the checkpoint at `steps`. Later rows are of a lost future, and go."""
+
+    def __init__(self, path: Path, steps: int) -> None:
+        self._path = path
+        self._rows: list[Mapping[str, Any]] = []
+        if path.exists():
+            rows = list(csv.DictReader(path.read_text(encoding="utf-8-sig", errors="replace").splitlines()))
+            self._rows = [row for row in rows if str(row.get("steps")).isdigit() and int(row["steps"]) <= steps]
+            if self._rows != rows:
+                self._write()
+
+    def add(self, training: Mapping[str, Any], scores: Mapping[str, Any]) -> None:
+        self._rows.append({**scores, "eval_episodes": scores["episodes"], **training})
+        self._write()
+
+    def _write(self) -> None:
+        text = io.StringIO()
+        writer = csv.DictWriter(text, COLUMNS, extrasaction="ignore", lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(self._rows)
+        with replacing(self._path) as file:
+            file.write(text.getvalue().encode())

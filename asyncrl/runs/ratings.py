@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from asyncrl.runs.files import FORMAT_VERSION, check_version
+from asyncrl.runs.format import FORMAT_VERSION, check_version
 
 _START, _SCALE, _K = 1000.0, 400.0, 8.0
 _WINDOW, _MOST_AT_A_TIME = 100, 100

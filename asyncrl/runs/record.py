@@ -4,12 +4,12 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from asyncrl import plugins
 from asyncrl.config.fields import coerce, defaults
 from asyncrl.config.files import RECORD_KEYS
 from asyncrl.config.plain_values import encode_settings
 from asyncrl.config.settings import ALGORITHMS, Config, chosen
-from asyncrl.runs.files import FORMAT_VERSION
+from asyncrl.core import plugins
+from asyncrl.runs.format import FORMAT_VERSION
 
 Record = dict[str, Any]
 

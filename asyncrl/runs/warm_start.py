@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from asyncrl.config.fields import specs
 from asyncrl.config.q_settings import Q_ALGORITHMS, QNetworkSettings
 from asyncrl.config.settings import ModelSettings
-from asyncrl.errors import SettingsError
-from asyncrl.runs.checkpoints import Contents
+from asyncrl.core.errors import SettingsError
+from asyncrl.runs.checkpoints import Checkpoint
 from asyncrl.runs.record import recorded_settings
 
 
-def network_settings(source: Contents, algo: str) -> dict[str, Any]:
+def network_settings(source: Checkpoint, algo: str) -> dict[str, Any]:
     """Those that the new run takes over, unless it is given others."""
     saved = recorded_settings(source["config"])
     names = *specs(ModelSettings), *(specs(QNetworkSettings) if algo == saved["algo"] and algo in Q_ALGORITHMS else ())
@@ -23,7 +23,7 @@ def network_settings(source: Contents, algo: str) -> dict[str, Any]:
     return settings
 
 
-def fitting_weights(model: nn.Module, source: Contents) -> dict[str, Tensor]:
+def fitting_weights(model: nn.Module, source: Checkpoint) -> dict[str, Tensor]:
     """Those of the layers whose every tensor is in the source, with the same shape."""
     theirs: Mapping[str, Tensor] = source["model"]
     own = model.state_dict()
@@ -31,7 +31,7 @@ def fitting_weights(model: nn.Module, source: Contents) -> dict[str, Tensor]:
     return {name: theirs[name] for name in own if _layer(name) not in misfits}
 
 
-def describe_fit(model: nn.Module, source: Contents, path: str) -> str:
+def describe_fit(model: nn.Module, source: Checkpoint, path: str) -> str:
     fitting = fitting_weights(model, source)
     if not any(name in fitting for name, _ in model.named_parameters()):
         raise SettingsError(

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncrl.trajectory import Column
+from asyncrl.core.trajectory import FieldSpec
 
 _CACHE_LINE = 64
 
@@ -21,7 +21,7 @@ _CACHE_LINE = 64
 class SharedArrays:
     """Zeroed arrays that a process receives as an argument when it starts."""
 
-    def __init__(self, layout: Mapping[str, Column], inherited: Any = None) -> None:
+    def __init__(self, layout: Mapping[str, FieldSpec], inherited: Any = None) -> None:
         self._layout = dict(layout)
         offsets, size = {}, 0
         for name, column in layout.items():

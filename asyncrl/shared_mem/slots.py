@@ -1,7 +1,7 @@
 """Trajectory slots.
 
 Each group of envs has its own few slots. A slot belongs to the samplers (the group's rollout worker, and the
-inference that it is waiting for) until `submit`, and to the learner from then until `release`. Only a `Ticket`
+inference that it is waiting for) until `submit`, and to the learner from then until `release`. Only a `SlotHandle`
 travels between them. A group with no free slot waits, which bounds both memory and policy lag.
 
 Owner and generation are in shared memory. A group's new worker can `reclaim` what the learner does not hold,
@@ -14,14 +14,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from asyncrl.core.trajectory import STATE, FieldSpec
 from asyncrl.shared_mem.arrays import SharedArrays
-from asyncrl.trajectory import STATE, Column
 
 SLOTS_PER_GROUP = 2
 _SAMPLER, _LEARNER = 0, 1
 
 
-class Ticket(NamedTuple):
+class SlotHandle(NamedTuple):
     slot: int
     generation: int
 
@@ -29,18 +29,20 @@ class Ticket(NamedTuple):
 class Slots:
     """The slots of one policy. `widths` is the number of envs in each group."""
 
-    def __init__(self, columns: Mapping[str, Column], rollout: int, widths: list[int], state_size: int) -> None:
+    def __init__(self, columns: Mapping[str, FieldSpec], rollout: int, widths: list[int], state_size: int) -> None:
         self.rollout, self.groups, self._widths, self._names = rollout, len(widths), widths, list(columns)
         self._shared = SharedArrays(self.layout(columns, rollout, widths, state_size))
 
     @staticmethod
-    def layout(columns: Mapping[str, Column], rollout: int, widths: list[int], state_size: int) -> dict[str, Column]:
+    def layout(
+        columns: Mapping[str, FieldSpec], rollout: int, widths: list[int], state_size: int
+    ) -> dict[str, FieldSpec]:
         count, width = SLOTS_PER_GROUP * len(widths), max(widths)
-        return {name: Column((count, rollout + 1, width, *c.shape), c.dtype) for name, c in columns.items()} | {
-            STATE: Column((count, width, state_size)),
-            "live_state": Column((len(widths), width, state_size)),
-            "owner": Column((count,), "int8"),
-            "generation": Column((count,), "int64"),
+        return {name: FieldSpec((count, rollout + 1, width, *c.shape), c.dtype) for name, c in columns.items()} | {
+            STATE: FieldSpec((count, width, state_size)),
+            "live_state": FieldSpec((len(widths), width, state_size)),
+            "owner": FieldSpec((count,), "int8"),
+            "generation": FieldSpec((count,), "int64"),
         }
 
     @staticmethod
@@ -74,23 +76,23 @@ class Slots:
     def generation(self, slot: int) -> int:
         return int(self._shared["generation"][slot])
 
-    def submit(self, slot: int) -> Ticket:
-        return Ticket(slot, self.generation(slot))
+    def submit(self, slot: int) -> SlotHandle:
+        return SlotHandle(slot, self.generation(slot))
 
-    def is_void(self, ticket: Ticket) -> bool:
-        return self.generation(ticket.slot) != ticket.generation
+    def is_void(self, handle: SlotHandle) -> bool:
+        return self.generation(handle.slot) != handle.generation
 
-    def accept(self, ticket: Ticket) -> bool:
+    def accept(self, handle: SlotHandle) -> bool:
         """Take the slot for the learner, unless the ticket is void."""
         with self._shared.locked():
-            if self.is_void(ticket):
+            if self.is_void(handle):
                 return False
-            self._shared["owner"][ticket.slot] = _LEARNER
+            self._shared["owner"][handle.slot] = _LEARNER
             return True
 
-    def release(self, ticket: Ticket) -> Ticket:
+    def release(self, handle: SlotHandle) -> SlotHandle:
         """The result tells the samplers that the slot is free."""
         with self._shared.locked():
-            self._shared["generation"][ticket.slot] += 1
-            self._shared["owner"][ticket.slot] = _SAMPLER
-            return self.submit(ticket.slot)
+            self._shared["generation"][handle.slot] += 1
+            self._shared["owner"][handle.slot] = _SAMPLER
+            return self.submit(handle.slot)

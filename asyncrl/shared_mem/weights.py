@@ -6,15 +6,15 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
+from asyncrl.core.trajectory import FieldSpec
 from asyncrl.shared_mem.arrays import SharedArrays
-from asyncrl.trajectory import Column
 
 _VERSION = "/version"
 
 
 class Weights:
-    def __init__(self, layout: Mapping[str, Column]) -> None:
-        self._shared = SharedArrays({**layout, _VERSION: Column((1,), "int64")})
+    def __init__(self, layout: Mapping[str, FieldSpec]) -> None:
+        self._shared = SharedArrays({**layout, _VERSION: FieldSpec((1,), "int64")})
         self._shared[_VERSION][0] = -1
 
     def __getitem__(self, name: str) -> np.ndarray:

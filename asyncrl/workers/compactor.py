@@ -9,8 +9,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from asyncrl.envs.rows import Row
-from asyncrl.trajectory import STATE
+from asyncrl.core.trajectory import STATE
+from asyncrl.envs.batch.step_writer import Row
 
 _MOST_AHEAD = 8
 

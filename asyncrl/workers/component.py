@@ -93,7 +93,7 @@ class Component(ABC):
         """Release what is held, whatever happened."""
 
 
-class Stopwatch:
+class StageTimer:
     """Adds up the time that a worker spends in each stage, and reports it now and then."""
 
     def __init__(self, emit: Emit) -> None:

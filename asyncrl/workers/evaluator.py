@@ -4,16 +4,16 @@ from collections.abc import Generator
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from asyncrl.config.playing import EvaluateSettings
+from asyncrl.config.command_settings import EvaluateSettings
 from asyncrl.config.settings import Config
-from asyncrl.envs.task import Task
-from asyncrl.errors import RunError, SettingsError
-from asyncrl.playing.episodes import Episode
-from asyncrl.playing.evaluation import play_sample, summarize
-from asyncrl.playing.players import make_player
+from asyncrl.core.errors import RunError, SettingsError
+from asyncrl.core.seeds import derive_seed
+from asyncrl.envs.spec import EnvSpec
+from asyncrl.evaluation.episodes import Episode
+from asyncrl.evaluation.players import make_player
+from asyncrl.evaluation.scoring import play_sample, summarize
 from asyncrl.runs.checkpoints import read_checkpoint
 from asyncrl.runs.folder import RunFolder
-from asyncrl.seeds import derive_seed
 from asyncrl.shared_mem.queues import drain
 from asyncrl.workers.component import Component, Emit, Healthy, Notice
 
@@ -22,9 +22,16 @@ class Evaluator(Component):
     """A step is one episode. For each checkpoint the learner gets a summary with its `steps`, or None if it failed."""
 
     def __init__(
-        self, config: Config, task: Task, run: RunFolder, env_index: int, life: int, learner: Connection, emit: Emit
+        self,
+        config: Config,
+        env_spec: EnvSpec,
+        run: RunFolder,
+        env_index: int,
+        life: int,
+        learner: Connection,
+        emit: Emit,
     ) -> None:
-        self._config, self._task, self._run, self._env_index = config, task, run, env_index
+        self._config, self._env_spec, self._run, self._env_index = config, env_spec, run, env_index
         self._learner, self._emit = learner, emit
         self._playing: Generator[Episode] | None = None
         self._episodes: list[Episode] = []
@@ -42,7 +49,7 @@ class Evaluator(Component):
             self._episodes.append(next(self._playing))
             return
         except StopIteration:
-            summary = summarize(self._episodes, self._task, self._config.eval_deterministic)
+            summary = summarize(self._episodes, self._env_spec, self._config.eval_deterministic)
             del summary["scores"]  # they could fill the pipe, which in serial mode nobody would empty
             self._learner.send(summary | {"steps": self._steps})
             self._emit(Healthy())
@@ -66,6 +73,6 @@ class Evaluator(Component):
             frames=c.eval_frames,
             opponent=c.eval_opponent,
         )
-        player = make_player(self._run.path, checkpoint, self._task, settings, self._env_index)
+        player = make_player(self._run.path, checkpoint, self._env_spec, settings, self._env_index)
         video = self._run.of_policy(checkpoint["policy"]).videos / f"step_{steps:012d}.mp4"
         yield from play_sample(player, settings, video if c.eval_video else None)

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asyncrl.trajectory import STATE
-from asyncrl.transfers import Mark, copy, host_tensor
+from asyncrl.core.trajectory import STATE
+from asyncrl.system.transfers import CudaEvent, copy, host_tensor
 
 Parts = Mapping[str, list[np.ndarray]]
 """For each input column and for `STATE`, every group's [B, ...]."""
@@ -17,7 +17,7 @@ Act = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 _WARM_UP_PASSES = 3
 
 
-class Direct:
+class EagerForward:
     """On the CPU, where the network reads one group straight from its slot."""
 
     def __init__(self, act: Act) -> None:
@@ -28,7 +28,7 @@ class Direct:
         return {name: x.numpy() for name, x in self._act(joined).items()}
 
 
-class Staged:
+class GraphedForward:
     """Through pinned buffers, with one wait for the device. On CUDA the pass is one launch of a recorded graph.
 
     A graph has fixed shapes, so a batch is padded to a power of two. The results last until the next call.
@@ -102,5 +102,5 @@ class _Stage:
         self._results = self._results or {k: host_tensor(x.shape, x.dtype, self._device) for k, x in outputs.items()}
         for name, x in outputs.items():
             copy(self._results[name], x)
-        Mark(self._device).wait()
+        CudaEvent(self._device).wait()
         return {name: x.numpy()[:count] for name, x in self._results.items()}

@@ -7,19 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asyncrl import machine
 from asyncrl.config.settings import ALGORITHMS, Config
-from asyncrl.errors import RunError
-from asyncrl.learners.base import Algorithm
+from asyncrl.core.errors import RunError
+from asyncrl.core.trajectory import STATE, input_fields
+from asyncrl.learners.base import BaseAlgorithm
 from asyncrl.models.model import Model
 from asyncrl.shared_mem.queues import Queue, Request
 from asyncrl.shared_mem.slots import Slots
 from asyncrl.shared_mem.weights import Weights
-from asyncrl.torch_defaults import float32_default
-from asyncrl.trajectory import STATE, input_columns
-from asyncrl.workers.component import Component, Emit, Healthy, Notice, Stopwatch
-from asyncrl.workers.forward import Direct, Staged
-from asyncrl.workers.snapshot import Snapshot
+from asyncrl.system import machine
+from asyncrl.system.torch_defaults import float32_default
+from asyncrl.workers.component import Component, Emit, Healthy, Notice, StageTimer
+from asyncrl.workers.forward import EagerForward, GraphedForward
+from asyncrl.workers.weight_sync import WeightSync
 
 _FEW_GROUPS, _SHARE_OF_A_TURN, _MOST_GATHERING_SEC = 8, 0.1, 0.02
 
@@ -36,10 +36,10 @@ def acting_precision(config: Config, device: str) -> str:
     return config.precision if device == config.device or machine.cpu_has_bf16() else "fp32"
 
 
-def follow(algorithm: Algorithm[Any], device: str, weights: Weights) -> tuple[Model, WeightSource]:
+def follow(algorithm: BaseAlgorithm[Any], device: str, weights: Weights) -> tuple[Model, WeightSource]:
     """A copy of the policy that follows the learner's snapshot."""
     model = algorithm.empty_model().place(device, acting_precision(algorithm.config, device), trainable=False)
-    return model, Snapshot(model, weights)
+    return model, WeightSync(model, weights)
 
 
 class Actor:
@@ -47,25 +47,27 @@ class Actor:
 
     def __init__(
         self,
-        algorithm: Algorithm[Any],
+        algorithm: BaseAlgorithm[Any],
         model: Model,
         source: WeightSource,
         seed: int,
         slots: Slots,
-        stopwatch: Stopwatch,
+        timer: StageTimer,
         emit: Emit,
     ) -> None:
         self._algorithm, self._model, self._source = algorithm, model, source
-        self._seed, self._slots, self._stopwatch = seed, slots, stopwatch
+        self._seed, self._slots, self._timer = seed, slots, timer
         device = next(model.parameters()).device
         self._generator = torch.Generator(device).manual_seed(seed)
-        self._forward: Direct | Staged = Direct(self._act)
+        self._forward: EagerForward | GraphedForward = EagerForward(self._act)
         if device.type != "cpu":
             # A graph would replay whatever a user's Python did on its first call.
             built_in = algorithm.config.algo in ALGORITHMS and not algorithm.config.encoder
-            self._forward = Staged(self._act, device, self._generator, lambda text: emit(Notice(text)), built_in)
+            self._forward = GraphedForward(
+                self._act, device, self._generator, lambda text: emit(Notice(text)), built_in
+            )
         self.joins_requests = algorithm.config.async_rl
-        self._inputs = [*input_columns(algorithm.spaces), STATE]
+        self._inputs = [*input_fields(algorithm.spaces), STATE]
         self._rows: dict[int, list[dict[str, np.ndarray]]] = {}
 
     def act(self, requests: list[Request]) -> None:
@@ -78,7 +80,7 @@ class Actor:
             for slot, t in requests:
                 self._generator.manual_seed(hash((self._seed, slot, self._slots.generation(slot), t)))
                 self._act_together([Request(slot, t)])
-        self._stopwatch.add("inference", started)
+        self._timer.add("inference", started)
 
     def _act_together(self, requests: list[Request]) -> None:
         rows = [self._rows_of(slot)[t % (self._slots.rollout + 1)] for slot, t in requests]
@@ -118,11 +120,11 @@ class InferenceWorker(Component):
         requests: Queue,
         answers: list[Queue],
         rollout: int,
-        stopwatch: Stopwatch,
+        timer: StageTimer,
         emit: Emit,
     ) -> None:
         self._policy = policy
-        self._actor, self._requests, self._answers, self._stopwatch = actor, requests, answers, stopwatch
+        self._actor, self._requests, self._answers, self._timer = actor, requests, answers, timer
         self._last_row, self._emit, self._proven = rollout - 1, emit, False
         self._asked_at: dict[int, float] = {}
 
@@ -140,7 +142,7 @@ class InferenceWorker(Component):
                 self._emit(Healthy())
 
     def finish(self) -> None:
-        self._stopwatch.flush()
+        self._timer.flush()
 
     def _time_to_gather(self, requests: list[Request]) -> float:
         """With many groups, each would get a pass of its own. A worker has its other group to step meanwhile."""

@@ -8,30 +8,29 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from typing import Any, Protocol
 
-from asyncrl.envs.grouping import open_share
-from asyncrl.envs.members import Members
-from asyncrl.envs.rows import Row
-from asyncrl.envs.seating import Share
-from asyncrl.envs.task import Task
-from asyncrl.global_random import seed_globals
-from asyncrl.seeds import derive_seed
-from asyncrl.shared_mem.bulletin import Bulletin
+from asyncrl.core.seeds import derive_seed, seed_globals
+from asyncrl.core.spaces import Spaces
+from asyncrl.core.trajectory import STATE, empty_timestep, input_fields
+from asyncrl.envs.batch.base import EnvBatch
+from asyncrl.envs.batch.factory import open_shard
+from asyncrl.envs.batch.step_writer import Row
+from asyncrl.envs.policy_mapping import EnvShard
+from asyncrl.envs.spec import EnvSpec
+from asyncrl.shared_mem.broadcast import Broadcast
 from asyncrl.shared_mem.queues import Queue, Request, drain
-from asyncrl.shared_mem.slots import SLOTS_PER_GROUP, Slots, Ticket
-from asyncrl.spaces import Spaces
-from asyncrl.trajectory import STATE, empty_row, input_columns
+from asyncrl.shared_mem.slots import SLOTS_PER_GROUP, SlotHandle, Slots
 from asyncrl.workers.compactor import Compactor
-from asyncrl.workers.component import Component, Emit, Fault, Games, Healthy, Notice, Stopwatch, Unclosed
+from asyncrl.workers.component import Component, Emit, Fault, Games, Healthy, Notice, StageTimer, Unclosed
 
 
 class LearnerLink(Protocol):
     """Takes full slots and gives back free ones."""
 
-    def send(self, ticket: Ticket, /) -> None: ...
+    def send(self, handle: SlotHandle, /) -> None: ...
 
     def poll(self, timeout: float, /) -> bool: ...
 
-    def recv(self) -> Ticket: ...
+    def recv(self) -> SlotHandle: ...
 
     def fileno(self) -> int: ...
 
@@ -74,18 +73,18 @@ class LocalInference:
 
 
 @dataclass(frozen=True)
-class Lane:
+class PolicyChannel:
     """What joins a worker to one policy. Its learner posts the reward `shaping`, if that can change."""
 
     slots: Slots
     learner: LearnerLink
-    shaping: Bulletin | None = None
+    shaping: Broadcast | None = None
 
 
 @dataclass
 class _Part:
     policy: int
-    lane: Lane
+    channel: PolicyChannel
     free: deque[int]
     next_inputs: Row
     """Row 0 of the next trajectory."""
@@ -95,7 +94,7 @@ class _Part:
 
 @dataclass
 class _Group:
-    envs: Members
+    envs: EnvBatch
     parts: list[_Part]
     rows: list[tuple[Row, ...]] = field(default_factory=list)
     """For each step, a row of each part. Empty between trajectories."""
@@ -108,37 +107,37 @@ class _Group:
 
 
 class RolloutWorker(Component):
-    """`spaces` and `lanes` are by policy. A group steps once every policy that plays in it has acted.
+    """`spaces` and `channels` are by policy. A group steps once every policy that plays in it has acted.
 
-    In `lock_step` a group uses one slot of each only, so it cannot go on until the learners have trained on them.
+    In `synchronous` a group uses one slot of each only, so it cannot go on until the learners have trained on them.
     """
 
     def __init__(
         self,
-        task: Task,
+        env_spec: EnvSpec,
         spaces: Mapping[int, Spaces],
-        shares: Sequence[Share],
+        shares: Sequence[EnvShard],
         seed: int,
         reward_scale: float,
-        lanes: Mapping[int, Lane],
-        bulletin: Bulletin,
-        lock_step: bool,
+        channels: Mapping[int, PolicyChannel],
+        broadcast: Broadcast,
+        synchronous: bool,
         inference: InferenceClient,
-        stopwatch: Stopwatch,
+        timer: StageTimer,
         emit: Emit,
     ) -> None:
-        self._lanes, self._bulletin, self._inference = lanes, bulletin, inference
-        self._stopwatch, self._emit = stopwatch, emit
+        self._channels, self._broadcast, self._inference = channels, broadcast, inference
+        self._timer, self._emit = timer, emit
         self._faults, self._proven = 0, False
         self._rows: dict[tuple[int, int], list[Row]] = {}
         self._groups: list[_Group] = []
         self._places: dict[tuple[int, int], tuple[_Group, _Part]] = {}
         """By policy, and the group's number among that policy's."""
-        for lane in lanes.values():
-            drain(lane.learner)
+        for channel in channels.values():
+            drain(channel.learner)
         self._first_env = shares[0].envs.start
         # In lock step, the order in which groups are stepped must not decide what their envs draw.
-        self._group_seed = seed if lock_step and len(shares) > 1 else None
+        self._group_seed = seed if synchronous and len(shares) > 1 else None
         emit(Unclosed(range(self._first_env, shares[-1].envs.stop)))
         try:
             for share in shares:
@@ -146,18 +145,20 @@ class RolloutWorker(Component):
                 parts = [
                     _Part(
                         policy,
-                        lanes[policy],
-                        deque(lanes[policy].slots.reclaim(number, 1 if lock_step else SLOTS_PER_GROUP)),
-                        empty_row(input_columns(spaces[policy]), len(columns)),
+                        channels[policy],
+                        deque(channels[policy].slots.reclaim(number, 1 if synchronous else SLOTS_PER_GROUP)),
+                        empty_timestep(input_fields(spaces[policy]), len(columns)),
                     )
                     for policy, number, columns in share.parts
                 ]
-                envs = open_share(task, [spaces[p.policy] for p in parts], share, seed, self._on_fault, reward_scale)
+                envs = open_shard(
+                    env_spec, [spaces[p.policy] for p in parts], share, seed, self._on_fault, reward_scale
+                )
                 self._groups.append(group := _Group(envs, parts))
                 self._places |= {key[:2]: (group, part) for key, part in zip(share.parts, parts, strict=True)}
                 self._read_bulletins(group)
                 if envs.waited is not None:
-                    slots, number = parts[0].lane.slots, share.parts[0][1]
+                    slots, number = parts[0].channel.slots, share.parts[0][1]
                     group.compactor = Compactor(slots.trajectory(number * SLOTS_PER_GROUP), slots.live_state(number))
                 seed_globals(derive_seed(seed, "stepping envs", share.envs.start))  # an env may have imported torch
                 envs.reset_parts([part.next_inputs for part in parts])
@@ -181,7 +182,7 @@ class RolloutWorker(Component):
                 self._advance(group)
 
     def finish(self) -> None:
-        self._stopwatch.flush()
+        self._timer.flush()
 
     def close(self) -> None:
         for group in reversed(self._groups):
@@ -196,27 +197,27 @@ class RolloutWorker(Component):
 
     def _take_back_slots(self, timeout: float) -> None:
         if timeout:
-            links: list[Any] = [lane.learner for lane in self._lanes.values()]
+            links: list[Any] = [channel.learner for channel in self._channels.values()]
             wait(links, timeout)
-        for policy, lane in self._lanes.items():
-            while lane.learner.poll(0):
-                if not lane.slots.is_void(ticket := lane.learner.recv()):
-                    self._places[policy, Slots.group_of(ticket.slot)][1].free.append(ticket.slot)
+        for policy, channel in self._channels.items():
+            while channel.learner.poll(0):
+                if not channel.slots.is_void(handle := channel.learner.recv()):
+                    self._places[policy, Slots.group_of(handle.slot)][1].free.append(handle.slot)
 
     def _read_bulletins(self, group: _Group) -> None:
-        group.bulletin_seen, attributes = self._bulletin.news(group.bulletin_seen)
+        group.bulletin_seen, attributes = self._broadcast.poll(group.bulletin_seen)
         if attributes:
             group.envs.set_attributes(attributes)
         for number, part in enumerate(group.parts):
-            if part.lane.shaping:
-                part.shaping_seen, shaping = part.lane.shaping.news(part.shaping_seen)
+            if part.channel.shaping:
+                part.shaping_seen, shaping = part.channel.shaping.poll(part.shaping_seen)
                 if shaping:
                     group.envs.set_shaping(number, shaping)
 
     def _begin_trajectory(self, group: _Group) -> None:
         self._read_bulletins(group)
         for part in group.parts:
-            slots, part.slot = part.lane.slots, part.free.popleft()
+            slots, part.slot = part.channel.slots, part.free.popleft()
             if (key := (part.policy, part.slot)) not in self._rows:
                 self._rows[key] = slots.rows(part.slot)
             for name, values in part.next_inputs.items():
@@ -235,7 +236,7 @@ class RolloutWorker(Component):
         started = time.perf_counter()
         if self._group_seed is not None:
             part = group.parts[0]
-            turn = part.policy, part.slot, part.lane.slots.generation(part.slot), group.t
+            turn = part.policy, part.slot, part.channel.slots.generation(part.slot), group.t
             seed_globals(hash((self._group_seed, *turn)) % 2**32)
         rows, last_rows = group.rows[group.t % len(group.rows)], group.rows[(group.t + 1) % len(group.rows)]
         group.envs.step_parts(rows, last_rows)
@@ -243,7 +244,7 @@ class RolloutWorker(Component):
         if group.compactor:
             assert group.envs.waited is not None
             group.compactor.add(rows[0], group.envs.waited)
-        self._stopwatch.add("env", started)
+        self._timer.add("env", started)
         if not (group.compactor.full if group.compactor else group.t == len(group.rows) - 1):
             self._ask(group)
             return
@@ -251,13 +252,13 @@ class RolloutWorker(Component):
         if group.compactor:
             [part] = group.parts
             last_rows = ({name: last_rows[0][name].copy() for name in part.next_inputs},)
-            group.compactor.move_to(part.lane.slots.trajectory(part.slot), last_rows[0])
+            group.compactor.move_to(part.channel.slots.trajectory(part.slot), last_rows[0])
         if results := group.envs.take_results():
             self._emit(Games(results))
         for part, last in zip(group.parts, last_rows, strict=True):
             # The learner only reads a slot, so its last row stays as it is until this group writes there again.
             part.next_inputs = {name: last[name] for name in part.next_inputs}
-            part.lane.learner.send(part.lane.slots.submit(part.slot))
+            part.channel.learner.send(part.channel.slots.submit(part.slot))
         if not self._proven and self._faults == group.faults_at_start:
             self._proven = True
             self._emit(Healthy())

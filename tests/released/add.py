@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import asyncrl
-from asyncrl.runs.files import FORMAT_VERSION
+from asyncrl.runs.format import FORMAT_VERSION
 
 TINY = {"serial_mode": True, "seed": 0, "num_envs": 4, "rollout": 8, "batch_size": 32, "train_for_steps": 256}
 TINY |= {"encoder_mlp_layers": [8], "device": "cpu"}

@@ -1,0 +1,1 @@
+"""The Python API for training: `run`, `Sampler` and `register_*`."""

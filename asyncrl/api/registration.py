@@ -1,0 +1,36 @@
+"""`register_env`, `register_encoder` and `register_algorithm`. A name that is registered again is replaced."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from asyncrl.config.settings import ALGORITHMS
+from asyncrl.core.errors import SettingsError
+from asyncrl.core.plugins import register
+
+if TYPE_CHECKING:
+    from asyncrl.models.custom_algorithm import Algorithm
+
+
+def register_env(name: str, factory: Callable[..., Any]) -> None:
+    """Let `env=name` stand for a function or class that builds a Gymnasium env or vector env."""
+    from asyncrl.envs.registry import built_in_tasks
+
+    register("env", name, factory, taken=built_in_tasks())
+
+
+def register_encoder(name: str, factory: Callable[..., Any]) -> None:
+    """Let `encoder=name` stand for `factory(observation_space, **encoder_kwargs)`, which builds a torch module.
+
+    The module gets a batch of N observations as float tensors, nested as the space is, and returns [N, features].
+    Images are [N, channels, height, width] and scaled, other Boxes are standardised, and discrete values are one-hot.
+    """
+    register("encoder", name, factory)
+
+
+def register_algorithm(name: str, algorithm: "type[Algorithm]") -> None:
+    """Let `algo=name` stand for a subclass of `asyncrl.Algorithm`. Letter case does not matter."""
+    from asyncrl.models.custom_algorithm import Algorithm
+
+    if not (isinstance(algorithm, type) and issubclass(algorithm, Algorithm)):
+        raise SettingsError(f"register_algorithm({name!r}, ...) takes a subclass of asyncrl.Algorithm.")
+    register("algo", name.lower() if isinstance(name, str) else name, algorithm, taken=ALGORITHMS)

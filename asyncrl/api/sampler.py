@@ -1,0 +1,130 @@
+"""`asyncrl.Sampler`: the workers of a run, with the caller in the learner's place."""
+
+import asyncio
+import contextlib
+import tempfile
+from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from torch import Tensor
+
+from asyncrl.api.training import ConfigSource, gather_settings, refuse_import_by_a_worker
+from asyncrl.core.errors import RunError, SettingsError
+from asyncrl.core.trajectory import STATE
+from asyncrl.learners.communicator import Communicator
+from asyncrl.learners.data.batches import Batcher, as_float32
+from asyncrl.learners.q import epsilon_at
+from asyncrl.models.q_network import QNetwork
+from asyncrl.runner.launch import execute
+from asyncrl.runner.monitoring.display import Display
+from asyncrl.runner.plan import make_plan
+from asyncrl.runner.wiring import wire
+from asyncrl.runs.folder import RunFolder
+from asyncrl.system.signals import StopRequest
+from asyncrl.system.torch_defaults import float32_default
+from asyncrl.workers.learner.worker import starting_model
+from asyncrl.workers.receiver import Trajectory, TrajectoryReceiver
+from asyncrl.workers.weight_sync import WeightSync
+
+_POLL_SEC = 0.002
+
+
+class Sampler:
+    """Batches for a learner of your own. It takes what `run` takes, and keeps no files.
+
+        async with asyncrl.Sampler(env="CartPole-v1") as sampler:
+            async for batch in sampler:
+                ...  # train sampler.model
+
+    The actors get `model`'s weights whenever the next batch is asked for. The loop ends at the run's limit.
+    """
+
+    def __init__(self, config: ConfigSource = None, **settings: Any) -> None:
+        refuse_import_by_a_worker()
+        self._plan = plan = make_plan(gather_settings(config, settings), None)
+        self.config = c = plan.config
+        if (
+            plan.first.algorithm.hogwild
+            or c.eval_every_steps
+            or c.batch_size % c.rollout
+            or plan.has_rivals
+            or c.num_policies > 1
+        ):
+            raise SettingsError(
+                "A Sampler takes neither a3c nor eval_every_steps, and its batch_size is a multiple of its rollout. "
+                "It serves one policy, with no pool."
+            )
+        self.model = starting_model(plan.first.algorithm, None).place(c.device, c.precision, trainable=True)
+        self._batcher = Batcher(c.batch_size // c.rollout, next(self.model.parameters()).device)
+        self._batches = 0
+        leaves = plan.first.algorithm.spaces.obs_leaves
+        self._remainders = {leaf.name: f"remainder/{leaf.name}" for leaf in leaves if leaf.dtype == "float64"}
+        """For each float64 observation, the column with what rounding it to float32 takes away."""
+        self._held: contextlib.AsyncExitStack | None = None
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """The totals so far, and the means of the last 100 episodes."""
+        return self._plan.first.progress.values()
+
+    @float32_default()
+    def evaluate(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """What `model` now makes of a batch, as [T + 1, B, ...] with gradients."""
+        exact = {name: batch[name].double() + batch[key] for name, key in self._remainders.items() if key in batch}
+        return self._plan.first.algorithm.evaluate_actions(self.model, {**batch, **exact}, batch[STATE])
+
+    async def __aenter__(self) -> Self:
+        async with contextlib.AsyncExitStack() as stack:
+            folder = RunFolder(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="asyncrl-sampler-"))))
+            learner, *others = wire(self._plan, folder)
+            links = learner.handles
+            self._weight_sync = WeightSync(self.model, links["weights"])
+            self._weight_sync.publish(self._batches)
+            self._receiver = TrajectoryReceiver(links["slots"], links["samplers"], not self.config.async_rl)
+            stack.callback(self._receiver.close)
+            self._stop = StopRequest()
+            self._workers = asyncio.create_task(execute(self._plan, folder, Display(), self._stop, lambda *_: others))
+            stack.push_async_callback(self._end)
+            self._held = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        held, self._held = self._held, None
+        if held:
+            await held.aclose()
+
+    async def __aiter__(self) -> AsyncIterator[dict[str, Tensor]]:
+        progress, clock = self._plan.first.progress, asyncio.get_running_loop().time
+        last = clock()
+        while not progress.reached():
+            if not self._held:
+                raise RunError("A Sampler gives batches only within `async with`.")
+            if isinstance(self.model, QNetwork):
+                self.model.epsilon.fill_(epsilon_at(self.config, progress.steps))
+            self._weight_sync.publish(self._batches)
+            await asyncio.sleep(0)
+            while not self._batcher.full:
+                if self._workers.done():
+                    self._workers.result()
+                    raise RunError("The Sampler's workers have stopped.")
+                if self._receiver.wait(0):
+                    self._receiver.deliver(self._batcher.room, self._take)
+                else:
+                    await asyncio.sleep(0 if self.config.serial_mode else _POLL_SEC)
+            batch, now = self._batcher.full.popleft(), clock()
+            progress.seconds, last = progress.seconds + (now - last) * bool(self._batches), now
+            self._batches += 1
+            self.model.inputs.update_statistics(batch.steps, batch.steps["valid"], Communicator().total)
+            rows = as_float32(batch.rows, {"reward", "prev_reward", "value", *self._remainders})
+            rows |= {key: (batch.rows[name] - rows[name]).float() for name, key in self._remainders.items()}
+            yield rows | {STATE: batch.state}
+
+    def _take(self, trajectory: Trajectory) -> None:
+        self._plan.first.progress.add(trajectory)
+        self._batcher.add(trajectory)
+
+    async def _end(self) -> None:
+        self._stop.enough = True
+        if not self._workers.done():
+            await self._workers

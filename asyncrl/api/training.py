@@ -1,0 +1,105 @@
+"""`asyncrl.run` and `asyncrl.run_async`."""
+
+import asyncio
+import multiprocessing
+import sys
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from asyncrl.config.fields import coerce, specs
+from asyncrl.config.files import later_wins, read_settings_file
+from asyncrl.config.given import Given
+from asyncrl.config.settings import Config, chosen
+from asyncrl.core.errors import SettingsError
+from asyncrl.core.plugins import load_plugin
+from asyncrl.runner.callbacks import Callback, check_callbacks
+from asyncrl.runner.executors.forking import importing_torch
+from asyncrl.runner.executors.worker_main import NO_MAIN_GUARD
+from asyncrl.system.descriptors import fill_standard_streams
+from asyncrl.system.ranks import Rank
+from asyncrl.system.signals import StopRequest
+
+ConfigSource = Config | str | PathLike[str] | None
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished run. `summary` is its summary.json."""
+
+    run_dir: Path
+    summary: dict[str, Any]
+
+
+def run(config: ConfigSource = None, *, callbacks: Sequence[Callback] = (), **settings: Any) -> Result:
+    """Train, and return when a limit is reached.
+
+    `config` is a Config or the path of a settings file. Keywords are named as the flags are, and win over it.
+    Raises SettingsError before anything starts, and RunError if the run fails. Ctrl-C saves and then raises
+    KeyboardInterrupt; SIGTERM saves and then raises SystemExit.
+    """
+    fill_standard_streams()
+    given, stop = gather_settings(config, settings), StopRequest()
+    with stop.listening():
+        if _loop_is_running():  # as in a notebook
+            with ThreadPoolExecutor(1) as pool:
+                result = pool.submit(asyncio.run, _train(given, stop, callbacks)).result()
+        else:
+            result = asyncio.run(_train(given, stop, callbacks))
+    stop.raise_if_signalled()
+    return result
+
+
+async def run_async(config: ConfigSource = None, *, callbacks: Sequence[Callback] = (), **settings: Any) -> Result:
+    """`run` as a coroutine. Cancelling it saves and stops the run."""
+    given, stop = gather_settings(config, settings), StopRequest()
+    with stop.listening():
+        result = await _train(given, stop, callbacks)
+    stop.raise_if_signalled()
+    return result
+
+
+def gather_settings(config: ConfigSource, settings: Mapping[str, Any]) -> Given:
+    load_plugin(vars(config) if isinstance(config, Config) else {})
+    load_plugin(settings)
+    winning = coerce(Config, settings)
+    if isinstance(config, Config):
+        values = coerce(Config, chosen(config))
+        whole = values.keys() == specs(Config).keys()  # a run's own Config, which is like its config.json
+        base = Given(values, recorded=values if whole else ())
+    elif isinstance(config, str | PathLike):
+        base = read_settings_file(Path(config).expanduser(), winning)
+    elif config is None:
+        base = Given({})
+    else:
+        raise SettingsError("config must be an asyncrl.Config or the path of a file. Pass a dict as run(**settings).")
+    return Given(later_wins(base, winning), base.recorded - winning.keys())
+
+
+def refuse_import_by_a_worker() -> None:
+    process = multiprocessing.current_process()
+    if getattr(process, "_inheriting", False) and process.name.startswith("asyncrl "):
+        sys.exit(NO_MAIN_GUARD)
+
+
+async def _train(given: Mapping[str, Any], stop: StopRequest, callbacks: Sequence[Callback]) -> Result:
+    refuse_import_by_a_worker()
+    callbacks = check_callbacks(callbacks)
+    with importing_torch():  # only now, since a refused setting need not wait for it
+        from asyncrl.runner.launch import train
+        from asyncrl.runner.torchrun import train_as
+
+        if rank := Rank.from_environment():
+            return Result(*await train_as(rank, given, stop, callbacks))
+        return Result(*await train(given, stop, callbacks))
+
+
+def _loop_is_running() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True

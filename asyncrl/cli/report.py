@@ -1,0 +1,25 @@
+"""The `report` command."""
+
+from pathlib import Path
+from typing import Any
+
+from asyncrl.cli.command import Command
+from asyncrl.config.command_settings import ReportSettings
+from asyncrl.config.fields import build
+
+
+def _report(places: list[str], flags: dict[str, Any]) -> None:
+    settings = build(ReportSettings, flags)
+    from asyncrl.experiments.reports.writing import write_report
+
+    write_report([Path(place).expanduser() for place in places], settings)
+
+
+COMMAND = Command(
+    "report",
+    "Draw the learning curves of some runs, with bands over seeds, and tabulate their final scores. A folder stands "
+    "for every run inside it.",
+    (ReportSettings,),
+    _report,
+    takes="RUN_OR_DIR...",
+)

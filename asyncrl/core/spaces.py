@@ -1,0 +1,337 @@
+"""An env's spaces as the pipeline sees them: flat observation leaves and one float32 action vector."""
+
+from collections.abc import Iterator, Mapping, MutableMapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+
+from asyncrl.core.errors import SettingsError
+
+MASK = "action_mask"
+_MIN_IMAGE_SIDE = 16
+
+
+class BadValue(ValueError):
+    """An env gave a value that its spaces do not allow."""
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One array inside a possibly nested space. `name` reads as the code that indexes it: obs['screen']."""
+
+    name: str
+    path: tuple[str | int, ...]
+    space: Space[Any]
+    float64: bool = False
+    """A vector whose numbers float32 would round is stored as float64."""
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(int(side) for side in self.space.shape or ())
+
+    @cached_property
+    def size(self) -> int:
+        return int(np.prod(self.shape))
+
+    @cached_property
+    def choices(self) -> tuple[int, ...]:
+        """How many values each element can take. Empty for a Box."""
+        if isinstance(self.space, Discrete):
+            return (int(self.space.n),)
+        if isinstance(self.space, MultiDiscrete):
+            return tuple(self.space.nvec.ravel().tolist())
+        return (2,) * self.size if isinstance(self.space, MultiBinary) else ()
+
+    @cached_property
+    def start(self) -> np.ndarray:
+        return np.asarray(getattr(self.space, "start", 0), dtype=np.int64)
+
+    @cached_property
+    def dtype(self) -> str:
+        """How the leaf is stored as an observation."""
+        if self.choices:
+            return "int64"
+        if self.space.dtype == np.uint8:
+            return "uint8"
+        rounds = not np.can_cast(np.dtype(self.space.dtype), np.float32)
+        return "float64" if self.float64 and rounds and not self.is_image else "float32"
+
+    @cached_property
+    def channels_first(self) -> bool:
+        return len(self.shape) >= 3 and self.shape[-3] < self.shape[-1]
+
+    @cached_property
+    def sides(self) -> tuple[int, ...]:
+        """Height and width, if it is an image. With four axes, the first is a stack of frames."""
+        return self.shape[-2:] if self.channels_first or len(self.shape) < 3 else self.shape[-3:-1]
+
+    @cached_property
+    def is_image(self) -> bool:
+        pictorial = len(self.shape) in (3, 4) or (len(self.shape) == 2 and self.space.dtype == np.uint8)
+        return not self.choices and pictorial and min(self.sides) >= _MIN_IMAGE_SIDE
+
+    def pick(self, obs: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
+        """This leaf of an observation, or of a batch of them, with its shape and kind of number checked."""
+        try:
+            for key in self.path:
+                obs = obs[key]
+        except (KeyError, IndexError, TypeError):
+            raise BadValue(f"{self.name} is missing from the observation") from None
+        value = np.asarray(obs)
+        if value.shape != batch + self.shape:
+            raise BadValue(f"{self.name} has shape {value.shape}, but its space has shape {batch + self.shape}")
+        if value.dtype.kind not in ("biu" if self.dtype == "uint8" else "biuf"):
+            raise BadValue(f"{self.name} has dtype {value.dtype}, but its space has dtype {self.space.dtype}")
+        if self.dtype in ("uint8", "int64") and value.dtype != self.dtype:
+            with np.errstate(invalid="ignore"):
+                changed = value[value.astype(self.dtype) != value]
+            if changed.size:
+                raise BadValue(f"{self.name} holds {changed[0]}, which is outside its space, {self.space}")
+        return value
+
+
+class Spaces:
+    """An env's observation and action spaces, and whether it masks actions.
+
+    The action vector holds the index chosen by every categorical head, then every Box element before it is
+    scaled and clipped. A mask has one entry for each choice of each head, in order.
+    If `stacked`, the observation is one array of frames, which each step shifts by one along its first axis.
+    With `float64`, rewards and vectors keep that precision until their mean is subtracted, so an offset loses nothing.
+    `centered` is passed to each Box action's `Bounds`.
+    """
+
+    def __init__(
+        self,
+        observation_space: Space[Any],
+        action_space: Space[Any],
+        masked: bool = False,
+        stacked: bool = False,
+        float64: bool = False,
+        centered: bool = True,
+    ) -> None:
+        self.observation_space = observation_space
+        self.action_space = action_space
+        self.masked, self.stacked, self.float64, self.centered = masked, stacked, float64, centered
+        self.reward_dtype = "float64" if float64 else "float32"
+        self.obs_leaves = [replace(leaf, float64=float64) for leaf in _leaves(observation_space, "obs", ())]
+        self.action_leaves = sorted(_leaves(action_space, "action", ()), key=lambda leaf: not leaf.choices)
+        self.action_choices = tuple(n for leaf in self.action_leaves for n in leaf.choices)
+        self.action_size = sum(leaf.size for leaf in self.action_leaves)
+        self.continuous_size = self.action_size - len(self.action_choices)
+        self.bounds = {x.path: Bounds(x.space, centered) for x in self.action_leaves if isinstance(x.space, Box)}
+        self._first_choices = np.cumsum((0, *self.action_choices[:-1]))
+
+    def encoded(self, float64: bool, centered: bool) -> "Spaces":
+        return Spaces(self.observation_space, self.action_space, self.masked, self.stacked, float64, centered)
+
+    @property
+    def has_images(self) -> bool:
+        return any(leaf.is_image for leaf in self.obs_leaves)
+
+    def nest(self, leaves: list[Any]) -> Any:
+        """A value for each leaf of the observation, in dicts and tuples as the space has them."""
+        by_path = {leaf.path: [x] for leaf, x in zip(self.obs_leaves, leaves, strict=True)}
+        return _assemble(self.observation_space, (), by_path)[0]
+
+    def find_mask(self, obs: Any, info: Mapping[str, Any]) -> Any:
+        """The action mask that came with an observation, or None."""
+        if not self.action_choices:
+            return None
+        return obs[MASK] if isinstance(obs, Mapping) and MASK in obs else info.get(MASK)
+
+    def read_mask(self, mask: Any) -> np.ndarray:
+        """A mask as one flat bool array. It may come as one array for each head.
+
+        A head with nothing to pick, beside one that can act, is left its choice 0, and so has no loss.
+        """
+        if mask is None:
+            raise BadValue(f"{MASK} is missing, though the first observation had one")
+        parts = mask if isinstance(mask, tuple | list) else [mask]
+        flat = np.concatenate([np.ravel(part) for part in parts])
+        if flat.dtype != bool and not (flat.dtype.kind in "iuf" and (flat >= 0).all()):
+            raise BadValue(f"{MASK} must hold 1 for a legal choice and 0 for an illegal one, and is {flat}")
+        flat = flat.astype(bool)
+        if flat.size != sum(self.action_choices):
+            raise BadValue(f"{MASK} has {flat.size} entries, but there are {sum(self.action_choices)} choices")
+        if self.action_size > 1 and (self.continuous_size or flat.any()):
+            flat[self._first_choices] |= ~np.logical_or.reduceat(flat, self._first_choices)
+        return flat
+
+    def read_final_mask(self, mask: Any) -> np.ndarray | bool:
+        """That of a final observation, which a Q target bootstraps within. It may be missing, or allow nothing."""
+        try:
+            flat = self.read_mask(mask)
+        except BadValue:
+            return True
+        return flat if flat.any() else True
+
+    def write_obs(self, obs: Any, out: MutableMapping[str, np.ndarray], index: int) -> None:
+        """Copy an observation into `out[leaf name][index]`."""
+        for leaf in self.obs_leaves:
+            out[leaf.name][index] = leaf.pick(obs)
+
+    def write_batch(self, obs: Any, out: MutableMapping[str, np.ndarray], span: slice) -> None:
+        """Copy a vector env's observations into `out[leaf name][span]`."""
+        for leaf in self.obs_leaves:
+            out[leaf.name][span] = leaf.pick(obs, (span.stop - span.start,))
+
+    def bad_rows(self, rows: Mapping[str, np.ndarray]) -> dict[int, str]:
+        """What is wrong with each unusable observation in a batch, by index."""
+        problems: dict[int, str] = {}
+        for leaf in self.obs_leaves:
+            values = rows[leaf.name]
+            if leaf.choices:
+                index = (values - leaf.start).reshape(len(values), -1)
+                good, problem = (index >= 0) & (index < leaf.choices), "is outside its space"
+            elif leaf.dtype != "uint8":
+                good, problem = np.isfinite(values), "holds NaN or infinity"
+            else:
+                continue
+            if not good.all():
+                bad = np.flatnonzero(~good.reshape(len(values), -1).all(axis=1))
+                problems |= {int(i): f"{leaf.name} {problem}" for i in bad}
+        if MASK in rows:
+            stuck = np.flatnonzero(~rows[MASK].any(axis=1))
+            problems |= {int(i): f"{MASK} allows no action" for i in stuck}
+        return problems
+
+    def decode_actions(self, actions: np.ndarray) -> list[Any]:
+        """[B, action_size] to B actions in the env's own space."""
+        by_path = {
+            leaf.path: x.tolist() if isinstance(leaf.space, Discrete) else [x[i, ...] for i in range(len(x))]
+            for leaf, x in self._decode_leaves(actions)
+        }
+        return _assemble(self.action_space, (), by_path)
+
+    def decode_batch(self, actions: np.ndarray) -> Any:
+        """[B, action_size] to what a vector env of B takes."""
+        return _assemble(self.action_space, (), {leaf.path: [x] for leaf, x in self._decode_leaves(actions)})[0]
+
+    def random_actions(self, random: np.random.Generator, count: int, masks: np.ndarray | None = None) -> np.ndarray:
+        """[count, action_size] of legal actions."""
+        scores = random.random((count, sum(self.action_choices))) + (0 if masks is None else masks)
+        heads = np.split(scores, np.cumsum(self.action_choices, dtype=int), axis=1)[:-1]
+        boxes = random.uniform(-1, 1, (count, self.continuous_size))
+        return np.column_stack([*(head.argmax(axis=1) for head in heads), boxes]).astype(np.float32)
+
+    def random_action(self, random: np.random.Generator, obs: Any, info: Mapping[str, Any]) -> Any:
+        """One that is legal there, in the env's own space."""
+        mask = self.read_mask(self.find_mask(obs, info))[None] if self.masked else None
+        return self.decode_actions(self.random_actions(random, 1, mask))[0]
+
+    def _decode_leaves(self, actions: np.ndarray) -> Iterator[tuple[Leaf, np.ndarray]]:
+        offset = 0
+        for leaf in self.action_leaves:
+            values = actions[:, offset : offset + leaf.size].reshape(len(actions), *leaf.shape)
+            offset += leaf.size
+            values = values.astype(np.int64) + leaf.start if leaf.choices else self.bounds[leaf.path].fit(values)
+            yield leaf, values.astype(leaf.space.dtype, copy=False)
+
+    def describe(self) -> dict[str, Any]:
+        """Plain values from which `from_description` rebuilds these spaces."""
+        return {
+            "observation": _describe(self.observation_space),
+            "action": _describe(self.action_space),
+            "masked": self.masked,
+            "float64": self.float64,
+            "centered": self.centered,
+        }
+
+    @classmethod
+    def from_description(cls, description: Mapping[str, Any]) -> "Spaces":
+        options = {name: description[name] for name in ("masked", "float64", "centered")}
+        return cls(_rebuild(description["observation"]), _rebuild(description["action"]), **options)
+
+    def mismatch(self, trained: "Spaces") -> str | None:
+        """Why a policy trained on `trained` cannot act here, or None if it can."""
+        ours, theirs = (
+            [(x.name, x.shape, x.dtype == "uint8", x.choices) for x in s.obs_leaves] for s in (self, trained)
+        )
+        if ours != theirs:
+            return f"it observes {self.observation_space}, and the policy was trained on {trained.observation_space}"
+        if _describe(self.action_space) != _describe(trained.action_space):
+            return f"its actions are {self.action_space}, and the policy was trained on {trained.action_space}"
+        return None
+
+
+class Bounds:
+    """Maps [-1, 1] onto each bounded element of a Box. An unbounded element is not scaled.
+
+    If `centered`, one with a single bound is shifted as far as it takes to bring -1 to 1 inside.
+    """
+
+    _UNBOUNDED = 1e30  # envs often write "no bound" as the largest float
+
+    def __init__(self, box: Box, centered: bool = True) -> None:
+        self.low, self.high = box.low.astype(np.float64), box.high.astype(np.float64)
+        bounded = (self.low > -self._UNBOUNDED) & (self.high < self._UNBOUNDED)
+        low, high = np.where(bounded, self.low, -1.0), np.where(bounded, self.high, 1.0)
+        self.middle, self.radius = (high + low) / 2, (high - low) / 2
+        if centered:
+            self.middle = np.where(bounded, self.middle, np.clip(0, self.low + 1, self.high - 1))
+        self.whole = not np.issubdtype(box.low.dtype, np.floating)
+
+    def fit(self, values: np.ndarray) -> np.ndarray:
+        values = np.minimum(np.maximum(self.middle + self.radius * values, self.low), self.high)
+        return np.rint(values) if self.whole else values
+
+
+def _leaves(space: Space[Any], name: str, path: tuple[str | int, ...]) -> Iterator[Leaf]:
+    if isinstance(space, Dict | Tuple) and len(space):
+        for key, child in space.items() if isinstance(space, Dict) else enumerate(space):
+            yield from _leaves(child, f"{name}[{key!r}]", (*path, key))
+    elif isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary) and 0 not in (space.shape or ()):
+        yield Leaf(name, path, space)
+    else:
+        raise SettingsError(
+            f"{name} has the space {space}, which is not supported. Wrap the env so that it uses Box, Discrete, "
+            "MultiDiscrete or MultiBinary, alone or inside Dict and Tuple, none of them empty."
+            + " Or leave it out with --obs_keys."
+            * name.startswith("obs['")
+        )
+
+
+def _assemble(space: Space[Any], path: tuple[str | int, ...], by_path: Mapping[Any, list[Any]]) -> list[Any]:
+    if isinstance(space, Dict):
+        parts = [_assemble(child, (*path, key), by_path) for key, child in space.items()]
+        return [dict(zip(space.keys(), values, strict=True)) for values in zip(*parts, strict=True)]
+    if isinstance(space, Tuple):
+        return list(zip(*(_assemble(child, (*path, i), by_path) for i, child in enumerate(space)), strict=True))
+    return by_path[path]
+
+
+def _describe(space: Space[Any]) -> dict[str, Any]:
+    if isinstance(space, Dict):
+        return {"type": "Dict", "items": [[key, _describe(child)] for key, child in space.items()]}
+    if isinstance(space, Tuple):
+        return {"type": "Tuple", "items": [_describe(child) for child in space]}
+    if isinstance(space, Discrete):
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+    shape, dtype = [int(side) for side in space.shape or ()], str(space.dtype)
+    if isinstance(space, MultiDiscrete):
+        return {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist(), "dtype": dtype}
+    if isinstance(space, Box):
+        low, high = (b.flat[0].item() if (b == b.flat[0]).all() else b.tolist() for b in (space.low, space.high))
+        return {"type": "Box", "low": low, "high": high, "shape": shape, "dtype": dtype}
+    assert isinstance(space, MultiBinary)
+    return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
+
+
+def _rebuild(d: Mapping[str, Any]) -> Space[Any]:
+    match d["type"]:
+        case "Dict":
+            return Dict([(key, _rebuild(child)) for key, child in d["items"]])
+        case "Tuple":
+            return Tuple([_rebuild(child) for child in d["items"]])
+        case "Discrete":
+            return Discrete(d["n"], start=d["start"])
+        case "MultiDiscrete":
+            return MultiDiscrete(d["nvec"], dtype=d["dtype"], start=d["start"])
+        case "Box":
+            low, high = (np.full(d["shape"], d[side], dtype=d["dtype"]) for side in ("low", "high"))
+            return Box(low, high, dtype=d["dtype"])
+        case _:
+            return MultiBinary(d["n"])

@@ -1,0 +1,124 @@
+"""A task: the recipe by which any process builds its envs."""
+
+import copy
+import inspect
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import gymnasium
+from gymnasium.vector import VectorEnv
+
+from asyncrl.core.errors import RunError, SettingsError, Stopped
+from asyncrl.core.user_code import describe_exit
+from asyncrl.envs.atari.protocol import Protocol
+from asyncrl.envs.parallel import Agent, is_parallel
+from asyncrl.envs.registered_ids import import_ids
+from asyncrl.envs.single_env_view import SingleEnvView
+from asyncrl.envs.wrappers import adapt
+
+Source = Literal["doom", "atari", "toy", "gymnasium", "code"]
+
+
+@dataclass(frozen=True)
+class EnvSpec:
+    name: str
+    source: Source
+    factory: Callable[..., Any]
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    frame_skip: int = 1
+    score_key: str | None = None
+    """The entry of `info` that is the episode's score so far. Without one, the score is the sum of the rewards."""
+    env_bytes: int = 0
+    """Memory that one env is known to take."""
+    shm_bytes: int = 0
+    """The part of that which is in /dev/shm."""
+    obs_keys: tuple[str, ...] = ()
+    info_keys: tuple[str, ...] = ()
+    native: Callable[[int], VectorEnv[Any, Any, Any]] | None = None
+    """Builds a vector env of any width."""
+    vector_width: int | None = None
+    """The width of the vector env that the factory returns, once a probe has found that it returns one."""
+    agents: tuple[Agent, ...] = ()
+    """Its possible agents, once a probe has found that the factory returns a parallel env."""
+    protocol: Protocol | None = None
+    clip_rewards: bool = False
+    cut_key: str | None = None
+    """The entry of a vector env's `info` that ends the training episode, while the game and its score go on."""
+    registered_ids: Mapping[str, bytes] = field(default_factory=dict)
+    """The Gymnasium ids that the factory may use, and that a worker would otherwise lack."""
+
+    def build(self, index: int = 0, seed: int = 0, render_mode: str | None = None) -> Any:
+        """The factory gets `env_index`, `seed` and `render_mode` only if it names them.
+
+        One that takes a single dict, as RLlib's do, gets `kwargs` as that. Each env gets a copy of its own.
+        """
+        import_ids(self.registered_ids)
+        offered = {"env_index": index, "seed": seed, "render_mode": render_mode}
+        signature = inspect.signature(self.factory)
+        kwargs = {name: value for name, value in offered.items() if name in signature.parameters and value is not None}
+        own = copy.deepcopy(dict(self.kwargs))
+        kwargs |= _as_arguments(signature, kwargs, own)
+        takes_any = self.agents and any(x.kind is x.VAR_KEYWORD for x in signature.parameters.values())
+        if render_mode and ("render_mode" in kwargs or takes_any):  # PettingZoo's factories name nothing
+            kwargs["render_mode"] = render_mode
+        try:
+            signature.bind(**kwargs)
+        except TypeError as error:
+            raise SettingsError(f"--env_kwargs do not fit {self.name}: {error}.") from None
+        env = self.factory(**kwargs)
+        if isinstance(env, gymnasium.Env | VectorEnv):
+            return adapt(env)
+        if not is_parallel(env, self.name):
+            if any(kind.__module__.partition(".")[0] == "gym" for kind in type(env).__mro__):
+                raise SettingsError(old_gym_message(self.name, "it is a gym.Env"))
+            raise SettingsError(
+                f"{self.name} returned a {type(env).__name__}. It must return a gymnasium.Env or VectorEnv, "
+                "or a PettingZoo ParallelEnv with possible_agents."
+            )
+        return env
+
+    def make(self, index: int = 0, seed: int = 0, render_mode: str | None = None) -> Any:
+        """One Gymnasium env or parallel env, whatever the factory returns."""
+        env = self.build(index, seed, render_mode)
+        return SingleEnvView(env) if isinstance(env, VectorEnv) else env
+
+    def score_facts(self, score: float | None) -> dict[str, float | None]:
+        """What is reported beside a score."""
+        return self.protocol.score_facts(score) if self.protocol else {}
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Turn what the env raises into a RunError that names it and holds the traceback."""
+        try:
+            yield
+        except (SettingsError, RunError, Stopped):
+            raise
+        except SystemExit as error:
+            raise SettingsError(describe_exit(f"The env {self.name}", error)) from None
+        except gymnasium.error.DependencyNotInstalled as error:
+            extra = " asyncrl's own extra has it too: pip install '.[mujoco]'." * ("mujoco" in str(error).lower())
+            raise SettingsError(f"{self.name} needs a package: {str(error).rstrip('.')}.{extra}") from None
+        except Exception as error:
+            raise RunError(f"The env {self.name} failed:\n{traceback.format_exc()}") from error
+
+
+def old_gym_message(name: str, evidence: str) -> str:
+    return (
+        f"{name} follows the old Gym API: {evidence}. Port it to Gymnasium, where reset(seed=, options=) returns "
+        "(observation, info) and step returns (observation, reward, terminated, truncated, info). Or wrap it with "
+        "Shimmy (pip install shimmy): shimmy.GymV21CompatibilityV0(env=...), or GymV26CompatibilityV0 for Gym 0.26."
+    )
+
+
+def _as_arguments(signature: inspect.Signature, offered: Mapping[str, Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """`kwargs` as they are, or as one argument if the factory's only parameter is a config that they do not name."""
+    parameters = [x for name, x in signature.parameters.items() if name not in offered]
+    if len(parameters) != 1 or parameters[0].kind is not parameters[0].POSITIONAL_OR_KEYWORD:
+        return kwargs
+    name = parameters[0].name
+    is_config = name == "_" or name.lower().endswith(("config", "cfg", "ctx", "context"))
+    wanted = kwargs or parameters[0].default is parameters[0].empty
+    return {name: kwargs} if is_config and wanted and name not in kwargs else kwargs

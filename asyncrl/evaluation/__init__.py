@@ -1,0 +1,1 @@
+"""Using a trained policy: acting, scoring, video and ONNX export."""

@@ -1,0 +1,79 @@
+"""Playing whole episodes of a checkpoint, one after another, so that short ones are not favoured."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+
+from asyncrl.config.command_settings import PlaySettings
+from asyncrl.core.seeds import derive_seed, seeded_globals
+from asyncrl.core.spaces import Spaces
+from asyncrl.core.user_threads import in_background
+from asyncrl.envs.outputs import read_reward, read_score, seed_spaces
+from asyncrl.envs.single_env_view import SingleEnvView
+from asyncrl.envs.spec import EnvSpec
+from asyncrl.evaluation.policy import Policy
+from asyncrl.runs.checkpoints import Checkpoint
+from asyncrl.system.heartbeat import beat
+from asyncrl.system.threads import torch_threads
+
+
+@dataclass(frozen=True)
+class Episode:
+    score: float
+    steps: int
+    capped: bool
+    fingerprint: bytes
+    """Equal for episodes in which all that was seen and paid is equal."""
+    outcome: float | None = None
+    """Against other players: 1 for a win, 0.5 for a draw and 0 for a loss."""
+
+
+class Player:
+    def __init__(self, checkpoint: Checkpoint, env_spec: EnvSpec, settings: PlaySettings, env_index: int = 0) -> None:
+        self.env_spec, self._settings, self._env_index = env_spec, settings, env_index
+        self.trained_steps: int = checkpoint["progress"]["steps"]
+        self._spaces = Spaces.from_description(checkpoint["spaces"])
+        self._policy = Policy(checkpoint, derive_seed(settings.seed, "playing actions"))
+
+    def make_env(self, render_mode: str | None = None) -> Any:
+        beat()
+        seed = derive_seed(self._settings.seed, "playing env")
+        with self.env_spec.blamed(), seeded_globals(seed), in_background():
+            return self.env_spec.make(self._env_index, seed, render_mode)
+
+    @torch_threads(1)  # one observation is too little to share out, and idle threads would spin on the env's core
+    def play(self, env: Any, index: int, after_step: Callable[[], None] = lambda: None) -> Episode:
+        """Play the episode that `index` and the seed pick. `after_step` is called after the reset too."""
+        with seeded_globals(derive_seed(self._settings.seed, "playing globals", index)), in_background():
+            return self._play(env, index, after_step)
+
+    def _play(self, env: gymnasium.Env[Any, Any], index: int, after_step: Callable[[], None]) -> Episode:
+        s, env_spec = self._settings, self.env_spec
+        beat()
+        if isinstance(env, SingleEnvView):  # a vector's envs may differ, so they take turns
+            env.followed = index % env.envs.num_envs
+        with env_spec.blamed():
+            seed_spaces(env, seed := derive_seed(s.seed, "playing episode", index))
+            obs, info = env.reset(seed=seed)
+        after_step()
+        seen = hashlib.sha1(usedforsecurity=False)
+        state, reward, total, steps, terminated, truncated = None, 0.0, 0.0, 0, False, False
+        while not (terminated or truncated) and steps < s.max_episode_steps:
+            beat()
+            with env_spec.blamed():
+                for leaf in self._spaces.obs_leaves:
+                    seen.update(leaf.pick(obs).tobytes())
+                action, state = self._policy.act(obs, state, s.deterministic, reward, self._spaces.find_mask(obs, info))
+                obs, paid, terminated, truncated, info = env.step(action)
+                reward = read_reward(paid)
+            if env_spec.cut_key and info[env_spec.cut_key]:  # as in training
+                state = None
+            seen.update(reward.hex().encode())
+            total, steps = total + reward, steps + 1
+            after_step()
+        # An Atari game has no time limit of its own, so its truncation is a cap too.
+        capped = not terminated and (not truncated or env_spec.protocol is not None)
+        return Episode(read_score(info, env_spec.score_key, total), steps, capped, seen.digest())

@@ -1,0 +1,78 @@
+"""Playing whole games of several agents."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from asyncrl.config.command_settings import PlaySettings
+from asyncrl.core.seeds import derive_seed
+from asyncrl.core.spaces import Spaces
+from asyncrl.envs.parallel import Agent, Game, Seen, outcome
+from asyncrl.envs.spec import EnvSpec
+from asyncrl.evaluation.episodes import Episode, Player
+from asyncrl.evaluation.policy import Policy
+from asyncrl.runs.checkpoints import Checkpoint
+from asyncrl.system.heartbeat import beat
+
+
+class MatchPlayer(Player):
+    """`others` has the agents that this policy does not play, each with its checkpoint, or None for random play.
+
+    If that is all of them, this policy takes one seat in each game, in turn.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        env_spec: EnvSpec,
+        settings: PlaySettings,
+        env_index: int,
+        spaces: Mapping[Agent, Spaces],
+        others: Mapping[Agent, Checkpoint | None],
+    ) -> None:
+        super().__init__(checkpoint, env_spec, settings, env_index)
+        self._spaces_of, seed = spaces, derive_seed(settings.seed, "other players")
+        distinct = {id(saved): saved for saved in others.values() if saved}
+        built = {key: Policy(saved, derive_seed(seed, "policy", i)) for i, (key, saved) in enumerate(distinct.items())}
+        self._others = {agent: built.get(id(saved)) for agent, saved in others.items()}
+        self._random = np.random.default_rng(seed)
+
+    def _play(self, env: Any, index: int, after_step: Callable[[], None]) -> Episode:
+        s, env_spec, others = self._settings, self.env_spec, dict(self._others)
+        beat()
+        with env_spec.blamed():
+            game = Game(env, derive_seed(s.seed, "playing episode", index), env_spec.score_key)
+        if len(others) == len(env_spec.agents):
+            del others[list(game.playing)[index % len(game.playing)]]
+        after_step()
+        fingerprint, steps = hashlib.sha1(usedforsecurity=False), 0
+        memory: dict[Agent, tuple[Any, float]] = {}
+        while game.playing and steps < s.max_episode_steps:
+            beat()
+            with env_spec.blamed():
+                acts = {}
+                for agent, seen in game.playing.items():
+                    for leaf in self._spaces_of[agent].obs_leaves:
+                        fingerprint.update(leaf.pick(seen.obs).tobytes())
+                    acts[agent] = self._act(
+                        others.get(agent, self._policy), agent, seen, *memory.get(agent, (None, 0.0))
+                    )
+                moves = game.step({agent: action for agent, (action, _) in acts.items()})
+            memory = {agent: (acts[agent][1], moved.reward) for agent, moved in moves.items() if agent in game.playing}
+            fingerprint.update(repr([moved.reward for moved in moves.values()]).encode())
+            steps += 1
+            after_step()
+        own = fmean([score for agent, score in game.scores.items() if agent not in others] or [0.0])
+        theirs = [score for agent, score in game.scores.items() if agent in others]
+        return Episode(
+            own, steps, bool(game.playing), fingerprint.digest(), outcome(own, fmean(theirs)) if theirs else None
+        )
+
+    def _act(self, policy: Policy | None, agent: Agent, seen: Seen, state: Any, reward: float) -> tuple[Any, Any]:
+        spaces = self._spaces_of[agent]
+        if policy is None:
+            return spaces.random_action(self._random, *seen), None
+        return policy.act(seen.obs, state, self._settings.deterministic, reward, spaces.find_mask(*seen))

@@ -1,0 +1,61 @@
+"""Building the env that a run was trained on."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+
+from asyncrl.config.fields import build, coerce, specs
+from asyncrl.config.plain_values import decode
+from asyncrl.config.resolve import SET_BY_THE_ENVS_NAME
+from asyncrl.config.sample_factory import ENV_NAMES, our_env_name
+from asyncrl.config.settings import EnvLike, EnvSettings
+from asyncrl.core import plugins
+from asyncrl.core.errors import NeedsEnv, SettingsError
+from asyncrl.envs.atari.protocol import named_protocol
+from asyncrl.envs.registry import built_in_tasks, find_env_spec, names_code
+from asyncrl.envs.spec import EnvSpec
+from asyncrl.runs.folder import RunFolder
+from asyncrl.runs.lookup import PathLike
+from asyncrl.runs.record import Record
+
+
+def saved_env_spec(record: Record, env: EnvLike | None, changes: Mapping[str, Any] = {}) -> EnvSpec:
+    """The run's task, or `env` with the run's `env_kwargs` and settings."""
+    if env is None and names_code(record["env"]):
+        raise NeedsEnv(record["env"])
+    if env is None and record["task_source"] == "code":
+        plugins.find("env", record["env"], record.get("plugin"))
+    kwargs, settings = _split(changes)
+    saved = dict(vars(build(EnvSettings, {name: record[name] for name in specs(EnvSettings) if name in record})))
+    sticky = settings.get("atari_sticky_actions", kwargs.get("repeat_action_probability"))
+    if sticky not in (None, saved["atari_sticky_actions"]) and "atari_noop_max" in record["auto"]:
+        saved["atari_noop_max"] = None  # it followed from the old sticky actions
+    if env not in (None, record["env"]):
+        saved |= dict.fromkeys(name for name in SET_BY_THE_ENVS_NAME if name in record["auto"])
+        if not (isinstance(env, str) and named_protocol(env)):
+            saved = {name: value for name, value in saved.items() if not name.startswith("atari_")}
+    return find_env_spec(record["env"] if env is None else env, decode(record["env_kwargs"]) | kwargs, saved | settings)
+
+
+def make_env(name_or_run_dir: PathLike, render_mode: str | None = None, **env_kwargs: Any) -> gymnasium.Env[Any, Any]:
+    """One env, just as a policy sees it in training: by any name that `--env` takes, or from a run's folder.
+
+    Keywords that begin with `atari_` are those settings. An Atari env plays whole games and pays raw rewards.
+    """
+    name, folder = str(name_or_run_dir), RunFolder(Path(name_or_run_dir).expanduser())
+    known = isinstance(name_or_run_dir, str) and (
+        name in {*built_in_tasks(), *ENV_NAMES, *plugins.REGISTERED["env"], *gymnasium.registry}
+    )
+    if known or not folder.path.is_dir():
+        return find_env_spec(our_env_name(name), *_split(env_kwargs)).make(render_mode=render_mode)
+    record = folder.read_record()
+    if names_code(record["env"]):
+        raise SettingsError(f"This run's env is code of its own ({record['env']}). Build it yourself, or name it here.")
+    return saved_env_spec(record, None, env_kwargs).make(render_mode=render_mode)
+
+
+def _split(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    settings = {name: value for name, value in keywords.items() if name.startswith("atari_")}
+    return {name: value for name, value in keywords.items() if name not in settings}, coerce(EnvSettings, settings)

@@ -1,0 +1,82 @@
+"""Scoring a checkpoint on fresh envs."""
+
+import contextlib
+import itertools
+import statistics
+import sys
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+from asyncrl.config.command_settings import EvaluateSettings
+from asyncrl.config.fields import build
+from asyncrl.envs.spec import EnvSpec
+from asyncrl.evaluation.episodes import Episode, Player
+from asyncrl.evaluation.players import open_player
+from asyncrl.evaluation.video import Video
+from asyncrl.evaluation.watching import show_episodes
+from asyncrl.runs.lookup import PathLike
+
+_OUTCOMES = {"win_rate": 1.0, "draw_rate": 0.5, "loss_rate": 0.0}
+
+
+def evaluate_run(run_dir: PathLike, **settings: Any) -> dict[str, Any]:
+    """Score a run, and return what `evaluate --json` prints.
+
+    The keywords are that command's flags: env, plugin, episodes, frames, deterministic, checkpoint, policy, opponent,
+    seed and max_episode_steps.
+    """
+    options = build(EvaluateSettings, settings)
+    path, player = open_player(run_dir, options)
+    result = summarize(list(play_sample(player, options)), player.env_spec, options.deterministic)
+    if result["warning"]:
+        print(result["warning"], file=sys.stderr)
+    return result | {"env": player.env_spec.name, "checkpoint": str(path), "steps": player.trained_steps}
+
+
+def play_sample(player: Player, settings: EvaluateSettings, video: Path | None = None) -> Generator[Episode]:
+    """The episode that passes a budget of frames is played to its end. Dropping it would favour short ones."""
+    frames = 0
+    with contextlib.closing(_episodes(player, video)) as episodes:
+        for count, episode in enumerate(episodes, 1):
+            yield episode
+            frames += episode.steps * player.env_spec.frame_skip
+            if frames >= settings.frames if settings.frames else count == settings.episodes:
+                return
+
+
+def summarize(episodes: list[Episode], env_spec: EnvSpec, deterministic: bool) -> dict[str, Any]:
+    scores, distinct = [episode.score for episode in episodes], len({episode.fingerprint for episode in episodes})
+    outcomes = [episode.outcome for episode in episodes if episode.outcome is not None]
+    warning = None
+    if distinct < len(scores) and (deterministic or distinct == 1):
+        warning = (
+            f"Only {distinct} of these {len(scores)} episodes {'is' if distinct == 1 else 'are'} distinct, and the "
+            "rest are exact repeats. For a real sample, sample the actions or let the env's start vary with its seed."
+        )
+    return {
+        "episodes": len(scores),
+        "scores": scores,
+        "mean": statistics.fmean(scores),
+        "median": statistics.median(scores),
+        "stdev": statistics.stdev(scores) if len(scores) > 1 else 0.0,
+        "min": min(scores),
+        "max": max(scores),
+        "capped": sum(episode.capped for episode in episodes),
+        "distinct": distinct,
+        "warning": warning,
+        "frames": sum(episode.steps for episode in episodes) * env_spec.frame_skip,
+        **{name: outcomes.count(x) / len(outcomes) for name, x in _OUTCOMES.items() if outcomes},
+        **env_spec.score_facts(statistics.fmean(scores)),
+        **({"protocol": env_spec.protocol.describe()} if env_spec.protocol else {}),
+    }
+
+
+def _episodes(player: Player, video: Path | None) -> Generator[Episode]:
+    if video:
+        with contextlib.closing(Video(video)) as screen:
+            [recorded] = show_episodes(player, screen, 1)
+        yield recorded
+    with contextlib.closing(player.make_env()) as env:
+        for index in itertools.count(1 if video else 0):
+            yield player.play(env, index)

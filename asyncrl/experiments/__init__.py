@@ -1,0 +1,1 @@
+"""Work on many runs: sweeps, reports and speed benchmarks."""

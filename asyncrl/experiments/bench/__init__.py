@@ -1,0 +1,1 @@
+"""`asyncrl bench`: measuring frames per second and finding the bottleneck."""

@@ -1,0 +1,65 @@
+"""Timing a short run of the real pipeline, which keeps no files."""
+
+import asyncio
+import tempfile
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from asyncrl.config.fields import specs
+from asyncrl.config.given import Given
+from asyncrl.config.q_settings import Q_ALGORITHMS, REPLAY_ALGORITHMS
+from asyncrl.config.settings import LIMITS, EvalSettings
+from asyncrl.runner import jobs
+from asyncrl.runner.launch import execute
+from asyncrl.runner.monitoring.display import Display, Values
+from asyncrl.runner.plan import Plan, make_plan
+from asyncrl.runner.wiring import wire
+from asyncrl.runs.folder import RunFolder
+from asyncrl.system.signals import StopRequest
+
+
+def endless_plan(given: Mapping[str, Any]) -> Plan:
+    """The run that these settings describe, but that it trains from the start, never saves and never ends."""
+    # A limit that is never reached, since a schedule may need one.
+    changes: dict[str, Any] = {**dict.fromkeys(LIMITS), "train_for_steps": 10**15, "save_every_sec": 1e9}
+    changes |= {"eval_every_steps": None, "eval_opponent": None, "eval_video": False, "with_wandb": False}
+    if given.get("algo") in Q_ALGORITHMS:  # as for most of a run: a random action may skip the network
+        changes |= {"epsilon_decay_steps": 1}
+    if given.get("algo") in REPLAY_ALGORITHMS:
+        changes |= {"replay_start": 0, "save_replay_every_sec": 0.0}
+    return make_plan(Given({**given, **changes}, {*Given.of(given).recorded, *changes, *specs(EvalSettings)}), None)
+
+
+class _Timer(Display):
+    """Times a run between two arrivals of frames, after its first ones, and then ends it."""
+
+    def __init__(self, seconds: float, trains: bool, stop: StopRequest) -> None:
+        self._seconds, self._trains, self._stop = seconds, trains, stop
+        self._marks: list[Values] = []
+
+    def refresh(self, values: Values) -> None:
+        warm = values["updates"] >= 2 if self._trains else values["frames"] > 0
+        if warm and not self._stop.enough and (not self._marks or values["frames"] > self._marks[-1]["frames"]):
+            self._marks.append(values)
+            self._stop.enough = self._grown("seconds") >= self._seconds
+
+    def fps(self) -> float:
+        return self._grown("frames") / self._grown("seconds")
+
+    def _grown(self, name: str) -> float:
+        return self._marks[-1][name] - self._marks[0][name]
+
+
+def time_run(
+    plan: Plan, seconds: float, trains: bool = True, rollout: Any = jobs.local_rollout
+) -> tuple[float, Values]:
+    """Its FPS and its summary."""
+    stop = StopRequest()
+    timer = _Timer(seconds, trains, stop)
+    with tempfile.TemporaryDirectory(prefix="asyncrl-bench-") as scratch, stop.listening():
+        make_jobs = partial(wire, local_rollout=rollout)
+        summary = asyncio.run(execute(plan, RunFolder(Path(scratch)), timer, stop, make_jobs))
+    stop.raise_if_signalled()
+    return timer.fps(), summary

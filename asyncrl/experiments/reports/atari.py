@@ -1,0 +1,61 @@
+"""Scores over several Atari games (Agarwal et al. 2021), and the published ones to set them beside."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from asyncrl.envs.atari.scores import RANDOM_AND_HUMAN
+
+SOURCE = (
+    "Published scores are training scores at 40M frames, from RLlib's rl-experiments. Those of A3C and Rainbow are "
+    "read roughly from their papers' curves."
+)
+_GAMES = ("beam_rider", "breakout", "qbert", "space_invaders")
+_PUBLISHED = {
+    "impala": (2071, 385, 4068, 719),
+    "a2c": (1401, 374, 3620, 692),
+    "a3c": (3000, 150, 1000, 600),
+    "ppo": (2807, 104, 11085, 671),
+    "dqn": (2869, 287, 3921, 650),
+    "c51": (4447, 410, 15780, 1025),
+    "rainbow": (13000, 300, 20000, 2000),
+    "apex": (6134, 123, 15302, 686),
+}
+_RESAMPLES = 2000
+
+
+class Estimate(NamedTuple):
+    value: float
+    interval: tuple[float, float] | None
+    """95%, from resampling the runs within each game. One run in a game gives none."""
+
+
+def published(algo: str, game: str | None) -> float | None:
+    return _PUBLISHED[algo][_GAMES.index(game)] if algo in _PUBLISHED and game in _GAMES else None
+
+
+def normalized(game: str | None, score: float | None) -> float | None:
+    if score is None or game not in RANDOM_AND_HUMAN:
+        return None
+    random, human = RANDOM_AND_HUMAN[game]
+    return (score - random) / (human - random)
+
+
+def median(games: list[np.ndarray]) -> np.ndarray:
+    """Of the games' means. Each game is [..., runs]."""
+    return np.median([scores.mean(-1) for scores in games], axis=0)
+
+
+def iqm(games: list[np.ndarray]) -> np.ndarray:
+    """The mean of all the runs but the lowest and the highest quarter."""
+    pooled = np.sort(np.concatenate(games, -1), -1)
+    count = pooled.shape[-1]
+    return pooled[..., count // 4 : count - count // 4].mean(-1)
+
+
+def estimate(statistic: Callable[[list[np.ndarray]], np.ndarray], games: list[np.ndarray]) -> Estimate:
+    random = np.random.default_rng(0)
+    resampled = statistic([random.choice(scores, (_RESAMPLES, len(scores))) for scores in games])
+    low, high = np.percentile(resampled, [2.5, 97.5]).tolist()
+    return Estimate(float(statistic(games)), (low, high) if min(map(len, games)) > 1 else None)

@@ -1,0 +1,84 @@
+"""Learning curves: a row for each task, against frames and against time."""
+
+import io
+import itertools
+import textwrap
+import warnings
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure, SubFigure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter
+
+from asyncrl.experiments.reports.groups import SeedGroup
+
+_STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "axes.spines.top": False, "axes.spines.right": False}
+_WIDTH, _PLOT_HEIGHT, _LINE_HEIGHT, _LABEL_WIDTH, _MOST_PIXELS = 10.0, 3.4, 0.2, 110, 30_000
+
+Looks = dict[str, tuple[str, Any]]
+"""The colour and the dashes of each label, which are the same on every task."""
+
+
+def choose_looks(groups: list[SeedGroup]) -> Looks:
+    looks = itertools.cycle((f"C{i}", dashes) for dashes in ("-", "--", ":", "-.") for i in range(10))
+    return dict(zip(dict.fromkeys(group.label for group in groups), looks, strict=False))
+
+
+def by_task(groups: list[SeedGroup]) -> list[list[SeedGroup]]:
+    return [list(own) for _, own in itertools.groupby(groups, lambda group: group.task)]
+
+
+def draw(tasks: list[list[SeedGroup]], looks: Looks, kind: str) -> bytes:
+    """`kind` is png or svg."""
+    heights = [
+        _PLOT_HEIGHT + _LINE_HEIGHT * sum(_label(g).count("\n") + 1 for g in own) / _columns(own) for own in tasks
+    ]
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure = Figure((_WIDTH, sum(heights)), layout="constrained")
+        for row, own in zip(figure.subfigures(len(tasks), 1, False, height_ratios=heights)[:, 0], tasks, strict=True):
+            _draw_task(row, own, looks)
+        data = io.BytesIO()
+        figure.savefig(data, format=kind, dpi=min(120, _MOST_PIXELS / sum(heights)))
+    return data.getvalue()
+
+
+def _draw_task(row: SubFigure, groups: list[SeedGroup], looks: Looks) -> None:
+    row.suptitle(_printable(groups[0].task)[-_LABEL_WIDTH:], fontweight="bold")
+    by_frames, by_time = row.subplots(1, 2, sharey=True)
+    longest = max(run.last["seconds"] or 0 for group in groups for run in group.runs)
+    unit, size = ("hours", 3600) if longest > 3 * 3600 else ("minutes", 60) if longest > 180 else ("seconds", 1)
+    for axes, axis, scale in ((by_frames, "frames", 1), (by_time, "seconds", size)):
+        for group in groups:
+            if band := group.band(axis):
+                colour, dashes = looks[group.label]
+                axes.plot(band.x / scale, band.mean, dashes, color=colour, marker="o" if len(band.x) == 1 else "")
+                axes.fill_between(band.x / scale, band.low, band.high, color=colour, alpha=0.18, linewidth=0)
+        axes.set_xlim(left=0)
+        axes.grid(alpha=0.25)
+    by_frames.set(xlabel="frames", ylabel="score")
+    by_frames.xaxis.set_major_formatter(FuncFormatter(_count))
+    by_time.set(xlabel=f"{unit} of training")
+    lines = [Line2D([], [], color=looks[group.label][0], linestyle=looks[group.label][1]) for group in groups]
+    legend = row.legend(lines, ["-"] * len(lines), loc="outside lower center", ncols=_columns(groups), frameon=False)
+    for shown, group in zip(legend.get_texts(), groups, strict=True):  # given at once, one that begins with _ is hidden
+        shown.set_text(_label(group))
+
+
+def _label(group: SeedGroup) -> str:
+    count = len(group.runs)
+    return textwrap.fill(f"{_printable(group.label)} ({count} run{'s' * (count > 1)})", _LABEL_WIDTH, max_lines=3)
+
+
+def _columns(groups: list[SeedGroup]) -> int:
+    return max(min(_LABEL_WIDTH // (8 + max(len(_label(group)) for group in groups)), len(groups)), 1)
+
+
+def _printable(name: str) -> str:
+    return "".join(letter if letter.isprintable() else " " for letter in name)
+
+
+def _count(value: float, _: object) -> str:
+    size, letter = next((pair for pair in ((1e9, "B"), (1e6, "M"), (1e3, "K")) if value >= pair[0]), (1, ""))
+    return f"{value / size:g}{letter}"

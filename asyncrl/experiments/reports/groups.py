@@ -1,0 +1,108 @@
+"""Which runs are seeds of one experiment, and their curve together."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from asyncrl.config.fields import specs
+from asyncrl.config.settings import LIMITS, EnvSettings, EvalSettings, RunSettings, SampleFactorySettings
+from asyncrl.experiments.reports.reading import RunData
+
+_POINTS = 200
+_PROTOCOL = [name for name in specs(EnvSettings) if name.startswith("atari_")]
+_BESIDE_THE_POINT = {*specs(RunSettings), *specs(EvalSettings), *specs(SampleFactorySettings), "info_keys"}
+_BESIDE_THE_POINT -= {"algo", "algo_kwargs", "env_kwargs", "preset", "init_from"}
+_BESIDE_THE_POINT |= {"num_envs_per_worker", "save_replay_every_sec"}
+
+
+class Band(NamedTuple):
+    x: np.ndarray
+    mean: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    runs: np.ndarray
+
+
+@dataclass(frozen=True)
+class SeedGroup:
+    task: str
+    label: str
+    runs: list[RunData]
+
+    def band(self, axis: str) -> Band | None:
+        """The mean and the range, at each point, of the runs that have a score there."""
+        curves = [(run.curve[axis], run.curve["score"]) for run in self.runs if len(run.curve[axis])]
+        if not curves:
+            return None
+        ends = [x[[0, -1]] for x, _ in curves]
+        grid = np.unique(np.concatenate([np.linspace(np.min(ends), np.max(ends), _POINTS), *ends]))
+        scores = np.array([np.interp(grid, x, y, left=np.nan, right=np.nan) for x, y in curves])
+        counts = np.isfinite(scores).sum(0)
+        # Seeds begin and end a little apart, and the line would jump to the one that is left.
+        kept = counts == len(curves) if self._ends_together(axis) and (counts == len(curves)).any() else counts > 0
+        scores = scores[:, kept]
+        return Band(grid[kept], np.nanmean(scores, 0), np.nanmin(scores, 0), np.nanmax(scores, 0), counts[kept])
+
+    def warnings(self) -> Iterator[str]:
+        name, runs = f"{self.task}, {self.label}", self.runs
+        for what, names in (("protocols", _PROTOCOL), ("budgets", LIMITS)):
+            if mixed := [f"{key} is {' or '.join(values)}" for key in names if len(values := _values(runs, key)) > 1]:
+                yield f"{name} mixes {what}: {'; '.join(mixed)}."
+        limited = [run for run in runs if run.settings["stop_at_score"] is None and run.last["progress"] is not None]
+        if short := sum((run.last["progress"] or 0) < 1 for run in limited):
+            yield f"{name}: {short} of {len(runs)} runs stopped short of the budget, or are still training."
+        if len(_values(runs, "seed")) < len(runs):
+            yield f"{name} has the same seed more than once."
+
+    def _ends_together(self, axis: str) -> bool:
+        ends = [run.curve[axis][-1] for run in self.runs if len(run.curve[axis])]
+        return bool(min(ends) >= 0.8 * max(ends))
+
+
+def make_groups(runs: list[RunData]) -> list[SeedGroup]:
+    """Runs belong together if they have one task and variant, and agree on every setting that any was given."""
+    by_variant: dict[Any, list[RunData]] = defaultdict(list)
+    for run in runs:
+        by_variant[run.settings["variant"] and str(run.settings["variant"])].append(run)
+    grouped: dict[tuple[str, str], list[RunData]] = defaultdict(list)
+    for variant, own in by_variant.items():
+        names = _telling_apart(own)
+        for run in own:
+            words = [f"{name}={text(run.settings[name])}" for name in names if name != "algo"]
+            first = [variant] * bool(variant) + [text(run.settings["algo"])] * (
+                "algo" in names or not (variant or words)
+            )
+            grouped[run.task, ", ".join([*first, *words])].append(run)
+    return [SeedGroup(*key, own) for key, own in sorted(grouped.items(), key=lambda item: item[0])]
+
+
+def mixed_protocols(groups: list[SeedGroup]) -> Iterator[str]:
+    for task in dict.fromkeys(group.task for group in groups):
+        own = [group for group in groups if group.task == task]
+        if mixed := [key for key in _PROTOCOL if len({tuple(_values(group.runs, key)) for group in own}) > 1]:
+            yield f"The groups on {task} differ in {', '.join(mixed)}, so their scores may not compare."
+
+
+def text(value: Any) -> str:
+    return value if isinstance(value, str) else f"{value:.12g}" if isinstance(value, float) else json.dumps(value)
+
+
+def _values(runs: list[RunData], name: str) -> list[str]:
+    return sorted({text(run.settings[name]) for run in runs})
+
+
+def _telling_apart(runs: list[RunData]) -> list[str]:
+    """The given settings that differ within a task. One that only follows the algorithm does not count."""
+    given, names = frozenset().union(*(run.given for run in runs)) - _BESIDE_THE_POINT, []
+    for name in (name for name in runs[0].settings if name in given or name == "algo"):
+        seen: dict[tuple[str, ...], set[str]] = defaultdict(set)
+        for run in runs:
+            within = (run.task,) if name == "algo" else (run.task, text(run.settings["algo"]))
+            seen[within].add(json.dumps(run.settings[name], sort_keys=True))
+        if any(len(values) > 1 for values in seen.values()) or (name == "algo" and len(_values(runs, name)) > 1):
+            names.append(name)
+    return names

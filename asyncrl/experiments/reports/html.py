@@ -1,0 +1,82 @@
+"""The report as one HTML file, with no script and nothing to fetch."""
+
+import base64
+from html import escape
+from typing import Any
+
+from asyncrl.experiments.reports import atari, charts, tables
+from asyncrl.experiments.reports.groups import SeedGroup
+
+_HEAD = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<title>asyncrl report</title>
+<style>
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 64rem; margin: 2rem auto; padding: 0 1rem }
+html { color: #222; background: #fff }
+img { width: 100% }
+p { color: #555 }
+.wide { overflow-x: auto }
+table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
+th, td { padding: .3rem .6rem; border-bottom: 1px solid #ddd; text-align: right; white-space: nowrap }
+th { white-space: normal; vertical-align: bottom }
+.name { text-align: left; white-space: normal; overflow-wrap: break-word; max-width: 24rem }
+.warnings { background: #fff6dd; border-left: 4px solid #d99800; padding: .6rem 1rem .6rem 2rem }
+li { overflow-wrap: anywhere }
+</style>
+<h1>asyncrl report</h1>
+"""
+_CURVES = (
+    "A score is the mean of the last 100 training episodes. A line is the mean of its runs, and a band their range."
+)
+_GAMES = (
+    "0 is random play and 1 the human tester. The median is of the games' means, and the IQM is the mean of the middle "
+    "half of all runs. Intervals are 95%, from resampling the runs within each game, and need two runs of every game."
+)
+
+
+def make_page(groups: list[SeedGroup], warnings: list[str]) -> str:
+    parts, looks = [_HEAD], charts.choose_looks(groups)
+    if warnings:
+        parts += ['<ul class="warnings">', *(f"<li>{escape(text)}</li>" for text in warnings), "</ul>"]
+    parts += ["<h2>Learning curves</h2>", f"<p>{_CURVES}</p>"]
+    for own in charts.by_task(groups):
+        data = base64.b64encode(charts.draw([own], looks, "svg")).decode()
+        parts.append(
+            f'<img alt="Score on {escape(own[0].task)}, by frames and by time" src="data:image/svg+xml;base64,{data}">'
+        )
+    parts += ["<h2>Final scores</h2>", _table(scores := tables.final_scores(groups))]
+    if any(row["published"] for row in scores):
+        parts.append(f"<p>{escape(atari.SOURCE)}</p>")
+    if rows := tables.over_games(groups):
+        parts += ["<h2>Atari, human-normalised</h2>", _table([*map(_with_intervals, rows)]), f"<p>{escape(_GAMES)}</p>"]
+    parts += ["<h2>Runs</h2>", _table(tables.each_run(groups)), "</html>\n"]
+    return "\n".join(parts)
+
+
+def _with_intervals(row: tables.Row) -> tables.Row:
+    shown = {name: value for name, value in row.items() if not name.endswith(("env", "_low", "_high"))}
+    for name in ("median", "iqm"):
+        if row[f"{name}_low"] is not None:
+            shown[name] = f"{_text(row[name])} ({_text(row[f'{name}_low'])} to {_text(row[f'{name}_high'])})"
+    return shown
+
+
+def _table(rows: list[tables.Row]) -> str:
+    columns = [name for name in rows[0] if any(row[name] not in (None, "") for row in rows)]
+
+    def line(tag: str, cells: list[str]) -> str:
+        classes = (' class="name"' * (name in ("env", "group", "machine", "folder")) for name in columns)
+        return "<tr>" + "".join(f"<{tag}{c}>{escape(x)}</{tag}>" for c, x in zip(classes, cells, strict=True)) + "</tr>"
+
+    head = line("th", [name.replace("_", " ").replace("iqm", "IQM") for name in columns])
+    body = (line("td", [_text(row[name]) for name in columns]) for row in rows)
+    return "\n".join(['<div class="wide"><table>', head, *body, "</table></div>"])
+
+
+def _text(value: Any) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    return f"{value:,.0f}" if isinstance(value, int) or 100 <= abs(value) < 1e15 else f"{value:.3g}"

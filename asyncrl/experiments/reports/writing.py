@@ -1,0 +1,66 @@
+"""From runs to a report's file."""
+
+import csv
+import io
+import sys
+from pathlib import Path
+from typing import Any
+
+from asyncrl.config.command_settings import ReportSettings
+from asyncrl.core.errors import SettingsError
+from asyncrl.experiments.reports import charts, tables
+from asyncrl.experiments.reports.groups import make_groups, mixed_protocols
+from asyncrl.experiments.reports.html import make_page
+from asyncrl.experiments.reports.reading import read_runs
+from asyncrl.runner.monitoring.display import PlainDisplay
+from asyncrl.system.files import replacing
+
+
+def write_report(places: list[Path], settings: ReportSettings) -> None:
+    out, warnings = Path(settings.out).expanduser(), list[str]()
+    if (kind := out.suffix.lower()) not in (".html", ".png", ".csv"):
+        raise SettingsError(f"--out={out} must end in .html, .png or .csv.")
+    if settings.curves and kind != ".csv":
+        raise SettingsError("--curves is for a .csv. The other reports always have them.")
+    try:
+        runs = read_runs(places, warnings.append)
+        if any(out.resolve() == (run.path / "scores.csv").resolve() for run in runs):
+            raise SettingsError(f"{out} holds a run's evaluations. Change --out.")
+        groups = make_groups(runs)
+        warnings += [*(text for group in groups for text in group.warnings()), *mixed_protocols(groups)]
+    finally:
+        for text in warnings:
+            print(f"Warning: {text}", file=sys.stderr)
+    if kind == ".png":
+        data = charts.draw(charts.by_task(groups), charts.choose_looks(groups), "png")
+    elif kind == ".html":
+        data = make_page(groups, warnings).encode(errors="replace")
+    else:
+        rows = (
+            [*tables.curve_points(groups)]
+            if settings.curves
+            else tables.final_scores(groups) + tables.over_games(groups)
+        )
+        data = _csv(rows).encode(errors="replace")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(out) as file:
+            file.write(data)
+    except OSError as error:
+        raise SettingsError(f"Cannot write {out}: {error.strerror}. Change --out.") from None
+    PlainDisplay().say(
+        f"Wrote {out}: {len(runs)} run{'s' * (len(runs) > 1)} in {len(groups)} group{'s' * (len(groups) > 1)}."
+    )
+
+
+def _csv(rows: list[tables.Row]) -> str:
+    writer = csv.DictWriter(text := io.StringIO(), list(dict.fromkeys(name for row in rows for name in row)))
+    writer.writeheader()
+    writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows)
+    return text.getvalue()
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, str) and (value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))):
+        return f"'{value}"  # or a spreadsheet would take it for a formula
+    return f"{value:.8g}" if isinstance(value, float) else value

@@ -1,0 +1,133 @@
+"""A sweep, from its file to its last trial."""
+
+import contextlib
+import json
+import shlex
+import signal
+import time
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from asyncrl.config.command_settings import SweepSettings
+from asyncrl.config.fields import AUTO, defaults
+from asyncrl.config.settings import LIMITS, Config
+from asyncrl.core.errors import RunError, SettingsError
+from asyncrl.experiments.sweeps.grid import read_sweep
+from asyncrl.experiments.sweeps.local_executor import LocalExecutor, Outcome, Running, TrialExecutor
+from asyncrl.experiments.sweeps.planning import Basis, Checked, check_trials
+from asyncrl.experiments.sweeps.ray_executor import RayExecutor, check_ray
+from asyncrl.runner.monitoring.display import PlainDisplay, duration, number
+from asyncrl.runs.folder import RunFolder
+from asyncrl.runs.metrics import read_metrics
+from asyncrl.system import machine
+from asyncrl.system.signals import SAVE_SIGNAL, StopRequest
+
+_POLL_SEC, _STATUS_EVERY_SEC = 0.1, 60.0
+_MOST_WAITING_ON_RAY, _CORES_ON_RAY = 256, 2
+_say = PlainDisplay().say
+
+
+def run_sweep(path: Path, flags: dict[str, Any], options: SweepSettings) -> None:
+    """Raises RunError at the end if any trial failed."""
+    sweep, on_ray = read_sweep(path, flags), options.executor == "ray"
+    if on_ray:
+        check_ray()
+    for note in sweep.notes:
+        _say(note)
+    place = {"train_dir": defaults(Config)["train_dir"], "experiment": path.stem}
+    folder = RunFolder.named(
+        **place | {name: value for name, value in sweep.place.items() if value not in (AUTO, None)}
+    )
+    if folder.config.exists():
+        raise SettingsError(
+            f"{folder.path} is a run, and a sweep needs a folder of its own. Give another --experiment."
+        )
+    cores, gpus = machine.usable_cores(), torch.cuda.device_count()
+    most = options.parallel or (
+        gpus if gpus and not options.cores_per_trial else cores // (options.cores_per_trial or 1)
+    )
+    places = max(min(most, len(sweep.trials)), 1)
+    share = options.cores_per_trial or (_CORES_ON_RAY if on_ray else max(cores // places, 1))
+    basis = Basis(folder.path, share, machine.available_memory() // places, remote=on_ray)
+    trials = check_trials(sweep.trials, folder.path, basis, _say)
+    left = [trial for trial in trials if not trial.finished]
+    _say(f"{len(trials)} trial{'s' * (len(trials) > 1)} in {folder.path}, {len(trials) - len(left)} of them finished.")
+    if options.dry_run:
+        for line in _listing(trials):
+            _say(line)
+        return
+    failed, stop = [], StopRequest()
+    if left:
+        fitting = options.parallel or max(machine.available_memory() // max(trial.plan.nbytes for trial in left), 1)
+        with folder.locked(), contextlib.ExitStack() as stack:
+            with folder.explained():
+                basis.save()
+            executor: TrialExecutor = LocalExecutor(min(places, len(left), fitting), gpus)
+            if on_ray:
+                executor = RayExecutor(options.parallel or _MOST_WAITING_ON_RAY, share)
+            stack.callback(executor.close)
+            with stop.listening():
+                failed = _run_all(left, executor, stop)
+    if stop.signal:
+        _say("Stopped, and saved. The same command resumes.")
+        stop.raise_if_signalled()
+    _say(f"For the curves and scores: {shlex.join(['asyncrl', 'report', str(folder.path), '--out', 'report.html'])}")
+    if failed:
+        raise RunError(
+            f"{len(failed)} of {len(trials)} trials failed: {'; '.join(failed)}. The same command resumes them."
+        )
+
+
+def _listing(trials: list[Checked]) -> Iterator[str]:
+    for trial in trials:
+        c = trial.plan.config
+        names = "algo", "env", "num_envs", "rollout", "batch_size", *(x for x in LIMITS if getattr(c, x) is not None)
+        state = "finished" if trial.finished else "started" if trial.folder.is_used() else "new"
+        yield f"{trial.name}  ({state})  " + " ".join(f"{name}={getattr(c, name)}" for name in names)
+
+
+def _run_all(trials: list[Checked], executor: TrialExecutor, stop: StopRequest) -> list[str]:
+    """The names of those that failed."""
+    waiting, failed, said_at = deque(trials), [], time.monotonic()
+    running: dict[int, tuple[Checked, Running]] = {}
+    passed_on: set[int] = set()
+    while running or (waiting and not stop.signal):
+        for place in range(executor.places):
+            if waiting and place not in running and not stop.signal:
+                trial = waiting.popleft()
+                running[place] = trial, executor.start(trial, place)
+                _say(f"Started {trial.name}.")
+        time.sleep(_POLL_SEC)
+        wanted = {signal.SIGTERM: stop.signal, signal.SIGKILL: stop.forced, SAVE_SIGNAL: stop.save}
+        for sent in (sent for sent, asked in wanted.items() if asked and sent not in passed_on):
+            for _, command in running.values():
+                command.send_signal(sent)
+            passed_on, stop.save = (passed_on | {sent}) - {SAVE_SIGNAL}, False
+        for place, (trial, command) in list(running.items()):
+            if outcome := command.outcome():
+                del running[place]
+                if not stop.signal:
+                    failed += [trial.name] * bool(outcome.status)
+                    _say(f"[{len(trials) - len(waiting) - len(running)}/{len(trials)}] {_describe(trial, outcome)}")
+        if time.monotonic() - said_at >= _STATUS_EVERY_SEC:
+            said_at = time.monotonic()
+            for trial, _ in running.values():
+                for last in read_metrics(trial.folder.metrics, about=1)[-1:]:
+                    _say(f"  {trial.name}: {last['progress'] or 0:.0%}, {_figures(last)}")
+    return failed
+
+
+def _describe(trial: Checked, outcome: Outcome) -> str:
+    if outcome.status:
+        return f"{trial.name} failed, with status {outcome.status}. {outcome.last_words}".rstrip()
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        return f"Finished {trial.name}: {_figures(json.loads(trial.folder.summary.read_bytes()))}"
+    return f"Finished {trial.name}."
+
+
+def _figures(values: dict[str, Any]) -> str:
+    return f"score {number(values['score_mean'])} after {values['frames']:,} frames and {duration(values['seconds'])}."

@@ -1,0 +1,1 @@
+"""Data sources, which turn trajectories into training batches."""

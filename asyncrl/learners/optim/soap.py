@@ -1,0 +1,110 @@
+"""SOAP (Vyas et al. 2024): Adam, run for each weight matrix along the principal axes of its recent gradients.
+
+A layer's inputs are strongly correlated, so most of its gradient lies along a few directions. Adam scales each weight,
+and cannot take a long step along a faint direction that is a mix of weights. In these axes it can.
+"""
+
+import functools
+
+import torch
+from torch import Tensor, nn
+
+from asyncrl.config.settings import LearningSettings
+from asyncrl.learners.optim.base import LEAST_SQUARE, Optimizer
+
+_DECAY = 0.98
+_RIDGE = 1e-7  # as a share of the trace: without it, the axes of idle units would be made of rounding errors
+_OBSERVED = 10  # gradients between refreshes: a covariance costs as much as a rotation
+_EARLY = 20
+"""In the first updates the axes change fastest, so every gradient is observed and they are turned more often."""
+
+
+class _Matrix:
+    """One weight's parts of the flat tensors, and the covariance and axes of each side that is rotated.
+
+    Side 0 is the layer's outputs, and side 1 all its other dimensions.
+    """
+
+    def __init__(self, flat: list[Tensor], sides: dict[int, tuple[Tensor, Tensor]]) -> None:
+        self.gradient, self.first, self.second = flat
+        self._sides = sides
+
+    def rotate(self, x: Tensor, back: bool = False) -> None:
+        rotated = x.flatten(1)
+        for side, (_, axes) in self._sides.items():
+            turn = axes.T if back else axes
+            rotated = rotated @ turn if side else turn.T @ rotated
+        x.copy_(rotated.view_as(x))
+
+    def observe(self) -> None:
+        for side, (covariance, _) in self._sides.items():
+            g = self.gradient.flatten(1).T if side else self.gradient.flatten(1)
+            covariance.addmm_(g, g.T, beta=_DECAY, alpha=1 - _DECAY)
+
+    def turn_axes(self) -> None:
+        """One step of orthogonal iteration, strongest axis first. The moments follow their axes.
+
+        The slow part works on copies, since the statistics may be shared with processes that outlive this one.
+        """
+        first, second, turned = self.first.clone(), self.second.flatten(1), []
+        self.rotate(first, back=True)
+        for side, (covariance, axes) in self._sides.items():
+            covariance.masked_fill_(covariance.abs() < LEAST_SQUARE, 0)
+            image = (covariance / covariance.trace().clamp(min=LEAST_SQUARE)) @ axes
+            order = (image * axes).sum(0).argsort(descending=True, stable=True)
+            second = second.index_select(side, order)
+            turned.append((axes, torch.linalg.qr(image.add_(axes, alpha=_RIDGE)[:, order]).Q))
+        for axes, new in turned:
+            axes.copy_(new)
+        self.rotate(first)
+        self.first.copy_(first)
+        self.second.copy_(second.view_as(self.second))
+
+
+class Soap(Optimizer):
+    """Both moments are kept in the rotated axes. Biases, and sides that are too long, get plain Adam."""
+
+    MOMENTS, ELEMENTWISE = ("first", "second"), False
+
+    def __init__(self, model: nn.Module, settings: LearningSettings) -> None:
+        super().__init__(model, settings)
+        self._rotated: dict[str, list[int]] = {}
+        for name, parameter in self._parameters.items():
+            for side, size in enumerate(parameter.flatten(1).shape if parameter.dim() > 1 else ()):
+                if 1 < size <= settings.soap_max_side:
+                    self._rotated.setdefault(name, []).append(side)
+                    self.statistics[f"covariance {side} {name}"] = self.weights.new_zeros(size, size)
+                    self.statistics[f"axes {side} {name}"] = torch.eye(size, device=self.weights.device)
+
+    @functools.cached_property
+    def _matrices(self) -> list[_Matrix]:
+        """Made at the first step, since a team may first move the statistics into shared memory."""
+        own = self.statistics
+        views = [self._views(x) for x in (self.gradient, own["first"], own["second"])]
+        return [
+            _Matrix(
+                [view[name] for view in views],
+                {side: (own[f"covariance {side} {name}"], own[f"axes {side} {name}"]) for side in sides},
+            )
+            for name, sides in self._rotated.items()
+        ]
+
+    def _apply(self, weights: Tensor, learning_rate: float, finite: Tensor) -> None:
+        if not finite:
+            return
+        s, first, second = self.settings, self.statistics["first"], self.statistics["second"]
+        steps = int(self.statistics["steps"].add_(1))
+        early = steps < _EARLY
+        for matrix in self._matrices:
+            if steps % s.soap_refresh_every == 0 or (early and steps.bit_count() == 1):
+                matrix.turn_axes()
+            if early or steps % max(s.soap_refresh_every // _OBSERVED, 1) == 0:
+                matrix.observe()
+            matrix.rotate(matrix.gradient)
+        first.lerp_(self.gradient, 1 - s.adam_beta1)
+        second.lerp_(self.gradient.square_().clamp_(min=LEAST_SQUARE), 1 - s.adam_beta2)
+        spread = torch.div(second, 1 - s.adam_beta2**steps, out=self.gradient).sqrt_().add_(s.adam_eps)
+        direction = torch.div(first, spread, out=self.gradient)
+        for matrix in self._matrices:
+            matrix.rotate(matrix.gradient, back=True)
+        weights.add_(direction, alpha=-learning_rate / (1 - s.adam_beta1**steps))

@@ -1,0 +1,47 @@
+"""`asyncrl.Algorithm`, and the network that it is the head of."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from asyncrl.config.settings import Config
+from asyncrl.core import plugins
+from asyncrl.core.spaces import Spaces
+from asyncrl.models.model import Model
+
+
+class Algorithm(nn.Module, ABC):
+    """The heads, the way of acting and the loss of an algorithm of your own. docs/extending.md describes the batch.
+
+    asyncrl supplies the encoder and the core, samples, batches, optimises and saves. Each process builds the class
+    as `cls(feature_size, action_space, config, **algo_kwargs)`. Buffers reach the actors along with the weights.
+    """
+
+    def __init__(self, feature_size: int, action_space: Space[object], config: Config) -> None:
+        super().__init__()
+        self.feature_size, self.action_space, self.config = feature_size, action_space, config
+
+    @abstractmethod
+    def act(self, features: Tensor, mask: Tensor | None, generator: torch.Generator | None) -> Mapping[str, Tensor]:
+        """`action` for features [B, feature_size], and anything else [B, ...] to record, such as `value`.
+
+        An action is the index for each discrete head, then each Box element from -1 to 1. Draw noise from
+        `generator`. With none, act greedily.
+        """
+
+    @abstractmethod
+    def loss(self, features: Tensor, batch: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """`loss` [T, B] for features [T + 1, B, feature_size], and anything else [T, B] to report the mean of."""
+
+
+class CustomNetwork(Model):
+    def __init__(self, spaces: Spaces, config: Config) -> None:
+        super().__init__(spaces, config, towers=1)
+        build = plugins.find("algo", config.algo)
+        self.head: Algorithm = build(
+            self.feature_size, spaces.action_space, config, **copy.deepcopy(config.algo_kwargs)
+        )

@@ -1,1 +1,0 @@
-"""Curves and tables from runs. Private: the public names are in `asyncrl`."""

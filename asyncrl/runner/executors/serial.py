@@ -1,0 +1,125 @@
+"""Serial placement: the components take turns in this process, in a fixed order, so a seed repeats exactly."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
+
+from asyncrl.core.errors import Stopped
+from asyncrl.core.seeds import PrivateGlobals
+from asyncrl.core.user_threads import in_background
+from asyncrl.runner.executors.base import Event, Failed, OnEvent, Ready, describe_failure
+from asyncrl.runner.executors.stalls import Abandoned, Watchdog
+from asyncrl.runner.jobs import Job
+from asyncrl.system import heartbeat, machine
+from asyncrl.system.signals import StopRequest
+from asyncrl.system.threads import torch_threads
+from asyncrl.workers.component import Component, Fault, Notice
+
+_SLICE_SEC = 0.1
+_BEFORE_A_STOP_SEC = 2.0
+
+
+class SerialExecutor:
+    """`cut_short` says whether the run has been signalled to stop, or has failed."""
+
+    def __init__(
+        self, jobs: list[Job], on_event: OnEvent, stop: StopRequest, cut_short: Callable[[], bool], stall_timeout: float
+    ) -> None:
+        self._unbuilt, self._on_event, self._stop, self._cut_short = deque(jobs), on_event, stop, cut_short
+        self._savers = {job.name for job in jobs if job.saves}
+        self._slice_began: float | None = None
+        self._held = ExitStack()
+        self._held.enter_context(torch_threads(max(job.threads for job in jobs)))
+        self._watchdog = Watchdog(stall_timeout, lambda text: on_event("", Notice(text)), self._may_abandon)
+        self._held.enter_context(closing(self._watchdog))
+        self._components: dict[str, Component] = {}
+        self._failed: set[str] = set()
+        self._started = False
+        self._globals = PrivateGlobals()
+
+    async def work(self) -> None:
+        begun = self._started
+        with (
+            self._globals.in_use(),
+            in_background(),
+            suppress(Abandoned),
+            self._stop.interrupting(only_if_forced=begun),
+            self._watchdog.watching(not begun),
+        ):
+            if self._unbuilt:
+                self._build(self._unbuilt.popleft())
+            else:
+                self._slice_began = heartbeat.clock.read()
+                self._take_turns(until=time.monotonic() + _SLICE_SEC)
+        await asyncio.sleep(0)
+
+    def save(self) -> None:
+        for name in self._savers:
+            with self._turn(name):
+                self._components[name].save()
+
+    async def stop(self, forced: Callable[[], bool]) -> None:
+        self._slice_began = None
+        with self._held, self._globals.in_use(), self._watchdog.watching(starting=False):
+            for name, component in self._components.items():
+                with (
+                    self._turn(name),
+                    suppress(KeyboardInterrupt, Stopped),
+                    self._stop.interrupting(only_if_forced=True),
+                ):
+                    if self._started and not (component.finished or name in self._failed or forced()):
+                        component.finish()
+                while not _closed(component):  # each try gives up on one env that hangs
+                    self._on_event(name, Notice(f"An env of {name} did not close in time."))
+
+    def _build(self, job: Job) -> None:
+        machine.keep_freed_memory()
+        with self._turn(job.name):
+            self._components[job.name] = job.build(emit=partial(self._hear, job.name), **job.handles)
+            if not self._unbuilt:
+                self._started = True
+                self._on_event("", Ready())
+
+    def _take_turns(self, until: float) -> None:
+        while time.monotonic() < until:
+            for name, component in self._components.items():
+                with self._turn(name):
+                    component.step(0)
+                    if component.finished:
+                        component.finish()
+                if component.finished or self._failed:
+                    return
+
+    def _hear(self, name: str, event: Event) -> None:
+        self._on_event(name, event)
+        if isinstance(event, Fault) and self._cut_short():  # or it would go on rebuilding the env
+            raise Abandoned
+
+    def _may_abandon(self) -> bool:
+        """A long turn, even if it is making progress, or else one long call that builds or closes an env."""
+        patience = self._watchdog.patience
+        waited = heartbeat.clock.read() - (patience.since if self._slice_began is None else self._slice_began)
+        return self._cut_short() and patience.name not in self._savers and waited >= _BEFORE_A_STOP_SEC
+
+    @contextmanager
+    def _turn(self, name: str) -> Iterator[None]:
+        self._watchdog.patience.name = name
+        heartbeat.beat()
+        try:
+            yield
+        except Abandoned:
+            self._failed.add(name)
+        except Exception as error:
+            self._failed.add(name)
+            self._on_event(name, Failed(describe_failure(error), error))
+
+
+def _closed(component: Component) -> bool:
+    try:
+        component.close()
+    except Abandoned:
+        return False
+    return True

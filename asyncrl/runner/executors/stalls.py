@@ -1,0 +1,114 @@
+"""Telling slow from stuck."""
+
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from asyncrl.shared_mem.worker_status import STACK_SIGNAL
+from asyncrl.system import heartbeat
+
+_SLOW_STEP_SEC, _SLOW_START_SEC, _REPORT_EVERY_SEC = 10.0, 30.0, 600.0
+_LOOK_EVERY_SEC, _LAST_CHANCE_SEC = 0.2, 5.0
+_DEBUGGERS = ("bdb", "pdb", "pydevd", "_pydev", "debugpy")
+
+
+class StallDetector:
+    """Follows the beats of one worker, and says when it is slow. A `timeout` of 0 never runs out."""
+
+    def __init__(self, name: str, timeout: float, say: Callable[[str], None]) -> None:
+        self.name, self._timeout, self._say = name, timeout, say
+        self.since = self._born = heartbeat.clock.read()
+        """The time of the last beat."""
+        self._beats, self._said_at = 0, -_REPORT_EVERY_SEC
+
+    def lost(self, beats: int, now: float, starting: bool = False) -> bool:
+        if beats != self._beats:
+            self._beats, self.since = beats, now
+        quiet, waited = now - self.since, now - (self._born if starting else self.since)
+        slow = waited >= (_SLOW_START_SEC if starting else _SLOW_STEP_SEC) or 0 < self._timeout / 2 <= quiet
+        if slow and now - self._said_at >= _REPORT_EVERY_SEC:
+            self._said_at = now
+            limit = f" It counts as stuck if one call takes --stall_timeout_sec={self._timeout:g}." * (
+                self._timeout > 0
+            )
+            self._say(f"{self.name} is slow: {'its start' if starting else 'a step'} has taken {waited:.0f} s.{limit}")
+        return 0 < self._timeout <= quiet
+
+    def verdict(self) -> str:
+        return f"It was stuck in one call for longer than --stall_timeout_sec={self._timeout:g}."
+
+
+class Stuck(Exception):
+    """Raised in the call that is stuck, so that its traceback shows where."""
+
+
+class Abandoned(BaseException):
+    """Raised in a slow call that a stop need not wait for."""
+
+
+class Watchdog:
+    """Watches work that runs in the runner's own process, and so cannot be killed. Close it before any fork.
+
+    While `hurry` is true, the work is abandoned.
+    """
+
+    def __init__(self, timeout: float, say: Callable[[str], None], hurry: Callable[[], bool] = lambda: False) -> None:
+        self.patience, self._say, self._hurry = StallDetector("", timeout, say), say, hurry
+        self._watched: threading.Thread | None = None
+        self._starting = False
+        self._stuck_at: int | None = None
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="asyncrl watchdog", daemon=True)
+        self._thread.start()
+
+    @contextmanager
+    def watching(self, starting: bool) -> Iterator[None]:
+        """Only the main thread can be interrupted. In any other, a stall is just reported."""
+        main = threading.current_thread() is threading.main_thread()
+        before = signal.signal(STACK_SIGNAL, self._interrupt) if main else None
+        heartbeat.beat()
+        self._watched, self._starting = threading.current_thread(), starting
+        try:
+            yield
+        finally:
+            self._watched = None
+            if main:
+                signal.signal(STACK_SIGNAL, before or signal.SIG_DFL)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+
+    def _watch(self) -> None:
+        tried: tuple[int, float] | None = None
+        while not self._closed.wait(_LOOK_EVERY_SEC):
+            now, thread, beats = heartbeat.clock.read(), self._watched, heartbeat.beats()
+            frame = sys._current_frames().get(thread.ident or 0) if thread else None
+            modules = (str(f.f_globals.get("__name__")) for f, _ in traceback.walk_stack(frame))
+            if not frame or any(name.startswith(_DEBUGGERS) for name in modules):
+                self.patience.since = now
+                continue
+            lost = self.patience.lost(beats, now, self._starting)
+            if not ((lost or self._hurry()) and thread and thread.ident and thread is threading.main_thread()):
+                continue
+            if not (lost and tried and tried[0] == beats):
+                tried, self._stuck_at = ((beats, now), beats) if lost else (None, None)
+                signal.pthread_kill(thread.ident, STACK_SIGNAL)
+            elif now - tried[1] >= _LAST_CHANCE_SEC:
+                self._say(
+                    f"{self.patience.name} failed. It is stuck in a call that cannot be interrupted, so the program "
+                    f"ends here, with no new checkpoint. It is at:\n{''.join(traceback.format_stack(frame)).rstrip()}"
+                )
+                os._exit(1)
+
+    def _interrupt(self, *_: Any) -> None:
+        stuck = self._stuck_at == heartbeat.beats()
+        if self._watched and (stuck or self._hurry()):
+            heartbeat.beat()
+            self.patience.since = heartbeat.clock.read()
+            raise Stuck(self.patience.verdict()) if stuck else Abandoned

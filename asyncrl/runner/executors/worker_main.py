@@ -1,0 +1,139 @@
+"""The life of a worker process.
+
+It leads a process group of its own. So the terminal's Ctrl-C reaches only the runner, which stops the workers
+in order, and one kill ends a worker together with every engine that it started.
+"""
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+from multiprocessing.connection import Connection
+from typing import Any
+
+from asyncrl.core.user_threads import end_background_work, in_background
+from asyncrl.runner.executors.base import Failed, Ready, describe_failure
+from asyncrl.runner.jobs import Job
+from asyncrl.shared_mem.arrays import SharedArrays
+from asyncrl.shared_mem.worker_status import WorkerStatus
+from asyncrl.system import heartbeat, machine
+from asyncrl.system.signals import RUN_SIGNALS, SAVE_SIGNAL, STOP_SIGNALS
+
+NO_MAIN_GUARD = 78
+"""The exit status of a worker that found itself starting a run while it imported the user's script."""
+
+_WAIT_SEC = 0.1
+
+
+class _Interrupted(BaseException):
+    pass
+
+
+class _Requests:
+    stop = False
+    save = False
+    interrupts = False
+
+    def on_stop(self, *_: Any) -> None:
+        self.stop = True
+        if self.interrupts:
+            self.interrupts = False
+            raise _Interrupted
+
+    def on_save(self, *_: Any) -> None:
+        self.save = True
+
+
+def main(
+    job: Job,
+    sealed_build: SharedArrays,
+    control: Connection,
+    worker_status: WorkerStatus,
+    runner_pid: int,
+    start_method: str | None,
+) -> None:
+    """The run's signals are blocked on entry. An env's own processes get the `start_method` of the user's program."""
+    os.setpgid(0, 0)
+    multiprocessing.set_start_method(start_method, force=True)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    gc.freeze()  # a collection would copy every page of objects that a fork shares
+    with open(os.devnull, "rb") as nothing:  # noqa: PTH123
+        os.dup2(nothing.fileno(), 0)
+    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__  # a fork would otherwise draw the runner's live panel
+    worker_status.adopt()
+    if job.cores:
+        machine.pin(job.cores)
+    machine.keep_freed_memory()
+    threading.Thread(target=_follow_the_runner, args=(runner_pid, job.saves), daemon=True).start()
+    requests = _Requests()
+    for number in STOP_SIGNALS:
+        if signal.getsignal(number) is not signal.SIG_IGN or number == signal.SIGTERM:
+            signal.signal(number, requests.on_stop)
+    signal.signal(SAVE_SIGNAL, requests.on_save if job.saves else signal.SIG_IGN)  # engines inherit the latter
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, RUN_SIGNALS)
+    try:
+        with in_background():
+            _work(job, sealed_build, control, requests)
+    except _Interrupted:
+        pass
+    except BaseException as error:
+        requests.interrupts = False
+        with contextlib.suppress(OSError):
+            control.send(Failed(describe_failure(error)))
+        sys.exit(1)
+    finally:
+        if os.getppid() != runner_pid:
+            os.killpg(0, signal.SIGKILL)
+        end_background_work()
+
+
+def _work(job: Job, sealed_build: SharedArrays, control: Connection, requests: _Requests) -> None:
+    heartbeat.beat()
+    build = pickle.loads(sealed_build["pickle"].data)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(job.threads)
+        torch.set_flush_denormal(job.saves)  # Adam's moments decay into them; a user's env may rely on them
+    requests.interrupts = not job.saves
+    if requests.stop:
+        return
+    heartbeat.beat()
+    component = build(emit=control.send, **job.handles)
+    try:
+        machine.lower_group_priority(job.niceness)  # only now, so that a restart need not yield to the learner
+        control.send(Ready())
+        while not control.poll(_WAIT_SEC):  # for the word that all are ready
+            heartbeat.beat()
+            if requests.stop:
+                return
+        control.recv()
+        with contextlib.suppress(_Interrupted):
+            while not (requests.stop or component.finished):
+                heartbeat.beat()
+                if requests.save:
+                    requests.save = False
+                    component.save()
+                elif heartbeat.clock.held:
+                    time.sleep(_WAIT_SEC)
+                else:
+                    component.step(_WAIT_SEC)
+            requests.interrupts = False
+        component.finish()
+    finally:
+        requests.interrupts = False
+        component.close()
+
+
+def _follow_the_runner(runner_pid: int, saves: bool) -> None:
+    """Pause while the runner is stopped, as by Ctrl-Z, and end when it is gone."""
+    while os.getppid() == runner_pid:
+        heartbeat.clock.read()
+        heartbeat.clock.held = machine.is_stopped(runner_pid)
+        time.sleep(2 * _WAIT_SEC)
+    if saves:  # the folder's lock is gone, and another run may already be using it
+        os.killpg(0, signal.SIGKILL)
+    os.kill(os.getpid(), signal.SIGTERM)

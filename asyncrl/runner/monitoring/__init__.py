@@ -1,0 +1,1 @@
+"""A run's metrics, log and display."""

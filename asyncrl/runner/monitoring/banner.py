@@ -1,0 +1,56 @@
+"""What a run says of itself as it starts."""
+
+import math
+from collections.abc import Iterator
+
+from asyncrl.config.settings import LIMITS
+from asyncrl.runner.plan import Plan
+
+
+def banner(plan: Plan) -> Iterator[str]:
+    c = plan.config
+    yield from plan.notes
+    form = f" ({c.appo_form})" if c.algo == "appo" else ""
+    workers = "one process" if c.serial_mode else f"{c.num_workers} worker{'s' * (c.num_workers > 1)}"
+    yield (
+        f"{c.algo}{form} on {c.env}: {plan.first.parameters:,} parameters, {c.num_envs} env{'s' * (c.num_envs > 1)} in "
+        f"{workers}, {c.inference} inference, {c.device} in {c.precision}, seed {c.seed}."
+    )
+    if plan.rank:
+        yield f"That is on each of {plan.rank.count} ranks. Every total and limit is of them all."
+    if c.policy_mapping:
+        for policy in range(c.num_policies):
+            agents = (
+                str(agent)
+                for agent, own in zip(plan.env_spec.agents, plan.agent_policies[0], strict=True)
+                if own == policy
+            )
+            yield f"Policy {policy} plays {', '.join(agents)}."
+    elif c.num_policies > 1:
+        yield f"{c.num_policies} policies share those envs{', with population-based training' * c.with_pbt}."
+    elif len(plan.env_spec.agents) > 1:
+        yield f"{len(plan.env_spec.agents)} agents share one policy{', and meet its past versions' * plan.has_rivals}."
+    if protocol := plan.env_spec.protocol:
+        yield "Protocol: " + ", ".join(f"{name} {value}" for name, value in protocol.describe().items()) + "."
+    limits = [
+        f"{name}={value:,.12g}" + " (the default)" * (name in plan.auto)
+        for name in LIMITS
+        if (value := getattr(c, name)) is not None
+    ]
+    yield (
+        f"{'Each policy stops' if c.num_policies > 1 else 'Stops'} at {' or '.join(limits)}."
+        if limits
+        else "No limit is set. Ctrl-C saves and stops."
+    )
+    yield (
+        f"An env's step takes {1000 * plan.costs.step_seconds:.3g} ms. "
+        f"Expect the first update about {seconds_to_first_update(plan):,} s after the workers have started."
+    )
+
+
+def seconds_to_first_update(plan: Plan) -> int:
+    """By the envs' steps alone, which are what can make it long."""
+    c, algorithm = plan.config, plan.first.algorithm
+    in_turn = c.num_envs if c.serial_mode else c.num_envs_per_worker
+    rounds = math.ceil(algorithm.steps_before_training() / (algorithm.config.num_envs * c.rollout))
+    return max(math.ceil(rounds * c.rollout * in_turn * plan.costs.step_seconds), 1)

@@ -1,0 +1,175 @@
+"""Turns what the components say into the run's metrics, log, summary and display."""
+
+import importlib.metadata
+import itertools
+import platform
+import time
+from collections import Counter, deque
+from statistics import fmean
+from typing import Any
+
+import torch
+
+import asyncrl
+from asyncrl.config.settings import LIMITS
+from asyncrl.runner.callbacks import Callbacks
+from asyncrl.runner.monitoring.aggregator import MetricsAggregator
+from asyncrl.runner.monitoring.banner import banner
+from asyncrl.runner.monitoring.display import Display, status_line
+from asyncrl.runner.monitoring.log_writer import FileLogWriter, LogWriter
+from asyncrl.runner.monitoring.resource_usage import ResourceMeter
+from asyncrl.runner.plan import Plan
+from asyncrl.runs.folder import RunFolder
+from asyncrl.runs.format import FORMAT_VERSION, finite_or_none
+from asyncrl.system import machine
+from asyncrl.workers.component import Busy, Evaluated, Fault, Games
+
+_STAGES = ("env", "inference", "learner")
+_FIRST_RESOURCES_SEC, _RESOURCES_EVERY_SEC = 2.0, 10.0
+_BUSY_WINDOW = 5
+_LONGEST_SILENCE_SEC = 10.0
+_LIBRARIES = ("torch", "numpy", "gymnasium", "vizdoom", "ale-py")
+
+
+class Reporter:
+    def __init__(self, plan: Plan, folder: RunFolder, display: Display, callbacks: Callbacks) -> None:
+        self.callbacks = callbacks
+        self.summary: dict[str, Any] = {}
+        self._plan, self._folder, self._display = plan, folder, display
+        self._writer = FileLogWriter(plan, folder, display.say) if plan.writes else LogWriter()
+        self.log, self._restarts = self._writer.log, self._writer.restarts
+        self._aggregator = MetricsAggregator(plan, self._writer.ratings)
+        self._busy: dict[str, deque[Busy]] = {}
+        self._stage_seconds: Counter[str] = Counter()
+        self._meter = ResourceMeter()
+        self._resources: dict[str, float | None] = {"cpu_percent": None, "memory_mib": None}
+        self._created_at = self._written_at = self._measured_at = time.monotonic()
+        self._updated, self._written_steps = False, -1
+        for line in (f"Run folder: {folder.path}", *banner(plan)):
+            self.say(line)
+
+    def say(self, text: str) -> None:
+        self.log(text)
+        self._display.say(text)
+
+    def begin(self) -> None:
+        self._resources = self._meter.read()
+        self._written_at = self._measured_at = time.monotonic()
+        self.say(f"Training. The workers took {self._written_at - self._created_at:.1f} s to start.")
+
+    def report(self, values: dict[str, Any]) -> None:
+        self._aggregator.add(values)
+        policy = values["policy"]
+        if not self._updated and values["trained_steps"] > self._plan.policies[policy].progress.trained_steps:
+            self._updated = True
+            self.say("First update done.")
+        self.callbacks.call("on_metrics", self._completed(self._aggregator.of(policy)))
+        self._display.refresh(self._completed(self._aggregator.overall()))
+
+    def games(self, games: Games) -> None:
+        self._aggregator.ratings.add(games.results)
+
+    def busy(self, name: str, busy: Busy) -> None:
+        self._busy.setdefault(name, deque(maxlen=_BUSY_WINDOW)).append(busy)
+        self._stage_seconds.update(busy.seconds)
+
+    def restart(self, name: str, fault: Fault) -> None:
+        self._restarts += 1
+        text = (
+            f"Restarting {name}. {fault.text}" if fault.whole_worker else f"Rebuilding an env. In {name}: {fault.text}"
+        )
+        self.log(text)
+        first, *rest = text.splitlines()
+        short = f"{first.partition('Traceback')[0].rstrip()} {rest[-1].strip()} (see train.log)" if rest else text
+        self._display.warn(short)
+
+    def evaluated(self, result: Evaluated) -> None:
+        s = result.scores
+        self._writer.evaluation(result)
+        whose = f" of policy {result.training['policy']}" * (len(self._plan.policies) > 1)
+        self.say(
+            f"Evaluation{whose} at {result.training['steps']:,} steps: "
+            f"mean {s['mean']:.5g} over {s['episodes']} episodes"
+            + (f", {s['win_rate']:.0%} of them won" if "win_rate" in s else "")
+            + (f", {s['capped']} of them cut off at the cap." if s["capped"] else ".")
+            + (f" {s['warning']}" if s["warning"] else "")
+        )
+        self.callbacks.call("on_evaluation", s | {"policy": result.training["policy"]})
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        if not self._aggregator:
+            return
+        unread = self._resources["cpu_percent"] is None
+        if now - self._measured_at >= (_FIRST_RESOURCES_SEC if unread else _RESOURCES_EVERY_SEC):
+            self._resources, self._measured_at = self._meter.read(), now
+        # A little early, so that the gap stays within the interval though ticks come only now and then.
+        news = (steps := self._aggregator.overall()["steps"]) != self._written_steps
+        interval = self._plan.config.experiment_summaries_interval if news else _LONGEST_SILENCE_SEC
+        if now - self._written_at >= 0.97 * interval:
+            self._written_at, self._written_steps = now, steps
+            self._write_lines()
+
+    def finish(self, outcome: str, saved: bool, failure: Exception | None) -> None:
+        """`outcome` is the limit that was reached, "stopped" or "failed"."""
+        if self._aggregator:
+            self._write_lines(final=True)
+            self._write_summary(outcome)
+        self._display.close()
+        if failure:
+            self.log(str(failure))
+        if saved:
+            c, values = self._plan.config, self._aggregator.overall()
+            if not values["episodes"]:
+                best = "" if c.eval_every_steps else ", and the best checkpoint is the latest"
+                self.say(f"No episode has ended in training, so it has no score{best}.")
+            elif unseen := [key for key in c.info_keys if values[f"info/{key}"] is None]:
+                self.say(f"No episode's info had a number at {', '.join(map(repr, unseen))}. Check --info_keys.")
+            if "replay_size" in values and not values["updates"]:
+                self.say(f"No update was made: they begin at --replay_start={c.replay_start} steps.")
+            if c.num_policies > 1 and not c.policy_mapping:
+                self.say(f"Policy {values['policy']} leads. It is the one that plays, unless --policy names another.")
+            reason = f"Reached {outcome}" if outcome in LIMITS else outcome.capitalize()
+            self.say(f"{reason}. Saved at {values['steps']:,} steps{' in all' * (c.num_policies > 1)}.")
+        self.say(f"Run folder: {self._folder.path}")
+        self._writer.close()
+
+    def _completed(self, values: dict[str, Any]) -> dict[str, Any]:
+        """With the figures that no learner has."""
+        busy = {f"busy_{stage}": self._busy_share(stage) for stage in _STAGES}
+        return values | {"restarts": self._restarts} | busy | self._resources | self.callbacks.metrics[values["policy"]]
+
+    def _busy_share(self, stage: str) -> float | None:
+        shares = [
+            sum(busy.seconds.get(stage, 0.0) for busy in recent) / sum(busy.elapsed for busy in recent)
+            for recent in self._busy.values()
+            if stage in recent[-1].seconds
+        ]
+        return fmean(shares) if shares else None
+
+    def _write_lines(self, final: bool = False) -> None:
+        lines = [self._completed(values) for values in self._aggregator.of_each()]
+        self._writer.metrics(lines, final)
+        for values in lines:
+            self.log(text := f"policy {values['policy']}  " * (len(self._plan.policies) > 1) + status_line(values))
+            self._display.record(text)
+
+    def _write_summary(self, outcome: str) -> None:
+        values, device = self._completed(self._aggregator.overall()), self._plan.config.device
+        for own in (values, *values.get("policies", ())):
+            own["fps"] = own["frames"] / own["seconds"] if own["seconds"] else 0.0
+        versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+        gpu = torch.cuda.get_device_name(device) if device.startswith("cuda") else None
+        by_rank = itertools.zip_longest(*self._aggregator.steps_by_rank.values(), fillvalue=0)
+        self.summary = finite_or_none(values) | {
+            "format_version": FORMAT_VERSION,
+            "outcome": outcome,
+            "parameters": self._plan.policies[values["policy"]].parameters,
+            "steps_by_rank": [sum(steps) for steps in by_rank],
+            "stage_seconds": dict(self._stage_seconds),
+            "versions": {"asyncrl": asyncrl.__version__, "python": platform.python_version(), **versions},
+            "hardware": {**machine.describe_hardware(), "gpu": gpu},
+        }
+        if protocol := self._plan.env_spec.protocol:
+            self.summary["protocol"] = protocol.describe()
+        self._writer.summary(self.summary)

@@ -1,0 +1,36 @@
+"""Whether two runs' settings describe one task, so that their scores and rewards can be compared."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from asyncrl.config.fields import specs
+from asyncrl.config.plain_values import comparable
+from asyncrl.config.settings import EnvSettings
+from asyncrl.core.user_code import same_env
+
+_TASK = ("env_kwargs", *(name for name in specs(EnvSettings) if name.startswith("atari_")))
+_EVALUATION = ("eval_deterministic", "eval_max_episode_steps", "eval_opponent")
+
+
+def task_change(old: Mapping[str, Any], new: Mapping[str, Any]) -> str | None:
+    """The first setting that makes `new` another task."""
+    if not same_env(old["env"], new["env"]):
+        return "env"
+    old, new = ({**own, "env_kwargs": own["env_kwargs"] | {"open_ports": None}} for own in (old, new))  # Doom's duel
+    return _first_change(old, new, _TASK)
+
+
+def changes_rewards(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    return bool(task_change(old, new) or _first_change(old, new, ("reward_scale",)))
+
+
+def scoring_change(old: Mapping[str, Any], new: Mapping[str, Any]) -> str | None:
+    """The first setting that makes the best score of `old` no measure for `new`."""
+    evaluates = bool(new["eval_every_steps"])
+    if evaluates != bool(old["eval_every_steps"]):
+        return "eval_every_steps"
+    return task_change(old, new) or _first_change(old, new, _EVALUATION if evaluates else ())
+
+
+def _first_change(old: Mapping[str, Any], new: Mapping[str, Any], names: tuple[str, ...]) -> str | None:
+    return next((name for name in names if comparable(old[name]) != comparable(new[name])), None)

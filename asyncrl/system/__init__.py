@@ -1,0 +1,1 @@
+"""Processes, cores, memory, signals and files."""

@@ -1,0 +1,73 @@
+"""Turning signals into a request to stop or to save."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from asyncrl.core.errors import Stopped
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+SAVE_SIGNAL = signal.SIGUSR1
+RUN_SIGNALS = (*STOP_SIGNALS, SAVE_SIGNAL)
+
+
+@contextmanager
+def blocked_signals() -> Iterator[None]:
+    """A process that is started within inherits this, and so is safe until it has its handlers."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, RUN_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+class StopRequest:
+    """The first signal asks for a save and a stop. A second Ctrl-C forces the stop."""
+
+    def __init__(self) -> None:
+        self.signal: int | None = None
+        self.forced = False
+        self.save = False
+        """A save is wanted, and no stop."""
+        self.enough = False
+        """Set by the program itself, to end the run as a limit would."""
+        self._interrupts: Callable[[], bool] | None = None
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Python delivers signals only to the main thread. In any other, this does nothing."""
+        before = {}
+        if threading.current_thread() is threading.main_thread():
+            for number in RUN_SIGNALS:
+                if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
+                    before[number] = signal.signal(number, self._on_signal)
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    @contextmanager
+    def interrupting(self, only_if_forced: bool = False) -> Iterator[None]:
+        """For code that blocks the loop: within, a signal raises at once."""
+        if threading.current_thread() is threading.main_thread():
+            self._interrupts = lambda: self.forced or not only_if_forced
+        try:
+            yield
+        finally:
+            self._interrupts = None
+
+    def raise_if_signalled(self) -> None:
+        if self.signal is not None:
+            raise KeyboardInterrupt if self.signal == signal.SIGINT else Stopped(self.signal)
+
+    def _on_signal(self, number: int, _: Any) -> None:
+        if number == SAVE_SIGNAL:
+            self.save = True
+            return
+        self.forced |= self.signal is not None and number == signal.SIGINT
+        self.signal = self.signal or number
+        if self._interrupts and self._interrupts():
+            self.raise_if_signalled()

@@ -1,0 +1,52 @@
+"""Copies between the host and a GPU that neither has to wait for. On any other device they are plain copies."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+
+def host_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Memory that `device` can copy to and from on its own."""
+    return torch.empty(shape, dtype=dtype, pin_memory=device.type == "cuda")
+
+
+def copy(to: Tensor, source: Tensor) -> None:
+    """With a `host_tensor` on one side and a GPU on the other, it is done only once a later `CudaEvent` is reached."""
+    to.copy_(source, non_blocking=to.is_cuda or source.is_cuda)
+
+
+class CudaEvent:
+    """The end of the work that a device has been given so far."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._event = None
+        if device.type == "cuda":
+            self._event = torch.cuda.Event(blocking=True)  # a wait for any other spins, and takes a core
+            self._event.record(torch.cuda.current_stream(device))
+
+    def reached(self) -> bool:
+        return self._event is None or self._event.query()
+
+    def wait(self) -> None:
+        if self._event is not None:
+            self._event.synchronize()
+
+
+class Uploader:
+    """Copies on a stream of its own, so that a batch arrives while the update before it still runs."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def __call__(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        if self._stream is None:
+            return {name: x.to(self._device) for name, x in tensors.items()}
+        main = torch.cuda.current_stream(self._device)
+        with torch.cuda.stream(self._stream):
+            uploaded = {name: x.to(self._device, non_blocking=True) for name, x in tensors.items()}
+        main.wait_stream(self._stream)
+        for x in uploaded.values():
+            x.record_stream(main)  # or its memory could be reused while an update still reads it
+        return uploaded

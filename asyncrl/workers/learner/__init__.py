@@ -1,0 +1,1 @@
+"""The learner worker and its hooks."""
