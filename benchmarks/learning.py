@@ -1,6 +1,7 @@
-"""Minutes to a good score: run sweeps from benchmarks/sweeps/, score each final checkpoint and rewrite docs/results.md.
+"""Trains sweeps from benchmarks/sweeps/, evaluates each final checkpoint and regenerates docs/results.md.
 
-Trials run one at a time, on every core. Run it again to resume. It exits 1 if a target is missed.
+Trials run one at a time, on all cores. Repeat the command to resume. As a regression check, it exits with status 1 if a
+sweep misses its thresholds in learning_page.py.
 """
 
 import argparse
@@ -28,7 +29,7 @@ def train(name: str, folder: Path) -> dict[str, float]:
     sweep = [*_COMMAND, "sweep", SWEEPS / f"{name}.yaml", "--parallel", "1", "--train_dir", folder.parent]
     trial, since = None, 0.0
     with subprocess.Popen(sweep, stdout=subprocess.PIPE, text=True) as process:
-        for line in process.stdout or ():  # it prints at least once a minute, so a kill loses little
+        for line in process.stdout or ():  # a line comes at least once a minute, so a kill loses little time
             print(line, end="", file=sys.stderr)
             if trial:
                 seconds[trial] = seconds.get(trial, 0) + time.monotonic() - since
@@ -46,6 +47,9 @@ def train(name: str, folder: Path) -> dict[str, float]:
 def describe(run: Path, seconds: float, episodes: int) -> dict[str, object]:
     config, summary = (json.loads((run / name).read_text()) for name in ("config.json", "summary.json"))
     scored, hardware = asyncrl.evaluate_run(run, episodes=episodes), summary["hardware"]
+    processor = hardware["gpu"] or hardware["cpu"]
+    if hardware["cpu_has_bf16"]:
+        processor += " with bf16"
     return {
         "group": config["variant"] or config["env"],
         "seed": config["seed"],
@@ -54,8 +58,7 @@ def describe(run: Path, seconds: float, episodes: int) -> dict[str, object]:
         "episodes": scored["episodes"],
         "frames": summary["frames"],
         "minutes": round(seconds / 60, 2),
-        "machine": f"{hardware['gpu'] or hardware['cpu']}{' with bf16' * hardware['cpu_has_bf16']}, "
-        f"{hardware['cores']} cores, in {config['precision']}",
+        "machine": f"{processor}, {hardware['cores']} cores, in {config['precision']}",
         "versions": ", ".join(f"{name} {version}" for name, version in summary["versions"].items()),
     }
 
@@ -77,13 +80,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sweeps", nargs="+", choices=TARGETS)
     parser.add_argument("--train_dir", type=Path, default=Path("bench_results/learning"))
-    args, met = parser.parse_args(), True
+    args, all_passed = parser.parse_args(), True
     for name in args.sweeps:
         publish(name, args.train_dir / name, train(name, args.train_dir / name))
-        for text, hit in verdicts(name, read_runs(name)):
+        for text, passed in verdicts(name, read_runs(name)):
             print(text)
-            met &= hit
-    return 0 if met else 1
+            all_passed &= passed
+    return 0 if all_passed else 1
 
 
 if __name__ == "__main__":

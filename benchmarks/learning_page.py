@@ -1,9 +1,13 @@
-"""The targets of the sweeps in benchmarks/sweeps/, and docs/results.md, which this writes from docs/results/."""
+"""Generates docs/results.md from docs/results/*.csv, and holds the pass thresholds of the sweeps in benchmarks/sweeps/.
+
+The thresholds are a regression check for benchmarks/learning.py. The page shows only measurements.
+"""
 
 import csv
 import math
 import statistics
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,33 +20,28 @@ RunData = dict[str, str]
 class Target(NamedTuple):
     title: str
     minutes: float
-    """The most that any run may take."""
+    """The wall-time limit for each run."""
     scores: dict[str, float]
-    """The least mean over the seeds, for each variant or env."""
+    """The minimum mean score over seeds, for each variant or env."""
     lead: tuple[str, str, float] | None = None
     """The first variant's mean must be above the second's, and by at least this much."""
     against_ppo: tuple[str, ...] = ()
-    """Variants that should learn about as much as `ppo` from the same steps, at twice its speed."""
+    """Variants that must reach 90% of `ppo`'s score in the same number of steps, at twice its speed."""
     episodes: int = 30
-    remark: str = ""
-    """What a reader needs in order to weigh the figures."""
+    note: str = ""
+    """Context for the figures, printed in the sweep's section of the page."""
 
 
-_FORMS, _ABOUT_AS_MUCH, _SPEED_OVER_PPO = ("impact", "clipped"), 0.9, 2
+_FORMS, _MIN_SCORE_RATIO, _MIN_SPEEDUP = ("impact", "clipped"), 0.9, 2
 TARGETS = {
     "doom_battle_15": Target("APPO on doom_battle, 15 minutes", 15, {"doom_battle": 17}),
-    # It has one seed, and a mean of 30 episodes can be two kills out.
+    # 100 episodes, because there is one seed and a 30-episode mean can be off by two kills.
     "doom_battle_60": Target(
-        "APPO on doom_battle, an hour",
+        "APPO on doom_battle, one hour",
         60,
         {"doom_battle": 28},
         episodes=100,
-        remark="More frames do not help: on a 2 GHz Xeon, the same command gets 26.8 from 9.5M. In 12 episodes, "
-        "the agent below never died and ran out of ammo once. In the one whose turns were counted, about half its "
-        "steps were the fastest turn one way. Shorter runs of one seed each found no way out: with `--exploration_loss "
-        "symmetric_kl --exploration_loss_coeff 0.003 --gamma 0.99 --batch_size 512` the agent spins too, and its "
-        "training score levels off at 24 by 7M frames. SOAP, in batches of 256 to 1024, did no better than Adam "
-        "in the same minutes.",
+        note="With the default settings the score levels off within the hour.",
     ),
     "pong": Target("APPO on Pong", 25, {"atari_pong": 18}),
     "half_cheetah": Target("APPO on HalfCheetah", 30, {"HalfCheetah-v5": 6000}),
@@ -50,7 +49,13 @@ TARGETS = {
     "pong_on_policy": Target("PPO, A2C and A3C on Pong", 45, {"ppo": 15, "a2c": 15, "a3c": 15}),
     "pong_dqn": Target("DQN and Rainbow on Pong", 45, {"dqn": 15, "rainbow": 15}),
     "pong_apex": Target("Ape-X and R2D2 on Pong", 45, {"apex": 15, "r2d2": 15}),
-    "pong_flicker": Target("R2D2 on flickering Pong, with and without its LSTM", 45, {}, ("lstm", "feed_forward", 5)),
+    "pong_flicker": Target(
+        "R2D2 on flickering Pong, with and without an LSTM",
+        45,
+        {},
+        ("lstm", "feed_forward", 5),
+        note="Half of the frames are blanked, so the task needs memory.",
+    ),
     "atari": Target(
         "APPO on four more Atari games",
         20,
@@ -62,46 +67,53 @@ TARGETS = {
         math.inf,
         {"rainbow": 149},
         ("rainbow", "dqn", 0),
-        remark="The game is SpaceInvaders. Bare DQN makes only about 700 updates in these steps: it is a weak rival.",
+        note="The game is SpaceInvaders, and Rainbow uses `--preset data_efficient`. DQN with its defaults makes only "
+        "about 700 updates in 100K steps, so it is a weak baseline.",
     ),
-    # Gymnasium's threshold, half the most that there is, a human's score (Wang et al. 2016), and five net kills.
+    # In order: Gymnasium's threshold, half the maximum return, the human score (Wang et al. 2016), five net kills.
     "untuned": Target(
-        "APPO on tasks that it was not tuned on",
+        "APPO on held-out tasks",
         10,
         {"acrobot": -100, "double_pendulum": 4680, "boxing": 12, "defend_the_center": 5},
-        remark="Boxing starts to rise only at about 2M frames, so its score depends on the CPU: on one that made 3.3M "
-        "frames in the same time, the same command and seed scored 13.1.",
+        note="These tasks were not used to choose the defaults. The Boxing score starts to rise only at about 2M "
+        "frames, so the result of a 10-minute run depends strongly on CPU speed.",
     ),
     "forms_doom_battle": Target(
         "APPO's two forms and PPO on doom_battle",
         math.inf,
         {},
         against_ppo=_FORMS,
-        remark="On two cores, APPO has no idle time to win back: `cpu_percent` averages 193 for PPO, which collects "
-        "and learns by turns, and 197 for APPO. All three train on each step twice.",
+        note="`impact` and `clipped` are the values of `--appo_form`. All three variants train on each step twice. "
+        "Asynchrony gains little on two cores, because synchronous PPO already keeps both busy: `cpu_percent` "
+        "averages 193 for PPO and 197 for APPO.",
     ),
     "forms_half_cheetah": Target("APPO's two forms and PPO on HalfCheetah", math.inf, {}, against_ppo=_FORMS),
 }
-_WORDS = {True: "met", False: "**missed**"}
+_OUTCOMES = {True: "met", False: "missed"}
 _HEAD = """# Results
 
-<!-- Written by benchmarks/learning.py. Edit benchmarks/learning_page.py, not this page. -->
+<!-- Generated from docs/results/*.csv. Edit benchmarks/learning_page.py and run it; do not edit this page. -->
 
-These runs have the default settings: each [sweep file](../benchmarks/sweeps) gives only the algorithm (with its form,
-core or preset, where that is what is compared), the env, the seeds and when to stop. No seed here was used for tuning.
-A score is `asyncrl evaluate` on the final checkpoint: an actor-critic samples its actions, and a Q learner is greedy
-but for `eval_epsilon`. Minutes are wall time from the command to its exit. The curves are
-[`report`](experiments.md#report)'s: the mean of the last 100 training episodes, which lags behind the policy.
+Scores and learning curves with the default settings. [Performance](performance.md) has throughput and memory use.
 
-Runs on plain Pong stop when that mean reaches 18 (APPO), 13 (Ape-X and R2D2, whose exploring envs pull it down) or 17
-(the rest), so their scores are not the best that each can do. The Atari games have no sticky actions, so a greedy
-policy may repeat one rally.
+## Method
+
+- **Settings.** Each [sweep file](../benchmarks/sweeps) sets only the algorithm, the env, the seeds, the stopping
+  condition and any option under comparison. None of these seeds was used for tuning.
+- **Score.** The mean over the episodes of `asyncrl evaluate` on the final checkpoint, with their standard deviation.
+  Actor-critic policies sample their actions. Q-learning policies are epsilon-greedy with `eval_epsilon`.
+- **Minutes.** Wall time from launch to exit. Speed ratios compare the slowest seed of each variant.
+- **Curves.** The mean score of the last 100 training episodes, plotted by [`asyncrl report`](experiments.md#report).
+  This moving average lags behind the current policy.
+- **Early stopping.** Runs on standard Pong stop when the moving average reaches 18 (APPO), 13 (Ape-X and R2D2, whose
+  high-epsilon envs lower it) or 17 (the others), so their scores are not the best that each algorithm can reach.
+- **Atari.** Sticky actions are off, so a greedy policy may repeat the same trajectory.
 """
-_PUBLISHED = """## Published results, for scale
+_PUBLISHED = """## Published results
 
-None of these was run to its full length here, for want of compute.
+These figures are for reference. None of these experiments has been reproduced at full length with asyncrl.
 
-| task | published | by |
+| task | published score | source |
 |---|---|---|
 | doom_battle | 4.3 at 10M frames, 10.7 at 20M, 28 at 100M and 42 at 1B | Sample Factory (Petrenko et al. 2020) |
 | Pong | 18 to 19 at about 10M frames: 5 to 7 minutes on 32 workers and a GPU | IMPACT (Luo et al. 2020) |
@@ -110,7 +122,8 @@ None of these was run to its full length here, for want of compute.
 | Breakout, BeamRider, Qbert, SpaceInvaders | PPO at 40M frames: 104, 2,807, 11,085 and 671 | RLlib's rl-experiments |
 | The same four | IMPALA at 40M frames: 385, 2,071, 4,068 and 719 | RLlib's rl-experiments |
 
-The doom_battle figures are read from a curve of the logged reward, which may include shaping. Ours are kills alone.
+The published doom_battle figures are read from a plot of the logged reward, which may include reward shaping.
+asyncrl's doom_battle scores count only kills.
 """
 
 
@@ -120,54 +133,83 @@ def read_runs(name: str) -> list[RunData]:
 
 
 def verdicts(name: str, runs: list[RunData]) -> Iterator[tuple[str, bool]]:
+    """A message and a pass flag for each of the sweep's thresholds."""
     target = TARGETS[name]
-    for group, least in target.scores.items():
-        score, minutes = _reached(runs, group)
-        yield _verdict(f"{group} scores {score:,.1f}", score >= least, least, minutes, target.minutes)
+    for group, minimum in target.scores.items():
+        score, minutes = _score_and_minutes(runs, group)
+        yield _verdict(f"{group} scores {score:,.1f}", score >= minimum, minimum, minutes, target.minutes)
     if target.lead:
-        first, second, least = target.lead
-        scores, times = zip(_reached(runs, first), _reached(runs, second), strict=True)
+        first, second, minimum = target.lead
+        scores, times = zip(_score_and_minutes(runs, first), _score_and_minutes(runs, second), strict=True)
         lead = scores[0] - scores[1]
         text = f"{first} leads {second} by {lead:,.1f}"
-        yield _verdict(text, lead > 0 and lead >= least, least, max(times), target.minutes)
+        yield _verdict(text, lead > 0 and lead >= minimum, minimum, max(times), target.minutes)
     for group in target.against_ppo:
-        (score, minutes), (rival, rival_minutes) = _reached(runs, group), _reached(runs, "ppo")
-        share, speed = score / rival, rival_minutes / minutes
-        hit = score >= _ABOUT_AS_MUCH * rival and speed >= _SPEED_OVER_PPO
-        text = f"From the same steps, {group} gets {share:.0%} of PPO's score at {speed:.2f} times its speed"
-        yield f"{text}, against a target of {_ABOUT_AS_MUCH:.0%} at {_SPEED_OVER_PPO}: {_WORDS[hit]}.", hit
+        (score, minutes), (ppo_score, ppo_minutes) = _score_and_minutes(runs, group), _score_and_minutes(runs, "ppo")
+        passed = score >= _MIN_SCORE_RATIO * ppo_score and ppo_minutes / minutes >= _MIN_SPEEDUP
+        threshold = f"{_MIN_SCORE_RATIO:.0%} at {_MIN_SPEEDUP}"
+        yield f"{_ppo_comparison(runs, group)}, against a target of {threshold}: {_OUTCOMES[passed]}.", passed
 
 
-def _reached(runs: list[RunData], group: str) -> tuple[float, float]:
-    """Its mean score, and its longest run's minutes."""
-    own = [run for run in runs if run["group"] == group]
-    return statistics.fmean(float(x["score"]) for x in own), max(float(x["minutes"]) for x in own)
+def _score_and_minutes(runs: list[RunData], group: str) -> tuple[float, float]:
+    """The group's mean score over seeds, and the wall time of its longest run."""
+    selected = [run for run in runs if run["group"] == group]
+    return statistics.fmean(float(x["score"]) for x in selected), max(float(x["minutes"]) for x in selected)
 
 
-def _verdict(text: str, enough: bool, least: float, minutes: float, most: float) -> tuple[str, bool]:
-    hit, target = enough and minutes <= most, f"{least:,}" + f" within {most}" * math.isfinite(most)
-    return f"{text} within {minutes:.1f} minutes, against a target of {target}: {_WORDS[hit]}.", hit
+def _ppo_comparison(runs: list[RunData], group: str) -> str:
+    (score, minutes), (ppo_score, ppo_minutes) = _score_and_minutes(runs, group), _score_and_minutes(runs, "ppo")
+    return f"{group} reaches {score / ppo_score:.0%} of PPO's score at {ppo_minutes / minutes:.2f} times its speed"
 
 
-def _section(name: str, runs: list[RunData]) -> Iterator[str]:
+def _verdict(text: str, score_passed: bool, minimum: float, minutes: float, max_minutes: float) -> tuple[str, bool]:
+    passed, threshold = score_passed and minutes <= max_minutes, f"{minimum:,}"
+    if math.isfinite(max_minutes):
+        threshold += f" within {max_minutes}"
+    return f"{text} within {minutes:.1f} minutes, against a target of {threshold}: {_OUTCOMES[passed]}.", passed
+
+
+def _summary(name: str, runs: list[RunData]) -> Iterator[str]:
+    """The figures that the table of runs does not show: means over seeds, and ratios to PPO."""
+    seed_counts = Counter(run["group"] for run in runs)
+    for group, count in seed_counts.items():
+        if count > 1:
+            yield f"- {group}: mean score {_score_and_minutes(runs, group)[0]:,.1f} over {count} seeds."
+    for group in TARGETS[name].against_ppo:
+        yield f"- In the same number of steps, {_ppo_comparison(runs, group)}."
+
+
+def _versions(runs: Iterable[RunData]) -> list[str]:
+    return list(dict.fromkeys(run["versions"] for run in runs))
+
+
+def _section(name: str, runs: list[RunData], show_versions: bool) -> Iterator[str]:
     yield f"## {TARGETS[name].title}\n"
-    yield "\n".join(f"- {text}" for text, _ in verdicts(name, runs)) + "\n"
-    if remark := TARGETS[name].remark:
-        yield f"{remark}\n"
-    yield f"![The score by frames and by time](results/{name}.png)\n"
-    yield "| | seed | score | stdev | episodes | frames | minutes | machine |\n|---|---|---|---|---|---|---|---|"
+    yield f"`python benchmarks/learning.py {name}`\n"
+    if show_versions:
+        yield f"Software: {'; '.join(_versions(runs))}.\n"
+    if note := TARGETS[name].note:
+        yield f"{note}\n"
+    yield "| run | seed | score | stdev | episodes | frames | minutes | hardware |\n|---|---|---|---|---|---|---|---|"
     for x in runs:
         scores = f"{float(x['score']):,.1f} | {float(x['stdev']):,.1f} | {x['episodes']}"
         cost = f"{int(x['frames']) / 1e6:.2f}M | {float(x['minutes']):.1f} | {x['machine']}"
         yield f"| {x['group']} | {x['seed']} | {scores} | {cost} |"
-    versions = "; ".join(dict.fromkeys(x["versions"] for x in runs))
-    yield f"\n`python benchmarks/learning.py {name}`, with {versions}. [The curves](results/{name}_curves.csv).\n"
+    if summary := list(_summary(name, runs)):
+        yield "\n" + "\n".join(summary)
+    yield f"\n![Training score against frames and wall time](results/{name}.png)\n"
+    yield f"[Curve data (CSV)](results/{name}_curves.csv)\n"
 
 
 def page() -> str:
-    lines, measured = [_HEAD], {name: read_runs(name) for name in TARGETS}
+    measured = {name: read_runs(name) for name in TARGETS}
+    versions = _versions(run for runs in measured.values() for run in runs)
+    lines = [_HEAD]
+    if len(versions) == 1:
+        lines[0] += f"- **Software.** {versions[0]}.\n"
     for name, runs in measured.items():
-        lines += _section(name, runs) if runs else ()
+        if runs:
+            lines += _section(name, runs, show_versions=len(versions) > 1)
     if missing := [name for name, runs in measured.items() if not runs]:
         lines += ["## Not run\n", *(f"- {TARGETS[x].title}: `python benchmarks/learning.py {x}`" for x in missing), ""]
     return "\n".join([*lines, _PUBLISHED])

@@ -1,7 +1,8 @@
-"""benchmarks/learning.py, on a copy of it that has one tiny sweep."""
+"""The learning benchmark: its sweeps, pass thresholds and generated page, and an end-to-end run of a tiny sweep."""
 
 import csv
 import math
+import re
 import runpy
 import shutil
 import subprocess
@@ -61,13 +62,36 @@ def test_a_comparison_needs_its_lead(name, scores, minutes, met):
 
 @pytest.mark.parametrize(("score", "minutes", "met"), [(19, 5, True), (17, 5, False), (30, 6, False)])
 def test_appo_needs_ppos_score_in_half_its_time(score, minutes, met):
-    own = [{"group": form, "score": score, "minutes": minutes} for form in ("impact", "clipped")]
-    verdicts = PAGE["verdicts"]("forms_doom_battle", [*own, {"group": "ppo", "score": 20, "minutes": 10}])
+    appo = [{"group": form, "score": score, "minutes": minutes} for form in ("impact", "clipped")]
+    verdicts = PAGE["verdicts"]("forms_doom_battle", [*appo, {"group": "ppo", "score": 20, "minutes": 10}])
     assert [hit for _, hit in verdicts] == [met, met]
 
 
 def test_the_results_page_is_current():
     assert PAGE["page"]() == PAGE["PAGE"].read_text(), "run `python benchmarks/learning_page.py`"
+
+
+def test_the_results_page_shows_no_thresholds_or_verdicts():
+    assert not re.search(r"\b(targets?|thresholds?|met|missed)\b", PAGE["page"](), re.IGNORECASE)
+
+
+def test_the_summary_gives_means_over_seeds_and_ratios_to_ppo():
+    results = [("impact", 10, 4), ("impact", 20, 5), ("clipped", 30, 8), ("ppo", 20, 10)]
+    runs = [{"group": group, "score": score, "minutes": minutes} for group, score, minutes in results]
+    mean, impact, clipped = PAGE["_summary"]("forms_doom_battle", runs)
+    assert "impact: mean score 15.0 over 2 seeds" in mean
+    assert "impact reaches 75% of PPO's score at 2.00 times" in impact
+    assert "clipped reaches 150% of PPO's score at 1.25 times" in clipped
+
+
+def test_each_section_names_its_software_when_the_sweeps_differ(monkeypatch):
+    def read_runs(name):
+        return [run | {"versions": f"version of {name}"} for run in PAGE["read_runs"](name)]
+
+    monkeypatch.setitem(PAGE["page"].__globals__, "read_runs", read_runs)
+    page = PAGE["page"]()
+    for name in PAGE["TARGETS"]:
+        assert f"learning.py {name}`\n\nSoftware: version of {name}." in page
 
 
 @pytest.mark.full
@@ -84,4 +108,5 @@ def test_it_trains_scores_and_publishes_and_a_second_call_changes_nothing():
     assert [(run["seed"], run["episodes"]) for run in runs] == [("0", "30"), ("1", "30")]
     assert all(0 < 60 * float(run["minutes"]) < (time.monotonic() - began) / 2 for run in runs)
     assert pages[0] == pages[1] and "## APPO on Pong" in pages[0] and "- APPO on HalfCheetah" in pages[0]
+    assert "missed" not in pages[0]
     assert Path("docs/results/pong.png").exists() and Path("docs/results/pong_curves.csv").exists()

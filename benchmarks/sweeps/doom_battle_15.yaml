@@ -1,4 +1,4 @@
 algo: appo
 env: doom_battle
 seeds: [11, 12, 13]
-train_for_seconds: 880  # 15 minutes with start-up and the last save
+train_for_seconds: 880  # 15 minutes including start-up and the final checkpoint

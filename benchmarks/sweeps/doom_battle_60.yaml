@@ -1,4 +1,4 @@
 algo: appo
 env: doom_battle
 seeds: [14]
-train_for_seconds: 3580  # an hour with start-up and the last save
+train_for_seconds: 3580  # an hour including start-up and the final checkpoint

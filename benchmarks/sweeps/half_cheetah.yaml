@@ -1,4 +1,4 @@
 algo: appo
 env: HalfCheetah-v5
 seeds: [12]
-train_for_seconds: 1780  # 30 minutes with start-up and the last save
+train_for_seconds: 1780  # 30 minutes including start-up and the final checkpoint

@@ -1,7 +1,7 @@
-# One task of each kind that played no part in choosing the defaults.
+# One held-out task per env family: none was used to choose the defaults.
 algo: appo
 seeds: [11]
-variants:  # the times leave room for start-up and the last save
+variants:  # the times allow for start-up and the final checkpoint
   acrobot: {env: Acrobot-v1, train_for_seconds: 100}
   double_pendulum: {env: InvertedDoublePendulum-v5, train_for_seconds: 280}
   boxing: {env: atari_boxing, train_for_seconds: 580}
