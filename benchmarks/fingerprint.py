@@ -23,11 +23,11 @@ from typing import Any
 import torch
 
 import asyncrl
+from asyncrl.algorithms.registry import ALGORITHMS, requested_spec
 from asyncrl.config.context import ENV_FAMILIES, EnvCosts, Hardware
 from asyncrl.config.fields import coerce
-from asyncrl.config.q_settings import REPLAY_ALGORITHMS
 from asyncrl.config.resolve import resolve
-from asyncrl.config.settings import ALGORITHMS, PRESETS, Config, chosen
+from asyncrl.config.settings import PRESETS, Config, chosen
 
 ROOT = Path(__file__).resolve().parent.parent
 PLUGIN = str(ROOT / "examples/own_algorithm.py")
@@ -84,7 +84,7 @@ def trained_weights() -> Iterator[tuple[str, Any]]:
     runs.append({"algo": "one_step", "plugin": PLUGIN})
     for flags in runs:
         settings = SHORT | flags
-        if flags.get("algo") in REPLAY_ALGORITHMS:
+        if requested_spec(flags).uses_replay:
             settings |= {"replay_ratio": 2, "replay_capacity": 2000, "batch_size": 64}
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
             asyncrl.run(**settings, train_dir=folder, experiment="run")

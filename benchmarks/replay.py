@@ -23,9 +23,9 @@ from asyncrl.core.trajectory import STATE, FieldSpec, step_fields
 from asyncrl.envs.batch.factory import make_env_batch
 from asyncrl.envs.probe import probe
 from asyncrl.envs.registry import find_env_spec
+from asyncrl.learners.base import make_algorithm
 from asyncrl.learners.communicator import Communicator
-from asyncrl.learners.dqn import ReplayLearner
-from asyncrl.learners.registry import make_algorithm
+from asyncrl.learners.learner import Learner
 from asyncrl.replay.archive import Archive
 from asyncrl.runner.checks import find_hardware
 from asyncrl.system import machine
@@ -52,7 +52,7 @@ def play() -> Stream:
     return stream
 
 
-def filled(stream: Stream, steps: int, **settings: object) -> ReplayLearner:
+def filled(stream: Stream, steps: int, **settings: object) -> Learner:
     """With no thread, so that the replay's time shows."""
     given = {"env": TASK.name, "preset": "benchmark", "serial_mode": True, "replay_capacity": steps, "seed": 0}
     c = resolve(coerce(Config, given | settings), {}, "atari", find_hardware("cpu"))
@@ -60,7 +60,7 @@ def filled(stream: Stream, steps: int, **settings: object) -> ReplayLearner:
     model = algorithm.build_model().place("cpu", c.precision, trainable=True)
     learner = algorithm.build_learner(model, Communicator())
     state, t = np.ones((ENVS, model.state_size), np.float32), 0
-    while learner.replay.steps < steps:
+    while learner.source.replay.steps < steps:
         learner.add({name: x[t : t + c.rollout + 1] for name, x in stream.items()} | {STATE: state})
         t = t + c.rollout if t + 2 * c.rollout < len(stream["valid"]) else 0
     return learner
@@ -72,9 +72,9 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def replay_share(learner: ReplayLearner) -> float:
+def replay_share(learner: Learner) -> float:
     """The time in sampling and in setting priorities, as a percentage of the time in updates."""
-    replay, spent = learner.replay, []
+    replay, spent = learner.source.replay, []
 
     def timed(method: Callable[..., object]) -> Callable[..., object]:
         def call(*arguments: object) -> object:
@@ -102,12 +102,12 @@ def measure(stream: Stream, rounds: int) -> Iterator[Row]:
         yield f"prioritised DQN, {steps:,} steps: sampling and priorities, %", replay_share(learner), "at most", 10
         with tempfile.TemporaryDirectory() as folder:
             started = time.perf_counter()
-            Archive(Path(folder)).begin_save(learner.replay)()
+            Archive(Path(folder)).begin_save(learner.source.replay)()
             took = time.perf_counter() - started
             size = sum(path.stat().st_size for path in Path(folder).iterdir())
         if steps == PLAYED:
             yield f"saving {steps:,} steps, s", took, "at most", 10
-            yield "memory over size on disk", learner.replay.layout.nbytes / size, "at least", 20
+            yield "memory over size on disk", learner.source.replay.layout.nbytes / size, "at least", 20
         else:
             yield f"memory for {steps:,} steps with the learner, GB", grown / 1e9, "at most", 7.5
         del learner

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from asyncrl.algorithms.registry import ALGORITHMS
 from asyncrl.cli.flags import format_value
 from asyncrl.config.command_settings import (
     EnjoySettings,
@@ -10,27 +11,27 @@ from asyncrl.config.command_settings import (
     ReportSettings,
     SweepSettings,
 )
-from asyncrl.config.context import ENV_FAMILIES, Settings
+from asyncrl.config.context import ENV_FAMILIES, EnvFamily, Settings
+from asyncrl.config.defaults import ENV_FAMILY_DEFAULTS, default_settings
 from asyncrl.config.fields import defaults, specs
-from asyncrl.config.presets import preset_settings
-from asyncrl.config.q_settings import Q_ALGORITHMS, REPLAY_ALGORITHMS
 from asyncrl.config.sample_factory import SampleFactoryEnjoyFlags
-from asyncrl.config.settings import ALGORITHMS, GROUPS, PRESETS, Config
+from asyncrl.config.settings import GROUPS, PRESETS, Config
 
 INTRO = """# Settings
 
-<!-- Written by `make docs`. Edit asyncrl/config/ or docs/make_settings.py, not this page. -->
+<!-- Written by `make docs`. Edit asyncrl/config/, asyncrl/algorithms/ or docs/make_settings.py, not this page. -->
 
 Each setting is a flag of `train`, `bench` and `sweep`, an entry in a `--config` file and a keyword of `asyncrl.run`.
-[Commands](commands.md#flags-and-files) has the syntax. Later wins: the base values below, those for the kind of
-env or the preset, a resumed run's saved settings, the file, the flags.
+[Commands](commands.md#flags-and-files) has the syntax. Later wins: the base values below, the env family's
+defaults, the algorithm's for that family, a resumed run's saved settings, the file, the flags. A preset replaces the
+family's and the algorithm's defaults. `asyncrl train --dry_run` prints each value with its source.
 """
-BY_KIND = """
-These replace the base values. An env is `doom` or `atari` if it is one of those built-in tasks, else `pixels` if it
-observes an image, else `continuous` if any action is a Box, else `discrete`. An empty cell changes nothing.
+BY_FAMILY = """
+These replace the base values. An env's family is `doom` or `atari` if it is one of those built-in tasks, else `pixels`
+if it observes an image, else `continuous` if any action is a Box, else `discrete`. An empty cell changes nothing.
 
-Unless you give `batch_size` or a preset, a learner with no replay multiplies it by the number of whole 32s of envs, up
-to 8, so that more envs do not age the data. With images, at most 8 envs a worker count.
+Unless you give `batch_size` or a preset, an algorithm with no replay multiplies it by `num_envs // 32`, up to 8, so
+that more envs do not raise the policy lag. With images, at most 8 envs a worker count.
 """
 
 
@@ -55,43 +56,56 @@ def preset_table(columns: dict[str, Settings]) -> str:
     return table(["setting", *columns], rows)
 
 
+def algorithm_settings(preset: str | None, algo: str, family: EnvFamily, use_rnn: bool | None = None) -> Settings:
+    """Without the entries that every algorithm has for the family."""
+    shared = {} if preset else ENV_FAMILY_DEFAULTS[family]
+    settings = default_settings(preset, algo, family, use_rnn)
+    return {name: value for name, value in settings.items() if name not in shared or value != shared[name]}
+
+
 def preset_tables(preset: str | None) -> str:
     actor_critics = "" if preset == "data_efficient" else actor_critic_tables(preset)
     return "\n".join(filter(None, (actor_critics, q_tables(preset))))
 
 
 def actor_critic_tables(preset: str | None) -> str:
-    """What all have for each kind of env, then what each one adds."""
-    algos = [algo for algo in ALGORITHMS if algo not in Q_ALGORITHMS]
-    settings = {algo: {kind: preset_settings(preset, algo, kind) for kind in ENV_FAMILIES} for algo in algos}
+    """What all have for each env family, then what each one adds."""
+    algos = [algo for algo, spec in ALGORITHMS.items() if not spec.is_q_learner]
+    settings = {algo: {family: algorithm_settings(preset, algo, family) for family in ENV_FAMILIES} for algo in algos}
     common = {
-        kind: {name: value for name, value in s.items() if all(o[kind].get(name) == value for o in settings.values())}
-        for kind, s in settings["appo"].items()
+        family: {
+            name: value for name, value in s.items() if all(o[family].get(name) == value for o in settings.values())
+        }
+        for family, s in settings["appo"].items()
     }
     sections = {"Every actor-critic": common} | {
-        f"`{algo}`": {kind: {name: s[name] for name in s.keys() - common[kind].keys()} for kind, s in by_kind.items()}
-        for algo, by_kind in settings.items()
+        f"`{algo}`": {
+            family: {name: s[name] for name in s.keys() - common[family].keys()} for family, s in by_family.items()
+        }
+        for algo, by_family in settings.items()
     }
     return "\n".join(f"### {title}\n\n{preset_table(s)}" for title, s in sections.items() if any(s.values()))
 
 
 def q_tables(preset: str | None) -> str:
-    """DQN's settings for each kind of env, then how each other Q learner differs."""
-    kinds = [kind for kind in ENV_FAMILIES if kind != "continuous"]
-    dqn = {kind: preset_settings(preset, "dqn", kind) for kind in kinds}
-    others = {f"`{algo}`": (algo, None) for algo in (REPLAY_ALGORITHMS if preset == "data_efficient" else Q_ALGORITHMS)}
+    """DQN's settings for each env family, then how each other Q learner differs."""
+    families = [family for family in ENV_FAMILIES if family != "continuous"]
+    dqn = {family: algorithm_settings(preset, "dqn", family) for family in families}
+    others = {f"`{x.name}`": (x.name, None) for x in ALGORITHMS.values() if x.is_q_learner and preset in x.defaults}
     rows = []
     for title, (algo, use_rnn) in (others | {"any with `use_rnn`": ("dqn", True)}).items():
         lists: dict[str, list[str]] = {}
-        changes = {kind: differences(dqn[kind], preset_settings(preset, algo, kind, use_rnn)) for kind in kinds}
+        changes = {
+            family: differences(dqn[family], algorithm_settings(preset, algo, family, use_rnn)) for family in families
+        }
         for change in dict.fromkeys(change for own in changes.values() for change in own):
-            where = [kind for kind in kinds if change in changes[kind]]
-            lists.setdefault("all" if where == kinds else ", ".join(where), []).append(change)
+            where = [family for family in families if change in changes[family]]
+            lists.setdefault("all" if where == families else ", ".join(where), []).append(change)
         rows += [[title, where, ", ".join(own)] for where, own in lists.items()]
     same = all(s == dqn["atari"] for s in dqn.values())
     return (
         f"### `dqn`\n\n{preset_table({'value': dqn['atari']} if same else dqn)}\n"
-        f"### The other Q learners\n\n{table(['algorithm', 'kind of env', 'differences from `dqn`'], rows)}"
+        f"### The other Q learners\n\n{table(['algorithm', 'env family', 'differences from `dqn`'], rows)}"
     )
 
 
@@ -106,7 +120,8 @@ def page() -> str:
         [
             INTRO,
             *(f"## {group.__doc__}\n\n{group_table(group)}" for group in GROUPS),
-            f"## Defaults by kind of env\n{BY_KIND}\n{preset_tables(None)}",
+            f"## Defaults by env family\n{BY_FAMILY}",
+            f"### Every algorithm\n\n{preset_table(ENV_FAMILY_DEFAULTS)}\n{preset_tables(None)}",
             *(f"## `--preset {name}`\n\n{about}.\n\n{preset_tables(name)}" for name, about in PRESETS.items()),
             f"## Flags of `evaluate`\n\n{group_table(EvaluateSettings)}",
             f"## Flags of `enjoy`\n\n{group_table(EnjoySettings)}",

@@ -17,6 +17,7 @@ import psutil
 import pytest
 import torch
 
+from asyncrl.algorithms.registry import ALGORITHMS
 from asyncrl.api.training import gather_settings
 from asyncrl.config.context import EnvCosts, Hardware
 from asyncrl.config.fields import coerce
@@ -33,6 +34,8 @@ QUICK["learner_threads"] = 1  # two tests run at a time
 PROCESSES = {"num_workers": 2, "num_envs": 4, "batch_size": 64, "device": "cpu", "learner_threads": 1}
 PROCESSES["experiment_summaries_interval"] = 0.2
 TWO_CORES = Hardware(cores=2, device="cpu", bf16=False)
+Q_ALGORITHMS = [name for name, spec in ALGORITHMS.items() if spec.is_q_learner]
+REPLAY_ALGORITHMS = [name for name, spec in ALGORITHMS.items() if spec.uses_replay]
 
 
 def make_config(kind="discrete", hardware=TWO_CORES, costs=EnvCosts(), **given):

@@ -20,7 +20,7 @@ def main(device, loss):
     host_copy._LEAST_PERIOD_SEC, host_copy._MOST_TIME_SHARE, host_copy._STUCK_SEC = 0.0, 1e9, 1.0
     join, apply, updates = (
         distributed.DistributedCommunicator.join,
-        distributed.DistributedCommunicator.apply,
+        distributed.DistributedCommunicator.step,
         iter(range(1, 10**9)),
     )
 
@@ -37,13 +37,13 @@ def main(device, loss):
                 os._exit(1)
             torch.save(optimizer.weights.cpu().sort().values, "weights.pt")
             if device == "cpu":
-                LearnerWorker._contents = hang
+                LearnerWorker.live_checkpoint = hang
                 optimizer.weights.fill_(7)
                 if loss == "hangs":
                     hang()
         return apply(communicator, optimizer, learning_rate)
 
-    distributed.DistributedCommunicator.join, distributed.DistributedCommunicator.apply = join_as_on_a_gpu, apply_or_die
+    distributed.DistributedCommunicator.join, distributed.DistributedCommunicator.step = join_as_on_a_gpu, apply_or_die
     settings = {"env": "toy_discrete", "num_envs": 4, "rollout": 8, "batch_size": 32, "serial_mode": True}
     asyncrl.run(**settings, device=device, experiment="run", train_for_steps="1M")
 

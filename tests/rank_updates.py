@@ -10,7 +10,7 @@ from helpers import make_config, random_trajectory
 
 from asyncrl.core.spaces import Spaces
 from asyncrl.core.trajectory import STATE
-from asyncrl.learners.registry import make_algorithm
+from asyncrl.learners.base import make_algorithm
 from asyncrl.system.ranks import Rank
 from asyncrl.workers.learner.distributed import DistributedCommunicator
 
@@ -51,16 +51,20 @@ def as_rank(algo, communicator, index):
     torch.manual_seed(0)
     model, learner, acted = build(algo, communicator, WIDTH)
     sampled, counts = [], []
-    if feeder := getattr(learner, "_feeder", None):
-        sample = feeder.next
-        feeder.next = lambda beta: sampled.append(sample(beta)) or sampled[-1]
+    if prefetcher := getattr(learner.source, "_prefetcher", None):
+        sample = prefetcher.next
+        prefetcher.next = lambda beta: sampled.append(sample(beta)) or sampled[-1]
     for trajectories in acted:
         learner.add(trajectories[index])
         counts.append(0)
-        while communicator.total(torch.tensor(int(learner.ready()))) == communicator.size:
+        while communicator.all_reduce(torch.tensor(int(learner.ready()))) == communicator.size:
             learner.update(0.01)
             counts[-1] += 1
-    return {"weights": learnt(model), "counts": counts, "sampled": [(fed.rows, fed.steps) for fed in sampled]}
+    return {
+        "weights": learnt(model),
+        "counts": counts,
+        "sampled": [(drawn.timesteps, drawn.steps) for drawn in sampled],
+    }
 
 
 if __name__ == "__main__":
@@ -71,5 +75,5 @@ if __name__ == "__main__":
     torch.save(
         {algo: as_rank(algo, communicator, rank.index) for algo in CASES}, f"{sys.argv[1]}/{os.environ['RANK']}.pt"
     )
-    communicator.total(torch.zeros(1))
+    communicator.all_reduce(torch.zeros(1))
     communicator.close()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from asyncrl.config.settings import ALGORITHMS
+from asyncrl.algorithms.registry import ALGORITHMS
 from asyncrl.core.errors import SettingsError
 from asyncrl.core.plugins import register
 

@@ -13,8 +13,8 @@ from asyncrl.api.training import ConfigSource, gather_settings, refuse_import_by
 from asyncrl.core.errors import RunError, SettingsError
 from asyncrl.core.trajectory import STATE
 from asyncrl.learners.communicator import Communicator
-from asyncrl.learners.data.batches import Batcher, as_float32
-from asyncrl.learners.q import epsilon_at
+from asyncrl.learners.data.batch import Batcher, as_float32
+from asyncrl.learners.q_learning import epsilon_at
 from asyncrl.models.q_network import QNetwork
 from asyncrl.runner.launch import execute
 from asyncrl.runner.monitoring.display import Display
@@ -56,7 +56,7 @@ class Sampler:
                 "It serves one policy, with no pool."
             )
         self.model = starting_model(plan.first.algorithm, None).place(c.device, c.precision, trainable=True)
-        self._batcher = Batcher(c.batch_size // c.rollout, next(self.model.parameters()).device)
+        self._batcher = Batcher(c.batch_size // c.rollout, self.model.device)
         self._batches = 0
         leaves = plan.first.algorithm.spaces.obs_leaves
         self._remainders = {leaf.name: f"remainder/{leaf.name}" for leaf in leaves if leaf.dtype == "float64"}
@@ -79,9 +79,9 @@ class Sampler:
             folder = RunFolder(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="asyncrl-sampler-"))))
             learner, *others = wire(self._plan, folder)
             links = learner.handles
-            self._weight_sync = WeightSync(self.model, links["weights"])
+            self._weight_sync = WeightSync(self.model, links.weights)
             self._weight_sync.publish(self._batches)
-            self._receiver = TrajectoryReceiver(links["slots"], links["samplers"], not self.config.async_rl)
+            self._receiver = TrajectoryReceiver(links.slots, links.rollout_workers, not self.config.async_rl)
             stack.callback(self._receiver.close)
             self._stop = StopRequest()
             self._workers = asyncio.create_task(execute(self._plan, folder, Display(), self._stop, lambda *_: others))
@@ -109,15 +109,15 @@ class Sampler:
                     self._workers.result()
                     raise RunError("The Sampler's workers have stopped.")
                 if self._receiver.wait(0):
-                    self._receiver.deliver(self._batcher.room, self._take)
+                    self._receiver.deliver(self._batcher.free_capacity, self._take)
                 else:
                     await asyncio.sleep(0 if self.config.serial_mode else _POLL_SEC)
             batch, now = self._batcher.full.popleft(), clock()
             progress.seconds, last = progress.seconds + (now - last) * bool(self._batches), now
             self._batches += 1
-            self.model.inputs.update_statistics(batch.steps, batch.steps["valid"], Communicator().total)
-            rows = as_float32(batch.rows, {"reward", "prev_reward", "value", *self._remainders})
-            rows |= {key: (batch.rows[name] - rows[name]).float() for name, key in self._remainders.items()}
+            self.model.inputs.update_statistics(batch.steps, batch.steps["valid"], Communicator().all_reduce)
+            rows = as_float32(batch.timesteps, {"reward", "prev_reward", "value", *self._remainders})
+            rows |= {key: (batch.timesteps[name] - rows[name]).float() for name, key in self._remainders.items()}
             yield rows | {STATE: batch.state}
 
     def _take(self, trajectory: Trajectory) -> None:

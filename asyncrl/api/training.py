@@ -76,7 +76,7 @@ def gather_settings(config: ConfigSource, settings: Mapping[str, Any]) -> Given:
         base = Given({})
     else:
         raise SettingsError("config must be an asyncrl.Config or the path of a file. Pass a dict as run(**settings).")
-    return Given(later_wins(base, winning), base.recorded - winning.keys())
+    return Given(later_wins(base, winning), base.recorded - winning.keys(), from_file=base.from_file - winning.keys())
 
 
 def refuse_import_by_a_worker() -> None:

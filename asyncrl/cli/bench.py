@@ -1,7 +1,9 @@
 """The `bench` command."""
 
+import logging
 import shlex
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from asyncrl.cli.command import Command
@@ -9,6 +11,7 @@ from asyncrl.cli.flags import take_flags
 from asyncrl.cli.output import OutputFlags, output
 from asyncrl.config.fields import setting
 from asyncrl.config.settings import GROUPS, FileFlag
+from asyncrl.core import log
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ def _bench(flags: dict[str, Any]) -> None:
         own = take_flags(flags, _BenchFlags)
         typed = dict(flags)
         given = gather_settings(flags.pop("config", None), flags)
-        with importing_torch():
+        with importing_torch(), log.routed_to(partial(log.to_stderr, minimum=logging.INFO)):
             from asyncrl.experiments.bench.bottleneck import bench
             from asyncrl.experiments.bench.tuning import tune
 

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from asyncrl.algorithms.registry import ALGORITHMS
 from asyncrl.cli.command import Command
-from asyncrl.config.settings import ALGORITHMS, PRESETS
+from asyncrl.config.settings import PRESETS
 
 _OTHER_ENVS = {
     "CartPole-v1, ...": "Any registered Gymnasium id",
@@ -18,7 +19,7 @@ def _list(flags: dict[str, Any]) -> None:
     from asyncrl.envs.registry import built_in_tasks
 
     sections = {
-        "Algorithms (--algo)": ALGORITHMS,
+        "Algorithms (--algo)": {name: spec.help for name, spec in ALGORITHMS.items()},
         "Tasks (--env)": built_in_tasks(),
         "Other envs (--env)": _OTHER_ENVS,
         "Presets (--preset)": PRESETS,

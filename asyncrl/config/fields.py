@@ -70,12 +70,6 @@ def defaults(cls: type) -> dict[str, Any]:
     return {name: spec.default for name, spec in specs(cls).items()}
 
 
-def choose(settings: dict[str, Any], name: str, value: Any) -> None:
-    """Give a setting its value, unless it has one."""
-    if settings[name] is AUTO:
-        settings[name] = value
-
-
 def canonical(name: str) -> str:
     name = name.strip().replace("-", "_")
     return _ALIASES.get(name, name)

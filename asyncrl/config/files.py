@@ -10,27 +10,14 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
+from asyncrl.algorithms.registry import ALGORITHMS
 from asyncrl.config.fields import canonical, coerce
 from asyncrl.config.given import Given
-from asyncrl.config.q_presets import DERIVED as DERIVED_FOR_Q
-from asyncrl.config.q_settings import Q_ALGORITHMS
-from asyncrl.config.resolve import SET_BY_THE_ENVS_NAME
+from asyncrl.config.resume import kept_for_new_run
 from asyncrl.config.rllib_files import is_experiment_file, is_flat_config
-from asyncrl.config.settings import ALGORITHMS, Config
+from asyncrl.config.settings import Config
 from asyncrl.core.errors import SettingsError
 from asyncrl.core.plugins import load_plugin, require_parts
-
-RECORD_KEYS = ("format_version", "auto", "task_source", "run_id")
-"""The entries of a run's config.json that are not settings."""
-
-PLACE_SETTINGS = ("experiment", "train_dir", "restart_behavior")
-"""Settings that say where one run lives, and so never carry over from its config.json."""
-
-_DERIVED = (
-    *("async_rl", "with_vtrace", "native_vector_env", "target_update_every"),
-    *("use_kl_loss", "kl_loss_coeff", "kl_target", "num_policies", *SET_BY_THE_ENVS_NAME),
-)
-"""Settings that follow from others. Left out of a config.json, they come out the same, or follow a changed flag."""
 
 _MOST_BYTES, _MOST_VALUES = 1 << 20, 100_000
 
@@ -54,27 +41,12 @@ def read_settings_file(path: Path, flags: Mapping[str, Any] = {}) -> Given:
         raw = by_canonical_name(entries)
         if "format_version" in raw:
             require_parts(raw | dict(flags) | {"plugin": raw.pop("plugin", None)}, ALGORITHMS)
-            settings = coerce(Config, _repeatable(raw, flags.get("algo")))
-            return Given(settings, recorded=settings)
+            settings = coerce(Config, kept_for_new_run(raw, flags.get("algo")))
+            return Given(settings, recorded=settings, from_file=settings)
         if "plugin" not in flags:
             load_plugin(raw)
-        return Given(coerce(Config, raw))
-
-
-def _repeatable(record: Mapping[str, Any], algo: str | None) -> dict[str, Any]:
-    """The entries of a run's config.json that hold for a new run of `algo`, or of the same algorithm."""
-    auto = record["auto"] if isinstance(record.get("auto"), list) else []
-    saved = str(record.get("algo"))
-    derived: Iterable[str]
-    if algo not in (None, saved) and {algo, saved} & Q_ALGORITHMS.keys():  # what was chosen suits only the other
-        derived = [name for name in auto if name != "seed"]
-    else:
-        derived = *_DERIVED, *(DERIVED_FOR_Q - {"value_rescaling"} if saved in Q_ALGORITHMS else ())
-        # A run from before these settings existed did without them.
-        record = {"normalize_rewards": False, "stretch_pixels": False, "center_one_sided_actions": False, **record}
-    # num_envs says the same as num_envs_per_worker, and also when the shares are uneven.
-    left_out = *RECORD_KEYS, *PLACE_SETTINGS, "num_envs_per_worker", *(name for name in derived if name in auto)
-    return {key: value for key, value in record.items() if key not in left_out}
+        settings = coerce(Config, raw)
+        return Given(settings, from_file=settings)
 
 
 def later_wins(base: Mapping[str, Any], winning: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,27 +7,35 @@ from asyncrl.config.fields import AUTO
 
 
 class Given(dict[str, Any]):
-    """Typed settings. A plain mapping counts as one in which the user chose every value.
+    """Typed settings. A plain mapping counts as one in which the user gave every value as a flag.
 
-    `recorded` names those that came from a run's config.json, which lists every setting whether it is read or not.
-    Unless `strict`, a setting that the run does not read is left out, and the caller decides what to say.
+    `from_file` names those from a settings file. `recorded` names those from a run's config.json, which lists every
+    setting whether it is read or not. Unless `strict`, a setting that the run does not read is left out, and the
+    caller decides what to say.
     """
 
-    def __init__(self, settings: Mapping[str, Any], recorded: Iterable[str] = (), strict: bool = True) -> None:
+    def __init__(
+        self,
+        settings: Mapping[str, Any],
+        recorded: Iterable[str] = (),
+        strict: bool = True,
+        from_file: Iterable[str] = (),
+    ) -> None:
         super().__init__(settings)
-        self.recorded, self.strict = frozenset(recorded), strict
+        self.recorded, self.strict, self.from_file = frozenset(recorded), strict, frozenset(from_file)
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> "Given":
         return settings if isinstance(settings, Given) else cls(settings)
 
     def changed(self, changes: Mapping[str, Any]) -> "Given":
-        return Given({**self, **changes}, self.recorded - changes.keys(), self.strict)
+        return Given({**self, **changes}, self.recorded - changes.keys(), self.strict, self.from_file)
 
     def without(self, names: Iterable[str]) -> "Given":
-        gone = set(names)
-        return Given({name: x for name, x in self.items() if name not in gone}, self.recorded - gone, self.strict)
+        removed = set(names)
+        settings = {name: value for name, value in self.items() if name not in removed}
+        return Given(settings, self.recorded - removed, self.strict, self.from_file)
 
-    def by_hand(self) -> dict[str, Any]:
-        """Those that the user wrote, as a flag, a keyword or an entry of their own file."""
+    def explicit(self) -> dict[str, Any]:
+        """The settings that the user wrote, as a flag, a keyword or an entry of their own file."""
         return {name: value for name, value in self.items() if value is not AUTO and name not in self.recorded}

@@ -4,8 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from asyncrl.config.context import Settings
-from asyncrl.config.fields import AUTO, choose, parse_int, parse_json, setting
+from asyncrl.config.fields import AUTO, parse_int, parse_json, setting
 
 _MOST_POLICIES, _POPULATION = 256, 4
 
@@ -67,11 +66,11 @@ class PbtSettings:
     pbt_optimize_gamma: bool = setting(False, "An actor-critic's gamma mutates too.")
 
 
-def choose_policies(s: Settings) -> None:
-    choose(s, "num_policies", len(set(s["policy_mapping"].values())) or (_POPULATION if s["with_pbt"] else 1))
+def default_policy_count(s: Mapping[str, Any]) -> int:
+    return len(set(s["policy_mapping"].values())) or (_POPULATION if s["with_pbt"] else 1)
 
 
-def policy_problems(s: Mapping[str, Any], several_agents: bool) -> Iterator[str]:
+def policy_problems(s: Mapping[str, Any], several_agents: bool, hogwild: bool) -> Iterator[str]:
     count, mapped, pool = s["num_policies"], len(set(s["policy_mapping"].values())), s["self_play"] == "pool"
     if (mapped or pool) and not several_agents:
         yield (
@@ -85,7 +84,7 @@ def policy_problems(s: Mapping[str, Any], several_agents: bool) -> Iterator[str]
         yield "--with_pbt needs a population. Raise --num_policies."
     if pool and count > 1:
         yield "--self_play=pool is for one policy. Leave it out: several policies play each other."
-    if s["algo"] == "a3c" and (count > 1 or pool):
-        yield "a3c's replicas share one policy. Use --algo impala for several policies or a pool."
+    if hogwild and (count > 1 or pool):
+        yield f"{s['algo']}'s replicas share one policy. Use --algo impala for several policies or a pool."
     if s["pbt_perturb_min"] > s["pbt_perturb_max"]:
         yield "--pbt_perturb_min is above --pbt_perturb_max. Swap them."

@@ -82,39 +82,25 @@ def our_env_name(name: str) -> str:
     return name if name in REGISTERED["env"] else ENV_NAMES.get(name, name)
 
 
-def differences(c: "Config", by_hand: Mapping[str, Any], kind: EnvFamily) -> Iterator[str]:
+def differences(c: "Config", explicit: Mapping[str, Any], family: EnvFamily) -> Iterator[str]:
     """How this run departs from what the flags that the user wrote mean in Sample Factory."""
-    theirs = {name: by_hand[name] for name in specs(SampleFactorySettings) if by_hand.get(name) is not None}
+    theirs = {name: explicit[name] for name in specs(SampleFactorySettings) if explicit.get(name) is not None}
     for name, value in theirs.items():
-        if not _holds_anyway(c, name, value, kind):
+        if not _holds_anyway(c, name, value, family):
             yield f"Warning: --{name}={value} has no effect here. {specs(SampleFactorySettings)[name].help}"
-    decays = c.lr_schedule == "linear_decay" and "lr_schedule" not in by_hand
-    if "learning_rate" in by_hand and decays and c.preset != "reference":
+    decays = c.lr_schedule == "linear_decay" and "lr_schedule" not in explicit
+    if "learning_rate" in explicit and decays and c.preset != "reference":
         yield (
             f"The learning rate falls from {c.learning_rate:g} to 0 at the run's limit. "
             "--lr_schedule constant keeps it, as Sample Factory does."
         )
-    if c.algo != "appo":
-        return
-    if by_hand.get("kl_loss_coeff") and c.use_kl_loss and c.kl_target and "kl_target" not in by_hand:
-        yield (
-            f"The KL weight starts at {c.kl_loss_coeff:g} and adapts towards a KL of {c.kl_target:g}. "
-            "--kl_target 0 fixes it, as Sample Factory does."
-        )
-    if by_hand.get("with_vtrace") and c.gae_lambda != 1:
-        yield f"V-trace's lambda is {c.gae_lambda:g}. --gae_lambda 1 gives Sample Factory's V-trace, which has none."
-    if c.appo_form == "impact" and "appo_form" not in by_hand and (theirs or "ppo_clip_ratio" in by_hand):
-        yield (
-            "APPO clips its ratio to 1 - e and 1 + e, against a target network. --appo_form clipped is Sample "
-            "Factory's form: 1 / (1 + e) and 1 + e, against the policy that acted."
-        )
 
 
-def _holds_anyway(c: "Config", name: str, value: Any, kind: EnvFamily) -> bool:
+def _holds_anyway(c: "Config", name: str, value: Any, family: EnvFamily) -> bool:
     if name in ("env_frameskip", "wide_aspect_ratio"):  # any other value is refused
         return True
     if name in _DOOM_SIZE:
-        return kind == "doom" and value == _DOOM_SIZE[name]
+        return family == "doom" and value == _DOOM_SIZE[name]
     if name == "recurrence":
         return value in (-1, c.rollout if c.use_rnn else 1)
     if name == "worker_num_splits":

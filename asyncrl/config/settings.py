@@ -1,6 +1,7 @@
 """Every training setting, with its type, default and help. Flags, files and docs/settings.md come from here.
 
-A default below is the last resort: `presets` replaces many of them, by the kind of env.
+Each default below is a base value. `defaults.py` lays the env family's and the algorithm's over many of them.
+The settings of only some algorithms are declared in `asyncrl/algorithms/`.
 """
 
 import dataclasses
@@ -8,23 +9,19 @@ import itertools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from asyncrl.algorithms.common.actor_critic import ActorCriticSettings
+from asyncrl.algorithms.common.q_learning import QLearningSettings, QNetworkSettings
+from asyncrl.algorithms.common.replay import ReplaySettings, TargetSettings
+from asyncrl.algorithms.registry import ALGORITHMS, DEFAULT_ALGORITHM, algorithm_spec
+from asyncrl.algorithms.spec import AlgorithmSpec
 from asyncrl.config.fields import AUTO, parse_float, parse_int, parse_json, parse_text, setting
 from asyncrl.config.policy_settings import PbtSettings, PolicySettings
-from asyncrl.config.q_settings import Q_ALGORITHMS, QLearningSettings, QNetworkSettings, ReplaySettings, TargetSettings
 from asyncrl.config.sample_factory import SampleFactorySettings, our_env_name
 from asyncrl.core.errors import nearest
 from asyncrl.core.plugins import REGISTERED
 
-ALGORITHMS = {
-    "appo": "Asynchronous PPO: IMPACT, with its target network, or Sample Factory's clipped form",
-    "impala": "Asynchronous actor-critic, corrected by V-trace",
-    "ppo": "Synchronous, with epochs of clipped minibatch updates",
-    "a2c": "Synchronous, with one update for each short rollout",
-    "a3c": "Replicas that apply their own gradients to shared weights, without a lock",
-    **Q_ALGORITHMS,
-}
 PRESETS = {
     "reference": "The published network and settings",
     "benchmark": "The fixed work on which speed is compared",
@@ -81,7 +78,10 @@ class RunSettings:
     """The run"""
 
     algo: str = setting(
-        "appo", "The algorithm, built in or registered.", choices=tuple(ALGORITHMS), more_choices=REGISTERED["algo"]
+        DEFAULT_ALGORITHM,
+        "The algorithm, built in or registered.",
+        choices=tuple(ALGORITHMS),
+        more_choices=REGISTERED["algo"],
     )
     algo_kwargs: dict[str, Any] = setting({}, "Keyword arguments for an algorithm of your own, as JSON.")
     env: EnvLike = setting(
@@ -309,38 +309,20 @@ class LearningSettings:
     max_policy_lag: int = setting(1000, "Asynchronous actor-critics skip steps this many updates old.", low=1)
 
 
-@dataclass(frozen=True, kw_only=True)
-class ActorCriticSettings:
-    """Actor-critics"""
-
-    appo_form: str = setting(
-        "impact",
-        "For appo: impact takes the ratio against a target network; clipped against the policy that acted.",
-        choices=("impact", "clipped"),
-    )
-    circular_buffer_size: int = setting(1, "Batches that are held and visited in turn (IMPACT's N).", low=1)
-    with_vtrace: bool = setting(AUTO, "V-trace in place of GAE. auto is on for impala and for appo's impact form.")
-    ppo_clip_ratio: float = setting(0.3, "How far the ratio may go from 1 before it is clipped.", low=1e-6)
-    ppo_clip_value: float = setting(0.0, "How far the value may go from the one at acting time. 0 is off.", low=0)
-    normalize_advantages: bool = setting(True, "Standardise the advantages of each batch.")
-    value_loss_coeff: float = setting(0.5, "Weight of the value's squared error.", low=0)
-    exploration_loss: str = setting(
-        "entropy", "Reward entropy, or penalise the symmetric KL from uniform.", choices=("entropy", "symmetric_kl")
-    )
-    exploration_loss_coeff: float = setting(0.003, "Weight of the exploration loss.", low=0)
-    use_kl_loss: bool = setting(AUTO, "Add a KL penalty. auto is on if kl_loss_coeff or kl_target is given.")
-    kl_loss_coeff: float = setting(1.0, "The KL penalty's starting weight.", low=0)
-    kl_target: float = setting(
-        AUTO, "The KL that the weight adapts towards; 0 fixes the weight. auto is 0.01 for impact, else 0.", low=0
-    )
-
-
 @dataclass(frozen=True)
 class FileFlag:
     """From a file"""
 
     config: str | None = setting(None, "A YAML or JSON file of settings with these names. Flags win over it.")
 
+
+_SPEC_GROUPS = tuple(dict.fromkeys(spec.own_settings for spec in ALGORITHMS.values() if spec.own_settings))
+if TYPE_CHECKING:  # only an algorithm's own file reads these, and it knows their types
+
+    class _SpecSettings: ...
+
+else:
+    _SpecSettings = dataclasses.make_dataclass("_SpecSettings", [], bases=_SPEC_GROUPS[::-1], frozen=True, kw_only=True)
 
 GROUPS = (
     RunSettings,
@@ -354,6 +336,7 @@ GROUPS = (
     QLearningSettings,
     TargetSettings,
     ReplaySettings,
+    *_SPEC_GROUPS,
     PolicySettings,
     PbtSettings,
     SampleFactorySettings,
@@ -365,6 +348,7 @@ class Config(
     SampleFactorySettings,
     PbtSettings,
     PolicySettings,
+    _SpecSettings,
     ReplaySettings,
     TargetSettings,
     QLearningSettings,
@@ -379,13 +363,12 @@ class Config(
 ):
     """The settings of a run, named as the flags are. Those left out are chosen for the env and the machine."""
 
+    @property
+    def spec(self) -> AlgorithmSpec:
+        return algorithm_spec(self.algo)
+
     def __repr__(self) -> str:
         return f"Config({', '.join(f'{name}={value!r}' for name, value in chosen(self).items())})"
-
-
-def family(algo: str) -> str:
-    """The built-in algorithm whose defaults and sizes this one gets."""
-    return algo if algo in ALGORITHMS else "impala"
 
 
 def chosen(config: Config) -> dict[str, Any]:

@@ -1,120 +1,146 @@
-"""How many workers, envs, threads and rows a run gets, where the user has not said."""
+"""How many workers, envs and threads a run gets, and how long its rollouts and batches are."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
-from asyncrl.config.context import EnvCosts, Hardware, Settings
-from asyncrl.config.fields import AUTO, choose, defaults
-from asyncrl.config.q_settings import REPLAY_ALGORITHMS
-from asyncrl.config.settings import Config, family
+from asyncrl.config.context import IMAGE_FAMILIES, EnvCosts, Hardware, Settings
+from asyncrl.config.defaults import ResolvedSettings
+from asyncrl.config.fields import AUTO, defaults
+from asyncrl.config.settings import Config
 
 _FEW_CORES = 4
 _MIN_ENVS_PER_WORKER = 8
 _MAX_BATCH_GROWTH = 8
-_TRAJECTORY_SEC = 5.0
+_MAX_TRAJECTORY_SEC = 5.0
 _SHORT_ROLLOUT = 8
-_DEAR_STEP_SEC = 3e-3
-_ROWS_PER_THREAD = 8
+_EXPENSIVE_STEP_SEC = 3e-3
+_TIMESTEPS_PER_THREAD = 8
 _LIGHT_REPLAY_RATIO = 4
 _CHEAP_STEP_SEC, _MAX_CHEAP_WORKERS = 1e-3, 8
 
 
-def choose_sizes(s: Settings, fixed: Mapping[str, Any], hardware: Hardware, costs: EnvCosts, images: bool) -> None:
-    """Fill in `s`. `fixed` is what the user chose, now or before a resume."""
-    # A run that repeats from its seed must not depend on a measurement.
-    if s["serial_mode"] or not s["async_rl"] or s["preset"]:
+def choose_sizes(s: ResolvedSettings, hardware: Hardware, costs: EnvCosts) -> None:
+    """Every rule that changes `num_envs`, `rollout` or `batch_size` runs from here, in this order."""
+    images = s.family in IMAGE_FAMILIES
+    if s["serial_mode"] or not s["async_rl"] or s["preset"]:  # a run that repeats must not depend on a measurement
         costs = EnvCosts(costs.width, agents=costs.agents)
-    slow = costs.step_seconds * s["rollout"] > _TRAJECTORY_SEC
-    replays = s["algo"] in REPLAY_ALGORITHMS  # its batch and its sequences have nothing to do with the machine
-    if slow and not replays and "rollout" not in fixed and "batch_size" not in fixed:
-        s["rollout"] = min(s["rollout"], _SHORT_ROLLOUT)
-    if "num_envs" not in fixed:  # each policy gets as many agents as it would alone
-        s["num_envs"] = math.ceil(s["num_envs"] * s["num_policies"] / max(costs.agents, 1))
-    _choose_workers(s, fixed, hardware, costs, cheap=not images and costs.step_seconds < _CHEAP_STEP_SEC)
-    choose(s, "learner_threads", max(_learner_threads(s, hardware) // s["num_policies"], 1) if images else 1)
 
-    agents = columns(s, costs, s["num_envs"])
-    one_round = agents * s["rollout"]
-    if s["algo"] == "a3c":
-        s["batch_size"] = columns(s, costs, s["num_envs_per_worker"]) * s["rollout"]
-    elif s["algo"] == "a2c":
-        s["batch_size"] = one_round
-    elif "batch_size" not in fixed and not s["preset"] and not replays:
+    if s.spec.uses_replay:
+        _fit_sequences(s)
+    elif costs.step_seconds * s["rollout"] > _MAX_TRAJECTORY_SEC and "batch_size" not in s.fixed:
+        s.suggest("the env is slow", rollout=min(s["rollout"], _SHORT_ROLLOUT))
+
+    envs = math.ceil(s["num_envs"] * s["num_policies"] / max(costs.agents, 1))
+    s.suggest("each policy gets as many agents as it would alone", num_envs=envs)
+    _choose_workers(s, hardware, costs, cheap=not images and costs.step_seconds < _CHEAP_STEP_SEC)
+    threads = max(_learner_threads(s, hardware) // s["num_policies"], 1) if images else 1
+    s.fill("follows the cores and the network", learner_threads=threads)
+
+    agents = agents_per_policy(s, costs, s["num_envs_per_worker" if s.spec.hogwild else "num_envs"])
+    if s.spec.batch_is_one_rollout:
+        s.force("one rollout of the learner's envs", batch_size=agents * s["rollout"])
+    elif not s["preset"] and not s.spec.uses_replay:
         # More envs fill more batches at a time, which would age the data. Larger batches keep the lag as it is.
         # A large batch of images takes much memory, so there it follows only the machine.
-        envs = min(agents, _MIN_ENVS_PER_WORKER * s["num_workers"]) if images else agents
-        s["batch_size"] *= min(max(envs // defaults(Config)["num_envs"], 1), _MAX_BATCH_GROWTH)
-        if costs.step_seconds * s["batch_size"] / s["num_workers"] > _TRAJECTORY_SEC:
-            s["batch_size"] = min(s["batch_size"], one_round)
-    if family(s["algo"]) in ("appo", "impala"):
-        _fit_batch_to_rollout(s, fixed)
+        counted = min(agents, _MIN_ENVS_PER_WORKER * s["num_workers"]) if images else agents
+        growth = min(max(counted // defaults(Config)["num_envs"], 1), _MAX_BATCH_GROWTH)
+        s.suggest("grows with num_envs", batch_size=s["batch_size"] * growth)
+        if costs.step_seconds * s["batch_size"] / s["num_workers"] > _MAX_TRAJECTORY_SEC:
+            s.suggest("the env is slow", batch_size=min(s["batch_size"], agents * s["rollout"]))
+    if s.spec.batch_is_any_trajectories:
+        _fit_batch_to_rollout(s)
 
 
-def columns(s: Settings, costs: EnvCosts, envs: int) -> int:
-    """About how many agents one policy plays in that many envs."""
+def agents_per_policy(s: Settings, costs: EnvCosts, envs: int) -> int:
+    """About how many agents one policy controls in that many envs."""
     return max(envs * max(costs.agents, 1) // s["num_policies"], 1)
 
 
-def _choose_workers(s: Settings, fixed: Mapping[str, Any], hardware: Hardware, costs: EnvCosts, cheap: bool) -> None:
-    most = _most_workers(s, hardware, costs.step_seconds)
-    if "num_workers" not in fixed and s["num_workers"] is not AUTO:  # a preset's count holds if there are envs for it
+def _choose_workers(s: ResolvedSettings, hardware: Hardware, costs: EnvCosts, cheap: bool) -> None:
+    most, rule = _max_workers(s, hardware, costs.step_seconds), "follows the cores and the envs"
+    if "num_workers" not in s.fixed and s["num_workers"] is not AUTO:
         most, s["num_workers"] = s["num_workers"], AUTO
+        rule = f"that of {s.sources['num_workers']}, if there are envs for it"
     width = costs.width
-    total_is_set = "num_envs" in fixed or s["preset"] is not None
+    total_is_set = "num_envs" in s.fixed or s["preset"] is not None
     if s["num_envs_per_worker"] is not AUTO:
         each = _round_up(s["num_envs_per_worker"], width)
-        choose(s, "num_workers", max(s["num_envs"] // each, 1) if total_is_set else most)
-        s["num_envs"] = s["num_workers"] * each
+        s.fill(rule, num_workers=max(s["num_envs"] // each, 1) if total_is_set else most)
+        s.force("num_workers times num_envs_per_worker", num_envs=s["num_workers"] * each)
     elif total_is_set:
-        s["num_envs"] = _round_up(s["num_envs"], width)
-        choose(s, "num_workers", min(most, s["num_envs"] // width))
+        s.force("a whole number of vector envs", num_envs=_round_up(s["num_envs"], width))
+        s.fill(rule, num_workers=min(most, s["num_envs"] // width))
     else:
         fitting = max(hardware.free_bytes // 2 // max(costs.nbytes * width, 1), 1) * width
         # More copies of a cheap env would spend the default budget in fewer updates, and save little time.
-        choose(s, "num_workers", min(most, fitting // width, _MAX_CHEAP_WORKERS if cheap else most))
+        s.fill(rule, num_workers=min(most, fitting // width, _MAX_CHEAP_WORKERS if cheap else most))
         least = 1 if cheap else math.ceil(_MIN_ENVS_PER_WORKER / max(costs.agents, 1))
         each = min(max(s["num_envs"] // s["num_workers"], least), fitting // s["num_workers"])
-        while each > 1 and each * s["rollout"] * costs.step_seconds > _TRAJECTORY_SEC:
+        while each > 1 and each * s["rollout"] * costs.step_seconds > _MAX_TRAJECTORY_SEC:
             each //= 2
-        s["num_envs"] = s["num_workers"] * max(each // width, 1) * width
-    s["num_envs_per_worker"] = _round_up(-(-s["num_envs"] // s["num_workers"]), width)
+        envs = s["num_workers"] * max(each // width, 1) * width
+        s.force("follows num_workers, and the env's time and memory", num_envs=envs)
+    each = _round_up(math.ceil(s["num_envs"] / s["num_workers"]), width)
+    s.force("num_envs over num_workers", num_envs_per_worker=each)
 
 
-def _most_workers(s: Settings, hardware: Hardware, step_seconds: float) -> int:
+def _max_workers(s: ResolvedSettings, hardware: Hardware, step_seconds: float) -> int:
     if s["serial_mode"]:
         return 1
     if hardware.device != "cpu":
         return max(hardware.cores - 1 - s["policy_workers_per_policy"], 1)
-    if s["algo"] in REPLAY_ALGORITHMS and step_seconds < _DEAR_STEP_SEC:  # the learner is most of the work
+    if s.spec.uses_replay and step_seconds < _EXPENSIVE_STEP_SEC:  # the learner is most of the work
         return max(round(hardware.cores / (1 + max(s["replay_ratio"], 1))), 1)
-    # A learner that trains while they sample is about half of the work. With few cores, it fills the gaps.
-    beside_a_learner = s["async_rl"] and s["algo"] != "a3c" and hardware.cores > _FEW_CORES
-    return (hardware.cores + 1) // 2 if beside_a_learner else hardware.cores
+    # An asynchronous learner is about half of the work. With few cores, it runs while the workers wait.
+    learner_needs_cores = s["async_rl"] and not s.spec.hogwild and hardware.cores > _FEW_CORES
+    return (hardware.cores + 1) // 2 if learner_needs_cores else hardware.cores
 
 
-def _learner_threads(s: Settings, hardware: Hardware) -> int:
-    if hardware.device != "cpu" or s["algo"] == "a3c":
+def _learner_threads(s: ResolvedSettings, hardware: Hardware) -> int:
+    if hardware.device != "cpu" or s.spec.hogwild:
         return 1
-    # A thread that shares a core with a busy worker holds all the others up.
+    # A thread that shares a core with a busy worker delays all the others.
     small = s["encoder_conv_architecture"] == "convnet_small" and not s["encoder"]
-    if replays := s["algo"] in REPLAY_ALGORITHMS:
+    if s.spec.uses_replay:
         workers_wait = not small or s["replay_ratio"] > _LIGHT_REPLAY_RATIO
     else:
         workers_wait = s["num_epochs"] > (2 if small else 1)
     has_every_core = s["serial_mode"] or not s["async_rl"] or workers_wait
     threads = hardware.cores if has_every_core else hardware.cores - s["num_workers"]
-    return max(min(threads, s["batch_size"] // _ROWS_PER_THREAD) if replays else threads, 1)
+    if s.spec.uses_replay:
+        threads = min(threads, s["batch_size"] // _TIMESTEPS_PER_THREAD)
+    return max(threads, 1)
 
 
-def _fit_batch_to_rollout(s: Settings, fixed: Mapping[str, Any]) -> None:
-    if "batch_size" not in fixed:
-        s["batch_size"] = max(round(s["batch_size"] / s["rollout"]), 1) * s["rollout"]
-    elif "rollout" not in fixed:
-        shorter = range(s["rollout"], s["rollout"] // 4, -1)
-        s["rollout"] = next(
-            (rows for rows in shorter if s["batch_size"] % rows == 0), min(s["rollout"], s["batch_size"])
-        )
+def _fit_batch_to_rollout(s: ResolvedSettings) -> None:
+    rule, rollout, batch_size = "a batch is whole rollouts", s["rollout"], s["batch_size"]
+    if "batch_size" in s.fixed:
+        divisors = (length for length in range(rollout, rollout // 4, -1) if batch_size % length == 0)
+        s.suggest(rule, rollout=next(divisors, min(rollout, batch_size)))
+    else:
+        s.suggest(rule, batch_size=_nearest_multiple(batch_size, rollout))
+
+
+def _fit_sequences(s: ResolvedSettings) -> None:
+    """A batch from the replay is whole sequences. With stored state, they start where rollouts do."""
+    aligned, length, overlap = s["use_rnn"] and s["stored_state"], s["sequence_length"], s["sequence_overlap"]
+    unit = s["rollout"] if aligned and "rollout" in s.fixed else 1
+    if "sequence_overlap" not in s.fixed:  # the tables' sequences overlap by half, or not at all
+        stride = _nearest_multiple(length - length // 2 if overlap else length, unit)
+        if "sequence_length" not in s.fixed:
+            length = 2 * stride if overlap else stride
+        overlap = max(length - stride, 0)
+    elif "sequence_length" not in s.fixed:
+        length = overlap + _nearest_multiple(max(length - overlap, overlap), unit)
+    s.suggest("sequences fit their given sizes and the rollout", sequence_length=length, sequence_overlap=overlap)
+    if aligned and (stride := length - overlap) > 0:
+        divisors = (count for count in range(1, stride + 1) if stride % count == 0)
+        nearest = min(divisors, key=lambda count: abs(math.log(count / s["rollout"])))
+        s.suggest("sequences start where rollouts do", rollout=nearest)
+    s.suggest("a batch is whole sequences", batch_size=_nearest_multiple(s["batch_size"], length))
+
+
+def _nearest_multiple(count: int, unit: int) -> int:
+    return max(round(count / unit), 1) * unit
 
 
 def _round_up(count: int, unit: int) -> int:

@@ -1,38 +1,27 @@
-"""Which settings a run reads. A setting that no rule here names is read by every run."""
+"""Which settings a run reads. A setting that no algorithm's spec and no rule here names is read by every run."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from asyncrl.algorithms.registry import ALGORITHMS
 from asyncrl.config.context import EnvFamily
 from asyncrl.config.fields import specs
 from asyncrl.config.policy_settings import PbtSettings
-from asyncrl.config.q_settings import (
-    Q_ALGORITHMS,
-    REPLAY_ALGORITHMS,
-    QLearningSettings,
-    QNetworkSettings,
-    ReplaySettings,
-    TargetSettings,
-)
-from asyncrl.config.settings import ALGORITHMS, ActorCriticSettings, Config, EnvSettings, EvalSettings
+from asyncrl.config.settings import Config, EnvSettings, EvalSettings
+from asyncrl.core.errors import listed
 
 if TYPE_CHECKING:
     from asyncrl.core.spaces import Leaf, Spaces
 
-_SCALAR_ONLY = ("al", "pal", "double_pal", "dpp", "residual_dqn", "pqn")
-_NO_DOUBLE = {
-    "dpp": "takes a soft maximum over all actions",
-    "sarsa": "draws its next action",
-    "residual_dqn": "has no target network",
-}
+_MAX_SUGGESTED_ALGORITHMS = 3
 
 
 @dataclass(frozen=True)
 class EnvTraits:
     """`spaces` has one entry for each agent."""
 
-    kind: EnvFamily
+    family: EnvFamily
     spaces: Sequence["Spaces"]
 
     @property
@@ -64,38 +53,38 @@ def unread_settings(config: Config, env: EnvTraits) -> dict[str, Unread]:
 
 
 def _algorithm(c: Config, env: EnvTraits) -> Iterator[Unread]:
-    if c.algo in ALGORITHMS:
+    for name, (reason, fix) in {**c.spec.unused, **c.spec.unused_when(c)}.items():
+        yield Unread([name], f"the algorithm is {c.algo}, and {reason}", fix)
+    read = c.spec.settings_read
+    if "algo_kwargs" not in read:
         yield Unread(["algo_kwargs"], f"{c.algo} is built in, and not an algorithm of your own", "Use its settings.")
-    if c.algo in Q_ALGORITHMS:
-        names = [*specs(ActorCriticSettings), "normalize_returns", "actor_critic_share_weights", "initial_stddev"]
-        names += ["max_policy_lag", "pbt_optimize_gamma"]
-        yield Unread(names, f"only the actor-critics have that, and {c.algo} is a Q learner")
-    else:
-        names = [*specs(QNetworkSettings), *specs(QLearningSettings)]
-        yield Unread(names, f"only the Q learners have that, and {c.algo} is not one")
-    if c.algo not in REPLAY_ALGORITHMS:
-        names = [*specs(TargetSettings), *specs(ReplaySettings)]
-        yield Unread(names, f"only the replay algorithms have that, and {c.algo} is not one")
-    if c.algo not in ALGORITHMS:  # it gets the Config, so its loss and heads may read any of the actor-critics' others
-        yield Unread(["actor_critic_share_weights"], f"{c.algo} has one encoder and core")
-        yield Unread(["pbt_optimize_gamma"], "only a built-in actor-critic's gamma mutates")
+    readers: dict[str, list[str]] = {}
+    for spec in ALGORITHMS.values():
+        for name in spec.settings_read - read:
+            readers.setdefault(name, []).append(spec.name)
+    for name, algorithms in readers.items():
+        if len(algorithms) <= _MAX_SUGGESTED_ALGORITHMS:
+            yield Unread([name], f"the algorithm is {c.algo}", f"Use --algo {listed(algorithms, 'or')}.")
+        else:
+            yield Unread([name], f"only {_class_of(algorithms)} have that, and {c.algo} is not one")
+
+
+def _class_of(algorithms: list[str]) -> str:
+    found = [ALGORITHMS[name] for name in algorithms]
+    if all(spec.uses_replay for spec in found):
+        return "replay algorithms"
+    if all(spec.is_q_learner for spec in found):
+        return "Q learners"
+    return "actor-critics" if all(spec.objective == "actor_critic" for spec in found) else "other algorithms"
 
 
 def _actor_critic(c: Config, env: EnvTraits) -> Iterator[Unread]:
-    if c.algo in Q_ALGORITHMS or c.algo not in ALGORITHMS:
+    if c.spec.objective != "actor_critic":
         return
-    if c.algo != "appo":
-        yield Unread(["appo_form"], f"the algorithm is {c.algo}", "Use --algo appo.")
-    if c.algo not in ("appo", "ppo"):
-        yield Unread(["ppo_clip_ratio"], f"{c.algo} does not clip its policy loss", "Use --algo appo or ppo.")
-    if c.algo == "ppo":
-        yield Unread(["with_vtrace", "circular_buffer_size"], "ppo trains on fresh data only", "Use --algo appo.")
-    if c.algo in ("a2c", "a3c"):
-        yield Unread(["num_epochs", "circular_buffer_size"], f"{c.algo} trains on each step once", "Use --algo ppo.")
     if not c.use_kl_loss:
         names = [name for name in ("kl_loss_coeff", "kl_target") if getattr(c, name)]  # 0 asks for no penalty
         yield Unread(names, "there is no KL penalty", "Add --use_kl_loss.", "use_kl_loss")
-    if not (c.algo == "appo" and c.appo_form == "impact") and not (c.use_kl_loss and c.kl_target):
+    if not c.spec.has_target_network(c) and not (c.use_kl_loss and c.kl_target):
         reason = "there is no target network and no KL weight to adapt"
         yield Unread(["target_update_every"], reason, "Use --algo appo with --appo_form impact.")
     if not c.async_rl:
@@ -105,10 +94,8 @@ def _actor_critic(c: Config, env: EnvTraits) -> Iterator[Unread]:
 
 
 def _q_learner(c: Config, env: EnvTraits) -> Iterator[Unread]:
-    if c.algo not in Q_ALGORITHMS:
+    if not c.spec.is_q_learner:
         return
-    if c.algo in _SCALAR_ONLY:
-        yield Unread(["distributional"], f"{c.algo}'s target is defined on expected values, not on distributions")
     if c.distributional == "c51":
         yield Unread(["huber_delta"], "c51's loss is a cross-entropy")
     else:
@@ -127,27 +114,11 @@ def _q_learner(c: Config, env: EnvTraits) -> Iterator[Unread]:
         yield Unread(names, "all envs share one epsilon", "Add --epsilon_ladder.", "epsilon_ladder")
     if c.epsilon_start == c.epsilon_final:
         yield Unread(["epsilon_decay_steps"], f"epsilon stays at {c.epsilon_final:g}", "Give another --epsilon_start.")
-    if c.algo == "pqn":
-        yield Unread(["target_update_every"], "pqn has no target network")
-    else:
-        yield from _replay_learner(c)
+    if c.spec.uses_replay:
+        yield from _replay(c)
 
 
-def _replay_learner(c: Config) -> Iterator[Unread]:
-    yield Unread(["num_epochs"], f"{c.algo} reuses steps through its replay", "Set --replay_ratio instead.")
-    yield Unread(["gae_lambda"], f"{c.algo}'s returns have no trace", "Set --n_step instead.")
-    if c.algo in _NO_DOUBLE:
-        yield Unread(["double_q"], f"{c.algo} {_NO_DOUBLE[c.algo]}, so there is no action to pick")
-    if c.algo == "residual_dqn":
-        yield Unread(["target_update_every"], "residual_dqn has no target network")
-    else:
-        yield Unread(["residual_grad_scale"], f"the algorithm is {c.algo}", "Use --algo residual_dqn.")
-    if c.algo not in ("al", "pal", "double_pal"):
-        yield Unread(["gap_weight"], f"the algorithm is {c.algo}", "Use --algo al or pal.")
-    if c.algo != "dpp":
-        yield Unread(["dpp_form", "dpp_eta"], f"the algorithm is {c.algo}", "Use --algo dpp.")
-    if c.dpp_form == "greedy":
-        yield Unread(["dpp_eta"], "the greedy form has no temperature", "Give another --dpp_form.")
+def _replay(c: Config) -> Iterator[Unread]:
     if not c.prioritized:
         names = ["priority_alpha", "priority_beta", "priority_beta_final", "priority_max_share", "actor_priorities"]
         yield Unread(names, "the replay is sampled uniformly", "Add --prioritized.", "prioritized")
@@ -176,7 +147,7 @@ def _network(c: Config, env: EnvTraits) -> Iterator[Unread]:
         yield Unread(["match_rnn_parameters"], "the network has a recurrent core", "Add --use_rnn=False.")
     elif not c.match_rnn_parameters:
         yield Unread(["rnn_type", "rnn_size"], "the network has no recurrent core", "Add --use_rnn.", "use_rnn")
-    if c.algo not in Q_ALGORITHMS and not c.use_prev_action_reward:
+    if not c.spec.is_q_learner and not c.use_prev_action_reward:
         reason = "only a Q learner, or a network that sees the previous reward, needs that"
         yield Unread(["normalize_rewards"], reason, "An actor-critic has --normalize_returns.")
     if c.encoder:
@@ -192,7 +163,7 @@ def _network(c: Config, env: EnvTraits) -> Iterator[Unread]:
 
 
 def _inputs(c: Config, env: EnvTraits) -> Iterator[Unread]:
-    if env.kind != "atari":
+    if env.family != "atari":
         names = [name for name in specs(EnvSettings) if name.startswith("atari_")]
         yield Unread(names, f"that is for Atari's fast path, and {c.env} is not on it")
     if not any(spaces.continuous_size for spaces in env.spaces):
@@ -247,5 +218,5 @@ def _run(c: Config, env: EnvTraits) -> Iterator[Unread]:
         yield Unread(["policy_workers_per_policy"], reason, "Add --inference central.", harmless=True)
     if c.serial_mode:
         yield Unread(["set_workers_cpu_affinity"], "there are no worker processes", harmless=True)
-    elif c.algo == "a3c":
-        yield Unread(["learner_threads"], "each a3c replica trains on one thread", harmless=True)
+    elif c.spec.hogwild:
+        yield Unread(["learner_threads"], f"each {c.algo} replica trains on one thread", harmless=True)

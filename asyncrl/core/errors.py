@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 _MOST_EDITS = 2  # a longer name that differs by more is another name, however much of it matches
 
@@ -46,6 +46,11 @@ def nearest(name: str, known: Iterable[str], prefix: str = "") -> str:
 def _edits(a: str, b: str) -> int:
     steps = difflib.SequenceMatcher(None, a, b).get_opcodes()
     return sum(max(a_end - a_start, b_end - b_start) for op, a_start, a_end, b_start, b_end in steps if op != "equal")
+
+
+def listed(words: Sequence[str], conjunction: str = "and") -> str:
+    """'a, b and c'."""
+    return f"{', '.join(words[:-1])} {conjunction} {words[-1]}" if len(words) > 1 else words[0]
 
 
 def refuse(problems: list[str]) -> None:

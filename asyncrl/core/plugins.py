@@ -43,7 +43,7 @@ def find(setting: str, name: str, plugin: str | None = None) -> Callable[..., An
 
 def require_parts(record: Mapping[str, Any], built_in_algorithms: Iterable[str]) -> None:
     """Refuse a run's settings if its algorithm or encoder is not registered."""
-    if (algo := str(record.get("algo", "appo"))) not in built_in_algorithms:
+    if "algo" in record and (algo := str(record["algo"])) not in built_in_algorithms:
         find("algo", algo, record.get("plugin"))
     if encoder := record.get("encoder"):
         find("encoder", str(encoder), record.get("plugin"))
@@ -61,7 +61,6 @@ def parts_of(algo: str, encoder: str | None) -> Parts:
     return {key: {name: REGISTERED[key][name]} for key, name in wanted.items() if name in REGISTERED[key]}
 
 
-def with_parts(parts: Parts, build: Callable[..., Any], /, **keywords: Any) -> Any:
-    for setting, own in parts.items():
-        REGISTERED[setting] |= own
-    return build(**keywords)
+def register_parts(parts: Parts) -> None:
+    for setting, by_name in parts.items():
+        REGISTERED[setting] |= by_name

@@ -18,7 +18,7 @@ from asyncrl.config.settings import Config
 from asyncrl.core.errors import RunError, SettingsError
 from asyncrl.core.spaces import MASK, Leaf, Spaces
 from asyncrl.core.trajectory import ENV, STATE
-from asyncrl.learners.registry import make_algorithm
+from asyncrl.learners.base import make_algorithm
 from asyncrl.models.normalizer import Normalizer
 from asyncrl.runs.checkpoints import Checkpoint
 from asyncrl.runs.record import recorded_settings
@@ -81,7 +81,9 @@ class _Graph(nn.Module):
         pieces = action.split([leaf.size for leaf in spaces.action_leaves], 1)
         results = [_decode(leaf, piece, spaces) for leaf, piece in zip(spaces.action_leaves, pieces, strict=True)]
         if self.has_value:
-            value = self.algorithm.value(self.model, rows, core) if self.algorithm.values_actions else recorded["value"]
+            value = (
+                self.algorithm.value(self.model, rows, core) if self.algorithm.value_needs_mask else recorded["value"]
+            )
             results.append(value.float().reshape(-1))
         if STATE in inputs:
             results.append(torch.cat([after] * bool(self.parts[0]) + [action, zeros + 1] * bool(previous), 1))

@@ -10,7 +10,7 @@ from torch import Tensor
 from asyncrl.config.settings import Config
 from asyncrl.core.spaces import MASK, BadValue, Spaces
 from asyncrl.core.trajectory import empty_timestep, input_fields
-from asyncrl.learners.registry import make_algorithm
+from asyncrl.learners.base import make_algorithm
 from asyncrl.runs.checkpoints import Checkpoint
 from asyncrl.runs.lookup import PathLike, open_checkpoint
 from asyncrl.runs.record import recorded_settings
@@ -54,7 +54,7 @@ class Policy:
     @float32_default()
     def value(self, obs: Any, state: Any = None, reward: float = 0.0, action_mask: Any = None) -> float:
         """The return expected from here, in the units of the trained reward. Pass what `act` would get."""
-        inputs = self._inputs(obs, state, reward, action_mask, needs_mask=self._algorithm.values_actions)
+        inputs = self._inputs(obs, state, reward, action_mask, needs_mask=self._algorithm.value_needs_mask)
         return float(self._algorithm.value(self._model, *inputs))
 
     def _inputs(

@@ -8,7 +8,7 @@ import gymnasium
 
 from asyncrl.config.fields import build, coerce, specs
 from asyncrl.config.plain_values import decode
-from asyncrl.config.resolve import SET_BY_THE_ENVS_NAME
+from asyncrl.config.resume import FOLLOW_THE_ENV_NAME
 from asyncrl.config.sample_factory import ENV_NAMES, our_env_name
 from asyncrl.config.settings import EnvLike, EnvSettings
 from asyncrl.core import plugins
@@ -33,7 +33,7 @@ def saved_env_spec(record: Record, env: EnvLike | None, changes: Mapping[str, An
     if sticky not in (None, saved["atari_sticky_actions"]) and "atari_noop_max" in record["auto"]:
         saved["atari_noop_max"] = None  # it followed from the old sticky actions
     if env not in (None, record["env"]):
-        saved |= dict.fromkeys(name for name in SET_BY_THE_ENVS_NAME if name in record["auto"])
+        saved |= dict.fromkeys(name for name in FOLLOW_THE_ENV_NAME if name in record["auto"])
         if not (isinstance(env, str) and named_protocol(env)):
             saved = {name: value for name, value in saved.items() if not name.startswith("atari_")}
     return find_env_spec(record["env"] if env is None else env, decode(record["env_kwargs"]) | kwargs, saved | settings)

@@ -2,8 +2,8 @@
 
 import contextlib
 import itertools
+import logging
 import statistics
-import sys
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,8 @@ from asyncrl.evaluation.players import open_player
 from asyncrl.evaluation.video import Video
 from asyncrl.evaluation.watching import show_episodes
 from asyncrl.runs.lookup import PathLike
+
+logger = logging.getLogger(__name__)
 
 _OUTCOMES = {"win_rate": 1.0, "draw_rate": 0.5, "loss_rate": 0.0}
 
@@ -30,7 +32,7 @@ def evaluate_run(run_dir: PathLike, **settings: Any) -> dict[str, Any]:
     path, player = open_player(run_dir, options)
     result = summarize(list(play_sample(player, options)), player.env_spec, options.deterministic)
     if result["warning"]:
-        print(result["warning"], file=sys.stderr)
+        logger.warning(result["warning"])
     return result | {"env": player.env_spec.name, "checkpoint": str(path), "steps": player.trained_steps}
 
 

@@ -1,81 +1,80 @@
-"""APPO in its two forms.
+"""APPO's update, in the IMPACT form (Luo et al. 2020) and the clipped form (Petrenko et al. 2020)."""
 
-`impact` (Luo et al. 2020) takes the probability ratio against a target network. `clipped` (Petrenko et al. 2020)
-takes it against the policy that acted.
-"""
-
-import copy
-from collections.abc import Mapping
-from typing import Any
-
-import torch
 from torch import Tensor
 
-from asyncrl.config.settings import Config
 from asyncrl.core.spaces import MASK
-from asyncrl.learners.actor_critic import ActorCriticAlgorithm, ActorCriticLearner, Comparison
+from asyncrl.learners import actor_critic_targets as targets
+from asyncrl.learners.actor_critic import ActorCriticAlgorithm, PolicyRecipe
+from asyncrl.learners.actor_critic_losses import clipped_surrogate
+from asyncrl.learners.actor_critic_targets import PolicyUpdate
 from asyncrl.learners.communicator import Communicator
-from asyncrl.learners.data.batches import Batch
+from asyncrl.learners.data.circular_buffer import CircularBuffer
+from asyncrl.learners.recipe import Loss
+from asyncrl.learners.target_network import TargetNetwork
 from asyncrl.models.actor_critic import ActorCritic
-from asyncrl.models.distributions import Distribution
 from asyncrl.ops import losses
 
 _MAX_RATIO = 20.0
 
 
-class AppoLearner(ActorCriticLearner):
-    def __init__(self, model: ActorCritic, communicator: Communicator, config: Config) -> None:
-        self._target = copy.deepcopy(model).requires_grad_(False) if config.appo_form == "impact" else None
-        self._target_updates = 0
-        super().__init__(model, communicator, config)
-
-    def _compare(self, batch: Batch, parameters: Tensor, policy: Distribution, log_prob: Tensor) -> Comparison:
-        if self._target is None:
-            acted = super()._compare(batch, parameters, policy, log_prob)
-            return acted._replace(ratio=acted.ratio.clamp(1 / _MAX_RATIO, _MAX_RATIO))
-        steps = batch.steps
-        target = self._model.distribution(self._target_parameters(self._target, batch, parameters), steps.get(MASK))
-        target_log_prob = target.log_prob(steps["action"])
-        ratio = losses.impact_ratio(log_prob, target_log_prob, steps["log_prob"])
-        return Comparison(ratio, target.kl(policy), target_log_prob)
-
-    def _target_parameters(self, target: ActorCritic, batch: Batch, live: Tensor) -> Tensor:
-        """The target network's action distribution on a batch, computed at most once for each refresh."""
-        refresh = self.updates % self.config.target_update_every == 0 or not self._target_updates
-        if refresh:
-            target.load_state_dict(self._model.state_dict())
-            self._target_updates += 1
-        key = f"target {self._target_updates}"
-        if key not in batch.cache:
-            batch.cache = {key: live.detach() if refresh else target(batch.steps, batch.state)[0]}
-        return batch.cache[key]
-
-    def _returns(self, batch: Batch, values: Tensor, valid: Tensor, valued_log_prob: Tensor) -> tuple[Tensor, Tensor]:
-        if self.config.with_vtrace or self._target is not None:
-            return super()._returns(batch, values, valid, valued_log_prob)
-        if not batch.cache:  # once for each batch, on the values at acting time; row T has none of those
-            acting_values = torch.cat((self._acting_values(batch.steps), values[-1:]))
-            returns, advantages = super()._returns(batch, acting_values, valid, valued_log_prob)
-            batch.cache = {"returns": returns, "advantages": advantages}
-        return batch.cache["returns"], batch.cache["advantages"]
-
-    def _policy_terms(self, log_prob: Tensor, ratio: Tensor, advantages: Tensor) -> dict[str, Tensor]:
-        e = self.config.ppo_clip_ratio
-        return losses.clipped_terms(ratio, advantages, 1 / (1 + e) if self._target is None else 1 - e, 1 + e)
-
-    def counters(self) -> dict[str, Any]:
-        return super().counters() | ({} if self._target is None else {"target_updates": self._target_updates})
-
-    def state_dict(self) -> dict[str, Any]:
-        target = None if self._target is None else self._target.state_dict()
-        return super().state_dict() | {"target": target, "target_updates": self._target_updates}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
-        if self._target is not None and state["target"] is not None:
-            self._target.load_state_dict(state["target"])
-            self._target_updates = state["target_updates"]
-
-
 class Appo(ActorCriticAlgorithm):
-    learner = AppoLearner
+    def recipe(self, model: ActorCritic, communicator: Communicator) -> PolicyRecipe:
+        c, source = self.config, CircularBuffer(self.config, model.device)
+        if not c.spec.has_target_network(c):
+            returns = targets.returns_of_live_policy if c.with_vtrace else _returns_once_per_batch
+            return self.assemble(
+                model,
+                source=source,
+                transforms=[targets.update_input_statistics],
+                returns=[returns, targets.update_return_statistics],
+                policy_loss=_clipped_loss,
+            )
+        target = TargetPolicy(model)
+        return self.assemble(
+            model,
+            source=source,
+            transforms=[targets.update_input_statistics],
+            returns=[target.evaluate, _returns_of_target_policy, targets.update_return_statistics],
+            policy_loss=_impact_loss,
+            kl=_kl_from_target_policy,
+            state=[target],
+        )
+
+
+class TargetPolicy(TargetNetwork[ActorCritic]):
+    def evaluate(self, update: PolicyUpdate) -> None:
+        """Refresh if it is due, and fill in the target policy. It runs at most once on a batch for each refresh."""
+        batch, equals_model = update.batch, self.is_due(update)
+        self.refresh_if_due(update)
+        if (key := f"target {self.refreshes}") not in batch.cache:
+            parameters = update.outputs.parameters if equals_model else self.network(batch.steps, batch.state)[0]
+            batch.cache = {key: parameters.detach()}
+        policy = update.model.distribution(batch.cache[key], batch.steps.get(MASK))
+        update.distributions["target"] = policy
+        update.targets["target_log_prob"] = policy.log_prob(batch.steps["action"])
+
+
+def _returns_of_target_policy(update: PolicyUpdate) -> None:
+    update.targets |= targets.compute_returns(update, update.outputs.values, update.targets["target_log_prob"])
+
+
+def _impact_loss(update: PolicyUpdate) -> Loss:
+    behaviour_log_prob, clip = update.batch.steps["log_prob"], update.config.ppo_clip_ratio
+    ratio = losses.impact_ratio(update.outputs.log_prob, update.targets["target_log_prob"], behaviour_log_prob)
+    return clipped_surrogate(update, ratio, 1 - clip, 1 + clip)
+
+
+def _kl_from_target_policy(update: PolicyUpdate) -> Tensor:
+    return update.distributions["target"].kl(update.outputs.policy)
+
+
+def _returns_once_per_batch(update: PolicyUpdate) -> None:
+    batch = update.batch
+    batch.cache = batch.cache or targets.returns_of_behaviour_policy(update, update.outputs.values[-1:])
+    update.targets |= batch.cache
+
+
+def _clipped_loss(update: PolicyUpdate) -> Loss:
+    ratio = losses.plain_ratio(update.outputs.log_prob, update.batch.steps["log_prob"])
+    high = 1 + update.config.ppo_clip_ratio
+    return clipped_surrogate(update, ratio.clamp(1 / _MAX_RATIO, _MAX_RATIO), 1 / high, high)

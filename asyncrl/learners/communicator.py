@@ -1,4 +1,4 @@
-"""Who a learner trains with."""
+"""Reduces gradients and statistics across the learners of one policy."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -14,7 +14,7 @@ from asyncrl.learners.optim.base import Optimizer
 
 
 class Communicator:
-    """A learner on its own.
+    """The communicator of a single learner.
 
     Every statistic of a batch and every gradient passes through here, so that learners which share a policy
     need only another implementation of these methods.
@@ -24,21 +24,21 @@ class Communicator:
     """How many learners make each update together."""
 
     def join(self, model: nn.Module, optimizer: Optimizer) -> None:
-        """Called once, by the learner as it is built."""
+        """Called once for each optimiser, as the learner is built."""
 
-    def total(self, x: Tensor, largest: bool = False) -> Tensor:
-        """x summed over the team, or with `largest` its elementwise maximum."""
+    def all_reduce(self, x: Tensor, largest: bool = False) -> Tensor:
+        """x summed over the learners, or with `largest` its elementwise maximum."""
         return x
 
-    def totals(self, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The same for several scalars."""
-        return dict(parts)
+    def all_reduce_scalars(self, scalars: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The sum of each scalar over the learners, in one collective."""
+        return dict(scalars)
 
     def rescale(self, parameter: Tensor, factor: Tensor, offset: Tensor | float = 0.0) -> None:
         """Multiply a parameter and add to it, outside of the optimiser's step."""
         parameter.data.mul_(factor).add_(offset)
 
-    def apply(self, optimizer: Optimizer, learning_rate: float) -> Tensor:
+    def step(self, optimizer: Optimizer, learning_rate: float) -> Tensor:
         """Apply the gradient that is in `optimizer`, and return its norm before clipping."""
         return optimizer.step(learning_rate)
 
@@ -46,17 +46,17 @@ class Communicator:
 class HogwildCommunicator(Communicator):
     """Learners that apply their own gradients to the same weights, with no lock (Mnih et al. 2016).
 
-    Each works on its own copy of the weights. The optimiser's and the normalisers' statistics are the shared ones
-    themselves. The `founder`'s values are those that all start from.
+    Each computes gradients on a local copy of the weights. The optimiser's and the normalisers' statistics live in
+    shared memory. The learner with `initializes` writes the values that all start from.
 
-    A race costs an elementwise optimiser a step of some weights. Another kind has statistics that make sense only
-    together, so its steps take turns at the `lock`.
+    With an elementwise optimiser, a race only loses one step of some weights. The statistics of any other optimiser
+    must be consistent with one another, so its steps hold the `lock`.
     """
 
     def __init__(
-        self, shared: Mapping[str, np.ndarray], lock: Callable[[], AbstractContextManager[None]], founder: bool
+        self, shared: Mapping[str, np.ndarray], lock: Callable[[], AbstractContextManager[None]], initializes: bool
     ) -> None:
-        self._shared, self._lock, self._founder = shared, lock, founder
+        self._shared, self._lock, self._initializes = shared, lock, initializes
         self._weights = torch.from_numpy(shared["weights"])
 
     @staticmethod
@@ -67,28 +67,28 @@ class HogwildCommunicator(Communicator):
         return {name: FieldSpec(tuple(x.shape), str(x.dtype).removeprefix("torch.")) for name, x in shared.items()}
 
     def join(self, model: nn.Module, optimizer: Optimizer) -> None:
-        self._own_weights, self._takes_turns = optimizer.weights, not optimizer.ELEMENTWISE
-        if self._founder:
+        self._local_weights, self._needs_lock = optimizer.weights, not optimizer.ELEMENTWISE
+        if self._initializes:
             self._weights.copy_(optimizer.weights)
-        for name, own in (optimizer.statistics | _statistics(model)).items():
+        for name, local in (optimizer.statistics | _statistics(model)).items():
             shared = torch.from_numpy(self._shared[name])
-            own.data = shared.copy_(own) if self._founder else shared
+            local.data = shared.copy_(local) if self._initializes else shared
 
     def rescale(self, parameter: Tensor, factor: Tensor, offset: Tensor | float = 0.0) -> None:
         super().rescale(parameter, factor, offset)
         self._weights.narrow(0, int(parameter.storage_offset()), parameter.numel()).mul_(factor).add_(offset)
 
-    def apply(self, optimizer: Optimizer, learning_rate: float) -> Tensor:
-        with self.turn():
+    def step(self, optimizer: Optimizer, learning_rate: float) -> Tensor:
+        with self.locked():
             return optimizer.step(learning_rate, self._weights)
 
-    def turn(self) -> AbstractContextManager[None]:
-        """Within, the optimiser's statistics agree with one another."""
-        return self._lock() if self._takes_turns else nullcontext()
+    def locked(self) -> AbstractContextManager[None]:
+        """A context in which the optimiser's statistics are consistent."""
+        return self._lock() if self._needs_lock else nullcontext()
 
     def pull(self) -> None:
         """Copy the shared weights into this learner's model."""
-        self._own_weights.copy_(self._weights)
+        self._local_weights.copy_(self._weights)
 
 
 def _statistics(model: nn.Module) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""Reading the metrics of updates, many at a time, so that no update waits for the device."""
+"""Reads the metrics of many updates at a time, since each read waits for the device."""
 
 import torch
 from torch import Tensor

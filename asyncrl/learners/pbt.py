@@ -7,24 +7,26 @@ from typing import NamedTuple
 import numpy as np
 
 from asyncrl.config.policy_settings import PbtSettings
-from asyncrl.config.q_settings import Q_ALGORITHMS
-from asyncrl.config.settings import ALGORITHMS, Config
+from asyncrl.config.settings import Config
 
-_LEAST_GAP = 1e-6
+_MIN_GAP = 1e-6
 _HORIZON_FACTORS = 1.01, 1.2
 _PERIODS_IN_A_RUN, _LONGEST_PERIOD = 40, 5_000_000
 
 
-class Verdict(NamedTuple):
+class Selection(NamedTuple):
     donor: int | None
     mutates: bool
 
 
 def mutable_settings(c: Config) -> list[str]:
     names = ["learning_rate", "max_grad_norm"]
-    if c.algo in ALGORITHMS and c.algo not in Q_ALGORITHMS:
-        names += ["exploration_loss_coeff", "value_loss_coeff", "ppo_clip_value", *["gamma"] * c.pbt_optimize_gamma]
-        names += ["ppo_clip_ratio"] * (c.algo in ("appo", "ppo"))
+    if c.spec.objective == "actor_critic":
+        names += ["exploration_loss_coeff", "value_loss_coeff", "ppo_clip_value"]
+        if c.pbt_optimize_gamma:
+            names.append("gamma")
+        if "ppo_clip_ratio" in c.spec.settings_read:
+            names.append("ppo_clip_ratio")
     return names
 
 
@@ -35,15 +37,15 @@ def round_at(c: Config, frames: int, fraction_done: float) -> int:
     return max(frames // _LONGEST_PERIOD, int(_PERIODS_IN_A_RUN * fraction_done))
 
 
-def judge(scores: Sequence[float], policy: int, s: PbtSettings, random: np.random.Generator) -> Verdict:
-    """The top stay as they are, and the bottom copy one of them. Policy 0 never mutates, as a control."""
+def select(scores: Sequence[float], policy: int, s: PbtSettings, random: np.random.Generator) -> Selection:
+    """Truncation selection: the top stay as they are, and the bottom copy one. Policy 0 never mutates."""
     order = sorted(range(len(scores)), key=lambda p: -scores[p])
     count = min(math.ceil(s.pbt_replace_fraction * len(order)), len(order) // 2)
     if policy in order[:count]:
-        return Verdict(None, False)
+        return Selection(None, False)
     donor = order[int(random.integers(count))]
-    behind = scores[donor] - scores[policy] > max(_LEAST_GAP, s.pbt_replace_reward_gap * abs(scores[donor]))
-    return Verdict(donor if behind and policy in order[-count:] else None, policy != 0)
+    behind = scores[donor] - scores[policy] > max(_MIN_GAP, s.pbt_replace_reward_gap * abs(scores[donor]))
+    return Selection(donor if behind and policy in order[-count:] else None, policy != 0)
 
 
 def mutate(

@@ -1,67 +1,59 @@
-"""PQN (Gallici et al. 2024): one rollout from every env, then epochs of regression on its Q(lambda) returns."""
+"""PQN's update (Gallici et al. 2024): regression on Q(lambda) returns that are fixed before a rollout's first epoch."""
 
-from collections.abc import Mapping
-
-import numpy as np
 import torch
 from torch import Tensor
 
-from asyncrl.config.settings import Config
 from asyncrl.core.spaces import MASK
 from asyncrl.learners.communicator import Communicator
-from asyncrl.learners.data.batches import Batch, Batcher, Epochs, last_rows
-from asyncrl.learners.q import QAlgorithm, QLearner
+from asyncrl.learners.data.epochs import Epochs
+from asyncrl.learners.q_learning import Exploration, QAlgorithm
+from asyncrl.learners.recipe import Loss, Recipe, Update
 from asyncrl.models.q_network import QNetwork
 from asyncrl.ops.q_learning import td_loss
-from asyncrl.ops.returns import gae
+from asyncrl.ops.returns import discounts, gae
 
-
-class PqnLearner(QLearner):
-    def __init__(self, model: QNetwork, communicator: Communicator, config: Config) -> None:
-        super().__init__(model, communicator, config)
-        self._batcher, self._epochs = Batcher(config.num_envs, self._device), Epochs(config)
-
-    def ready(self) -> bool:
-        return bool(self._epochs.left or self._batcher.full)
-
-    def room(self) -> int:
-        return self._batcher.room
-
-    def add(self, trajectory: Mapping[str, np.ndarray]) -> None:
-        super().add(trajectory)
-        self._batcher.add(trajectory)
-
-    def _next_loss(self) -> tuple[Tensor, dict[str, Tensor]]:
-        if not self._epochs.left:
-            self._begin_epochs(self._batcher.full.popleft())
-        model, batch = self._model, self._epochs.next()
-        prediction = model.predict(model(batch.rows, batch.state)[0], self._generator)
-        values = prediction.of(model.actions.join(batch.rows["action"])).squeeze(-1)
-        valid, targets = batch.rows["valid"], batch.rows["returns"]
-        count = self._communicator.total(valid.sum())
-        shares = valid / count.clamp(min=1)
-        metrics = {"value_mean": model.inputs.rewards.denormalize(model.to_rewards(values))}
-        metrics["td_error"] = (targets - values).abs()
-        metrics = {name: (x.detach() * shares).sum() for name, x in metrics.items()} | {"trained_steps": count}
-        return (td_loss(values, targets, self.config.huber_delta) * shares).sum(), metrics
-
-    @torch.no_grad()
-    def _begin_epochs(self, batch: Batch) -> None:
-        c, model, steps = self.config, self._model, batch.steps
-        rows = last_rows(batch, c.use_rnn)
-        last = model.predict(model(rows, batch.state)[0][-1:], self._generator)
-        best = torch.cat((steps["value"], model.values(last, rows[MASK][-1:] if MASK in rows else None).amax(-1)))
-        model.inputs.update_statistics(steps, steps["valid"], self._communicator.total)
-        discounts = c.gamma * (~steps["terminated"]).to(steps["reward"].dtype)
-        rewards = model.inputs.rewards(steps["reward"], discounts)
-        # With the best action's value in place of V, GAE's value target is the Q(lambda) return.
-        returns, _ = gae(best, rewards, discounts.float(), steps["valid"], c.gae_lambda)
-        self._epochs.begin(steps | {"returns": model.to_own_units(returns)}, batch.state, self.updates)
+PqnUpdate = Update[QNetwork, Tensor]
+"""The outputs are the values [T, B] of the actions taken, as the network predicts them."""
 
 
 class Pqn(QAlgorithm):
-    def build_learner(self, model: QNetwork, communicator: Communicator) -> PqnLearner:
-        return PqnLearner(model, communicator, self.config)
+    def recipe(self, model: QNetwork, communicator: Communicator) -> Recipe[QNetwork, Tensor]:
+        exploration = Exploration(model, self.config, communicator.size)
+        generator = exploration.generator
+        return Recipe(
+            before_update=[exploration.draw_noise],
+            source=Epochs(self.config, model.device, lambda rollout: _prepare_rollout(rollout, generator)),
+            forward=lambda update: _forward(update, generator),
+            losses=[_loss],
+            state=[exploration],
+        )
 
-    def max_timesteps(self) -> int:
-        return 2 * self.config.num_envs * self.config.rollout
+
+def _prepare_rollout(rollout: PqnUpdate, generator: torch.Generator | None) -> dict[str, Tensor]:
+    c, model, batch, steps = rollout.config, rollout.model, rollout.batch, rollout.batch.steps
+    timesteps = batch.bootstrap_inputs(c.use_rnn)
+    last = model.predict(model(timesteps, batch.state)[0][-1:], generator)
+    last_mask = timesteps[MASK][-1:] if MASK in timesteps else None
+    best_values = torch.cat((steps["value"], model.values(last, last_mask).amax(-1)))
+    model.inputs.update_statistics(steps, rollout.valid, rollout.communicator.all_reduce)
+    discount = discounts(steps, c.gamma)
+    rewards = model.inputs.rewards(steps["reward"], discount)
+    # With the best action's value in place of V, GAE's value target is the Q(lambda) return.
+    returns, _ = gae(best_values, rewards, discount.float(), rollout.valid, c.gae_lambda)
+    return {"returns": model.rescale(returns)}
+
+
+def _forward(update: PqnUpdate, generator: torch.Generator | None) -> Tensor:
+    model, batch = update.model, update.batch
+    prediction = model.predict(model(batch.timesteps, batch.state)[0], generator)
+    return prediction.of(model.actions.join(batch.steps["action"])).squeeze(-1)
+
+
+def _loss(update: PqnUpdate) -> Loss:
+    model, values, returns = update.model, update.outputs, update.batch.steps["returns"]
+    weights = update.valid / update.count.clamp(min=1)
+    metrics = {
+        "value_mean": (model.inputs.rewards.denormalize(model.unscale(values.detach())) * weights).sum(),
+        "td_error": ((returns - values.detach()).abs() * weights).sum(),
+    }
+    return Loss((td_loss(values, returns, update.config.huber_delta) * weights).sum(), metrics)

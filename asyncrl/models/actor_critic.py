@@ -15,7 +15,7 @@ from asyncrl.models.normalizer import Normalizer
 
 
 class ActorCritic(Model):
-    """The value head predicts in the units of `returns`; `to_rewards` gives those of the reward."""
+    """The value head predicts in the units of `returns`; `denormalize` gives those of the reward."""
 
     def __init__(self, spaces: Spaces, settings: Config) -> None:
         super().__init__(spaces, settings, towers=1 if settings.actor_critic_share_weights else 2)
@@ -45,7 +45,7 @@ class ActorCritic(Model):
     def values(self, features: Tensor) -> Tensor:
         return self.value_head(features).squeeze(-1)
 
-    def to_rewards(self, values: Tensor) -> Tensor:
+    def denormalize(self, values: Tensor) -> Tensor:
         """In the units and the precision of the reward."""
         return self.returns.denormalize(values.to(self._value_dtype))
 

@@ -47,6 +47,10 @@ class Model(nn.Module):
         self.feature_size = built[0].core.size
         self.state_size = towers * built[0].core.state_size
 
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
     def place(self, device: str, precision: str, trainable: bool) -> Self:
         """Move to a device. With bf16, a model that only acts holds its towers in bf16 to save casting each time."""
         self._bf16 = precision == "bf16"

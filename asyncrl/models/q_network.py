@@ -45,8 +45,8 @@ class QNetwork(Model):
         self._noisy = [layer for layer in self.modules() if isinstance(layer, NoisyLinear)]
         self.register_buffer("epsilon", torch.tensor(c.epsilon_start))
         if c.distributional == "c51":
-            low, high = self.to_own_units(torch.tensor([c.v_min, c.v_max], dtype=torch.float64)).tolist()
-            atoms = self.to_rewards(torch.linspace(low, high, c.num_atoms, dtype=torch.float64))
+            low, high = self.rescale(torch.tensor([c.v_min, c.v_max], dtype=torch.float64)).tolist()
+            atoms = self.unscale(torch.linspace(low, high, c.num_atoms, dtype=torch.float64))
             self.register_buffer("atoms", atoms.float(), persistent=False)
         elif c.distributional == "iqn":
             self.embedding = dense(_COSINES, self.feature_size, 1.0)
@@ -78,14 +78,16 @@ class QNetwork(Model):
         if self._config.distributional == "c51":
             values = (prediction.outputs.softmax(-2) * self.atoms.unsqueeze(-1)).sum(-2)
         else:
-            values = self.to_rewards(prediction.outputs)
+            values = self.unscale(prediction.outputs)
             values = values.squeeze(-2) if prediction.levels is None else values.mean(-2)
         return self.actions.only_legal(values, mask)
 
-    def to_own_units(self, values: Tensor) -> Tensor:
+    def rescale(self, values: Tensor) -> Tensor:
+        """From values to what the head predicts, which differs only with `value_rescaling`."""
         return rescale(values) if self._config.value_rescaling else values
 
-    def to_rewards(self, values: Tensor) -> Tensor:
+    def unscale(self, values: Tensor) -> Tensor:
+        """The inverse of `rescale`."""
         return unscale(values) if self._config.value_rescaling else values
 
     def _levels(self, features: Tensor, generator: torch.Generator | None) -> Tensor:

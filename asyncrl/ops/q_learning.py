@@ -22,22 +22,6 @@ def unscale(y: Tensor) -> Tensor:
     return root_less_one * (root_less_one.abs() + 2)
 
 
-def pick(values: Tensor, actions: Tensor) -> Tensor:
-    return values.gather(-1, actions.unsqueeze(-1)).squeeze(-1)
-
-
-def gap(values: Tensor, actions: Tensor) -> Tensor:
-    """How far an action falls short of the best (Bellemare et al. 2016)."""
-    return values.amax(-1) - pick(values, actions)
-
-
-def soft_maximum(values: Tensor, form: str, eta: float) -> Tensor:
-    """The operators of dynamic policy programming (Azar et al. 2012)."""
-    if form == "softmax":
-        return ((eta * values).softmax(-1) * values).sum(-1)
-    return (eta * values).logsumexp(-1) / eta if form == "logsumexp" else values.amax(-1)
-
-
 def epsilon_greedy(values: Tensor, epsilon: Tensor | float, generator: torch.Generator | None) -> Tensor:
     """The best action, or with chance `epsilon` any one whose value is not `ILLEGAL`."""
     draws = torch.rand((*values.shape[:-1], values.shape[-1] + 1), generator=generator, device=values.device)

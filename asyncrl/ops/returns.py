@@ -5,10 +5,17 @@ A row that is not `valid` gets no advantage and stops the trace, while the step 
 its value. That is the whole treatment of time limits. No result carries a gradient.
 """
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
 from asyncrl.ops.statistics import AllReduce
+
+
+def discounts(steps: Mapping[str, Tensor], gamma: float) -> Tensor:
+    """gamma for each step, and 0 where the episode terminated, in the precision of the rewards."""
+    return gamma * (~steps["terminated"]).to(steps["reward"].dtype)
 
 
 @torch.no_grad()

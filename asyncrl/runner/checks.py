@@ -1,7 +1,7 @@
 """Checks of the machine and the task, made before any worker starts."""
 
 import dataclasses
-from collections.abc import Callable
+import logging
 
 import cloudpickle
 import torch
@@ -22,6 +22,8 @@ from asyncrl.runner.monitoring.wandb_log import check_wandb
 from asyncrl.system import machine
 from asyncrl.system.ranks import Rank
 
+logger = logging.getLogger(__name__)
+
 
 def find_hardware(device: str) -> Hardware:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -39,9 +41,9 @@ def find_hardware(device: str) -> Hardware:
     return Hardware(machine.usable_cores(), device, bf16, machine.available_memory(), int16)
 
 
-def with_usable_precision(config: Config, say: Callable[[str], None]) -> Config:
+def with_usable_precision(config: Config) -> Config:
     if config.precision == "int16" and (why := why_unavailable() if config.device == "cpu" else "it is for CPUs"):
-        say(f"Using precision=fp32, not the faster int16: {why}.")
+        logger.warning(f"Using precision=fp32, not the faster int16: {why}.")
         return dataclasses.replace(config, precision="fp32")
     return config
 
@@ -75,9 +77,12 @@ def check_opponent(config: Config, env_spec: EnvSpec, found: Probe) -> None:
 
 
 def check_ranks(config: Config, rank: Rank | None) -> None:
-    if rank and config.algo == "a3c":
+    if rank and config.spec.hogwild:
         raise SettingsError(
-            "a3c's replicas share one machine's memory. Use --algo impala, or start it without torchrun."
+            f"{config.algo}'s replicas share one machine's memory. Use --algo impala, or start it without torchrun."
         )
     if rank and (config.num_policies > 1 or config.self_play == "pool"):
-        raise SettingsError("Ranks train one policy together. For several, or for a pool, start it without torchrun.")
+        raise SettingsError(
+            "Several policies, population-based training and a pool of past versions all load other policies' "
+            "checkpoints while they train, and under torchrun only rank 0 has those. Start it without torchrun."
+        )

@@ -1,115 +1,70 @@
-"""A job: how to build one component, wherever it is placed. Only builders that need torch import it."""
+"""A job: one component, what it shares with the others, and the process that it should get."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic
 
-from asyncrl.shared_mem.arrays import SharedArrays
-from asyncrl.shared_mem.queues import Queue
-from asyncrl.shared_mem.slots import Slots
-from asyncrl.shared_mem.weights import Weights
-from asyncrl.workers.component import Component, Emit, StageTimer
-from asyncrl.workers.rollout import CentralInference, LocalInference, PolicyChannel, RolloutWorker
+from asyncrl.core import plugins
+from asyncrl.workers.component import Component, ComponentSpec, Emit, Handles
 
-if TYPE_CHECKING:
-    from asyncrl.learners.base import BaseAlgorithm
+ContextFactory = Callable[[], AbstractContextManager[None]]
 
 
 @dataclass(frozen=True)
-class Job:
-    name: str
-    build: Callable[..., Component]
-    """Called with `emit` and the handles. It travels by cloudpickle."""
-    handles: dict[str, Any] = field(default_factory=dict)
-    """Shared memory, queues and connections, which can travel only as a process starts."""
+class ProcessOptions:
     cores: list[int] | None = None
     threads: int = 1
     niceness: int = 0
     saves: bool = False
-    """It has work to save, so it is asked to stop and never interrupted."""
-    renew: Callable[[], list["Job"]] | None = None
-    """After a fault, replaces every job that has this same `renew`. Without one, a fault ends the run."""
+    """The component has work to save, so it is asked to stop and never interrupted."""
 
 
-class Within(Component):
-    """The component that `build` makes, built and run inside `context()`."""
+@dataclass(frozen=True)
+class Job(Generic[Handles]):
+    name: str
+    spec: ComponentSpec[Handles]
+    handles: Handles
+    """Shared memory, queues and connections, which a process can get only as it starts. The rest is pickled."""
+    process: ProcessOptions = ProcessOptions()
+    user_parts: plugins.Parts = field(default_factory=dict)
+    """The registered algorithm and encoder that the component needs."""
+    contexts: Sequence[ContextFactory] = ()
+    """The component is built and run inside these."""
+    restart: Callable[[], list["Job[Any]"]] | None = None
+    """After a fault, makes new jobs for the restart group: all that have this same function. None ends the run."""
 
-    def __init__(
-        self, context: Callable[[], AbstractContextManager[None]], build: Callable[..., Component], **handles: Any
-    ) -> None:
-        self._context = context
-        with context():
-            self._component = build(**handles)
+    def build(self, emit: Emit) -> Component:
+        plugins.register_parts(self.user_parts)
+        if self.contexts:
+            return _InContexts(self.contexts, lambda: self.spec.build(self.handles, emit))
+        return self.spec.build(self.handles, emit)
+
+
+class _InContexts(Component):
+    def __init__(self, contexts: Sequence[ContextFactory], build: Callable[[], Component]) -> None:
+        self._contexts = contexts
+        with self._entered():
+            self._component = build()
 
     def step(self, timeout: float) -> None:
-        with self._context():
+        with self._entered():
             self._component.step(timeout)
         self.finished = self._component.finished
 
     def save(self) -> None:
-        with self._context():
+        with self._entered():
             self._component.save()
 
     def finish(self) -> None:
-        with self._context():
+        with self._entered():
             self._component.finish()
 
     def close(self) -> None:
         self._component.close()
 
-
-Actors = Mapping[int, tuple["BaseAlgorithm[Any]", int]]
-"""For each policy that a worker serves, its algorithm and the seed of its actions."""
-
-
-def local_rollout(
-    actors: Actors, channels: Mapping[int, PolicyChannel], weights: Mapping[int, Weights], emit: Emit, **rollout: Any
-) -> Component:
-    from asyncrl.workers.inference import Actor, follow
-
-    timer = StageTimer(emit)
-    acts = {
-        p: Actor(algorithm, *follow(algorithm, "cpu", weights[p]), seed, channels[p].slots, timer, emit).act
-        for p, (algorithm, seed) in actors.items()
-    }
-    return RolloutWorker(channels=channels, inference=LocalInference(acts), timer=timer, emit=emit, **rollout)
-
-
-def replica(
-    actors: Actors,
-    channels: Mapping[int, PolicyChannel],
-    weights: Mapping[int, SharedArrays],
-    emit: Emit,
-    **rollout: Any,
-) -> Component:
-    from asyncrl.workers.inference import Actor
-    from asyncrl.workers.learner.hogwild import Replica
-
-    timer, (algorithm, seed), slots, [share] = StageTimer(emit), actors[0], channels[0].slots, rollout["shares"]
-    own = Replica(algorithm, len(share.parts[0].agents), weights[0], slots, channels[0].learner, timer)
-    inference = LocalInference({0: Actor(algorithm, own.model, own, seed, slots, timer, emit).act})
-    return RolloutWorker(
-        channels={0: PolicyChannel(slots, own)}, inference=inference, timer=timer, emit=emit, **rollout
-    )
-
-
-def central_rollout(requests: Mapping[int, Queue], answers: Queue, emit: Emit, **rollout: Any) -> Component:
-    return RolloutWorker(inference=CentralInference(requests, answers), timer=StageTimer(emit), emit=emit, **rollout)
-
-
-def central_inference(
-    policy: int,
-    algorithm: "BaseAlgorithm[Any]",
-    action_seed: int,
-    slots: Slots,
-    weights: Weights,
-    requests: Queue,
-    answers: list[Queue],
-    emit: Emit,
-) -> Component:
-    from asyncrl.workers.inference import Actor, InferenceWorker, follow
-
-    timer = StageTimer(emit)
-    actor = Actor(algorithm, *follow(algorithm, algorithm.config.device, weights), action_seed, slots, timer, emit)
-    return InferenceWorker(policy, actor, requests, answers, slots.rollout, timer, emit)
+    def _entered(self) -> ExitStack:
+        with ExitStack() as stack:
+            for context in self._contexts:
+                stack.enter_context(context())
+            return stack.pop_all()

@@ -2,14 +2,15 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
 from asyncrl.config.fields import AUTO, defaults, specs
-from asyncrl.config.files import PLACE_SETTINGS
 from asyncrl.config.plain_values import comparable
+from asyncrl.config.resume import PLACE_SETTINGS
 from asyncrl.config.settings import Config, MachineSettings, RunSettings
+from asyncrl.core import log
 from asyncrl.core.errors import SettingsError
 from asyncrl.core.seeds import PrivateGlobals
 from asyncrl.runner.callbacks import Callback, Callbacks, RunHandle
@@ -33,29 +34,27 @@ async def train(
     stop: StopRequest,
     callbacks: Sequence[Callback],
     rank: Rank | None = None,
-    brief: Callable[[Plan, RunFolder], None] = lambda *_: None,
+    share_plan: Callable[[Plan, RunFolder], None] = lambda *_: None,
 ) -> tuple[Path, dict[str, Any]]:
-    """Nothing is created, moved or deleted until every check has passed. Then the other ranks get their `brief`."""
-    place = defaults(Config) | {name: given[name] for name in PLACE_SETTINGS if given.get(name, AUTO) is not AUTO}
-    folder = RunFolder.named(place["train_dir"], place["experiment"]) if place["experiment"] else None
-    existing = folder if folder and folder.is_used() else None
+    """Nothing is created, moved or deleted until every check has passed. Then `share_plan` tells the other ranks."""
+    folder, existing, resumed = _find_folder(given)
     with ExitStack() as stack:
         if existing:
             existing.read_record()  # so that a folder that is not a run is left exactly as it is
             stack.enter_context(existing.locked())
         with stop.interrupting(), PrivateGlobals().in_use():
             stop.raise_if_signalled()
-            plan = make_plan(given, existing if place["restart_behavior"] == "resume" else None, rank=rank)
+            plan = make_plan(given, resumed, rank=rank)
         stop.raise_if_signalled()
         c = plan.config
         display = make_display(f"{c.algo} on {c.env}")
 
         if existing and (limit := plan.reached()):
             _refuse_changes(given, plan.config, existing, limit)
-            display.say(
+            display.show(
                 f"This run has already finished: it reached {limit}={getattr(c, limit)}. Raise that limit to go on."
             )
-            display.say(f"Run folder: {existing.path}")
+            display.show(f"Run folder: {existing.path}")
             steps = sum(own.progress.steps for own in plan.policies)
             with suppress(OSError, ValueError, KeyError):  # a kill may have come between the save and the summary
                 if (summary := json.loads(existing.summary.read_bytes()))["steps"] == steps:
@@ -77,10 +76,25 @@ async def train(
             if own.resume_from:
                 folder.of_policy(policy).checkpoints().set_aside_newer(own.resume_from)
         folder.tidy()
-        brief(plan, folder)
-        return folder.path, await execute(
-            plan, folder, display, stop, callbacks=[*callbacks, *[Wandb()] * c.with_wandb]
-        )
+        share_plan(plan, folder)
+        if c.with_wandb:
+            callbacks = [*callbacks, Wandb()]
+        return folder.path, await execute(plan, folder, display, stop, callbacks=callbacks)
+
+
+def dry_run(given: Mapping[str, Any]) -> Plan:
+    """The plan that `train` would follow. Nothing is written."""
+    resumed = _find_folder(given)[2]
+    with PrivateGlobals().in_use():
+        return make_plan(given, resumed)
+
+
+def _find_folder(given: Mapping[str, Any]) -> tuple[RunFolder | None, RunFolder | None, RunFolder | None]:
+    """The folder that the settings name, the same if it is already used, and the same if it is to be resumed."""
+    place = defaults(Config) | {name: given[name] for name in PLACE_SETTINGS if given.get(name, AUTO) is not AUTO}
+    folder = RunFolder.named(place["train_dir"], place["experiment"]) if place["experiment"] else None
+    existing = folder if folder and folder.is_used() else None
+    return folder, existing, existing if place["restart_behavior"] == "resume" else None
 
 
 def _refuse_changes(given: Mapping[str, Any], config: Config, finished: RunFolder, limit: str) -> None:
@@ -113,11 +127,13 @@ async def execute(
     jobs = make_jobs(plan, folder, broadcast := Broadcast())
     hooks = Callbacks(callbacks, RunHandle(folder.path, plan.config, plan.first.progress.values(), stop, broadcast))
     reporter = Reporter(plan, folder, display, hooks)
-    hooks.call("on_start")
-    try:
-        await Supervisor(plan, jobs, reporter, stop).run()
-    finally:
-        hooks.call("on_end", reporter.summary)
+    with closing(reporter), log.routed_to(reporter.write_log):
+        reporter.start()
+        hooks.call("on_start")
+        try:
+            await Supervisor(plan, jobs, reporter, stop).run()
+        finally:
+            hooks.call("on_end", reporter.summary)
     if hooks.failure:
         raise hooks.failure
     return reporter.summary

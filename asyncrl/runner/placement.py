@@ -70,7 +70,7 @@ def worker_niceness(config: Config, cores: int) -> list[int]:
     never have one.
     """
     # Far more workers than cores are there because their envs wait, and at a low priority they would wake late.
-    if not config.async_rl or config.algo == "a3c" or config.num_workers > 2 * cores:
+    if not config.async_rl or config.spec.hogwild or config.num_workers > 2 * cores:
         return [0] * config.num_workers
     unshared = max(cores - config.num_policies * config.learner_threads, 1)
     return [0 if i % cores < unshared else _YIELDING for i in range(config.num_workers)]

@@ -1,21 +1,21 @@
 """The part of a plan that is one policy's own."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from asyncrl.algorithms.common.q_learning import QNetworkSettings
 from asyncrl.config.fields import specs
-from asyncrl.config.q_settings import QNetworkSettings
 from asyncrl.config.resolve import for_policy
 from asyncrl.config.settings import Config, ModelSettings
 from asyncrl.core.errors import refuse
 from asyncrl.core.spaces import Spaces
 from asyncrl.core.trajectory import FieldSpec, step_fields
 from asyncrl.envs.spec import EnvSpec
-from asyncrl.learners.base import BaseAlgorithm
-from asyncrl.learners.registry import make_algorithm
+from asyncrl.learners.base import BaseAlgorithm, make_algorithm
 from asyncrl.runs.checkpoints import Checkpoint
 from asyncrl.runs.folder import RunFolder
 from asyncrl.runs.lookup import open_checkpoint
@@ -26,6 +26,8 @@ from asyncrl.runs.warm_start import describe_fit
 from asyncrl.system.torch_defaults import float32_default
 from asyncrl.workers.learner.hogwild import hogwild_layout
 from asyncrl.workers.weight_sync import weights_layout
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -49,9 +51,8 @@ def plan_policy(
     spaces: Spaces,
     env_spec: EnvSpec,
     resumed: RunFolder | None,
-    say: Callable[[str], None],
 ) -> PolicyPlan:
-    own, label = for_policy(config, policy, agents), f"Policy {policy}: " * (config.num_policies > 1)
+    own, label = for_policy(config, policy, agents), f"Policy {policy}: " if config.num_policies > 1 else ""
     if config.init_from and config.policy_mapping and RunFolder(Path(config.init_from)).of_policy(policy).path.is_dir():
         own = dataclasses.replace(own, init_from=str(RunFolder(Path(config.init_from)).of_policy(policy).path))
     # Doom's and Atari's numbers are small, and MPS has no float64.
@@ -60,19 +61,19 @@ def plan_policy(
     algorithm = make_algorithm(own, spaces)
     model, progress = algorithm.empty_model(), Progress(config, env_spec.frame_skip)
     columns = step_fields(spaces, config.info_keys) | algorithm.fields(model)
-    latest = resumed.of_policy(policy).checkpoints().read_latest(say) if resumed else None
+    latest = resumed.of_policy(policy).checkpoints().read_latest() if resumed else None
     if latest:
         _check_fits(config, spaces, latest[1])
         progress.load_state_dict(latest[1]["progress"])
-        say(f"{label}Resuming from {latest[0].name}, at {progress.steps:,} steps.")
+        logger.info(f"{label}Resuming from {latest[0].name}, at {progress.steps:,} steps.")
         if setting := task_change(recorded_settings(latest[1]["config"]), vars(config)):
             progress.forget_scores()
-            say(f"{label}With another {setting} it is another task, so its scores start afresh.")
+            logger.info(f"{label}With another {setting} it is another task, so its scores start afresh.")
     else:
         if own.init_from:
-            say(label + describe_fit(model, open_checkpoint(own.init_from)[1], own.init_from))
+            logger.info(label + describe_fit(model, open_checkpoint(own.init_from)[1], own.init_from))
         if resumed:
-            say(f"{label}This run has no checkpoint yet, so it starts from step 0.")
+            logger.info(f"{label}This run has no checkpoint yet, so it starts from step 0.")
     shared = hogwild_layout(algorithm) if algorithm.hogwild else weights_layout(model)
     sizes = model.state_size, sum(p.numel() for p in model.parameters())
     return PolicyPlan(algorithm, columns, shared, *sizes, progress, latest[0] if latest else None)

@@ -29,11 +29,11 @@ class Rendezvous:
             self._store = rank.open_store(serve=rank.hosts_store)
             self.rank = dataclasses.replace(rank, token=self._learn_token() if rank.index else self._give_token())
 
-    def say(self, subject: str, **message: Any) -> None:
+    def post(self, subject: str, **message: Any) -> None:
         with suppress(RuntimeError):  # if the store is gone, the next `hear` says so
             self._store.set(self._key(subject, self.rank.index), json.dumps(message))
 
-    def hear(self, subject: str, rank: int) -> dict[str, Any]:
+    def wait_for(self, subject: str, rank: int) -> dict[str, Any]:
         """What that rank says on the subject, or its `end`, if that comes first. Its failure is raised here."""
         keys = self._key(subject, rank), self._key("end", rank)
         with self._in_contact():
@@ -48,7 +48,7 @@ class Rendezvous:
 
     def leave(self) -> None:
         """A store that rank 0 serves must outlast the others' last questions."""
-        self.say("gone")
+        self.post("gone")
         keys, deadline = [self._key("gone", rank) for rank in range(self.rank.count)], time.monotonic() + _FAREWELL_SEC
         while self.rank.hosts_store and not self._store.check(keys) and time.monotonic() < deadline:
             time.sleep(_POLL_SEC)

@@ -1,5 +1,6 @@
-"""The runner's loop. It starts a crew, hears its reports, and ends it on a limit, a failure or a signal."""
+"""The main loop: starts the workers, handles their messages, and stops them on a limit, a failure or a signal."""
 
+import logging
 import math
 import signal
 from functools import partial
@@ -16,7 +17,9 @@ from asyncrl.runner.restarts import Faults
 from asyncrl.runs.progress import limit_of_all
 from asyncrl.system.heartbeat import clock
 from asyncrl.system.signals import StopRequest
-from asyncrl.workers.component import Busy, Evaluated, Fault, Games, Healthy, Notice, Report
+from asyncrl.workers.component import Busy, Evaluated, Fault, Games, Healthy, LogMessage, Report
+
+logger = logging.getLogger(__name__)
 
 
 class Supervisor:
@@ -46,7 +49,7 @@ class Supervisor:
                 await self._executor.work()
                 self._reporter.tick()
             if self._stop.signal:
-                self._reporter.say(f"{signal.Signals(self._stop.signal).name}: saving and stopping. Ctrl-C forces it.")
+                logger.info(f"{signal.Signals(self._stop.signal).name}: saving and stopping. Ctrl-C forces it.")
         finally:
             await self._executor.stop(lambda: self._stop.forced)
             # A signal that is sent to every process may be noticed in a worker first.
@@ -72,7 +75,7 @@ class Supervisor:
     def _on_event(self, name: str, event: Event) -> None:
         match event:
             case Started():
-                self._reporter.log(f"{name} is process {event.pid}.")
+                logger.debug(f"{name} is process {event.pid}.")
             case Ready():
                 self._begun = True
                 self._reporter.begin()
@@ -85,8 +88,8 @@ class Supervisor:
                 self._reporter.games(event)
             case Busy():
                 self._reporter.busy(name, event)
-            case Notice():
-                self._reporter.say(event.text)
+            case LogMessage():
+                logger.log(event.level, event.text)
             case Evaluated():
                 self._reporter.evaluated(event)
             case Fault() if not self._failure:
@@ -102,7 +105,7 @@ class Supervisor:
             if isinstance(news, Fault):
                 self._reporter.restart(name, news)
             else:
-                self._reporter.log(f"{name} has recovered, {news:.1f} s after its fault.")
+                logger.debug(f"{name} has recovered, {news:.1f} s after its fault.")
 
     def _fail(self, message: str, cause: BaseException | None = None) -> None:
         if self._failure is None:

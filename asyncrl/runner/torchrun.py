@@ -42,43 +42,43 @@ async def train_as(rank: Rank, given: Mapping[str, Any], stop: StopRequest, call
             stop.raise_if_signalled()
         except BaseException as error:
             text = str(error) if isinstance(error, Exception) else "It was told to stop."
-            rendezvous.say("end", error=text, refused=isinstance(error, SettingsError))
+            rendezvous.post("end", error=text, refused=isinstance(error, SettingsError))
             raise
-        rendezvous.say("end", path=str(path), summary=summary)
+        rendezvous.post("end", path=str(path), summary=summary)
         with stop.interrupting():
-            ends = [rendezvous.hear("end", other) for other in range(rank.count)]
+            ends = [rendezvous.wait_for("end", other) for other in range(rank.count)]
         return Path(ends[0]["path"]), ends[0]["summary"]
 
 
 async def _lead(
     rendezvous: Rendezvous, given: Mapping[str, Any], stop: StopRequest, callbacks: Sequence[Callback]
 ) -> Outcome:
-    def brief(plan: Plan, folder: RunFolder) -> None:
-        rendezvous.say(
+    def share_plan(plan: Plan, folder: RunFolder) -> None:
+        rendezvous.post(
             "plan", path=str(folder.path), record=plan.record(folder), progress=plan.first.progress.state_dict()
         )
         with stop.interrupting():
             for other in range(1, rendezvous.rank.count):
-                rendezvous.hear("plan", other)
+                rendezvous.wait_for("plan", other)
 
     if any(os.environ.get(name, "0") != "0" for name in _RESTART_COUNTS):  # what is there is now this job's own work
         given = Given.of(given).changed({"restart_behavior": "resume"})
-    return await train(given, stop, callbacks, rendezvous.rank, brief)
+    return await train(given, stop, callbacks, rendezvous.rank, share_plan)
 
 
 async def _follow(
     rendezvous: Rendezvous, given: Mapping[str, Any], stop: StopRequest, callbacks: Sequence[Callback]
 ) -> Outcome:
     with stop.interrupting():
-        heard = rendezvous.hear("plan", 0)
-        if "summary" in heard:  # the run had already finished
-            return Path(heard["path"]), heard["summary"]
-        seed = derive_seed(heard["record"]["seed"], "rank", rendezvous.rank.index)
+        message = rendezvous.wait_for("plan", 0)
+        if "summary" in message:  # the run had already finished
+            return Path(message["path"]), message["summary"]
+        seed = derive_seed(message["record"]["seed"], "rank", rendezvous.rank.index)
         own = {name: given[name] for name in ("env", "plugin") if name in given}
-        plan = make_plan(own, None, rank=rendezvous.rank, lead=heard["record"] | _LEFT_TO_RANK_0 | {"seed": seed})
-    plan.first.progress.load_state_dict(heard["progress"])
-    rendezvous.say("plan")
-    folder = RunFolder(Path(heard["path"]))
+        plan = make_plan(own, None, rank=rendezvous.rank, lead=message["record"] | _LEFT_TO_RANK_0 | {"seed": seed})
+    plan.first.progress.load_state_dict(message["progress"])
+    rendezvous.post("plan")
+    folder = RunFolder(Path(message["path"]))
     return folder.path, await execute(
         plan, folder, FaultsOnly(f"Rank {rendezvous.rank.index}: "), stop, callbacks=callbacks
     )

@@ -1,4 +1,4 @@
-"""From a plan to jobs, and the shared memory, queues and sockets that join them."""
+"""From a plan to jobs, and the shared memory, queues and sockets that connect them."""
 
 import dataclasses
 import itertools
@@ -7,14 +7,14 @@ from functools import partial
 from multiprocessing import Pipe
 from typing import Any
 
-from asyncrl.config.resolve import for_policy, with_preset
+from asyncrl.config.defaults import ResolvedSettings
+from asyncrl.config.resolve import for_policy
 from asyncrl.core import plugins
 from asyncrl.core.seeds import derive_seed
 from asyncrl.envs.policy_mapping import EnvShard, agent_counts
 from asyncrl.learners.pbt import mutable_settings
-from asyncrl.runner import jobs
 from asyncrl.runner.cuda_modes import cuda_modes, needs_cuda_modes
-from asyncrl.runner.jobs import Job, Within
+from asyncrl.runner.jobs import ContextFactory, Job, ProcessOptions
 from asyncrl.runner.placement import assign_cores, pins_workers, shard_envs, worker_niceness
 from asyncrl.runner.plan import Plan
 from asyncrl.runner.policy_plan import PolicyPlan
@@ -28,62 +28,72 @@ from asyncrl.shared_mem.weights import Weights
 from asyncrl.system import machine
 from asyncrl.system.core_claims import CoreClaim
 from asyncrl.system.thread_count import ThreadCount
-from asyncrl.workers.component import Component
-from asyncrl.workers.evaluator import Evaluator
-from asyncrl.workers.learner.hogwild import Keeper
-from asyncrl.workers.learner.pbt import SearchSpace, make_board
-from asyncrl.workers.learner.population import EvolvingMember, Member
-from asyncrl.workers.learner.rank_learner import RankLearner
-from asyncrl.workers.learner.worker import LearnerWorker
-from asyncrl.workers.opponent_pool import OpponentPool
-from asyncrl.workers.rollout import PolicyChannel
+from asyncrl.workers.evaluator import EvaluatorSpec
+from asyncrl.workers.inference import ActorSpec, InferenceHandles, InferenceSpec, LocalRolloutHandles, LocalRolloutSpec
+from asyncrl.workers.learner.hogwild import HogwildRolloutSpec
+from asyncrl.workers.learner.job import LearnerHandles, LearnerSpec
+from asyncrl.workers.learner.pbt import PbtHandles, SearchSpace, make_score_table
+from asyncrl.workers.opponent_pool import PoolSpec
+from asyncrl.workers.rollout import CentralRolloutHandles, CentralRolloutSpec, PolicyChannel, SamplingSpec
+
+Jobs = list[Job[Any]]
 
 
 def wire(
     plan: Plan,
     folder: RunFolder,
     broadcast: Broadcast | None = None,
-    local_rollout: Callable[..., Component] = jobs.local_rollout,
-) -> list[Job]:
+    local_rollout: type[LocalRolloutSpec] = LocalRolloutSpec,
+) -> Jobs:
     """The jobs of a run, with the learners first and the rollout workers last."""
-    c, w = plan.config, _Wiring(plan, folder, broadcast or Broadcast(), local_rollout)
-    policies = range(c.num_policies)
-    squads: list[Callable[[int], list[Job]]] = [partial(w.evaluator, p) for p in policies if c.eval_every_steps]
-    if c.inference == "central":  # a kill can ruin their queues, so they restart together
-        squads.append(w.central_samplers)
+    c, wiring = plan.config, _Wiring(plan, folder, broadcast or Broadcast(), local_rollout)
+    jobs: Jobs = [wiring.learner(policy) for policy in range(c.num_policies)]
+    if c.self_play == "pool":
+        jobs.append(wiring.pool())
+    if c.eval_every_steps:
+        for policy in range(c.num_policies):
+            jobs += _RestartGroup(partial(wiring.evaluator, policy))()
+    if c.inference == "central":  # a kill can corrupt their queues, so they restart together
+        jobs += _RestartGroup(wiring.central_sampling)()
     else:
-        squads += [partial(w.local_sampler, i) for i in range(c.num_workers)]
-    lasting = [*map(w.learner, policies), *([w.pool()] if c.self_play == "pool" else [])]
-    return [*lasting, *(job for make in squads for job in _Lives(make)())]
+        for worker in range(c.num_workers):
+            jobs += _RestartGroup(partial(wiring.local_sampling, worker))()
+    return jobs
 
 
-class _Lives:
-    """Makes some jobs for the first time, and again for each restart."""
+class _RestartGroup:
+    """Makes jobs that restart together. `make` gets the number of restarts so far."""
 
-    def __init__(self, make: Callable[[int], list[Job]]) -> None:
-        self._make, self._lives = make, itertools.count()
+    def __init__(self, make: Callable[[int], Jobs]) -> None:
+        self._make, self._restarts = make, itertools.count()
 
-    def __call__(self) -> list[Job]:
-        return [dataclasses.replace(job, renew=self) for job in self._make(next(self._lives))]
+    def __call__(self) -> Jobs:
+        return [dataclasses.replace(job, restart=self) for job in self._make(next(self._restarts))]
 
 
-class _Policy:
+class _PolicyResources:
     """What outlives a restart, for one policy: its slots, its weights and both ends of each link to its learner."""
 
-    def __init__(self, number: int, plan: PolicyPlan, shares: list[list[EnvShard]]) -> None:
+    def __init__(self, policy: int, plan: PolicyPlan, shards: list[list[EnvShard]]) -> None:
         c, self.algorithm = plan.algorithm.config, plan.algorithm
-        parts = [(i, part) for i, own in enumerate(shares) for x in own for part in x.parts if part.policy == number]
-        self.workers = [i for i, _ in parts]
-        """Of each of its groups."""
-        self.slots = Slots(plan.fields, c.rollout, [len(part.agents) for _, part in parts], plan.state_size)
+        groups = [
+            (worker, group)
+            for worker, its_shards in enumerate(shards)
+            for shard in its_shards
+            for group in shard.parts
+            if group.policy == policy
+        ]
+        self.worker_of_group = [worker for worker, _ in groups]
+        self.slots = Slots(plan.fields, c.rollout, [len(group.agents) for _, group in groups], plan.state_size)
         self.weights = SharedArrays(plan.shared) if plan.algorithm.hogwild else Weights(plan.shared)
         self.shaping = Broadcast() if c.with_pbt else None
-        self.links = {i: Pipe() for i in dict.fromkeys(self.workers)}
+        self.links = {worker: Pipe() for worker in dict.fromkeys(self.worker_of_group)}
         self.evaluation_link: tuple[Any, Any] = Pipe() if c.eval_every_steps else (None, None)
 
-    def learners_ends(self) -> dict[str, Any]:
-        weights = {"shared" if self.algorithm.hogwild else "weights": self.weights}
-        return {"slots": self.slots, "samplers": [own for own, _ in self.links.values()], **weights}
+    def learner_handles(self, pbt_scores: SharedArrays | None = None) -> LearnerHandles:
+        pbt = PbtHandles(pbt_scores, self.shaping) if pbt_scores and self.shaping else None
+        links = [learners_end for learners_end, _ in self.links.values()]
+        return LearnerHandles(self.slots, links, self.weights, self.evaluation_link[0], pbt)
 
     def channel(self, worker: int) -> PolicyChannel:
         return PolicyChannel(self.slots, self.links[worker][1], self.shaping)
@@ -91,116 +101,131 @@ class _Policy:
 
 class _Wiring:
     def __init__(
-        self, plan: Plan, folder: RunFolder, broadcast: Broadcast, local_rollout: Callable[..., Component]
+        self, plan: Plan, folder: RunFolder, broadcast: Broadcast, local_rollout: type[LocalRolloutSpec]
     ) -> None:
-        c, hogwild = plan.config, plan.first.algorithm.hogwild
+        c = plan.config
         self._plan, self._config, self._folder, self._broadcast = plan, c, folder, broadcast
-        self._with_parts = partial(partial, plugins.with_parts, plugins.parts_of(c.algo, c.encoder))
-        self._local_rollout = jobs.replica if hogwild else local_rollout
-        self._shares = shard_envs(
-            c, plan.agent_policies, plan.env_spec.vector_width or 1, c.num_envs * (plan.rank.index if plan.rank else 0)
-        )
-        plans = [*plan.policies, *([_past_of(plan)] if c.self_play == "pool" else [])]
-        self._policies = [_Policy(number, own, self._shares) for number, own in enumerate(plans)]
-        self._board = make_board(c.num_policies) if c.with_pbt else None
+        self._user_parts = plugins.parts_of(c.algo, c.encoder)
+        self._device_contexts: list[ContextFactory] = [partial(cuda_modes, c)] if needs_cuda_modes(c) else []
+        self._local_rollout = HogwildRolloutSpec if plan.first.algorithm.hogwild else local_rollout
+        first_env = c.num_envs * plan.rank.index if plan.rank else 0
+        self._shards = shard_envs(c, plan.agent_policies, plan.env_spec.vector_width or 1, first_env)
+        plans = [*plan.policies, _pool_plan(plan)] if c.self_play == "pool" else plan.policies
+        self._policies = [_PolicyResources(policy, each, self._shards) for policy, each in enumerate(plans)]
+        self._pbt_scores = make_score_table(c.num_policies) if c.with_pbt else None
         allowed, usable = machine.allowed_cores(), machine.usable_cores()
         self._claim = CoreClaim(allowed, c.num_workers if pins_workers(c, allowed, usable) else 0)
         claimed_first = self._claim.cores + [core for core in allowed if core not in self._claim.cores]
-        self._worker_cores, self._other_cores = assign_cores(c, claimed_first, usable)
-        self._niceness = worker_niceness(c, usable)
+        worker_cores, self._other_cores = assign_cores(c, claimed_first, usable)
+        self._rollout_processes = [
+            ProcessOptions(cores, niceness=niceness)
+            for cores, niceness in zip(worker_cores, worker_niceness(c, usable), strict=True)
+        ]
 
-    def learner(self, number: int) -> Job:
-        plan, c, policy, own = self._plan, self._config, self._policies[number], self._folder.of_policy(number)
-        handles = policy.learners_ends() | {"evaluator": policy.evaluation_link[0]}
-        kind: Callable[..., Component] = Keeper if policy.algorithm.hogwild else LearnerWorker
-        if plan.rank:
-            kind = partial(RankLearner, rank=plan.rank)
-        elif c.with_pbt:
-            kind = partial(EvolvingMember, shares_games=bool(plan.env_spec.agents), genes=self._genes())
-            handles |= {"board": self._board, "shaping": policy.shaping}
-        elif c.num_policies > 1:
-            kind = partial(Member, shares_games=bool(plan.env_spec.agents))
-        checkpoints = own.checkpoints(c.keep_checkpoints) if plan.writes else NoCheckpoints(own.checkpoints().folder)
-        files = plan.record(self._folder), checkpoints, own.replay, plan.policies[number].resume_from
-        build = self._on_device(partial(kind, policy.algorithm, number, plan.env_spec.frame_skip, *files))
+    def learner(self, policy: int) -> Job[LearnerHandles]:
+        plan, c, folder = self._plan, self._config, self._folder.of_policy(policy)
+        checkpoints = folder.checkpoints(c.keep_checkpoints)
+        spec = LearnerSpec(
+            algorithm=self._policies[policy].algorithm,
+            policy=policy,
+            frame_skip=plan.env_spec.frame_skip,
+            record=plan.record(self._folder),
+            checkpoints=checkpoints if plan.writes else NoCheckpoints(checkpoints.folder),
+            replay_folder=folder.replay,
+            resume_from=plan.policies[policy].resume_from,
+            rank=plan.rank,
+            shares_games=c.num_policies > 1 and bool(plan.env_spec.agents),
+            search_space=self._search_space() if c.with_pbt else None,
+        )
+        contexts = list(self._device_contexts)
         if c.learner_threads > 1 and c.async_rl and not c.serial_mode:  # the count can change how sums are rounded
-            build = partial(Within, ThreadCount(c.learner_threads).adapting, build)
-        return Job(self._name("learner", number), build, handles, self._other_cores, c.learner_threads, saves=True)
+            contexts.append(ThreadCount(c.learner_threads).adapting)
+        handles = self._policies[policy].learner_handles(self._pbt_scores)
+        process = ProcessOptions(self._other_cores, c.learner_threads, saves=True)
+        return Job(self._name("learner", policy), spec, handles, process, self._user_parts, contexts)
 
-    def pool(self) -> Job:
-        past = self._policies[-1]
-        build = partial(OpponentPool, past.algorithm, self._folder.checkpoints(), self._plan.first.resume_from)
-        return Job("pool", self._with_parts(build), past.learners_ends(), self._other_cores)
+    def pool(self) -> Job[LearnerHandles]:
+        pool = self._policies[-1]
+        spec = PoolSpec(pool.algorithm, self._folder.checkpoints(), self._plan.first.resume_from)
+        return Job("pool", spec, pool.learner_handles(), ProcessOptions(self._other_cores), self._user_parts)
 
-    def evaluator(self, number: int, life: int) -> list[Job]:
+    def evaluator(self, policy: int, restarts: int) -> Jobs:
         plan, c = self._plan, self._config
         # Its env's index follows those of the training envs, since an env may take a port or a folder from it.
-        index = c.num_envs * (plan.rank.count if plan.rank else 1) // (plan.env_spec.vector_width or 1) + number
-        build = self._with_parts(partial(Evaluator, c, plan.env_spec, self._folder, index, life))
-        handles = {"learner": self._policies[number].evaluation_link[1]}
-        return [Job(self._name("evaluator", number), build, handles)]
+        env_index = c.num_envs * (plan.rank.count if plan.rank else 1) // (plan.env_spec.vector_width or 1) + policy
+        spec = EvaluatorSpec(c, plan.env_spec, self._folder, env_index, restarted=restarts > 0)
+        link = self._policies[policy].evaluation_link[1]
+        return [Job(self._name("evaluator", policy), spec, link, user_parts=self._user_parts)]
 
-    def local_sampler(self, i: int, life: int) -> list[Job]:
-        served = self._served_by(i)
-        actors = {p: (own.algorithm, self._action_seed(p, i, life)) for p, own in served.items()}
-        handles = {"weights": {p: own.weights for p, own in served.items()}}
-        return [self._rollout(i, life, self._with_parts(partial(self._local_rollout, actors)), handles)]
+    def local_sampling(self, worker: int, restarts: int) -> Jobs:
+        served = self._served_by(worker)
+        actors = {policy: self._actor(policy, worker, restarts) for policy in served}
+        spec = self._local_rollout(self._sampling(worker, restarts), actors)
+        weights = {policy: resources.weights for policy, resources in served.items()}
+        handles = LocalRolloutHandles(self._channels(worker), self._broadcast, weights)
+        return [Job(f"rollout {worker}", spec, handles, self._rollout_processes[worker], self._user_parts)]
 
-    def central_samplers(self, life: int) -> list[Job]:
-        requests = [make_queue(len(own.workers)) for own in self._policies]
-        answers, wired = [make_queue(sum(len(share.parts) for share in own)) for own in self._shares], []
-        for (p, own), i in itertools.product(enumerate(self._policies), range(self._config.policy_workers_per_policy)):
-            build = self._on_device(partial(jobs.central_inference, p, own.algorithm, self._action_seed(p, i, life)))
-            queues = {"requests": requests[p], "answers": [answers[worker] for worker in own.workers]}
-            handles = {"slots": own.slots, "weights": own.weights, **queues}
-            wired.append(Job(self._name(f"inference {i}", p), build, handles, self._other_cores))
-        for i, queue in enumerate(answers):
-            queues = {"requests": {p: requests[p] for p in self._served_by(i)}, "answers": queue}
-            wired.append(self._rollout(i, life, jobs.central_rollout, queues))
-        return wired
+    def central_sampling(self, restarts: int) -> Jobs:
+        requests = [make_queue(len(resources.worker_of_group)) for resources in self._policies]
+        answers = [make_queue(sum(len(shard.parts) for shard in shards)) for shards in self._shards]
+        jobs: Jobs = []
+        for policy, resources in enumerate(self._policies):
+            answers_by_group = [answers[worker] for worker in resources.worker_of_group]
+            assert isinstance(resources.weights, Weights)
+            handles = InferenceHandles(resources.slots, resources.weights, requests[policy], answers_by_group)
+            process = ProcessOptions(self._other_cores)
+            for i in range(self._config.policy_workers_per_policy):
+                name, spec = (
+                    self._name(f"inference {i}", policy),
+                    InferenceSpec(policy, self._actor(policy, i, restarts)),
+                )
+                jobs.append(Job(name, spec, handles, process, self._user_parts, self._device_contexts))
+        for worker, process in enumerate(self._rollout_processes):
+            its_requests = {policy: requests[policy] for policy in self._served_by(worker)}
+            queues = CentralRolloutHandles(self._channels(worker), self._broadcast, its_requests, answers[worker])
+            jobs.append(Job(f"rollout {worker}", CentralRolloutSpec(self._sampling(worker, restarts)), queues, process))
+        return jobs
 
-    def _rollout(self, i: int, life: int, build: Callable[..., Component], handles: dict[str, Any]) -> Job:
-        c, served = self._config, self._served_by(i)
-        spaces = {p: own.algorithm.spaces for p, own in served.items()}
-        envs = {"env_spec": self._plan.env_spec, "spaces": spaces, "shares": self._shares[i], "seed": self._seed(life)}
-        build = partial(build, **envs, reward_scale=c.reward_scale, synchronous=not c.async_rl)
-        handles = handles | {"channels": {p: own.channel(i) for p, own in served.items()}, "broadcast": self._broadcast}
-        return Job(f"rollout {i}", build, handles, self._worker_cores[i], niceness=self._niceness[i])
+    def _sampling(self, worker: int, restarts: int) -> SamplingSpec:
+        return SamplingSpec(
+            env_spec=self._plan.env_spec,
+            spaces={policy: resources.algorithm.spaces for policy, resources in self._served_by(worker).items()},
+            shards=self._shards[worker],
+            seed=self._seed(restarts),
+            reward_scale=self._config.reward_scale,
+            synchronous=not self._config.async_rl,
+        )
 
-    def _on_device(self, build: Callable[..., Component]) -> Callable[..., Component]:
-        """For a component that uses the run's device."""
-        if needs_cuda_modes(self._config):
-            build = partial(Within, partial(cuda_modes, self._config), build)
-        return self._with_parts(build)
+    def _actor(self, policy: int, worker: int, restarts: int) -> ActorSpec:
+        # In a synchronous run the seed must not depend on the worker. There, `Actor` varies it by group.
+        seed = derive_seed(self._seed(restarts), "actions", worker if self._config.async_rl else 0)
+        return ActorSpec(self._policies[policy].algorithm, derive_seed(seed, "policy", policy) if policy else seed)
 
-    def _served_by(self, worker: int) -> dict[int, _Policy]:
-        return {p: own for p, own in enumerate(self._policies) if worker in own.links}
+    def _served_by(self, worker: int) -> dict[int, _PolicyResources]:
+        return {policy: resources for policy, resources in enumerate(self._policies) if worker in resources.links}
+
+    def _channels(self, worker: int) -> dict[int, PolicyChannel]:
+        return {policy: resources.channel(worker) for policy, resources in self._served_by(worker).items()}
 
     def _name(self, job: str, policy: int) -> str:
         if policy == self._config.num_policies:
             return f"{job} of the pool"
-        return job + f" of policy {policy}" * (self._config.num_policies > 1)
+        return f"{job} of policy {policy}" if self._config.num_policies > 1 else job
 
-    def _genes(self) -> SearchSpace:
+    def _search_space(self) -> SearchSpace:
         plan, c = self._plan, self._config
-        usual = with_preset({name: getattr(c, name) for name in ("algo", "preset", "use_rnn")}, plan.kind)
-        folders = [self._folder.of_policy(p).checkpoints() for p in range(c.num_policies)]
-        settings = {name: usual[name] for name in mutable_settings(c)}
-        return SearchSpace(settings, plan.shaping, folders)
+        defaults = ResolvedSettings({"algo": c.algo, "preset": c.preset, "use_rnn": c.use_rnn}, plan.env_family)
+        checkpoints = [self._folder.of_policy(policy).checkpoints() for policy in range(c.num_policies)]
+        return SearchSpace({name: defaults[name] for name in mutable_settings(c)}, plan.shaping, checkpoints)
 
-    def _seed(self, life: int) -> int:
-        """Neither a resume nor a restart may replay the episodes and action noise of the first start."""
-        seed = derive_seed(self._config.seed, "sampling", sum(own.progress.steps for own in self._plan.policies))
-        return derive_seed(seed, "restart", life) if life else seed
-
-    def _action_seed(self, policy: int, worker: int, life: int) -> int:
-        # In lock step, it varies by group.
-        seed = derive_seed(self._seed(life), "actions", worker if self._config.async_rl else 0)
-        return derive_seed(seed, "policy", policy) if policy else seed
+    def _seed(self, restarts: int) -> int:
+        """Neither a resume nor a restart may repeat the episodes and action noise of the first start."""
+        seed = derive_seed(self._config.seed, "sampling", sum(each.progress.steps for each in self._plan.policies))
+        return derive_seed(seed, "restart", restarts) if restarts else seed
 
 
-def _past_of(plan: Plan) -> PolicyPlan:
-    """The pool acts as the policy does, in seats of its own."""
+def _pool_plan(plan: Plan) -> PolicyPlan:
+    """The opponent pool acts as the policy does, for the agents that are mapped to it."""
     live = plan.first.algorithm
     algorithm = type(live)(for_policy(plan.config, 0, agent_counts(plan.agent_policies)[1]), live.spaces)
     return dataclasses.replace(plan.first, algorithm=algorithm)

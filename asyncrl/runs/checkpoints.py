@@ -2,9 +2,10 @@
 
 import io
 import itertools
+import logging
 import re
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ import torch
 from asyncrl.core.errors import RunError, SettingsError
 from asyncrl.runs.format import FORMAT_VERSION, check_version, migrate
 from asyncrl.system.files import replacing
+
+logger = logging.getLogger(__name__)
 
 Checkpoint = dict[str, Any]
 _PARTS = ("config", "spaces", "model", "learner", "progress")
@@ -89,7 +92,7 @@ class Checkpoints:
         names = (self.folder / f"best_until_{steps}{f'_{n}' if n else ''}.pt" for n in itertools.count())
         return self.best.replace(next(path for path in names if not path.exists()))
 
-    def read_latest(self, warn: Callable[[str], None]) -> tuple[Path, Checkpoint] | None:
+    def read_latest(self) -> tuple[Path, Checkpoint] | None:
         """The newest whole checkpoint, else the best, or None if there are none. It is an error if all are damaged."""
         damaged: dict[Path, Unreadable] = {}
         # The list is taken afresh each time, because a run in progress may be replacing them.
@@ -100,7 +103,7 @@ class Checkpoints:
                 damaged[paths[0]] = error
                 continue
             for path in filter(Path.exists, damaged):
-                warn(f"{path} is damaged. Using {paths[0].name}.")
+                logger.warning(f"{path} is damaged. Using {paths[0].name}.")
             return paths[0], contents
         if damaged:
             raise next(iter(damaged.values()))

@@ -4,10 +4,10 @@ import errno
 import fcntl
 import itertools
 import json
+import logging
 import os
 import re
 import shutil
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -20,6 +20,8 @@ from asyncrl.runs.format import check_version
 from asyncrl.runs.record import Record
 from asyncrl.system import descriptors
 from asyncrl.system.files import PARTIAL
+
+logger = logging.getLogger(__name__)
 
 _LOCK, _POLICIES = ".lock", "policies"
 
@@ -130,7 +132,7 @@ class RunFolder:
             except OSError as error:
                 if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                     raise
-                print(f"The file system of {self.path} has no locks. Start no other run in it.", file=sys.stderr)
+                logger.warning(f"The file system of {self.path} has no locks. Start no other run in it.")
             yield
         finally:
             descriptors.close(fd)

@@ -1,13 +1,15 @@
 """Finding the checkpoint that a user means."""
 
 import itertools
+import logging
 import os
-import sys
 from pathlib import Path
 
 from asyncrl.core.errors import SettingsError
 from asyncrl.runs.checkpoints import Checkpoint, read_checkpoint
 from asyncrl.runs.folder import RunFolder
+
+logger = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 
@@ -32,9 +34,9 @@ def open_checkpoint(
     checkpoints = RunFolder(path).checkpoints()
     if checkpoint == "best" and checkpoints.best.exists():
         return checkpoints.best, read_checkpoint(checkpoints.best)
-    if latest := checkpoints.read_latest(_warn):
+    if latest := checkpoints.read_latest():
         if checkpoint == "best":
-            _warn("This run has no best checkpoint, as no episode has ended. Using the latest.")
+            logger.warning("This run has no best checkpoint, as no episode has ended. Using the latest.")
         return latest
     inside = sorted(path.glob("*/checkpoints"), key=lambda folder: folder.stat().st_mtime)
     hint = f"Name one run inside it, such as {inside[-1].parent}" if inside else "Train first, or wait for a save."
@@ -52,7 +54,3 @@ def _folder_of(run: RunFolder, policy: int | None) -> Path:
         count = next(p for p in itertools.count(1) if not run.of_policy(p).path.is_dir())
         raise SettingsError(f"{run.path} has no policy {policy}. Choose from {', '.join(map(str, range(count)))}.")
     return own.path
-
-
-def _warn(text: str) -> None:
-    print(text, file=sys.stderr)

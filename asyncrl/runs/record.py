@@ -4,10 +4,11 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from asyncrl.algorithms.registry import ALGORITHMS
 from asyncrl.config.fields import coerce, defaults
-from asyncrl.config.files import RECORD_KEYS
 from asyncrl.config.plain_values import encode_settings
-from asyncrl.config.settings import ALGORITHMS, Config, chosen
+from asyncrl.config.resume import RECORD_KEYS
+from asyncrl.config.settings import Config, chosen
 from asyncrl.core import plugins
 from asyncrl.runs.format import FORMAT_VERSION
 

@@ -5,20 +5,24 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from asyncrl.algorithms.common.q_learning import QNetworkSettings
+from asyncrl.algorithms.registry import algorithm_spec
+from asyncrl.algorithms.spec import AlgorithmSpec
 from asyncrl.config.fields import specs
-from asyncrl.config.q_settings import Q_ALGORITHMS, QNetworkSettings
 from asyncrl.config.settings import ModelSettings
 from asyncrl.core.errors import SettingsError
 from asyncrl.runs.checkpoints import Checkpoint
 from asyncrl.runs.record import recorded_settings
 
 
-def network_settings(source: Checkpoint, algo: str) -> dict[str, Any]:
-    """Those that the new run takes over, unless it is given others."""
+def network_settings(source: Checkpoint, spec: AlgorithmSpec) -> dict[str, Any]:
+    """The source's settings that a new run of `spec` takes over, unless the user gives others."""
     saved = recorded_settings(source["config"])
-    names = *specs(ModelSettings), *(specs(QNetworkSettings) if algo == saved["algo"] and algo in Q_ALGORITHMS else ())
+    names = list(specs(ModelSettings))
+    if spec.is_q_learner and spec.name == saved["algo"]:
+        names += specs(QNetworkSettings)
     settings = {name: saved[name] for name in names}
-    if not (saved["algo"] in Q_ALGORITHMS or saved["use_prev_action_reward"]):  # its weights saw no reward
+    if not (algorithm_spec(saved["algo"]).is_q_learner or saved["use_prev_action_reward"]):  # its weights saw no reward
         del settings["normalize_rewards"]
     return settings
 
@@ -38,9 +42,8 @@ def describe_fit(model: nn.Module, source: Checkpoint, path: str) -> str:
             f"--init_from: no layer of {path} fits this network. Check the env and the network's settings."
         )
     fresh = dict.fromkeys(_layer(name) for name in model.state_dict() if name not in fitting)
-    return f"Starting from the weights in {path}." + f" These do not fit, and start afresh: {', '.join(fresh)}." * bool(
-        fresh
-    )
+    text = f"Starting from the weights in {path}."
+    return f"{text} These do not fit, and start afresh: {', '.join(fresh)}." if fresh else text
 
 
 def _layer(name: str) -> str:

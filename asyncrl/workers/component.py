@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 _BUSY_EVERY_SEC = 1.0
 
@@ -49,9 +49,10 @@ class Unclosed:
 
 
 @dataclass(frozen=True)
-class Notice:
-    """Something to tell the user."""
+class LogMessage:
+    """From the logger of a worker process."""
 
+    level: int
     text: str
 
 
@@ -70,7 +71,7 @@ class Games:
     results: Mapping[tuple[str, str, float], int]
 
 
-Message = Report | Busy | Fault | Healthy | Unclosed | Notice | Evaluated | Games
+Message = Report | Busy | Fault | Healthy | Unclosed | LogMessage | Evaluated | Games
 Emit = Callable[[Message], None]
 
 
@@ -91,6 +92,16 @@ class Component(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Release what is held, whatever happened."""
+
+
+Handles = TypeVar("Handles")
+
+
+class ComponentSpec(ABC, Generic[Handles]):
+    """A picklable description of a component. `Handles` are what it shares with other processes."""
+
+    @abstractmethod
+    def build(self, handles: Handles, emit: Emit) -> Component: ...
 
 
 class StageTimer:

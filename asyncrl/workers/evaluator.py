@@ -1,6 +1,8 @@
 """The evaluator: scores the checkpoints that the learner sends it, on envs of its own."""
 
+import logging
 from collections.abc import Generator
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -15,28 +17,35 @@ from asyncrl.evaluation.scoring import play_sample, summarize
 from asyncrl.runs.checkpoints import read_checkpoint
 from asyncrl.runs.folder import RunFolder
 from asyncrl.shared_mem.queues import drain
-from asyncrl.workers.component import Component, Emit, Healthy, Notice
+from asyncrl.workers.component import Component, ComponentSpec, Emit, Healthy
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class EvaluatorSpec(ComponentSpec[Connection]):
+    """Its handle is the link to the learner."""
+
+    config: Config
+    env_spec: EnvSpec
+    run: RunFolder
+    env_index: int
+    restarted: bool
+
+    def build(self, handles: Connection, emit: Emit) -> Component:
+        return Evaluator(self, handles, emit)
 
 
 class Evaluator(Component):
     """A step is one episode. For each checkpoint the learner gets a summary with its `steps`, or None if it failed."""
 
-    def __init__(
-        self,
-        config: Config,
-        env_spec: EnvSpec,
-        run: RunFolder,
-        env_index: int,
-        life: int,
-        learner: Connection,
-        emit: Emit,
-    ) -> None:
-        self._config, self._env_spec, self._run, self._env_index = config, env_spec, run, env_index
+    def __init__(self, spec: EvaluatorSpec, learner: Connection, emit: Emit) -> None:
+        self._config, self._env_spec, self._run, self._env_index = spec.config, spec.env_spec, spec.run, spec.env_index
         self._learner, self._emit = learner, emit
         self._playing: Generator[Episode] | None = None
         self._episodes: list[Episode] = []
         self._steps = 0
-        if life:  # whatever the last evaluator was scoring is lost
+        if spec.restarted:  # whatever the last evaluator was scoring is lost
             drain(learner)
             learner.send(None)
 
@@ -54,7 +63,7 @@ class Evaluator(Component):
             self._learner.send(summary | {"steps": self._steps})
             self._emit(Healthy())
         except (RunError, SettingsError, OSError) as error:
-            self._emit(Notice(f"An evaluation failed, and has no score. {error}"))
+            logger.warning(f"An evaluation failed, and has no score. {error}")
             self._learner.send(None)
         self._playing = None
 

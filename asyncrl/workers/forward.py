@@ -1,5 +1,6 @@
 """One forward pass for the rows of several groups: arrays in, arrays out."""
 
+import logging
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from asyncrl.core.trajectory import STATE
 from asyncrl.system.transfers import CudaEvent, copy, host_tensor
+
+logger = logging.getLogger(__name__)
 
 Parts = Mapping[str, list[np.ndarray]]
 """For each input column and for `STATE`, every group's [B, ...]."""
@@ -39,10 +42,9 @@ class GraphedForward:
         act: Act,
         device: torch.device,
         generator: torch.Generator,
-        say: Callable[[str], None],
         records: bool = True,
     ) -> None:
-        self._act, self._device, self._generator, self._say = act, device, generator, say
+        self._act, self._device, self._generator = act, device, generator
         self._records = records and device.type == "cuda"
         self._by_size: dict[int, _Stage] = {}
 
@@ -62,7 +64,7 @@ class GraphedForward:
         except RuntimeError as error:
             self._records, self._by_size = False, {len(stage): stage}
             self._generator.graphsafe_set_state(torch.Generator(self._device))  # it may think that it is still captured
-            self._say(f"Inference runs without CUDA graphs, which is slower: {str(error).splitlines()[0]}")
+            logger.warning(f"Inference runs without CUDA graphs, which is slower: {str(error).splitlines()[0]}")
         self._generator.set_state(random_state)
 
 

@@ -1,24 +1,29 @@
 """Inference: chooses actions for rows that are waiting in the slots."""
 
 import time
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from asyncrl.config.settings import ALGORITHMS, Config
+from asyncrl.config.settings import Config
 from asyncrl.core.errors import RunError
 from asyncrl.core.trajectory import STATE, input_fields
 from asyncrl.learners.base import BaseAlgorithm
 from asyncrl.models.model import Model
+from asyncrl.shared_mem.arrays import SharedArrays
+from asyncrl.shared_mem.broadcast import Broadcast
 from asyncrl.shared_mem.queues import Queue, Request
 from asyncrl.shared_mem.slots import Slots
 from asyncrl.shared_mem.weights import Weights
 from asyncrl.system import machine
 from asyncrl.system.torch_defaults import float32_default
-from asyncrl.workers.component import Component, Emit, Healthy, Notice, StageTimer
+from asyncrl.workers.component import Component, ComponentSpec, Emit, Healthy, StageTimer
 from asyncrl.workers.forward import EagerForward, GraphedForward
+from asyncrl.workers.rollout import LocalInference, PolicyChannel, RolloutWorker, SamplingSpec
 from asyncrl.workers.weight_sync import WeightSync
 
 _FEW_GROUPS, _SHARE_OF_A_TURN, _MOST_GATHERING_SEC = 8, 0.1, 0.02
@@ -36,10 +41,17 @@ def acting_precision(config: Config, device: str) -> str:
     return config.precision if device == config.device or machine.cpu_has_bf16() else "fp32"
 
 
-def follow(algorithm: BaseAlgorithm[Any], device: str, weights: Weights) -> tuple[Model, WeightSource]:
-    """A copy of the policy that follows the learner's snapshot."""
-    model = algorithm.empty_model().place(device, acting_precision(algorithm.config, device), trainable=False)
-    return model, WeightSync(model, weights)
+@dataclass(frozen=True)
+class ActorSpec:
+    algorithm: BaseAlgorithm[Any]
+    seed: int
+    """Of the actions."""
+
+    def build(self, device: str, weights: Weights, slots: Slots, timer: StageTimer) -> "Actor":
+        """With a copy of the policy that follows the learner's published weights."""
+        precision = acting_precision(self.algorithm.config, device)
+        model = self.algorithm.empty_model().place(device, precision, trainable=False)
+        return Actor(self.algorithm, model, WeightSync(model, weights), self.seed, slots, timer)
 
 
 class Actor:
@@ -53,19 +65,16 @@ class Actor:
         seed: int,
         slots: Slots,
         timer: StageTimer,
-        emit: Emit,
     ) -> None:
         self._algorithm, self._model, self._source = algorithm, model, source
         self._seed, self._slots, self._timer = seed, slots, timer
-        device = next(model.parameters()).device
+        device = model.device
         self._generator = torch.Generator(device).manual_seed(seed)
         self._forward: EagerForward | GraphedForward = EagerForward(self._act)
         if device.type != "cpu":
             # A graph would replay whatever a user's Python did on its first call.
-            built_in = algorithm.config.algo in ALGORITHMS and not algorithm.config.encoder
-            self._forward = GraphedForward(
-                self._act, device, self._generator, lambda text: emit(Notice(text)), built_in
-            )
+            built_in = algorithm.config.spec.objective != "custom" and not algorithm.config.encoder
+            self._forward = GraphedForward(self._act, device, self._generator, built_in)
         self.joins_requests = algorithm.config.async_rl
         self._inputs = [*input_fields(algorithm.spaces), STATE]
         self._rows: dict[int, list[dict[str, np.ndarray]]] = {}
@@ -152,3 +161,44 @@ class InferenceWorker(Component):
             return 0.0
         now = time.perf_counter()
         return min((now - self._asked_at.get(Slots.group_of(slot), now)) * _SHARE_OF_A_TURN, _MOST_GATHERING_SEC)
+
+
+@dataclass(frozen=True)
+class InferenceHandles:
+    slots: Slots
+    weights: Weights
+    requests: Queue
+    answers: list[Queue]
+
+
+@dataclass(frozen=True)
+class InferenceSpec(ComponentSpec[InferenceHandles]):
+    policy: int
+    actor: ActorSpec
+
+    def build(self, handles: InferenceHandles, emit: Emit) -> InferenceWorker:
+        timer, slots = StageTimer(emit), handles.slots
+        actor = self.actor.build(self.actor.algorithm.config.device, handles.weights, slots, timer)
+        return InferenceWorker(self.policy, actor, handles.requests, handles.answers, slots.rollout, timer, emit)
+
+
+@dataclass(frozen=True)
+class LocalRolloutHandles:
+    channels: Mapping[int, PolicyChannel]
+    broadcast: Broadcast
+    weights: Mapping[int, Weights | SharedArrays]
+
+
+@dataclass(frozen=True)
+class LocalRolloutSpec(ComponentSpec[LocalRolloutHandles]):
+    """A rollout worker that runs each of its policies itself, on the CPU."""
+
+    sampling: SamplingSpec
+    actors: Mapping[int, ActorSpec]
+
+    def build(self, handles: LocalRolloutHandles, emit: Emit) -> Component:
+        timer, acts = StageTimer(emit), {}
+        for policy, weights in handles.weights.items():
+            assert isinstance(weights, Weights)
+            acts[policy] = self.actors[policy].build("cpu", weights, handles.channels[policy].slots, timer).act
+        return RolloutWorker(self.sampling, handles.channels, handles.broadcast, LocalInference(acts), timer, emit)

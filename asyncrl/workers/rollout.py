@@ -1,6 +1,7 @@
 """The rollout worker: steps groups of envs and fills their slots. It does not import torch."""
 
 import contextlib
+import logging
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +21,9 @@ from asyncrl.shared_mem.broadcast import Broadcast
 from asyncrl.shared_mem.queues import Queue, Request, drain
 from asyncrl.shared_mem.slots import SLOTS_PER_GROUP, SlotHandle, Slots
 from asyncrl.workers.compactor import Compactor
-from asyncrl.workers.component import Component, Emit, Fault, Games, Healthy, Notice, StageTimer, Unclosed
+from asyncrl.workers.component import Component, ComponentSpec, Emit, Fault, Games, Healthy, StageTimer, Unclosed
+
+logger = logging.getLogger(__name__)
 
 
 class LearnerLink(Protocol):
@@ -81,6 +84,39 @@ class PolicyChannel:
     shaping: Broadcast | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class SamplingSpec:
+    """The envs of one rollout worker."""
+
+    env_spec: EnvSpec
+    spaces: Mapping[int, Spaces]
+    """By policy."""
+    shards: Sequence[EnvShard]
+    seed: int
+    reward_scale: float
+    synchronous: bool
+    """Each group then uses one slot for each policy, so it cannot continue until the learners have trained on them."""
+
+
+@dataclass(frozen=True)
+class CentralRolloutHandles:
+    channels: Mapping[int, PolicyChannel]
+    broadcast: Broadcast
+    requests: Mapping[int, Queue]
+    answers: Queue
+
+
+@dataclass(frozen=True)
+class CentralRolloutSpec(ComponentSpec[CentralRolloutHandles]):
+    """A rollout worker that gets its actions from inference workers."""
+
+    sampling: SamplingSpec
+
+    def build(self, handles: CentralRolloutHandles, emit: Emit) -> Component:
+        inference = CentralInference(handles.requests, handles.answers)
+        return RolloutWorker(self.sampling, handles.channels, handles.broadcast, inference, StageTimer(emit), emit)
+
+
 @dataclass
 class _Part:
     policy: int
@@ -107,25 +143,18 @@ class _Group:
 
 
 class RolloutWorker(Component):
-    """`spaces` and `channels` are by policy. A group steps once every policy that plays in it has acted.
-
-    In `synchronous` a group uses one slot of each only, so it cannot go on until the learners have trained on them.
-    """
+    """`channels` are by policy. A group steps once every policy that plays in it has acted."""
 
     def __init__(
         self,
-        env_spec: EnvSpec,
-        spaces: Mapping[int, Spaces],
-        shares: Sequence[EnvShard],
-        seed: int,
-        reward_scale: float,
+        spec: SamplingSpec,
         channels: Mapping[int, PolicyChannel],
         broadcast: Broadcast,
-        synchronous: bool,
         inference: InferenceClient,
         timer: StageTimer,
         emit: Emit,
     ) -> None:
+        shards, spaces, seed, synchronous = spec.shards, spec.spaces, spec.seed, spec.synchronous
         self._channels, self._broadcast, self._inference = channels, broadcast, inference
         self._timer, self._emit = timer, emit
         self._faults, self._proven = 0, False
@@ -135,13 +164,13 @@ class RolloutWorker(Component):
         """By policy, and the group's number among that policy's."""
         for channel in channels.values():
             drain(channel.learner)
-        self._first_env = shares[0].envs.start
+        self._first_env = shards[0].envs.start
         # In lock step, the order in which groups are stepped must not decide what their envs draw.
-        self._group_seed = seed if synchronous and len(shares) > 1 else None
-        emit(Unclosed(range(self._first_env, shares[-1].envs.stop)))
+        self._group_seed = seed if synchronous and len(shards) > 1 else None
+        emit(Unclosed(range(self._first_env, shards[-1].envs.stop)))
         try:
-            for share in shares:
-                seed_globals(derive_seed(seed, "building envs", share.envs.start))
+            for shard in shards:
+                seed_globals(derive_seed(seed, "building envs", shard.envs.start))
                 parts = [
                     _Part(
                         policy,
@@ -149,18 +178,18 @@ class RolloutWorker(Component):
                         deque(channels[policy].slots.reclaim(number, 1 if synchronous else SLOTS_PER_GROUP)),
                         empty_timestep(input_fields(spaces[policy]), len(columns)),
                     )
-                    for policy, number, columns in share.parts
+                    for policy, number, columns in shard.parts
                 ]
                 envs = open_shard(
-                    env_spec, [spaces[p.policy] for p in parts], share, seed, self._on_fault, reward_scale
+                    spec.env_spec, [spaces[p.policy] for p in parts], shard, seed, self._on_fault, spec.reward_scale
                 )
                 self._groups.append(group := _Group(envs, parts))
-                self._places |= {key[:2]: (group, part) for key, part in zip(share.parts, parts, strict=True)}
+                self._places |= {key[:2]: (group, part) for key, part in zip(shard.parts, parts, strict=True)}
                 self._read_bulletins(group)
                 if envs.waited is not None:
-                    slots, number = parts[0].channel.slots, share.parts[0][1]
+                    slots, number = parts[0].channel.slots, shard.parts[0][1]
                     group.compactor = Compactor(slots.trajectory(number * SLOTS_PER_GROUP), slots.live_state(number))
-                seed_globals(derive_seed(seed, "stepping envs", share.envs.start))  # an env may have imported torch
+                seed_globals(derive_seed(seed, "stepping envs", shard.envs.start))  # an env may have imported torch
                 envs.reset_parts([part.next_inputs for part in parts])
         except BaseException:
             self.close()
@@ -192,7 +221,7 @@ class RolloutWorker(Component):
     def _on_closed(self, envs: range, error: str | None) -> None:
         with contextlib.suppress(OSError):  # the runner may be gone
             if error:
-                self._emit(Notice(f"Closing env {envs[0]} failed: {error}"))
+                logger.warning(f"Closing env {envs[0]} failed: {error}")
             self._emit(Unclosed(range(self._first_env, envs.start)))
 
     def _take_back_slots(self, timeout: float) -> None:

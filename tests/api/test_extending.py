@@ -29,7 +29,7 @@ from torch import nn
 
 import asyncrl
 from asyncrl.core.spaces import Spaces
-from asyncrl.learners.registry import make_algorithm
+from asyncrl.learners.base import make_algorithm
 
 OWN_ALGORITHM = ROOT / "examples/own_algorithm.py"
 
@@ -138,7 +138,7 @@ class Lengthening(asyncrl.Callback):
     def on_metrics(self, run, metrics):
         if metrics["length_mean"] == 5:
             run.set_envs(length=7)
-            self.calls.append(("five", metrics["restarts"] >= 0))
+            self.calls.append(("mean length", 5))
         if metrics["length_mean"] == 7 and metrics["restarts"]:
             run.stop()
         return {"twice": 2 * metrics["steps"], "unknown": None}
@@ -151,7 +151,7 @@ class Lengthening(asyncrl.Callback):
 def test_a_callback_changes_the_envs_even_rebuilt_ones_adds_a_metric_and_stops_the_run(placement):
     callback, env = Lengthening(), {"env": f"{USER_ENVS}:Faulty", "env_kwargs": {"marker": "broke", "at": 300}}
     result = asyncrl.run(**placement, **env, train_for_seconds=200, callbacks=[callback])
-    assert list(dict.fromkeys(callback.calls)) == [("start", 0), ("five", True), ("end", "stopped")]
+    assert list(dict.fromkeys(callback.calls)) == [("start", 0), ("mean length", 5), ("end", "stopped")]
     assert (result.summary["length_mean"], result.summary["restarts"]) == (7, 1)
     assert read_lines(result.run_dir)[-1]["custom/twice"] == 2 * load(result.run_dir)["progress"]["steps"]
 

@@ -6,7 +6,7 @@ from gymnasium.spaces import Box, Discrete
 from helpers import make_config
 
 from asyncrl.core.spaces import Spaces
-from asyncrl.learners.registry import make_algorithm
+from asyncrl.learners.base import make_algorithm
 from asyncrl.runner.plan import make_plan
 
 DQN_ZOO = {"batch_size": 32, "replay_ratio": 8, "replay_capacity": 1_000_000, "epsilon_decay_steps": 1_000_000}

@@ -3,18 +3,18 @@ import json
 from pathlib import Path
 
 import pytest
-from helpers import make_config, plan_run
+from helpers import REPLAY_ALGORITHMS, make_config, plan_run
 from hypothesis import given
 from hypothesis import strategies as st
 
 import asyncrl
+from asyncrl.algorithms.registry import ALGORITHMS
 from asyncrl.cli.flags import split_arguments
 from asyncrl.config.context import ENV_FAMILIES, EnvCosts, Hardware
+from asyncrl.config.defaults import default_settings
 from asyncrl.config.fields import coerce, defaults
 from asyncrl.config.files import read_settings_file
-from asyncrl.config.presets import preset_settings
-from asyncrl.config.q_settings import REPLAY_ALGORITHMS
-from asyncrl.config.settings import ALGORITHMS, Config, chosen
+from asyncrl.config.settings import PRESETS, Config, chosen
 from asyncrl.core.errors import SettingsError
 from asyncrl.runner.placement import assign_cores, split_evenly
 from asyncrl.system import machine
@@ -123,14 +123,14 @@ def test_a_config_holds_only_what_was_chosen():
 
 
 @pytest.mark.parametrize("kind", ENV_FAMILIES)
-@pytest.mark.parametrize("preset", [None, "reference", "benchmark"])
+@pytest.mark.parametrize("preset", [None, *PRESETS])
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_every_preset_is_made_of_valid_settings_and_resolves_whole(kind, preset, algo):
     if preset == "data_efficient" and algo not in REPLAY_ALGORITHMS:
         with pytest.raises(SettingsError, match="Use --algo rainbow"):
             make_config(kind, preset=preset, algo=algo)
         return
-    assert coerce(Config, preset_settings(preset, algo, kind)) == preset_settings(preset, algo, kind)
+    assert coerce(Config, default_settings(preset, algo, kind)) == default_settings(preset, algo, kind)
     config = make_config(kind, preset=preset, algo=algo)
     assert chosen(config).keys() == defaults(Config).keys()
     assert config.train_for_steps

@@ -10,9 +10,13 @@ import pytest
 from helpers import QUICK, ROOT, plan_run, read_json
 
 import asyncrl
+from asyncrl.algorithms.common.actor_critic import ActorCriticSettings
+from asyncrl.algorithms.common.q_learning import QLearningSettings, QNetworkSettings
+from asyncrl.algorithms.common.replay import ReplaySettings, TargetSettings
+from asyncrl.algorithms.registry import ALGORITHMS
 from asyncrl.config.fields import specs
-from asyncrl.config.q_settings import QLearningSettings, QNetworkSettings, ReplaySettings, TargetSettings
-from asyncrl.config.settings import ActorCriticSettings, Config, LearningSettings, ModelSettings, chosen
+from asyncrl.config.settings import Config, LearningSettings, ModelSettings, chosen
+from asyncrl.core import log
 from asyncrl.core.errors import SettingsError
 from asyncrl.experiments.bench.timing import endless_plan
 from asyncrl.experiments.sweeps.grid import read_sweep
@@ -111,14 +115,17 @@ def test_whatever_the_table_calls_read_is_read_by_the_network_or_the_learner(set
     unread, seen = plan_run(**settings).review.unread, set()
 
     def spy(self, name):
-        if re.search(r"asyncrl\.(learners|models|workers|runner\.wiring)", sys._getframe(1).f_globals["__name__"]):
+        if re.search(
+            r"asyncrl\.(algorithms|learners|models|workers|runner\.wiring)", sys._getframe(1).f_globals["__name__"]
+        ):
             seen.add(name)
         return object.__getattribute__(self, name)
 
     monkeypatch.setattr(Config, "__getattribute__", spy)
     assert asyncrl.run(**settings).summary["updates"]
     groups = ModelSettings, LearningSettings, ActorCriticSettings, QNetworkSettings, QLearningSettings, TargetSettings
-    names = {name for group in (*groups, ReplaySettings) for name in specs(group)}
+    own = ALGORITHMS[settings["algo"]].own_settings
+    names = {name for group in (*groups, ReplaySettings, own) if group for name in specs(group)}
     # Only an evaluation reads the first. The plan reads the second, and gives it to the spaces.
     assert names - unread.keys() - seen <= {"eval_epsilon", "center_one_sided_actions"}
 
@@ -199,8 +206,10 @@ def test_bench_takes_the_flags_of_a_run_that_evaluates():
 
 def check_sweep(text):
     Path("grid.yaml").write_text(text)
-    notes, trials = [], read_sweep(Path("grid.yaml"), {}).trials
-    return check_trials(trials, Path("out").absolute(), Basis(Path("out"), 2, 2**40), notes.append), "\n".join(notes)
+    with log.captured() as notes:
+        trials = read_sweep(Path("grid.yaml"), {}).trials
+        checked = check_trials(trials, Path("out").absolute(), Basis(Path("out"), 2, 2**40))
+    return checked, "\n".join(notes)
 
 
 def test_each_trial_of_a_sweep_gets_the_settings_that_it_reads():

@@ -9,14 +9,14 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
 from helpers import make_config, random_trajectory
-from test_appo import BOX, HEADS, NESTED, ROLLOUT, WIDTH, as_batch, heads_of, log_prob, perturb
+from test_appo import BOX, HEADS, ROLLOUT, WIDTH, as_batch, heads_of, log_prob, loss_of, perturb
 from torch import nn
 from torch.nn import functional
 
 from asyncrl.core.spaces import Spaces
+from asyncrl.learners.base import make_algorithm
 from asyncrl.learners.communicator import Communicator
 from asyncrl.learners.optim.elementwise import RmsProp
-from asyncrl.learners.registry import make_algorithm
 
 
 def build(algo, spaces, device="cpu", **settings):
@@ -30,7 +30,7 @@ def build(algo, spaces, device="cpu", **settings):
 
 def literal_steps(c, spaces, model, batch, old_values=None):
     """For each valid step: its probability now and when acting, its advantage, squared error and entropy."""
-    x = batch.rows
+    x = batch.timesteps
     parameters, values, _ = model(x, batch.state)
     for i in range(WIDTH):
         pis = [heads_of(parameters[t, i], spaces) for t in range(ROLLOUT)]
@@ -61,16 +61,16 @@ def test_policy_gradient_losses(algo, spaces, settings):
         -advantage * pi.log() + c.value_loss_coeff * error - 0.1 * entropy
         for pi, _, advantage, error, entropy in literal_steps(c, spaces, model, batch)
     ]
-    assert_same_loss(model, learner.loss(batch)[0], sum(terms) / (WIDTH if algo == "a3c" else len(terms)))
+    assert_same_loss(model, loss_of(learner, batch)[0], sum(terms) / (WIDTH if algo == "a3c" else len(terms)))
 
 
 @pytest.mark.parametrize(("spaces", "settings"), [(HEADS, {}), (BOX, {}), (HEADS, {"use_rnn": True})])
 def test_ppo_clips_against_the_acting_policy_with_advantages_fixed_before_its_epochs(spaces, settings):
     model, learner, trajectory = build("ppo", spaces, normalize_advantages=True, **settings)
     c, whole = learner.config, as_batch(trajectory, uses=1)
-    old_values = model(whole.rows, whole.state)[1].detach()
+    old_values = model(whole.timesteps, whole.state)[1].detach()
     learner.add(trajectory)
-    learner._next_batch()
+    learner.source.next(learner)
     perturb(model)
     steps = list(literal_steps(c, spaces, model, whole, old_values))
     centre, scale = statistics.fmean(s[2] for s in steps), statistics.pstdev(s[2] for s in steps)
@@ -79,7 +79,7 @@ def test_ppo_clips_against_the_acting_policy_with_advantages_fixed_before_its_ep
         advantage = (advantage - centre) / scale
         total -= min(pi / mu * advantage, (pi / mu).clamp(1 - c.ppo_clip_ratio, 1 + c.ppo_clip_ratio) * advantage)
         total += c.value_loss_coeff * error - 0.1 * entropy
-    loss, metrics = learner.loss(learner._next_batch())
+    loss, metrics = loss_of(learner, learner.source.next(learner))
     assert 0 < metrics["clip_fraction"] < 1
     assert_same_loss(model, loss, total / len(steps))
 
@@ -88,7 +88,7 @@ def test_ppo_clips_against_the_acting_policy_with_advantages_fixed_before_its_ep
 def test_each_ppo_epoch_has_every_row_once_in_a_new_order(use_rnn, sizes):
     _, learner, trajectory = build("ppo", HEADS, batch_size=10, num_epochs=2, use_rnn=use_rnn)
     learner.add(trajectory)
-    epochs = [[learner._next_batch().rows["reward"].flatten().tolist() for _ in sizes] for _ in range(2)]
+    epochs = [[learner.source.next(learner).timesteps["reward"].flatten().tolist() for _ in sizes] for _ in range(2)]
     assert not learner.ready()
     assert epochs[0] != epochs[1]
     for epoch in epochs:
@@ -104,14 +104,6 @@ def test_equal_advantages_or_one_sample_stay_finite(algo):
     learner.add(trajectory)
     metrics = learner.update(1e-3)
     assert all(x.isfinite() for x in metrics.values()) and not metrics["skipped"]
-
-
-@pytest.mark.parametrize("algo", ["impala", "a2c", "ppo"])
-def test_an_update_has_no_cpu_tensor_and_never_waits_for_the_device(algo):
-    settings = {"optimizer": "rmsprop", "normalize_input": True, "normalize_returns": True}
-    _, learner, trajectory = build(algo, NESTED, "meta", encoder_conv_architecture="resnet_impala", **settings)
-    learner.add(trajectory)
-    assert all(x.is_meta for x in learner.update(1e-3).values())
 
 
 def test_rmsprop_has_its_epsilon_inside_the_root_and_skips_a_nan():

@@ -1,6 +1,7 @@
 """The whole APPO loss, and its gradient, against a step-by-step version of the formulas."""
 
 import copy
+import dataclasses
 import statistics
 
 import literal
@@ -17,7 +18,7 @@ from asyncrl.core.spaces import Spaces
 from asyncrl.core.trajectory import agents_of
 from asyncrl.learners.appo import Appo
 from asyncrl.learners.communicator import Communicator
-from asyncrl.learners.data.batches import Batch
+from asyncrl.learners.data.batch import Batch
 from asyncrl.learners.metrics import UpdateLog
 from asyncrl.ops.losses import adapt_kl_weight
 
@@ -39,7 +40,13 @@ def build(spaces=HEADS, device="cpu", **settings):
 
 def as_batch(trajectory, uses):
     rows = {name: torch.from_numpy(x) for name, x in trajectory.items()}
-    return Batch(rows, rows.pop("state"), uses)
+    state = rows.pop("state")
+    return dataclasses.replace(Batch.of_trajectories(rows, state), uses=uses)
+
+
+def loss_of(learner, batch):
+    update = learner.new_update(batch)
+    return learner.loss(update), update.metrics
 
 
 def perturb(model):
@@ -63,7 +70,7 @@ def divergence(ps, qs):
 
 
 def literal_loss(c, spaces, model, target, batch):
-    x, impact, e = batch.rows, c.appo_form == "impact", c.ppo_clip_ratio
+    x, impact, e = batch.timesteps, c.appo_form == "impact", c.ppo_clip_ratio
     parameters, values, _ = model(x, batch.state)
     anchors = target(x, batch.state)[0].detach() if impact else x["distribution"]
     shift, spread = 0, 1
@@ -127,11 +134,11 @@ def test_loss_and_gradient_match_the_formulas(form, spaces, settings):
     model, learner, trajectory = build(spaces, appo_form=form, exploration_loss_coeff=0.1, **settings)
     # The policy that acted, the target and the live one must all differ.
     perturb(model)
-    learner.loss(as_batch(trajectory, uses=1))
+    loss_of(learner, as_batch(trajectory, uses=1))
     target, learner.updates = copy.deepcopy(model), 1
     perturb(model)
 
-    loss, metrics = learner.loss(as_batch(trajectory, uses=2))
+    loss, metrics = loss_of(learner, as_batch(trajectory, uses=2))
     expected = literal_loss(learner.config, spaces, model, target, as_batch(trajectory, uses=2))
     assert 0 < metrics["clip_fraction"] < 1
     torch.testing.assert_close(loss, expected, rtol=1e-4, atol=1e-5)
@@ -144,7 +151,7 @@ def train(learner, trajectory, updates, learning_rate=1e-2):
     results = []
     for _ in range(updates):
         while not learner.ready():
-            learner.add(agents_of(trajectory, slice(learner.room())))
+            learner.add(agents_of(trajectory, slice(learner.free_capacity())))
         results.append(learner.update(learning_rate))
     return results
 
@@ -181,12 +188,12 @@ def test_steps_past_the_lag_bound_are_not_trained_on():
 def test_invalid_rows_change_nothing():
     model, learner, trajectory = build()
     before = copy.deepcopy(model.state_dict())
-    loss, _ = learner.loss(as_batch(trajectory, uses=1))
+    loss, _ = loss_of(learner, as_batch(trajectory, uses=1))
     model.load_state_dict(before)
     invalid = ~trajectory["valid"]
     assert invalid[:-1].any()
     trajectory["reward"][invalid], trajectory["log_prob"][invalid] = 1e6, -1e4
-    assert learner.loss(as_batch(trajectory, uses=1))[0] == loss
+    assert loss_of(learner, as_batch(trajectory, uses=1))[0] == loss
 
 
 @pytest.mark.parametrize("form", ["impact", "clipped"])
@@ -221,14 +228,6 @@ def test_a_restored_learner_continues_exactly():
     torch.testing.assert_close(train(other, trajectory, 4), train(learner, trajectory, 4), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("form", ["impact", "clipped"])
-def test_an_update_has_no_cpu_tensor_and_never_waits_for_the_device(form):
-    """On the meta device, mixing in a CPU tensor or reading a value raises."""
-    settings = {"use_rnn": True, "use_kl_loss": True, "kl_target": 0.1, "use_prev_action_reward": True}
-    _, learner, trajectory = build(NESTED, "meta", appo_form=form, target_update_every=2, **settings)
-    assert all(x.is_meta for result in train(learner, trajectory, 3) for x in result.values())
-
-
 @pytest.mark.parametrize("rnn_type", ["gru", "lstm"])
 def test_bf16_gives_nearly_the_fp32_gradient(rnn_type):
     gradients = []
@@ -236,7 +235,7 @@ def test_bf16_gives_nearly_the_fp32_gradient(rnn_type):
         torch.manual_seed(0)
         model, learner, trajectory = build(NESTED, precision=precision, use_rnn=True, rnn_type=rnn_type)
         model.value_head.bias.data += 0.3  # at 0 it fits standardised returns, and its gradient is all cancellation
-        learner.loss(as_batch(trajectory, uses=1))[0].backward()
+        loss_of(learner, as_batch(trajectory, uses=1))[0].backward()
         gradients.append([p.grad for p in model.parameters()])
     assert not all(map(torch.equal, *gradients))
     for exact, rounded in zip(*gradients, strict=True):

@@ -1,5 +1,3 @@
-from collections import deque
-
 import numpy as np
 import pytest
 import torch
@@ -7,7 +5,8 @@ from helpers import make_config
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asyncrl.learners.data.batches import Batch, Batcher, CircularBuffer
+from asyncrl.learners.data.batch import Batcher
+from asyncrl.learners.data.circular_buffer import CircularBuffer
 from asyncrl.learners.optim.schedule import learning_rate
 
 
@@ -15,7 +14,7 @@ from asyncrl.learners.optim.schedule import learning_rate
 def test_every_agent_lands_in_one_batch_with_its_state(widths, batch_width):
     batcher, count = Batcher(batch_width, torch.device("cpu")), 0
     for wanted in widths:
-        width = min(wanted, batcher.room)
+        width = min(wanted, batcher.free_capacity)
         ids = np.arange(count, count + width, dtype=np.float32)
         trajectory = {"x": np.stack([ids, -ids]), "state": ids[:, None].copy()}
         batcher.add(trajectory)
@@ -24,15 +23,17 @@ def test_every_agent_lands_in_one_batch_with_its_state(widths, batch_width):
     assert len(batcher.full) == count // batch_width
     for i, batch in enumerate(batcher.full):
         ids = torch.arange(i * batch_width, (i + 1) * batch_width).float()
-        assert torch.equal(batch.rows["x"], torch.stack([ids, -ids]))
+        assert torch.equal(batch.timesteps["x"], torch.stack([ids, -ids]))
         assert torch.equal(batch.state, ids[:, None])
 
 
 def test_the_buffer_visits_batches_in_turn_and_ramps_up_their_uses():
-    buffer = CircularBuffer(size=2, uses=3, incoming=deque(Batch({}, name) for name in "abcde"))
-    visits = ""
+    config = make_config(circular_buffer_size=2, num_epochs=3, rollout=1, batch_size=1)
+    buffer, visits = CircularBuffer(config, torch.device("cpu")), ""
+    for name in "abcde":
+        buffer.add({"x": np.zeros((2, 1)), "state": np.array([[ord(name)]])})
     while buffer.ready():
-        visits += buffer.next().state
+        visits += chr(buffer.next(None).state)
     assert visits == "abcbcdcdede"
 
 

@@ -13,12 +13,12 @@ from torch import nn
 
 from asyncrl.core.spaces import Spaces
 from asyncrl.core.trajectory import empty_timestep, input_fields
+from asyncrl.learners.base import make_algorithm
 from asyncrl.learners.optim import make_optimizer
-from asyncrl.learners.q_targets import Step, q_learning
-from asyncrl.learners.registry import make_algorithm
 from asyncrl.models.joint_actions import JointActions
 from asyncrl.ops import q_learning as ops
 from asyncrl.ops.n_step import n_step
+from asyncrl.ops.q_targets import Transition, td_target
 
 PONG = Spaces(Box(0, 255, (4, 84, 84), np.uint8), Discrete(6))
 TINY_PICTURES = Spaces(Box(0, 255, (16, 16), np.uint8), Discrete(4), masked=True)
@@ -59,7 +59,7 @@ def test_the_projection_is_the_published_one(reward, discount, count):
 
 def test_masks_apply_to_the_target_and_to_exploration():
     after = JointActions((2,)).only_legal(torch.tensor([1.0, 100]), torch.tensor([True, False]))
-    assert q_learning(Step(None, 0, 0.9, None, after, after.argmax()), None).item() == pytest.approx(0.9)
+    assert td_target(Transition(None, 0, 0.9, None, after, after.argmax()), None).item() == pytest.approx(0.9)
     values = torch.tensor([0.0, ops.ILLEGAL, 1, -5]).expand(30_000, 4)
     shares = ops.epsilon_greedy(values, 0.3, None).bincount() / 30_000
     assert shares.tolist() == pytest.approx([0.1, 0, 0.8, 0.1], abs=0.01)

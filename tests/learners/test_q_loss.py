@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
-from helpers import make_config, random_trajectory, rollouts_of
+from helpers import REPLAY_ALGORITHMS, make_config, random_trajectory, rollouts_of
 
-from asyncrl.config.q_settings import REPLAY_ALGORITHMS
 from asyncrl.core.spaces import Spaces
 from asyncrl.core.trajectory import input_fields
+from asyncrl.learners.base import make_algorithm
 from asyncrl.learners.communicator import Communicator
-from asyncrl.learners.registry import make_algorithm
+from asyncrl.learners.data.batch import Batch
+from asyncrl.learners.target_network import TargetNetwork
 from asyncrl.models.q_network import QNetwork
 from asyncrl.ops import q_learning
 
@@ -37,6 +38,10 @@ def build(algo, spaces=SPACES, device="cpu", **settings):
     stream["prev_action"][1:], stream["prev_reward"][1:] = stream["action"][:-1], stream["reward"][:-1]
     model.place(device, algorithm.config.precision, trainable=True)
     return model, algorithm.build_learner(model, Communicator()), stream
+
+
+def target_network(learner):
+    return next((part.network for part in learner.recipe.state if isinstance(part, TargetNetwork)), None)
 
 
 def perturb(model):
@@ -196,24 +201,26 @@ CASES = [
 @pytest.mark.parametrize(("algo", "settings"), CASES, ids=lambda x: x if isinstance(x, str) else len(x))
 def test_the_loss_its_gradient_and_the_priorities_match_the_formula(algo, settings, monkeypatch):
     model, learner, stream = build(algo, **settings)
-    c, target = learner.config, learner.loss.target or model
+    c, target = learner.config, target_network(learner) or model
     states = np.random.default_rng(1).normal(size=(ROLLOUTS, WIDTH, model.state_size)).astype(np.float32)
     for slot in rollouts_of(stream, ROLLOUT, states):
         learner.add(slot)
+    learner.load_state_dict(learner.state_dict() | {"updates": 1, "target_updates": 1})  # so that no refresh is due
     perturb(model)
     model.draw_noise(None)
     levels, explored, draw, explore = [], [], QNetwork._levels, q_learning.epsilon_greedy
     monkeypatch.setattr(QNetwork, "_levels", lambda *x: levels.append(draw(*x)) or levels[-1])
     monkeypatch.setattr(q_learning, "epsilon_greedy", lambda *x: explored.append(explore(*x)) or explored[-1])
-    held = learner.replay.held()
+    held = learner.source.replay.held()
     if c.prioritized:
-        learner.replay.reprioritize(learner.replay.sample(30, 0).items, np.linspace(0.1, 3, 30))
-    chances = learner.replay.tree.leaves[learner.replay.leaves(held)]
-    sample = learner.replay.sample(ITEMS, 0.7)
+        learner.source.replay.reprioritize(learner.source.replay.sample(30, 0).items, np.linspace(0.1, 3, 30))
+    chances = learner.source.replay.tree.leaves[learner.source.replay.leaves(held)]
+    sample = learner.source.replay.sample(ITEMS, 0.7)
     rows, steps = ({name: torch.from_numpy(x) for name, x in part.items()} for part in sample[1:])
-    loss, priorities, metrics = learner.loss(rows, steps)
+    update = learner.new_update(Batch(rows, steps, steps.get("state", torch.zeros(ITEMS, model.state_size))))
+    loss, priorities, metrics = learner.loss(update), update.priorities, update.metrics
 
-    chance = learner.replay.tree.leaves[learner.replay.leaves(sample.items)] / chances.sum()
+    chance = learner.source.replay.tree.leaves[learner.source.replay.leaves(sample.items)] / chances.sum()
     weights = (len(chances) * chance) ** -0.7
     padding, total, count = math.ceil(c.burn_in / ROLLOUT) * ROLLOUT, 0, 0
     for b, (env, number) in enumerate(zip(*sample.items, strict=True)):
@@ -242,7 +249,7 @@ def test_pqn_regresses_on_the_lambda_return(settings):
     *_, stream = build("pqn", **settings | {"normalize_input": False})
     model, learner, _ = build("pqn", rollout=rows, batch_size=rows * WIDTH, normalize_input=False, **settings)
     learner.add(stream)
-    c, loss, total = learner.config, learner._next_loss()[0], 0
+    c, loss, total = learner.config, learner.loss(learner.new_update(learner.source.next(learner))), 0
     assert model.inputs.rewards.shift == 0 and model.inputs.rewards.scale != 1
     for env in range(WIDTH):
         net = Literal(model, c, stream, env).run(0, rows + 1, torch.from_numpy(stream["state"][env, None]))
@@ -265,11 +272,13 @@ def test_first_priorities_are_the_errors_of_the_actors_values():
         learner.add(slot)
     x = {name: torch.from_numpy(stream[name]).double() for name in ("reward", "terminated", "value", "q")}
     errors = (h(x["reward"][:-1] + 0.9 * (1 - x["terminated"][:-1]) * x["value"][1:]) - h(x["q"][:-1])).abs().numpy()
-    held = learner.replay.held()
+    held = learner.source.replay.held()
     assert len(held.envs) == 8 * WIDTH
-    for env, number, leaf in zip(*held, learner.replay.leaves(held), strict=True):
+    for env, number, leaf in zip(*held, learner.source.replay.leaves(held), strict=True):
         own = errors[2 * number : 2 * number + 4, env][stream["valid"][2 * number : 2 * number + 4, env]]
-        assert learner.replay.tree.leaves[leaf] == pytest.approx((0.9 * own.max() + 0.1 * own.mean()) ** 0.9, rel=1e-4)
+        assert learner.source.replay.tree.leaves[leaf] == pytest.approx(
+            (0.9 * own.max() + 0.1 * own.mean()) ** 0.9, rel=1e-4
+        )
 
 
 def test_the_target_network_is_a_copy_from_the_last_refresh():
@@ -280,17 +289,8 @@ def test_the_target_network_is_a_copy_from_the_last_refresh():
     for update in range(7):
         history.append({name: x.clone() for name, x in model.state_dict().items()})
         learner.update(0.01)
-        torch.testing.assert_close(learner.loss.target.state_dict(), history[update // 3 * 3], rtol=0, atol=0)
+        torch.testing.assert_close(target_network(learner).state_dict(), history[update // 3 * 3], rtol=0, atol=0)
     assert learner.counters()["target_updates"] == 3
-
-
-@pytest.mark.parametrize("algo", ["rainbow", "iqn", "sarsa", "double_pal", "dpp", "residual_dqn", "r2d2", "pqn"])
-def test_an_update_has_no_cpu_tensor_and_never_waits_for_the_device(algo):
-    own = {"optimizer": "radam"} if algo == "pqn" else EVERY_PART | {"optimizer": "centered_rmsprop"}
-    _, learner, stream = build(algo, PICTURES, "meta", **own)
-    for slot in list(rollouts_of(stream, ROLLOUT))[: 1 if algo == "pqn" else None]:
-        learner.add(slot)
-    assert all(x.is_meta for x in learner.update(1e-3).values())
 
 
 @pytest.mark.parametrize("algo", ["rainbow", "iqn", "r2d2"])

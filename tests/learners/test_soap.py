@@ -120,7 +120,7 @@ def replica(shared, founder, steps, start=None):
         start.wait(60)
     for _ in range(steps):
         optimizer.gradient.copy_(gradient)
-        communicator.apply(optimizer, 1e-3)
+        communicator.step(optimizer, 1e-3)
 
 
 def test_replicas_that_share_it_take_whole_steps_in_turn():

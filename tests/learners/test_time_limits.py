@@ -11,7 +11,7 @@ import torch
 from edge_envs import Puck, Quiz
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 from helpers import QUICK, make_config
-from test_appo import as_batch, build
+from test_appo import as_batch, build, loss_of
 from user_envs import Counter
 
 import asyncrl
@@ -100,12 +100,12 @@ def test_same_step_autoreset_bootstraps_in_worker_processes(algo):
 def test_new_statistics_of_the_returns_change_no_value():
     model, learner, trajectory = build(use_rnn=True)
     batch = as_batch(trajectory, uses=1)
-    learner.loss(batch)
-    before, statistics = model.to_rewards(model(batch.rows, batch.state)[1]), copy.deepcopy(model.returns)
+    loss_of(learner, batch)
+    before, statistics = model.denormalize(model(batch.timesteps, batch.state)[1]), copy.deepcopy(model.returns)
     trajectory["reward"][:] = 40 + 9 * trajectory["reward"]
-    learner.loss(as_batch(trajectory, uses=1))
+    loss_of(learner, as_batch(trajectory, uses=1))
     assert model.returns.mean > statistics.mean + 10 and model.returns.variance > 10 * statistics.variance
-    torch.testing.assert_close(model.to_rewards(model(batch.rows, batch.state)[1]), before, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(model.denormalize(model(batch.timesteps, batch.state)[1]), before, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("seed", [8, *(pytest.param(seed, marks=pytest.mark.full) for seed in (1, 2, 4))])

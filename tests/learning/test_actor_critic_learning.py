@@ -5,11 +5,10 @@ import itertools
 import gymnasium
 import numpy as np
 import pytest
-from helpers import USER_ENVS
+from helpers import Q_ALGORITHMS, USER_ENVS
 
 import asyncrl
-from asyncrl.config.q_settings import Q_ALGORITHMS
-from asyncrl.config.settings import ALGORITHMS
+from asyncrl.algorithms.registry import ALGORITHMS
 from asyncrl.runs.metrics import read_metrics
 
 SMALL = {"seed": 0, "device": "cpu", "num_envs": 16, "rollout": 8, "batch_size": 128, "learning_rate": 3e-3}

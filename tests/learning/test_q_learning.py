@@ -4,11 +4,10 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import USER_ENVS, make_config
+from helpers import Q_ALGORITHMS, REPLAY_ALGORITHMS, USER_ENVS, make_config
 from test_actor_critic_learning import PLACEMENTS, PaidLast
 
 import asyncrl
-from asyncrl.config.q_settings import Q_ALGORITHMS, REPLAY_ALGORITHMS
 
 SMALL = {"seed": 0, "device": "cpu", "num_envs": 16, "rollout": 8, "batch_size": 128, "learning_rate": 5e-3}
 SMALL |= {"learner_threads": 1, "gamma": 0.9, "encoder_mlp_layers": [32], "rnn_size": 32, "nonlinearity": "tanh"}

@@ -28,7 +28,7 @@ SHORT = {
 for name in ("apex", "rainbow", "r2d2"):  # their returns of several steps are noisy
     SHORT[name] = {"batch_size": 64, "train_for_steps": 4000, "gamma": 0.5}
 SHORT["rainbow"]["train_for_steps"] = 8000  # its atoms are far apart for such small returns
-TOTAL = Communicator().total
+TOTAL = Communicator().all_reduce
 
 
 def share_right(env, algo, flags=None, **kwargs):

@@ -7,8 +7,6 @@ import os
 import numpy as np
 import pytest
 import torch
-from asyncrl.models.compiler.compiler import why_unavailable
-from asyncrl.models.compiler.fixed_point import ACTIVATIONS, Int16Matmul
 from gymnasium.spaces import Box, Discrete
 from helpers import QUICK, command, flags, make_config, random_trajectory, read_json
 from torch import nn
@@ -17,8 +15,10 @@ from torch.nn import functional
 from asyncrl.config.context import Hardware
 from asyncrl.core.spaces import Spaces
 from asyncrl.core.trajectory import STATE
-from asyncrl.learners.registry import make_algorithm
+from asyncrl.learners.base import make_algorithm
 from asyncrl.models.kernels import compiler, fixed_point, int16_convnet
+from asyncrl.models.kernels.compiler import why_unavailable
+from asyncrl.models.kernels.fixed_point import ACTIVATIONS, Int16Matmul
 from asyncrl.models.pixels import Preprocessing
 from asyncrl.system import machine
 from asyncrl.system.threads import torch_threads

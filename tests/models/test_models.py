@@ -23,7 +23,7 @@ from asyncrl.models.layers import convolution, dense
 from asyncrl.models.normalizer import Normalizer
 from asyncrl.ops.statistics import explained_variance
 
-total = Communicator().total
+total = Communicator().all_reduce
 
 
 def assert_same_function(ours, theirs, our_weights, their_weights):

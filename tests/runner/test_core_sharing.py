@@ -12,7 +12,6 @@ import pytest
 import torch
 from helpers import PROCESSES, make_config, wait_until
 
-from asyncrl.runner.jobs import Within
 from asyncrl.runner.placement import worker_niceness
 from asyncrl.runner.plan import make_plan
 from asyncrl.runner.rendezvous import own_share
@@ -40,14 +39,14 @@ def jobs_of(**settings):
 
 
 def worker_cores(jobs):
-    return [core for job in jobs if job.name.startswith("rollout") for core in job.cores]
+    return [core for job in jobs if job.name.startswith("rollout") for core in job.process.cores]
 
 
 def test_runs_pin_to_different_cores_and_a_finished_run_frees_its_own(sixteen_cores):
     first, second = jobs_of(num_workers=4), jobs_of(num_workers=3)
     assert (worker_cores(first), worker_cores(second)) == ([0, 1, 2, 3], [4, 5, 6])
-    assert first[0].cores == list(range(4, 16))
-    assert worker_cores(second[-1].renew()) == [6]
+    assert first[0].process.cores == list(range(4, 16))
+    assert worker_cores(second[-1].restart()) == [6]
     del first
     gc.collect()
     assert worker_cores(jobs_of(num_workers=6, num_envs=6)) == [0, 1, 2, 3, 7, 8]
@@ -121,9 +120,9 @@ def test_only_an_asynchronous_learner_changes_its_thread_count(monkeypatch):
         jobs_of(learner_threads=2, **settings)
     assert not made
     learner = jobs_of(learner_threads=2)[0]
-    component = learner.build(emit=print, **learner.handles)
+    component = learner.build(print)
     component.close()
-    assert made == [2] and isinstance(component, Within)
+    assert made == [2]
 
 
 @pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="needs the scheduler's statistics")

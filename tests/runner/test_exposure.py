@@ -104,10 +104,11 @@ other = os.fork()
 os.environ["RANK"] = "0" if other else "1"
 rank = Rank.from_environment()
 store = rank.open_store(serve=rank.hosts_store)
-team = DistributedCommunicator(rank, types.SimpleNamespace(device="cpu", stall_timeout_sec=60))
+communicator = DistributedCommunicator(rank, types.SimpleNamespace(device="cpu", stall_timeout_sec=60))
 x = torch.tensor([1.0 + rank.index, -1.0 - rank.index])
-seen = [listening(), os.environ["NCCL_SOCKET_IFNAME"], team.total(x).tolist(), team.total(x, largest=True).tolist()]
-team.close()
+reduced = [communicator.all_reduce(x, largest).tolist() for largest in (False, True)]
+seen = [listening(), os.environ["NCCL_SOCKET_IFNAME"], *reduced]
+communicator.close()
 if other:
     os.wait()
     print(json.dumps([*seen, "NCCL_SOCKET_IFNAME" in os.environ]))

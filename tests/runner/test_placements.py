@@ -9,11 +9,10 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import QUICK, USER_ENVS, Training, load, read_json, script
+from helpers import Q_ALGORITHMS, QUICK, REPLAY_ALGORITHMS, USER_ENVS, Training, load, read_json, script
 
 import asyncrl
-from asyncrl.config.q_settings import Q_ALGORITHMS, REPLAY_ALGORITHMS
-from asyncrl.config.settings import ALGORITHMS
+from asyncrl.algorithms.registry import ALGORITHMS
 from asyncrl.system import machine
 
 

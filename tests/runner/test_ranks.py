@@ -10,15 +10,16 @@ import psutil
 import pytest
 import rank_updates
 import torch
-from helpers import QUICK, ROOT, Training, load, on_loopback_alone, read_json, read_lines, wait_until
+from helpers import QUICK, REPLAY_ALGORITHMS, ROOT, Training, load, on_loopback_alone, read_json, read_lines, wait_until
 
 import asyncrl
 from asyncrl.learners.communicator import Communicator
-from asyncrl.learners.data.prefetcher import Fed
+from asyncrl.learners.data.prefetcher import PrefetchedSample
 from asyncrl.runner.plan import make_plan
 from asyncrl.system.ranks import Rank
 
 SMALL = {"env": "CartPole-v1", "num_envs": 4, "batch_size": 128, "device": "cpu", "experiment_summaries_interval": 0.2}
+STOPPED_BY_TORCHRUN = 1  # its own status after it has passed a SIGTERM on
 ENDLESS = SMALL | {"train_for_steps": "1B", "save_every_sec": 1}
 
 
@@ -59,12 +60,13 @@ def test_two_ranks_keep_identical_weights_which_are_those_of_one_learner_on_the_
         torch.manual_seed(0)
         model, learner, acted = rank_updates.build(algo, Communicator(), 2 * rank_updates.WIDTH)
         start = {name: x.clone() for name, x in model.state_dict().items()}
-        if first["sampled"]:  # a replay draws at random, so it is given what the ranks drew
+        if algo in REPLAY_ALGORITHMS:  # a replay draws at random, so it is given what the ranks drew
             batches = zip(first["sampled"], second["sampled"], strict=True)
             fed = (
-                Fed(None, *(rank_updates.join(x, torch.cat) for x in zip(*both, strict=True)), 1) for both in batches
+                PrefetchedSample(None, *(rank_updates.join(x, torch.cat) for x in zip(*both, strict=True)), 1)
+                for both in batches
             )
-            learner._prefetcher.next = lambda _, fed=fed: next(fed)
+            learner.source._prefetcher.next = lambda _, fed=fed: next(fed)
         for (left, right), count in zip(acted, first["counts"], strict=True):
             learner.add(rank_updates.join([left, right | {"env": right["env"] + rank_updates.WIDTH}]))
             for _ in range(count):
@@ -117,7 +119,7 @@ def test_a_lost_rank_ends_the_job_with_a_message_and_a_restart_resumes_it():
         assert int(re.search(r"Resuming.* ([\d,]+) steps", training.output)[1].replace(",", "")) >= steps
         training.wait_for_updates()
         training.process.terminate()
-        training.finish()
+        assert training.finish() == STOPPED_BY_TORCHRUN, training.output
     assert load(training.run_dir)["progress"]["steps"] == read_json(training.run_dir / "summary.json")["steps"] > steps
 
 
@@ -129,7 +131,9 @@ def test_a_rank_replaces_its_own_workers():
         training.wait_for("Rank 1: ")
         training.wait_for_updates()
         training.process.terminate()
-        training.finish()
+        assert training.finish() == STOPPED_BY_TORCHRUN, training.output
+    summary = read_json(training.run_dir / "summary.json")
+    assert summary["outcome"] == "stopped" and load(training.run_dir)["progress"]["steps"] == summary["steps"]
 
 
 @pytest.mark.full
@@ -168,6 +172,11 @@ def test_ranks_share_the_memory_and_the_steps_that_fill_their_replays():
     assert make_plan(given, None, rank=Rank(0, 8, 0, 1, "", 0, False)).config.replay_start == 100
     with pytest.raises(asyncrl.SettingsError, match="each of this machine's 100000 ranks"):
         make_plan(given, None, rank=Rank(0, 10**5, 0, 10**5, "", 0, False))
+
+
+def test_pbt_is_refused_because_only_rank_0_has_checkpoints():
+    with pytest.raises(asyncrl.SettingsError, match="only rank 0 has those"):
+        make_plan({"env": "toy_discrete", "with_pbt": True}, None, rank=Rank(0, 2, 0, 1, "", 0, False))
 
 
 def test_variables_that_make_no_job_are_refused(monkeypatch):

@@ -10,12 +10,23 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from helpers import QUICK, USER_ENVS, Training, command, flags, load, make_config, plan_run, read_json, wait_until
+from helpers import (
+    QUICK,
+    REPLAY_ALGORITHMS,
+    USER_ENVS,
+    Training,
+    command,
+    flags,
+    load,
+    make_config,
+    plan_run,
+    read_json,
+    wait_until,
+)
 from user_envs import Counter, Nested
 
 import asyncrl
-from asyncrl.config.q_settings import REPLAY_ALGORITHMS
-from asyncrl.learners.dqn import ReplayLearner
+from asyncrl.learners.learner import Learner
 from asyncrl.system import machine
 from asyncrl.workers.learner.worker import LearnerWorker
 
@@ -169,7 +180,8 @@ def test_the_replay_ratio_holds_over_every_window(settings, monkeypatch):
 
     def watched(self, timeout):
         step(self, timeout)
-        seen.append([self._values()[name] for name in ("steps", "trained_steps")])
+        self._read_updates()
+        seen.append([self.progress.steps, self.progress.trained_steps])
 
     monkeypatch.setattr(LearnerWorker, "step", watched)
     train(**settings, env="toy_time_limit", replay_start=20_000, train_for_steps=50_000)
@@ -288,8 +300,8 @@ class CutOffWithAMask(Counter):
 
 @pytest.mark.parametrize("vector", [False, True])
 def test_a_time_limit_bootstraps_from_legal_actions_only(vector, monkeypatch):
-    masks, add = [], ReplayLearner.add
-    monkeypatch.setattr(ReplayLearner, "add", lambda self, x: masks.append(x["action_mask"].copy()) or add(self, x))
+    masks, add = [], Learner.add
+    monkeypatch.setattr(Learner, "add", lambda self, x: masks.append(x["action_mask"].copy()) or add(self, x))
     env = (lambda: gymnasium.vector.SyncVectorEnv([CutOffWithAMask] * 2)) if vector else CutOffWithAMask
     assert train(env=env, train_for_steps=50)["episodes"] > 10
     assert (np.concatenate(masks) == [True, False]).all()

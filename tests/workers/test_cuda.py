@@ -17,7 +17,7 @@ from test_gpu_transfers import acting, build, groups
 import asyncrl
 from asyncrl.config.context import Hardware
 from asyncrl.core.trajectory import STATE
-from asyncrl.learners.actor_critic import ActorCriticLearner
+from asyncrl.learners.learner import Learner
 from asyncrl.runner import wiring
 from asyncrl.runner.cuda_modes import cuda_modes, needs_cuda_modes
 from asyncrl.shared_mem.weights import Weights
@@ -133,8 +133,8 @@ def test_a_gpu_gets_the_switches_that_its_run_needs(settings, repeats, exact):
 
 @on_each_device
 def test_the_switches_hold_for_each_update_and_the_caller_keeps_its_own(device, monkeypatch):
-    seen, update = [], ActorCriticLearner.update
-    monkeypatch.setattr(ActorCriticLearner, "update", lambda *given: seen.append(switches()) or update(*given))
+    seen, update = [], Learner.update
+    monkeypatch.setattr(Learner, "update", lambda *given: seen.append(switches()) or update(*given))
     if device == "cpu":
         monkeypatch.setattr(wiring, "needs_cuda_modes", lambda _: True)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)

@@ -8,7 +8,7 @@ from helpers import make_config, random_trajectory
 
 from asyncrl.core.spaces import Spaces
 from asyncrl.core.trajectory import STATE, input_fields
-from asyncrl.learners.registry import make_algorithm
+from asyncrl.learners.base import make_algorithm
 
 SEEN = Dict(picture=Box(0, 255, (20, 20, 3), np.uint8), level=Discrete(3, start=5), speed=Box(-1, 1, (2,)))
 SPACES = Spaces(SEEN, MultiDiscrete([3, 2]), masked=True)

@@ -10,21 +10,22 @@ from helpers import PROCESSES, QUICK, load, make_config, read_lines
 from user_games import Echo
 
 import asyncrl
-from asyncrl.learners.pbt import judge, mutate
+from asyncrl.learners.pbt import mutate, select
+from asyncrl.workers.learner.pbt import PbtHook
 
 SMALL = QUICK | {"with_pbt": True, "num_policies": 4, "num_envs": 8}
 
 
 def test_the_top_stay_the_bottom_copy_them_and_policy_0_never_mutates():
     config, random, scores = make_config(with_pbt=True), np.random.default_rng(0), [1, 10, 2, 9, 5, 8]
-    verdicts = [{judge(scores, policy, config, random) for _ in range(50)} for policy in range(6)]
+    verdicts = [{select(scores, policy, config, random) for _ in range(50)} for policy in range(6)]
     stays, mutates = {(None, False)}, {(None, True)}
     assert verdicts == [{(1, False), (3, False)}, stays, {(1, True), (3, True)}, stays, mutates, mutates]
 
 
 @pytest.mark.parametrize(("scores", "donor"), [([100, 95], None), ([100, 85], 0), ([-100, -105], None), ([0, 0], None)])
 def test_a_score_that_is_barely_better_is_not_copied(scores, donor):
-    assert judge(scores, 1, make_config(with_pbt=True), np.random.default_rng(0)).donor == donor
+    assert select(scores, 1, make_config(with_pbt=True), np.random.default_rng(0)).donor == donor
 
 
 def test_mutations_have_the_stated_rates_and_sizes():
@@ -61,25 +62,23 @@ def test_pbt_does_so_on_cartpole_with_its_default_settings():
 
 @pytest.mark.parametrize("algo", ["appo", "dqn"])
 def test_a_copy_takes_the_weights_the_optimiser_and_the_settings(algo, monkeypatch):
-    from asyncrl.workers.learner.population import EvolvingMember
-
-    copies, apply_genes = [], EvolvingMember._apply_genes
+    copies, exploit = [], PbtHook._exploit_and_explore
 
     def spy(self):
-        apply_genes(self)
+        exploit(self)
         told = re.findall(rf"policy {self._policy} \(.*copies policy (\d)", Path("train_dir/run/train.log").read_text())
         if len(told) > copies.count(self._policy):
             copies.append(self._policy)
-            donor, own = load("train_dir/run" + f"/policies/{told[-1]}" * (told[-1] != "0")), self._contents()
+            donor, own = load("train_dir/run" + f"/policies/{told[-1]}" * (told[-1] != "0")), self._worker.checkpoint()
             for saved in (own, donor):  # exploration keeps to each policy's own steps
                 saved["model"].pop("epsilon", None)
             torch.testing.assert_close(own["model"], donor["model"], rtol=0, atol=0)
             torch.testing.assert_close(own["learner"]["optimizer"], donor["learner"]["optimizer"], rtol=0, atol=0)
             for name, x in donor["model"].items():
-                assert sorted(self._weight_sync._weights[name]) == sorted(x.flatten().tolist())
+                assert sorted(self._worker._weight_sync._weights[name]) == sorted(x.flatten().tolist())
             assert self._policy or own["pbt"]["values"] == donor["pbt"]["values"]
 
-    monkeypatch.setattr(EvolvingMember, "_apply_genes", spy)
+    monkeypatch.setattr(PbtHook, "_exploit_and_explore", spy)
     own = {"replay_start": 64, "replay_ratio": 1} if algo == "dqn" else {}
     settings = {"pbt_period_env_steps": 128, "pbt_mutation_rate": 1, "pbt_replace_reward_gap": 0, "experiment": "run"}
     summary = asyncrl.run(**SMALL, **settings, **own, algo=algo, env="CartPole-v1", train_for_steps=800).summary

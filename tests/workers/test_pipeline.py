@@ -13,7 +13,7 @@ from helpers import QUICK, USER_ENVS
 from asyncrl.config.fields import coerce
 from asyncrl.config.settings import Config
 from asyncrl.core.trajectory import STATE
-from asyncrl.learners.actor_critic import ActorCriticLearner
+from asyncrl.learners.learner import Learner
 from asyncrl.runner.plan import make_plan
 from asyncrl.runner.wiring import wire
 from asyncrl.runs.folder import RunFolder
@@ -23,16 +23,16 @@ from asyncrl.workers.component import Report
 class Pipeline:
     def __init__(self, stack, monkeypatch, settings):
         self.trajectories, self.messages = [], []
-        add = ActorCriticLearner.add
+        add = Learner.add
 
         def record(learner, trajectory):
             self.trajectories.append({name: x.copy() for name, x in trajectory.items()})
             add(learner, trajectory)
 
-        monkeypatch.setattr(ActorCriticLearner, "add", record)
+        monkeypatch.setattr(Learner, "add", record)
         self.plan = make_plan(coerce(Config, QUICK | settings), None)
         jobs = wire(self.plan, RunFolder(Path()))
-        built = [job.build(emit=self.messages.append, **job.handles) for job in jobs]
+        built = [job.build(self.messages.append) for job in jobs]
         self.learner, *self.samplers = (stack.enter_context(contextlib.closing(c)) for c in built)
 
     def run(self, turns, learner=True):
@@ -69,7 +69,7 @@ def test_the_learner_computes_what_the_actors_did_and_state_carries_on(pipeline,
         normalize_returns=False,
     )
     p.run(120)
-    model = p.learner._model
+    model = p.learner.model
     starts = np.concatenate([x[STATE] for x in p.trajectories])
     carried = 0
     for x in p.trajectories:
@@ -119,7 +119,7 @@ def test_in_lock_step_every_step_is_acted_by_the_newest_weights_whoever_finishes
         p = pipeline(algo=algo, inference=inference, **settings)
         if reverse:
             p.samplers.reverse()
-        while p.learner._learner.updates < 12:
+        while p.learner.learner.updates < 12:
             p.run(30 * reverse, learner=False)
             p.run(1)
         runs.append(list(p.trajectories))
@@ -139,14 +139,16 @@ def test_a3c_replicas_apply_their_own_gradients_to_shared_weights_and_statistics
     first, second = p.samplers
 
     def saved():
-        contents = copy.deepcopy(p.learner._contents())
+        contents = copy.deepcopy(p.learner.checkpoint())
         return contents["model"], contents["learner"]["optimizer"]
 
     start, _ = saved()
     for _ in range(8):
         second.step(0)
     after_one, statistics = saved()
-    assert not torch.equal(start["value_head.weight"], after_one["value_head.weight"])  # with no step of the keeper
+    assert not torch.equal(
+        start["value_head.weight"], after_one["value_head.weight"]
+    )  # with no step of the learner worker
     assert (statistics["steps"], after_one["returns.count"]) == (1, 16)
     for _ in range(8):
         first.step(0)

@@ -1,19 +1,20 @@
 """Why a run is as fast as it is: three short runs of the real pipeline, and then each stage alone."""
 
 import dataclasses
-import sys
+import logging
 from collections.abc import Mapping
 from typing import Any
 
-from asyncrl.config.q_settings import REPLAY_ALGORITHMS
 from asyncrl.config.settings import Config
 from asyncrl.core.errors import SettingsError
-from asyncrl.experiments.bench.partial_runs import random_rollout, without_learning
+from asyncrl.experiments.bench.partial_runs import RandomRolloutSpec, without_learning
 from asyncrl.experiments.bench.stage_costs import Cost, stage_costs
 from asyncrl.experiments.bench.timing import endless_plan, time_run
 from asyncrl.runner.monitoring.display import Values
 from asyncrl.runner.plan import Plan
 from asyncrl.system import machine
+
+logger = logging.getLogger(__name__)
 
 _SATURATED = 0.9
 
@@ -25,7 +26,7 @@ def bench(given: Mapping[str, Any], seconds: float) -> dict[str, Any]:
         raise SettingsError("bench times one policy. Leave out the flags for several, or for a pool, or add --tune.")
     local = dataclasses.replace(plan, config=dataclasses.replace(c, inference="local"))
     _announce("the envs alone")
-    env_fps, _ = time_run(without_learning(local), seconds, False, random_rollout)
+    env_fps, _ = time_run(without_learning(local), seconds, False, RandomRolloutSpec)
     _announce("sampling")
     sample_fps, _ = time_run(without_learning(plan), seconds, trains=False)
     _announce("training")
@@ -59,7 +60,7 @@ def ceiling_fps(plan: Plan, costs: Mapping[str, Cost]) -> float:
 
 
 def _announce(title: str) -> None:
-    print(f"Measuring {title}...", file=sys.stderr)
+    logger.info(f"Measuring {title}...")
 
 
 def _bottleneck(costs: Mapping[str, Cost], trained: Values, inference: str, idle: bool) -> str:
@@ -74,26 +75,33 @@ def _bottleneck(costs: Mapping[str, Cost], trained: Values, inference: str, idle
 
 def _advice(stage: str, c: Config, idle: bool) -> str:
     """The changes that apply to this run, and those that leave learning as it is first."""
-    cpu, central, replays = c.device == "cpu", c.inference == "central", c.algo in REPLAY_ALGORITHMS
-    more_workers = f"--num_workers {2 * c.num_workers}" + f" --num_envs {2 * c.num_envs}" * (c.num_envs_per_worker < 2)
-    changes = {
-        "env": {more_workers: idle, "more cores": not idle, "a cheaper step in the env": True},
-        "inference": {
-            f"--policy_workers_per_policy {c.policy_workers_per_policy + 1}": central and idle,
-            more_workers: idle and not central,
-            "--inference central": not (cpu or central),
-            f"--num_envs {2 * c.num_envs}, for larger batches": True,
-            "a smaller network": True,
-        },
-        "learner": {
-            f"--learner_threads {c.learner_threads + 1}": cpu and idle,
-            "a GPU": cpu,
-            "--precision bf16": not cpu and c.precision == "fp32",
-            f"--batch_size {2 * c.batch_size}": True,
-            f"--num_epochs {c.num_epochs // 2}": c.num_epochs > 1,
-            f"--replay_ratio {c.replay_ratio / 2:g}" if replays else "": replays,
-            "a smaller network": True,
-        },
-    }[stage]
-    *others, last = (change for change, applies in changes.items() if applies)
+    cpu, central = c.device == "cpu", c.inference == "central"
+    more_workers = f"--num_workers {2 * c.num_workers}"
+    if c.num_envs_per_worker < 2:
+        more_workers += f" --num_envs {2 * c.num_envs}"
+    if stage == "env":
+        changes = [more_workers if idle else "more cores", "a cheaper step in the env"]
+    elif stage == "inference":
+        changes = []
+        if idle:
+            more_inference = f"--policy_workers_per_policy {c.policy_workers_per_policy + 1}"
+            changes.append(more_inference if central else more_workers)
+        if not (cpu or central):
+            changes.append("--inference central")
+        changes += [f"--num_envs {2 * c.num_envs}, for larger batches", "a smaller network"]
+    else:
+        changes = []
+        if cpu and idle:
+            changes.append(f"--learner_threads {c.learner_threads + 1}")
+        if cpu:
+            changes.append("a GPU")
+        elif c.precision == "fp32":
+            changes.append("--precision bf16")
+        changes.append(f"--batch_size {2 * c.batch_size}")
+        if c.num_epochs > 1:
+            changes.append(f"--num_epochs {c.num_epochs // 2}")
+        if c.spec.uses_replay:
+            changes.append(f"--replay_ratio {c.replay_ratio / 2:g}")
+        changes.append("a smaller network")
+    *others, last = changes
     return f"{'Some cores are idle' if idle else 'Every core is busy'}. Try {'; '.join(others)}; or {last}."

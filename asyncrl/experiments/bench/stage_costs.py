@@ -58,7 +58,7 @@ def stage_costs(plan: Plan, seconds: float) -> dict[str, Cost]:
         widths = sorted({env.batch, c.num_envs, 2 * c.num_envs})
         inference = min(_inference_cost(plan, model, sample, width, share / len(widths)) for width in widths)
         sizes = [c.batch_size]
-        if c.algo in ("appo", "impala"):  # elsewhere it is tied to the envs or to the replay ratio
+        if c.spec.batch_is_any_trajectories:  # elsewhere it is tied to the envs or to the replay ratio
             sizes = sorted({max(c.batch_size // c.rollout * halves // 2, 1) * c.rollout for halves in (1, 2, 4)})
         learner = min(_learner_cost(plan, sample, size, share / len(sizes)) for size in sizes)
     return {"env": env, "inference": inference, "learner": learner}
@@ -75,9 +75,7 @@ def _timed(work: Callable[[], int], seconds: float) -> float:
 
 def _actor(plan: Plan, model: Model, width: int) -> tuple[Actor, Slots]:
     slots = Slots(plan.first.fields, plan.config.rollout, [width], plan.first.state_size)
-    return Actor(
-        plan.first.algorithm, model, _FixedWeights(), 0, slots, StageTimer(lambda _: None), lambda _: None
-    ), slots
+    return Actor(plan.first.algorithm, model, _FixedWeights(), 0, slots, StageTimer(lambda _: None)), slots
 
 
 def _env_cost(plan: Plan, model: Model, seconds: float) -> tuple[Cost, Trajectory]:
@@ -141,7 +139,7 @@ def _learner_cost(plan: Plan, sample: Trajectory, batch_size: int, seconds: floa
             nonlocal start
             steps = 0
             while not learner.ready():
-                span = slice(start, min(start + learner.room(), c.num_envs))
+                span = slice(start, min(start + learner.free_capacity(), c.num_envs))
                 everyone["policy_version"][:] = learner.updates
                 learner.add(piece := agents_of(everyone, span))
                 steps, start = steps + int(np.count_nonzero(piece["valid"][:-1])), span.stop % c.num_envs
@@ -150,6 +148,6 @@ def _learner_cost(plan: Plan, sample: Trajectory, batch_size: int, seconds: floa
             metrics["skipped"].item()  # wait for the device
             return steps
 
-        while c.algo in ("appo", "impala") and learner.updates < c.num_epochs * (c.num_epochs - 1):
+        while c.spec.batch_is_any_trajectories and learner.updates < c.num_epochs * (c.num_epochs - 1):
             train()  # the first batches are reused less
         return Cost(_timed(train, seconds), batch_size)

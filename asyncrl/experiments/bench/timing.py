@@ -7,17 +7,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from asyncrl.algorithms.registry import requested_spec
 from asyncrl.config.fields import specs
 from asyncrl.config.given import Given
-from asyncrl.config.q_settings import Q_ALGORITHMS, REPLAY_ALGORITHMS
 from asyncrl.config.settings import LIMITS, EvalSettings
-from asyncrl.runner import jobs
 from asyncrl.runner.launch import execute
 from asyncrl.runner.monitoring.display import Display, Values
 from asyncrl.runner.plan import Plan, make_plan
 from asyncrl.runner.wiring import wire
 from asyncrl.runs.folder import RunFolder
 from asyncrl.system.signals import StopRequest
+from asyncrl.workers.inference import LocalRolloutSpec
 
 
 def endless_plan(given: Mapping[str, Any]) -> Plan:
@@ -25,9 +25,10 @@ def endless_plan(given: Mapping[str, Any]) -> Plan:
     # A limit that is never reached, since a schedule may need one.
     changes: dict[str, Any] = {**dict.fromkeys(LIMITS), "train_for_steps": 10**15, "save_every_sec": 1e9}
     changes |= {"eval_every_steps": None, "eval_opponent": None, "eval_video": False, "with_wandb": False}
-    if given.get("algo") in Q_ALGORITHMS:  # as for most of a run: a random action may skip the network
+    spec = requested_spec(given)
+    if spec.is_q_learner:  # as for most of a run: a random action may skip the network
         changes |= {"epsilon_decay_steps": 1}
-    if given.get("algo") in REPLAY_ALGORITHMS:
+    if spec.uses_replay:
         changes |= {"replay_start": 0, "save_replay_every_sec": 0.0}
     return make_plan(Given({**given, **changes}, {*Given.of(given).recorded, *changes, *specs(EvalSettings)}), None)
 
@@ -53,7 +54,7 @@ class _Timer(Display):
 
 
 def time_run(
-    plan: Plan, seconds: float, trains: bool = True, rollout: Any = jobs.local_rollout
+    plan: Plan, seconds: float, trains: bool = True, rollout: type[LocalRolloutSpec] = LocalRolloutSpec
 ) -> tuple[float, Values]:
     """Its FPS and its summary."""
     stop = StopRequest()

@@ -1,6 +1,6 @@
 """`bench --tune`: a search of the settings that place a run, one at a time, for the most FPS."""
 
-import sys
+import logging
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,6 +11,8 @@ from asyncrl.config.settings import Config
 from asyncrl.core.errors import RunError, SettingsError
 from asyncrl.experiments.bench.timing import endless_plan, time_run
 from asyncrl.system import machine
+
+logger = logging.getLogger(__name__)
 
 _WORTH_A_CHANGE = 1.05
 _TRIALS_PLANNED = 20
@@ -33,9 +35,9 @@ def tune(given: Mapping[str, Any], seconds: float) -> dict[str, Any]:
     deadline, plan = time.monotonic() + seconds, endless_plan(given)
     start = best = plan.config
     fixed = {name for name, value in given.items() if value is not AUTO}
-    if start.preset or not start.async_rl or start.algo == "a3c" or "num_envs_per_worker" in fixed:
+    if start.preset or not start.async_rl or start.spec.hogwild or "num_envs_per_worker" in fixed:
         fixed.add("num_envs")  # there it is part of what is learnt
-    if start.algo == "a3c" or "num_envs_per_worker" in fixed:
+    if start.spec.hogwild or "num_envs_per_worker" in fixed:
         fixed.add("num_workers")
     trials: list[dict[str, Any]] = []
 
@@ -47,7 +49,7 @@ def tune(given: Mapping[str, Any], seconds: float) -> dict[str, Any]:
         }:
             trial = endless_plan(Given.of(given).changed(changes := changes | held))
         trials.append({"settings": changes, "train_fps": (fps := time_run(trial, seconds / _TRIALS_PLANNED)[0])})
-        print(f"{fps:>12,.0f} FPS  {' '.join(f'--{k}={v}' for k, v in changes.items()) or 'as given'}", file=sys.stderr)
+        logger.info(f"{fps:>12,.0f} FPS  {' '.join(f'--{k}={v}' for k, v in changes.items()) or 'as given'}")
         return trial.config, changes, fps
 
     _, kept, best_fps = measure({})

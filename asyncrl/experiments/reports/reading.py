@@ -1,6 +1,7 @@
 """Finding runs, and reading what a report needs of each. No checkpoint is opened, and no code of a run's runs."""
 
 import json
+import logging
 import math
 import os
 import re
@@ -17,6 +18,8 @@ from asyncrl.core.errors import SettingsError
 from asyncrl.envs.atari.protocol import named_protocol
 from asyncrl.runs.folder import RunFolder
 from asyncrl.runs.metrics import read_metrics
+
+logger = logging.getLogger(__name__)
 
 _LINES_READ = 400
 
@@ -39,7 +42,7 @@ class RunData:
         return f"atari_{self.game}" if self.game and not name.endswith("_flicker") else name
 
 
-def read_runs(places: list[Path], warn: Callable[[str], None]) -> list[RunData]:
+def read_runs(places: list[Path]) -> list[RunData]:
     paths: dict[Path, Path] = {}
     discarded: list[Path] = []
     for place in places:
@@ -51,13 +54,13 @@ def read_runs(places: list[Path], warn: Callable[[str], None]) -> list[RunData]:
         paths |= {path.resolve(): path for path in found}
     for path in dict.fromkeys(discarded):
         if path.resolve() not in paths:
-            warn(f"Left out {path}: --restart_behavior restart replaced it. Name its folder to include it.")
+            logger.warning(f"Left out {path}: --restart_behavior restart replaced it. Name its folder to include it.")
     runs = []
     for path in paths.values():
         try:
             runs.append(_read(RunFolder(path)))
         except (SettingsError, OSError, TypeError) as error:
-            warn(f"Left out {path}: {error}")
+            logger.warning(f"Left out {path}: {error}")
     if not runs:
         raise SettingsError("None of these runs has metrics that can be read. Wait until they have trained a little.")
     return runs

@@ -2,11 +2,12 @@
 
 import csv
 import io
-import sys
+import logging
 from pathlib import Path
 from typing import Any
 
 from asyncrl.config.command_settings import ReportSettings
+from asyncrl.core import log
 from asyncrl.core.errors import SettingsError
 from asyncrl.experiments.reports import charts, tables
 from asyncrl.experiments.reports.groups import make_groups, mixed_protocols
@@ -14,6 +15,8 @@ from asyncrl.experiments.reports.html import make_page
 from asyncrl.experiments.reports.reading import read_runs
 from asyncrl.runner.monitoring.display import PlainDisplay
 from asyncrl.system.files import replacing
+
+logger = logging.getLogger(__name__)
 
 
 def write_report(places: list[Path], settings: ReportSettings) -> None:
@@ -23,14 +26,15 @@ def write_report(places: list[Path], settings: ReportSettings) -> None:
     if settings.curves and kind != ".csv":
         raise SettingsError("--curves is for a .csv. The other reports always have them.")
     try:
-        runs = read_runs(places, warnings.append)
+        with log.captured() as warnings:
+            runs = read_runs(places)
         if any(out.resolve() == (run.path / "scores.csv").resolve() for run in runs):
             raise SettingsError(f"{out} holds a run's evaluations. Change --out.")
         groups = make_groups(runs)
         warnings += [*(text for group in groups for text in group.warnings()), *mixed_protocols(groups)]
     finally:
         for text in warnings:
-            print(f"Warning: {text}", file=sys.stderr)
+            logger.warning(f"Warning: {text}")
     if kind == ".png":
         data = charts.draw(charts.by_task(groups), charts.choose_looks(groups), "png")
     elif kind == ".html":
@@ -48,7 +52,7 @@ def write_report(places: list[Path], settings: ReportSettings) -> None:
             file.write(data)
     except OSError as error:
         raise SettingsError(f"Cannot write {out}: {error.strerror}. Change --out.") from None
-    PlainDisplay().say(
+    PlainDisplay().show(
         f"Wrote {out}: {len(runs)} run{'s' * (len(runs) > 1)} in {len(groups)} group{'s' * (len(groups) > 1)}."
     )
 

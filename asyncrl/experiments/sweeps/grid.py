@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.config.fields import coerce, parse_int
-from asyncrl.config.files import PLACE_SETTINGS, by_canonical_name, later_wins, reading
+from asyncrl.config.files import by_canonical_name, later_wins, reading
+from asyncrl.config.resume import PLACE_SETTINGS
 from asyncrl.config.settings import Config
+from asyncrl.core import log
 from asyncrl.core.errors import SettingsError
 from asyncrl.core.plugins import load_plugin
 from asyncrl.experiments.sweeps import rllib
@@ -44,17 +46,16 @@ class Sweep:
 
 def read_sweep(path: Path, flags: Settings) -> Sweep:
     """`flags` are typed settings, which win over the file's in every trial."""
-    notes: list[str] = []
-    with reading(path) as entries:
+    with log.captured() as notes, reading(path) as entries:
         if not entries:
             raise SettingsError("there are no settings. Begin with a line such as `env: CartPole-v1`.")
         if rllib.is_rllib_file(entries):
             place: Settings = {}
-            variants, translate = rllib.variants(entries, flags), lambda raw: rllib.translate(raw, notes.append)
+            variants, translate = rllib.variants(entries, flags), rllib.translate
         else:
             base = by_canonical_name(entries)
             place = coerce(Config, {name: base.pop(name) for name in PLACE_SETTINGS if name in base})
-            variants, translate = _variants(base), lambda raw: raw
+            variants, translate = _variants(base), lambda experiment: experiment
         own = {name: value for name, value in flags.items() if name not in PLACE_SETTINGS}
         trials = []
         for variant, raw in variants.items():

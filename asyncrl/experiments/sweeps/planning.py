@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Callable
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,10 @@ from asyncrl.config.context import EnvCosts, Hardware
 from asyncrl.config.fields import AUTO, specs
 from asyncrl.config.given import Given
 from asyncrl.config.plain_values import encode, encode_settings
-from asyncrl.config.q_presets import FOLLOW_THE_LIMIT
-from asyncrl.config.q_settings import REPLAY_ALGORITHMS
+from asyncrl.config.resume import FOLLOW_THE_LIMIT
 from asyncrl.config.review import describe_unread
 from asyncrl.config.settings import LIMITS, EvalSettings, MachineSettings, RunSettings, chosen
+from asyncrl.core import log
 from asyncrl.core.errors import RunError, SettingsError, refuse
 from asyncrl.core.user_code import same_env
 from asyncrl.experiments.sweeps.grid import Trial
@@ -23,6 +23,8 @@ from asyncrl.runs.folder import RunFolder
 from asyncrl.runs.format import FORMAT_VERSION, check_version, write_json
 from asyncrl.runs.progress import Progress, limit_of_all
 from asyncrl.runs.record import recorded_settings
+
+logger = logging.getLogger(__name__)
 
 _MOST_PROBLEMS = 10
 _MAY_CHANGE = {*specs(RunSettings), *specs(EvalSettings), *specs(MachineSettings), *FOLLOW_THE_LIMIT, "info_keys"}
@@ -75,9 +77,7 @@ class Checked:
     finished: bool
 
 
-def check_trials(
-    trials: list[Trial], folder: Path, basis: Basis, say: Callable[[str], None] = lambda _: None
-) -> list[Checked]:
+def check_trials(trials: list[Trial], folder: Path, basis: Basis) -> list[Checked]:
     """One error lists what is wrong with any of them. Each trial is given only the settings that it reads."""
     plans: dict[str, Plan | None] = {}
     checked, problems = [], dict[str, str]()
@@ -95,11 +95,11 @@ def check_trials(
             if len(problems) == _MOST_PROBLEMS:
                 break
     refuse(list(problems.values()))
-    _review(list(zip(trials, checked, strict=True)), say)
+    _review(list(zip(trials, checked, strict=True)))
     return checked
 
 
-def _review(trials: list[tuple[Trial, Checked]], say: Callable[[str], None]) -> None:
+def _review(trials: list[tuple[Trial, Checked]]) -> None:
     """Refuse a setting that none of the trials which have it reads, and say what is left out or overruled."""
     read = {name for trial, own in trials for name in trial.settings if name not in own.plan.review.unread}
     problems: dict[str, str] = {}
@@ -117,7 +117,7 @@ def _review(trials: list[tuple[Trial, Checked]], say: Callable[[str], None]) -> 
     refuse(list(problems.values())[:_MOST_PROBLEMS])
     for note, names in notes.items():
         others = f" and {len(names) - 1} more" if len(names) > 1 else ""
-        say(f"{names[0]}{others}: {note}")
+        logger.info(f"{names[0]}{others}: {note}")
 
 
 def _sizes(plan: Plan) -> dict[str, Any]:
@@ -126,17 +126,19 @@ def _sizes(plan: Plan) -> dict[str, Any]:
     The limits are here since a resume would keep one that has been taken out.
     """
     c = plan.config
-    names = [
-        "num_envs",
-        *["num_workers"] * (c.algo == "a3c"),
-        *["rollout", "batch_size"] * (c.algo not in REPLAY_ALGORITHMS),
-    ]
+    names = ["num_envs"]
+    if c.spec.hogwild:
+        names.append("num_workers")
+    if not c.spec.uses_replay:
+        names += ["rollout", "batch_size"]
     return {name: getattr(c, name) for name in (*names, *LIMITS)} | {"num_envs_per_worker": AUTO}
 
 
 def _reached(plan: Plan, folder: RunFolder) -> str | None:
     progress = Progress(plan.config, plan.env_spec.frame_skip)
-    if latest := folder.checkpoints().read_latest(lambda _: None):
+    with log.captured():  # the trial itself warns of a damaged checkpoint
+        latest = folder.checkpoints().read_latest()
+    if latest:
         progress.load_state_dict(latest[1]["progress"])
     return progress.reached()
 

@@ -92,7 +92,7 @@ class RayExecutor:
     def start(self, trial: Checked, place: int) -> Running:
         import ray
 
-        gpus = trial.settings.get("device") != "cpu" and trial.plan.config.algo != "a3c"
+        gpus = trial.settings.get("device") != "cpu" and not trial.plan.config.spec.hogwild
         gpus = gpus and any(own.get("GPU") for own in self._machines)
         actor = ray.remote(_Trainer).options(num_cpus=self._cores, num_gpus=int(gpus), max_concurrency=3).remote()
         return _OnRay(actor, unpinned(trial))

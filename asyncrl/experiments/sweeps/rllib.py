@@ -1,5 +1,6 @@
 """RLlib's experiment files and Tune's flat configs, as the variants of a sweep. docs/migrating.md has the table."""
 
+import logging
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -10,8 +11,10 @@ from asyncrl.config.context import Settings
 from asyncrl.config.rllib_files import is_experiment_file, is_flat_config
 from asyncrl.core.errors import SettingsError, nearest
 from asyncrl.envs.atari.protocol import named_protocol
-from asyncrl.experiments.sweeps.rllib_config import RllibConfig, Say, flatten
+from asyncrl.experiments.sweeps.rllib_config import RllibConfig, flatten
 from asyncrl.experiments.sweeps.rllib_settings import Translator
+
+logger = logging.getLogger(__name__)
 
 _ALGORITHMS = {name: name.lower() for name in ("APPO", "IMPALA", "PPO", "A2C", "A3C", "DQN", "APEX", "R2D2")}
 _ALGORITHMS["APEX_DQN"] = "apex"
@@ -46,7 +49,7 @@ def variants(entries: list[tuple[str, Any]], flags: Mapping[str, Any]) -> dict[s
     return found
 
 
-def translate(experiment: Settings, say: Say) -> Settings:
+def translate(experiment: Settings) -> Settings:
     """The settings for one point of an experiment's grid."""
     rest = dict(experiment)
     run = str(rest.pop("run"))
@@ -57,21 +60,21 @@ def translate(experiment: Settings, say: Say) -> Settings:
     config, stop = RllibConfig(rest.pop("config", None)), flatten(rest.pop("stop", None), "stop")
     settings: Settings = {"algo": algo}
     if env := config.take("env", rest.pop("env", None)):
-        settings["env"] = _current_env(str(env), say)
+        settings["env"] = _current_env(str(env))
     settings |= {ours: stop.pop(key) for key in list(stop) if (ours := _STOP.get(key.rpartition("/")[2]))}
-    say(
+    logger.info(
         "What an RLlib file leaves out gets asyncrl's default, not RLlib's: see docs/migrating.md for the exceptions. "
         "Each trial's config.json has every value."
     )
-    settings = Translator(settings, config, say).translate()
+    settings = Translator(settings, config).translate()
     if config.inactive:
-        say(f"For {run}, these have no effect beside the file's other settings: {', '.join(config.inactive)}.")
+        logger.info(f"For {run}, these have no effect beside the file's other settings: {', '.join(config.inactive)}.")
     if ignored := [*map(str, rest), *(f"stop.{key}" for key in stop), *config.remaining]:
-        say(f"Warning: for {run}, these have no counterpart, and are left out: {', '.join(ignored)}.")
+        logger.warning(f"Warning: for {run}, these have no counterpart, and are left out: {', '.join(ignored)}.")
     return settings
 
 
-def _current_env(name: str, say: Say) -> str:
+def _current_env(name: str) -> str:
     """A class's dotted path becomes module:class, and an id that Gym has retired the nearest that still runs."""
     if class_path := re.fullmatch(r"([\w.]+)\.([A-Z]\w*)", name):
         return f"{class_path[1]}:{class_path[2]}"
@@ -85,5 +88,5 @@ def _current_env(name: str, say: Say) -> str:
             versions = [(x.version or 0, x.id) for x in gymnasium.registry.values() if x.name == versioned[1]]
             current = max(versions, default=(0, name))[1]
     if current != name:
-        say(f"Warning: {name} has been retired. Using {current}, whose scores may differ.")
+        logger.warning(f"Warning: {name} has been retired. Using {current}, whose scores may differ.")
     return current

@@ -8,7 +8,6 @@ from asyncrl.config.fields import BOOLEANS, coerce, parse_float, parse_int
 from asyncrl.config.settings import Config
 from asyncrl.core.errors import SettingsError
 
-Say = Callable[[str], None]
 T = TypeVar("T")
 
 _PREFIXES = {

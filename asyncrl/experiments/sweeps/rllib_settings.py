@@ -1,13 +1,16 @@
 """Converts the keys of an RLlib `config` to the settings that mean the same, and reports what must differ."""
 
+import logging
 import math
 
 from asyncrl.config.context import Settings
+from asyncrl.config.defaults import ResolvedSettings
 from asyncrl.config.fields import specs
-from asyncrl.config.resolve import with_preset
 from asyncrl.config.settings import Config
 from asyncrl.envs.atari.protocol import named_protocol
-from asyncrl.experiments.sweeps.rllib_config import RllibConfig, Say
+from asyncrl.experiments.sweeps.rllib_config import RllibConfig
+
+logger = logging.getLogger(__name__)
 
 _Q_LEARNERS = ("dqn", "apex", "r2d2")
 _DEFAULT_WORKERS = {"dqn": 1, "r2d2": 1, "apex": 32}
@@ -49,8 +52,8 @@ _EPSILON = {
 class Translator:
     """`settings` starts with the algorithm and the env. A setting is added only if the trial will read it."""
 
-    def __init__(self, settings: Settings, config: RllibConfig, say: Say) -> None:
-        self._settings, self._config, self._say = dict(settings), config, say
+    def __init__(self, settings: Settings, config: RllibConfig) -> None:
+        self._settings, self._config = dict(settings), config
         self._algo: str = settings["algo"]
         self._atari = named_protocol(settings.get("env", "")) is not None
 
@@ -127,7 +130,7 @@ class Translator:
             s["max_grad_norm"] /= summed_steps
         scaled = [f"{name}={s[name]:g}" for name in ("max_grad_norm", "rmsprop_eps") if s.get(name)]
         if scaled and summed_steps > 1:
-            self._say(
+            logger.info(
                 f"RLlib sums {self._algo}'s loss where asyncrl averages it, so its gradients are {summed_steps} "
                 f"times larger. Using {' and '.join(scaled)}, which have the same effect."
             )
@@ -142,7 +145,7 @@ class Translator:
         if workers or per_worker:
             self._settings |= {"num_workers": samplers, "num_envs": envs}
         if rollout := config.count("sample_batch_size"):
-            self._say(
+            logger.info(
                 f"sample_batch_size: {rollout} is read as the steps of each env, as in RLlib since September 2018. "
                 "If the file is older, divide it by num_envs_per_worker."
             )
@@ -157,7 +160,7 @@ class Translator:
     def _set_batch(self, batch: int, sequence: int) -> None:
         size = self._settings["batch_size"] = max(round(batch / sequence), 1) * sequence
         if size != batch:
-            self._say(f"train_batch_size: {batch} becomes {size}, a whole number of sequences of {sequence}.")
+            logger.info(f"train_batch_size: {batch} becomes {size}, a whole number of sequences of {sequence}.")
 
     def _actor_critic_loss(self) -> None:
         s, config = self._settings, self._config
@@ -165,16 +168,16 @@ class Translator:
         s |= config.renamed({"vf_loss_coeff": "value_loss_coeff"})
         if "value_loss_coeff" in s and self._algo != "ppo":
             s["value_loss_coeff"] /= 2
-            self._say("RLlib's vf_loss_coeff weighs half the squared error, so value_loss_coeff is half of it.")
+            logger.info("RLlib's vf_loss_coeff weighs half the squared error, so value_loss_coeff is half of it.")
 
         for key in ("entropy_coeff", "entropy_coeff_schedule"):
             if key in config:
                 (_, weight), *later = config.schedule(key)
                 s["exploration_loss_coeff"] = abs(weight)
                 if weight < 0:
-                    self._say(f"{key}: {weight:g} has the old sign. Using {-weight:g}, which rewards entropy.")
+                    logger.info(f"{key}: {weight:g} has the old sign. Using {-weight:g}, which rewards entropy.")
                 if later:
-                    self._say(f"Warning: {key} cannot follow a schedule here. It stays at {abs(weight):g}.")
+                    logger.warning(f"Warning: {key} cannot follow a schedule here. It stays at {abs(weight):g}.")
 
         vtrace = False
         if self._algo in ("appo", "impala"):
@@ -237,7 +240,7 @@ class Translator:
         if config.is_list("n_step"):
             low, high = config.interval("n_step")
             s["n_step"] = (low + high) // 2
-            self._say(f"Warning: n_step cannot be drawn from {low} to {high} here. Using {s['n_step']}.")
+            logger.warning(f"Warning: n_step cannot be drawn from {low} to {high} here. Using {s['n_step']}.")
         if self._algo == "dqn":  # RLlib's DQN has these unless the file turns them off
             s |= {"double_q": True, "dueling": True, "prioritized": True}
         s |= config.renamed(_Q_LEARNING)
@@ -266,7 +269,9 @@ class Translator:
             s["priority_beta_final"] = None
         s |= config.renamed({"final_prioritized_replay_beta": "priority_beta_final"}, active=anneals)
         if s.get("priority_beta_final") not in (None, s.get("priority_beta", 0.4)):
-            self._say("Warning: the replay's beta reaches its final value at the run's limit, not on RLlib's schedule.")
+            logger.warning(
+                "Warning: the replay's beta reaches its final value at the run's limit, not on RLlib's schedule."
+            )
 
     def _exploration(self) -> None:
         s, config = self._settings, self._config
@@ -286,7 +291,7 @@ class Translator:
             (first_step, start), (steps, final) = points[0], points[-1]
             given = {"epsilon_start": start, "epsilon_final": final, "epsilon_decay_steps": max(steps, 1)}
             if len(points) > 2 or first_step:
-                self._say(
+                logger.warning(
                     f"Warning: epsilon goes from {start:g} to {final:g} in one straight line, over {steps:,} steps."
                 )
         if given:
@@ -301,9 +306,9 @@ class Translator:
         if self._algo == "dqn" and batch and rollout:  # it trains on one batch after each rollout
             s.setdefault("replay_ratio", batch / (rollout * envs))
         chosen: Settings = {name: s[name] for name in ("algo", "use_rnn") if name in s}
-        ours = with_preset(chosen, "atari" if self._atari else "discrete") | s
+        ours = ResolvedSettings(chosen, "atari" if self._atari else "discrete") | s
         if rollout and ours["use_rnn"]:
-            self._say("The rollout follows the sequences' length, since recurrent state is stored once for each.")
+            logger.info("The rollout follows the sequences' length, since recurrent state is stored once for each.")
         elif rollout:
             s["rollout"] = rollout
         if steps := self._config.count("target_network_update_freq"):

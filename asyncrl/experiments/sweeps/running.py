@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import shlex
 import signal
 import time
@@ -15,6 +16,7 @@ import torch
 from asyncrl.config.command_settings import SweepSettings
 from asyncrl.config.fields import AUTO, defaults
 from asyncrl.config.settings import LIMITS, Config
+from asyncrl.core import log
 from asyncrl.core.errors import RunError, SettingsError
 from asyncrl.experiments.sweeps.grid import read_sweep
 from asyncrl.experiments.sweeps.local_executor import LocalExecutor, Outcome, Running, TrialExecutor
@@ -26,18 +28,20 @@ from asyncrl.runs.metrics import read_metrics
 from asyncrl.system import machine
 from asyncrl.system.signals import SAVE_SIGNAL, StopRequest
 
+logger = logging.getLogger(__name__)
+
 _POLL_SEC, _STATUS_EVERY_SEC = 0.1, 60.0
 _MOST_WAITING_ON_RAY, _CORES_ON_RAY = 256, 2
-_say = PlainDisplay().say
 
 
+@log.routed_to(lambda level, text: PlainDisplay().show(text))
 def run_sweep(path: Path, flags: dict[str, Any], options: SweepSettings) -> None:
     """Raises RunError at the end if any trial failed."""
     sweep, on_ray = read_sweep(path, flags), options.executor == "ray"
     if on_ray:
         check_ray()
     for note in sweep.notes:
-        _say(note)
+        logger.info(note)
     place = {"train_dir": defaults(Config)["train_dir"], "experiment": path.stem}
     folder = RunFolder.named(
         **place | {name: value for name, value in sweep.place.items() if value not in (AUTO, None)}
@@ -53,12 +57,14 @@ def run_sweep(path: Path, flags: dict[str, Any], options: SweepSettings) -> None
     places = max(min(most, len(sweep.trials)), 1)
     share = options.cores_per_trial or (_CORES_ON_RAY if on_ray else max(cores // places, 1))
     basis = Basis(folder.path, share, machine.available_memory() // places, remote=on_ray)
-    trials = check_trials(sweep.trials, folder.path, basis, _say)
+    trials = check_trials(sweep.trials, folder.path, basis)
     left = [trial for trial in trials if not trial.finished]
-    _say(f"{len(trials)} trial{'s' * (len(trials) > 1)} in {folder.path}, {len(trials) - len(left)} of them finished.")
+    logger.info(
+        f"{len(trials)} trial{'s' * (len(trials) > 1)} in {folder.path}, {len(trials) - len(left)} of them finished."
+    )
     if options.dry_run:
         for line in _listing(trials):
-            _say(line)
+            logger.info(line)
         return
     failed, stop = [], StopRequest()
     if left:
@@ -73,9 +79,11 @@ def run_sweep(path: Path, flags: dict[str, Any], options: SweepSettings) -> None
             with stop.listening():
                 failed = _run_all(left, executor, stop)
     if stop.signal:
-        _say("Stopped, and saved. The same command resumes.")
+        logger.info("Stopped, and saved. The same command resumes.")
         stop.raise_if_signalled()
-    _say(f"For the curves and scores: {shlex.join(['asyncrl', 'report', str(folder.path), '--out', 'report.html'])}")
+    logger.info(
+        f"For the curves and scores: {shlex.join(['asyncrl', 'report', str(folder.path), '--out', 'report.html'])}"
+    )
     if failed:
         raise RunError(
             f"{len(failed)} of {len(trials)} trials failed: {'; '.join(failed)}. The same command resumes them."
@@ -100,7 +108,7 @@ def _run_all(trials: list[Checked], executor: TrialExecutor, stop: StopRequest) 
             if waiting and place not in running and not stop.signal:
                 trial = waiting.popleft()
                 running[place] = trial, executor.start(trial, place)
-                _say(f"Started {trial.name}.")
+                logger.info(f"Started {trial.name}.")
         time.sleep(_POLL_SEC)
         wanted = {signal.SIGTERM: stop.signal, signal.SIGKILL: stop.forced, SAVE_SIGNAL: stop.save}
         for sent in (sent for sent, asked in wanted.items() if asked and sent not in passed_on):
@@ -112,12 +120,14 @@ def _run_all(trials: list[Checked], executor: TrialExecutor, stop: StopRequest) 
                 del running[place]
                 if not stop.signal:
                     failed += [trial.name] * bool(outcome.status)
-                    _say(f"[{len(trials) - len(waiting) - len(running)}/{len(trials)}] {_describe(trial, outcome)}")
+                    logger.info(
+                        f"[{len(trials) - len(waiting) - len(running)}/{len(trials)}] {_describe(trial, outcome)}"
+                    )
         if time.monotonic() - said_at >= _STATUS_EVERY_SEC:
             said_at = time.monotonic()
             for trial, _ in running.values():
                 for last in read_metrics(trial.folder.metrics, about=1)[-1:]:
-                    _say(f"  {trial.name}: {last['progress'] or 0:.0%}, {_figures(last)}")
+                    logger.info(f"  {trial.name}: {last['progress'] or 0:.0%}, {_figures(last)}")
     return failed
 
 

@@ -10,9 +10,9 @@ from asyncrl.replay.replay import Arrays, Items, Replay
 from asyncrl.system.transfers import Uploader
 
 
-class Fed(NamedTuple):
+class PrefetchedSample(NamedTuple):
     items: Items
-    rows: dict[str, Tensor]
+    timesteps: dict[str, Tensor]
     steps: dict[str, Tensor]
     valid_steps: int
 
@@ -24,8 +24,8 @@ class Prefetcher:
         self._replay, self._count, self._device = replay, count, device
         self._upload = Uploader(device)
         self._pool = ThreadPoolExecutor(1, "asyncrl replay") if threaded else None
-        self._ahead: Future[Fed] | Fed | None = None
-        self._feedback: tuple[Items, Tensor] | None = None
+        self._ahead: Future[PrefetchedSample] | PrefetchedSample | None = None
+        self._priorities: tuple[Items, Tensor] | None = None
 
     @property
     def replay(self) -> Replay:
@@ -34,25 +34,25 @@ class Prefetcher:
             self._ahead = self._ahead.result()
         return self._replay
 
-    def next(self, beta: float) -> Fed:
-        fed = self._ahead.result() if isinstance(self._ahead, Future) else self._ahead or self._prepare(beta, None)
-        job, self._feedback = (beta, self._feedback), None
+    def next(self, beta: float) -> PrefetchedSample:
+        sample = self._ahead.result() if isinstance(self._ahead, Future) else self._ahead or self._prepare(beta, None)
+        job, self._priorities = (beta, self._priorities), None
         self._ahead = self._pool.submit(self._prepare, *job) if self._pool else self._prepare(*job)
-        return fed._replace(rows=self._upload(fed.rows), steps=self._upload(fed.steps))
+        return sample._replace(timesteps=self._upload(sample.timesteps), steps=self._upload(sample.steps))
 
-    def give_back(self, items: Items, priorities: Tensor) -> None:
-        """They are read along with the next batch, so it is the thread that waits for the device."""
-        self._feedback = items, priorities
+    def update_priorities(self, items: Items, priorities: Tensor) -> None:
+        """The priorities are copied to the host with the next batch, so that only the thread waits for the device."""
+        self._priorities = items, priorities
 
     def close(self) -> None:
         if self._pool:
             self._pool.shutdown()
 
-    def _prepare(self, beta: float, feedback: tuple[Items, Tensor] | None) -> Fed:
-        if feedback:
-            self._replay.reprioritize(feedback[0], feedback[1].cpu().numpy())
+    def _prepare(self, beta: float, priorities: tuple[Items, Tensor] | None) -> PrefetchedSample:
+        if priorities:
+            self._replay.reprioritize(priorities[0], priorities[1].cpu().numpy())
         sample = self._replay.sample(self._count, beta)
-        return Fed(
+        return PrefetchedSample(
             sample.items, self._tensors(sample.rows), self._tensors(sample.steps), int(sample.steps["valid"].sum())
         )
 

@@ -1,6 +1,7 @@
 """Process placement: each job in a process of its own, which is replaced if it dies or is stuck."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,7 +12,9 @@ from asyncrl.runner.jobs import Job
 from asyncrl.system.heartbeat import clock
 from asyncrl.system.orphans import OrphanCleaner
 from asyncrl.system.signals import SAVE_SIGNAL, blocked_signals
-from asyncrl.workers.component import Fault, Notice, Report, Unclosed
+from asyncrl.workers.component import Fault, Report, Unclosed
+
+logger = logging.getLogger(__name__)
 
 _POLL_SEC = 0.1
 _GRACE_SEC, _GRACE_BEFORE_A_RESTART_SEC = 5.0, 2.0
@@ -20,7 +23,7 @@ _GRACE_SEC, _GRACE_BEFORE_A_RESTART_SEC = 5.0, 2.0
 
 @dataclass(frozen=True)
 class _Restart:
-    renew: Callable[[], list[Job]]
+    make_jobs: Callable[[], list[Job]]
     since: float
 
 
@@ -44,7 +47,7 @@ class ProcessExecutor:
 
     def save(self) -> None:
         for worker in self._workers:
-            if worker.job.saves:
+            if worker.job.process.saves:
                 worker.send_signal(SAVE_SIGNAL)
 
     async def stop(self, forced: Callable[[], bool]) -> None:
@@ -57,14 +60,14 @@ class ProcessExecutor:
                 await asyncio.sleep(_POLL_SEC / 5)
                 self._notice_exits()
                 if clock.read() > self._deadline:  # the learner takes as long as its update and its save need
-                    self._bury(*(w for w in self._workers if w.excused or not (w.job.saves and w.ready)))
+                    self._bury(*(w for w in self._workers if w.excused or not (w.job.process.saves and w.ready)))
                     await self._notice_a_stall()
         finally:
             self._bury(*self._workers)
             self._janitor.dismiss()
 
     def _start(self, job: Job) -> None:
-        patience = StallDetector(job.name, self._stall_timeout, lambda text: self._on_event(job.name, Notice(text)))
+        patience = StallDetector(job.name, self._stall_timeout)
         try:
             worker = WorkerProcess(job, self._may_fork(), patience, self._hear)
         except OSError as error:
@@ -107,9 +110,9 @@ class ProcessExecutor:
             return
         # The others may only be waiting for a lock that this one holds.
         stuck += [w for w in self._workers if w.stopped]
-        worker = min(stuck, key=lambda w: (w.job.saves, not w.stopped, w.patience.since))
+        worker = min(stuck, key=lambda w: (w.job.process.saves, not w.stopped, w.patience.since))
         for other in self._workers:
-            if other.job.saves:
+            if other.job.process.saves:
                 other.patience.since = now
         cause = f"{worker.patience.verdict()} {await worker.describe_stall()}"
         self._bury(worker)
@@ -117,27 +120,29 @@ class ProcessExecutor:
 
     def _lose(self, worker: WorkerProcess, cause: str) -> None:
         job, excused, worker.excused = worker.job, worker.excused, True
-        if excused or (self._stopping and not job.saves):  # once stopping, only the loss of the final save matters
+        if excused or (
+            self._stopping and not job.process.saves
+        ):  # once stopping, only the loss of the final save matters
             return
-        if not (self._begun and job.renew):
+        if not (self._begun and job.restart):
             self._on_event(job.name, Failed(cause))
             return
         self._on_event(job.name, Fault(cause, whole_worker=True))
-        self._restarts.append(_Restart(job.renew, clock.read()))
-        for other in self._sharing(job.renew):
+        self._restarts.append(_Restart(job.restart, clock.read()))
+        for other in self._sharing(job.restart):
             other.excused = True
             other.ask_to_end()
 
     def _restart_those_due(self) -> None:
         for restart in list(self._restarts):
-            old = self._sharing(restart.renew)
+            old = self._sharing(restart.make_jobs)
             if clock.read() - restart.since >= (_GRACE_BEFORE_A_RESTART_SEC if old else SETTLE_SEC):
                 self._bury(*old)
                 self._restarts.remove(restart)
-                self._unstarted += restart.renew()
+                self._unstarted += restart.make_jobs()
 
-    def _sharing(self, renew: Callable[[], list[Job]]) -> list[WorkerProcess]:
-        return [worker for worker in self._workers if worker.job.renew is renew]
+    def _sharing(self, restart: Callable[[], list[Job]]) -> list[WorkerProcess]:
+        return [worker for worker in self._workers if worker.job.restart is restart]
 
     def _bury(self, *workers: WorkerProcess) -> None:
         for worker in workers:
@@ -145,7 +150,7 @@ class ProcessExecutor:
             worker.bury()
             if envs := worker.unclosed:
                 named = f"env {envs[0]}" if len(envs) == 1 else f"envs {envs[0]} to {envs[-1]}"
-                self._on_event(worker.job.name, Notice(f"{worker.job.name} ended before it had closed {named}."))
+                logger.warning(f"{worker.job.name} ended before it had closed {named}.")
         if workers:
             self._tell_the_janitor()
 

@@ -1,6 +1,7 @@
 """Serial placement: the components take turns in this process, in a fixed order, so a seed repeats exactly."""
 
 import asyncio
+import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -16,7 +17,9 @@ from asyncrl.runner.jobs import Job
 from asyncrl.system import heartbeat, machine
 from asyncrl.system.signals import StopRequest
 from asyncrl.system.threads import torch_threads
-from asyncrl.workers.component import Component, Fault, Notice
+from asyncrl.workers.component import Component, Fault
+
+logger = logging.getLogger(__name__)
 
 _SLICE_SEC = 0.1
 _BEFORE_A_STOP_SEC = 2.0
@@ -29,11 +32,11 @@ class SerialExecutor:
         self, jobs: list[Job], on_event: OnEvent, stop: StopRequest, cut_short: Callable[[], bool], stall_timeout: float
     ) -> None:
         self._unbuilt, self._on_event, self._stop, self._cut_short = deque(jobs), on_event, stop, cut_short
-        self._savers = {job.name for job in jobs if job.saves}
+        self._savers = {job.name for job in jobs if job.process.saves}
         self._slice_began: float | None = None
         self._held = ExitStack()
-        self._held.enter_context(torch_threads(max(job.threads for job in jobs)))
-        self._watchdog = Watchdog(stall_timeout, lambda text: on_event("", Notice(text)), self._may_abandon)
+        self._held.enter_context(torch_threads(max(job.process.threads for job in jobs)))
+        self._watchdog = Watchdog(stall_timeout, self._may_abandon)
         self._held.enter_context(closing(self._watchdog))
         self._components: dict[str, Component] = {}
         self._failed: set[str] = set()
@@ -73,12 +76,12 @@ class SerialExecutor:
                     if self._started and not (component.finished or name in self._failed or forced()):
                         component.finish()
                 while not _closed(component):  # each try gives up on one env that hangs
-                    self._on_event(name, Notice(f"An env of {name} did not close in time."))
+                    logger.warning(f"An env of {name} did not close in time.")
 
     def _build(self, job: Job) -> None:
         machine.keep_freed_memory()
         with self._turn(job.name):
-            self._components[job.name] = job.build(emit=partial(self._hear, job.name), **job.handles)
+            self._components[job.name] = job.build(partial(self._hear, job.name))
             if not self._unbuilt:
                 self._started = True
                 self._on_event("", Ready())

@@ -1,5 +1,7 @@
 """Telling slow from stuck."""
 
+import contextvars
+import logging
 import os
 import signal
 import sys
@@ -12,6 +14,8 @@ from typing import Any
 from asyncrl.shared_mem.worker_status import STACK_SIGNAL
 from asyncrl.system import heartbeat
 
+logger = logging.getLogger(__name__)
+
 _SLOW_STEP_SEC, _SLOW_START_SEC, _REPORT_EVERY_SEC = 10.0, 30.0, 600.0
 _LOOK_EVERY_SEC, _LAST_CHANCE_SEC = 0.2, 5.0
 _DEBUGGERS = ("bdb", "pdb", "pydevd", "_pydev", "debugpy")
@@ -20,8 +24,8 @@ _DEBUGGERS = ("bdb", "pdb", "pydevd", "_pydev", "debugpy")
 class StallDetector:
     """Follows the beats of one worker, and says when it is slow. A `timeout` of 0 never runs out."""
 
-    def __init__(self, name: str, timeout: float, say: Callable[[str], None]) -> None:
-        self.name, self._timeout, self._say = name, timeout, say
+    def __init__(self, name: str, timeout: float) -> None:
+        self.name, self._timeout = name, timeout
         self.since = self._born = heartbeat.clock.read()
         """The time of the last beat."""
         self._beats, self._said_at = 0, -_REPORT_EVERY_SEC
@@ -36,7 +40,9 @@ class StallDetector:
             limit = f" It counts as stuck if one call takes --stall_timeout_sec={self._timeout:g}." * (
                 self._timeout > 0
             )
-            self._say(f"{self.name} is slow: {'its start' if starting else 'a step'} has taken {waited:.0f} s.{limit}")
+            logger.warning(
+                f"{self.name} is slow: {'its start' if starting else 'a step'} has taken {waited:.0f} s.{limit}"
+            )
         return 0 < self._timeout <= quiet
 
     def verdict(self) -> str:
@@ -57,13 +63,15 @@ class Watchdog:
     While `hurry` is true, the work is abandoned.
     """
 
-    def __init__(self, timeout: float, say: Callable[[str], None], hurry: Callable[[], bool] = lambda: False) -> None:
-        self.patience, self._say, self._hurry = StallDetector("", timeout, say), say, hurry
+    def __init__(self, timeout: float, hurry: Callable[[], bool] = lambda: False) -> None:
+        self.patience, self._hurry = StallDetector("", timeout), hurry
         self._watched: threading.Thread | None = None
         self._starting = False
         self._stuck_at: int | None = None
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="asyncrl watchdog", daemon=True)
+        self._thread = threading.Thread(
+            target=contextvars.copy_context().run, args=(self._watch,), name="asyncrl watchdog", daemon=True
+        )
         self._thread.start()
 
     @contextmanager
@@ -100,7 +108,7 @@ class Watchdog:
                 tried, self._stuck_at = ((beats, now), beats) if lost else (None, None)
                 signal.pthread_kill(thread.ident, STACK_SIGNAL)
             elif now - tried[1] >= _LAST_CHANCE_SEC:
-                self._say(
+                logger.error(
                     f"{self.patience.name} failed. It is stuck in a call that cannot be interrupted, so the program "
                     f"ends here, with no new checkpoint. It is at:\n{''.join(traceback.format_stack(frame)).rstrip()}"
                 )

@@ -5,6 +5,7 @@ in order, and one kill ends a worker together with every engine that it started.
 """
 
 import contextlib
+import dataclasses
 import gc
 import multiprocessing
 import os
@@ -16,13 +17,15 @@ import time
 from multiprocessing.connection import Connection
 from typing import Any
 
+from asyncrl.core import log
 from asyncrl.core.user_threads import end_background_work, in_background
 from asyncrl.runner.executors.base import Failed, Ready, describe_failure
-from asyncrl.runner.jobs import Job
+from asyncrl.runner.jobs import ProcessOptions
 from asyncrl.shared_mem.arrays import SharedArrays
 from asyncrl.shared_mem.worker_status import WorkerStatus
 from asyncrl.system import heartbeat, machine
 from asyncrl.system.signals import RUN_SIGNALS, SAVE_SIGNAL, STOP_SIGNALS
+from asyncrl.workers.component import LogMessage
 
 NO_MAIN_GUARD = 78
 """The exit status of a worker that found itself starting a run while it imported the user's script."""
@@ -50,8 +53,9 @@ class _Requests:
 
 
 def main(
-    job: Job,
-    sealed_build: SharedArrays,
+    process: ProcessOptions,
+    pickled_job: SharedArrays,
+    handles: Any,
     control: Connection,
     worker_status: WorkerStatus,
     runner_pid: int,
@@ -65,20 +69,21 @@ def main(
     with open(os.devnull, "rb") as nothing:  # noqa: PTH123
         os.dup2(nothing.fileno(), 0)
     sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__  # a fork would otherwise draw the runner's live panel
+    log.reset_handlers()
     worker_status.adopt()
-    if job.cores:
-        machine.pin(job.cores)
+    if process.cores:
+        machine.pin(process.cores)
     machine.keep_freed_memory()
-    threading.Thread(target=_follow_the_runner, args=(runner_pid, job.saves), daemon=True).start()
+    threading.Thread(target=_follow_the_runner, args=(runner_pid, process.saves), daemon=True).start()
     requests = _Requests()
     for number in STOP_SIGNALS:
         if signal.getsignal(number) is not signal.SIG_IGN or number == signal.SIGTERM:
             signal.signal(number, requests.on_stop)
-    signal.signal(SAVE_SIGNAL, requests.on_save if job.saves else signal.SIG_IGN)  # engines inherit the latter
+    signal.signal(SAVE_SIGNAL, requests.on_save if process.saves else signal.SIG_IGN)  # engines inherit the latter
     signal.pthread_sigmask(signal.SIG_UNBLOCK, RUN_SIGNALS)
     try:
-        with in_background():
-            _work(job, sealed_build, control, requests)
+        with in_background(), log.routed_to(lambda level, text: control.send(LogMessage(level, text))):
+            _work(process, pickled_job, handles, control, requests)
     except _Interrupted:
         pass
     except BaseException as error:
@@ -92,19 +97,21 @@ def main(
         end_background_work()
 
 
-def _work(job: Job, sealed_build: SharedArrays, control: Connection, requests: _Requests) -> None:
+def _work(
+    process: ProcessOptions, pickled_job: SharedArrays, handles: Any, control: Connection, requests: _Requests
+) -> None:
     heartbeat.beat()
-    build = pickle.loads(sealed_build["pickle"].data)
+    job = dataclasses.replace(pickle.loads(pickled_job["pickle"].data), handles=handles)
     if torch := sys.modules.get("torch"):
-        torch.set_num_threads(job.threads)
-        torch.set_flush_denormal(job.saves)  # Adam's moments decay into them; a user's env may rely on them
-    requests.interrupts = not job.saves
+        torch.set_num_threads(process.threads)
+        torch.set_flush_denormal(process.saves)  # Adam's moments decay into them; a user's env may rely on them
+    requests.interrupts = not process.saves
     if requests.stop:
         return
     heartbeat.beat()
-    component = build(emit=control.send, **job.handles)
+    component = job.build(control.send)
     try:
-        machine.lower_group_priority(job.niceness)  # only now, so that a restart need not yield to the learner
+        machine.lower_group_priority(process.niceness)  # only now, so that a restart need not yield to the learner
         control.send(Ready())
         while not control.poll(_WAIT_SEC):  # for the word that all are ready
             heartbeat.beat()

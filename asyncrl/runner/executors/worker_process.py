@@ -24,7 +24,6 @@ from asyncrl.shared_mem.worker_status import STACK_SIGNAL, WorkerStatus
 from asyncrl.system import machine
 from asyncrl.system.signals import blocked_signals
 from asyncrl.system.threads import environment, thread_waiting
-from asyncrl.workers.component import Component
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _DUMP_SEC = 0.3
@@ -32,7 +31,7 @@ _DUMP_SEC = 0.3
 
 class WorkerProcess:
     def __init__(
-        self, job: Job, fork: bool, patience: StallDetector, on_event: Callable[["WorkerProcess", Event], None]
+        self, job: Job[Any], fork: bool, patience: StallDetector, on_event: Callable[["WorkerProcess", Event], None]
     ) -> None:
         self.job, self.patience, self._on_event = job, patience, on_event
         self.ready = False
@@ -44,10 +43,9 @@ class WorkerProcess:
         context: Any = multiprocessing.get_context("fork" if fork else "spawn")
         self._control, childs_end = context.Pipe()
         start_method = multiprocessing.get_start_method(allow_none=True)
-        bare = dataclasses.replace(job, build=Component, renew=None)
-        arguments = bare, _sealed(job.build), childs_end, self.worker_status, os.getpid(), start_method
+        arguments = job.process, _pickled(job), job.handles, childs_end, self.worker_status, os.getpid(), start_method
         self._process = context.Process(target=worker_main.main, args=arguments, name=f"asyncrl {job.name}")
-        with childs_end, _inheritance(job.threads, fork):
+        with childs_end, _inheritance(job.process.threads, fork):
             self._process.start()
         self.pid: int = self._process.pid
         asyncio.get_running_loop().add_reader(self._control.fileno(), self._read)
@@ -118,12 +116,12 @@ class WorkerProcess:
             self._on_event(self, event)
 
 
-def _sealed(build: Callable[..., Component]) -> SharedArrays:
+def _pickled(job: Job[Any]) -> SharedArrays:
     """Large arguments would fill the pipe to a spawned worker, and the runner would hang if it never read them."""
-    data = cloudpickle.dumps(build)
-    sealed = SharedArrays({"pickle": FieldSpec((len(data),), "uint8")})
-    sealed["pickle"].data[:] = data
-    return sealed
+    data = cloudpickle.dumps(dataclasses.replace(job, handles=None, restart=None))
+    shared = SharedArrays({"pickle": FieldSpec((len(data),), "uint8")})
+    shared["pickle"].data[:] = data
+    return shared
 
 
 @contextlib.contextmanager

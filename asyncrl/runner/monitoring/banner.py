@@ -3,19 +3,19 @@
 import math
 from collections.abc import Iterator
 
-from asyncrl.config.settings import LIMITS
+from asyncrl.config.settings import LIMITS, Config
 from asyncrl.runner.plan import Plan
 
 
 def banner(plan: Plan) -> Iterator[str]:
     c = plan.config
     yield from plan.notes
-    form = f" ({c.appo_form})" if c.algo == "appo" else ""
-    workers = "one process" if c.serial_mode else f"{c.num_workers} worker{'s' * (c.num_workers > 1)}"
+    workers = "one process" if c.serial_mode else _count(c.num_workers, "worker")
     yield (
-        f"{c.algo}{form} on {c.env}: {plan.first.parameters:,} parameters, {c.num_envs} env{'s' * (c.num_envs > 1)} in "
+        f"{c.spec.label(c)} on {c.env}: {plan.first.parameters:,} parameters, {_count(c.num_envs, 'env')} in "
         f"{workers}, {c.inference} inference, {c.device} in {c.precision}, seed {c.seed}."
     )
+    yield f"Batch size {c.batch_size:,}, rollout {c.rollout:,}, optimiser {c.optimizer}, {_learning_rate(c)}."
     if plan.rank:
         yield f"That is on each of {plan.rank.count} ranks. Every total and limit is of them all."
     if c.policy_mapping:
@@ -46,6 +46,16 @@ def banner(plan: Plan) -> Iterator[str]:
         f"An env's step takes {1000 * plan.costs.step_seconds:.3g} ms. "
         f"Expect the first update about {seconds_to_first_update(plan):,} s after the workers have started."
     )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def _learning_rate(c: Config) -> str:
+    if isinstance(c.lr_schedule, str):
+        return f"learning rate {c.learning_rate:g} ({c.lr_schedule})"
+    return f"learning rate {c.lr_schedule[0][1]:g} to {c.lr_schedule[-1][1]:g} (lr_schedule)"
 
 
 def seconds_to_first_update(plan: Plan) -> int:

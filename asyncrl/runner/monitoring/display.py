@@ -35,38 +35,38 @@ _Q_FIGURES = {
 class Display:
     """Shows nothing."""
 
-    def say(self, text: str) -> None:
+    def show(self, text: str) -> None:
         pass
 
     def refresh(self, values: Values) -> None:
         """Called with every report."""
 
-    def warn(self, text: str) -> None:
-        self.say(text)
+    def show_fault(self, text: str) -> None:
+        self.show(text)
 
-    def record(self, line: str) -> None:
+    def show_status(self, line: str) -> None:
         """Called with the status line of every line of metrics."""
 
     def close(self) -> None:
-        """End any live part. `say` still works."""
+        """End any live part. `show` still works."""
 
 
 class PlainDisplay(Display):
-    def say(self, text: str) -> None:
+    def show(self, text: str) -> None:
         encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
         with contextlib.suppress(OSError):  # a closed pipe or terminal is no reason to lose the run
             print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
-    def record(self, line: str) -> None:
-        self.say(line)
+    def show_status(self, line: str) -> None:
+        self.show(line)
 
 
 class FaultsOnly(Display):
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
 
-    def warn(self, text: str) -> None:
-        PlainDisplay().say(self._prefix + text)
+    def show_fault(self, text: str) -> None:
+        PlainDisplay().show(self._prefix + text)
 
 
 class LiveDisplay(Display):
@@ -77,7 +77,7 @@ class LiveDisplay(Display):
         self._stride, self._seen = 1, 0
         self._pace: deque[tuple[float, float]] = deque(maxlen=120)
 
-    def say(self, text: str) -> None:
+    def show(self, text: str) -> None:
         with contextlib.suppress(OSError):
             self._console.print(Text(text), soft_wrap=True)
 

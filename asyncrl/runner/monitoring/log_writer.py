@@ -1,7 +1,8 @@
 """Where the runner writes a run's settings, log, metrics and results."""
 
+import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +13,8 @@ from asyncrl.runs.metrics import MetricsWriter, ScoresTable
 from asyncrl.runs.ratings import Ratings
 from asyncrl.system.files import Appender
 from asyncrl.workers.component import Evaluated
+
+logger = logging.getLogger(__name__)
 
 _WARN_EVERY_SEC = 600.0
 
@@ -41,8 +44,8 @@ class LogWriter:
 class FileLogWriter(LogWriter):
     """Once it is open, a write that fails is only warned of."""
 
-    def __init__(self, plan: Plan, folder: RunFolder, warn: Callable[[str], None]) -> None:
-        self._folder, self._warn, self._warned_at = folder, warn, -float("inf")
+    def __init__(self, plan: Plan, folder: RunFolder) -> None:
+        self._folder, self._warned_at = folder, -float("inf")
         self._rated, starts = plan.has_rivals, [own.progress for own in plan.policies]
         with folder.explained():
             self.ratings = Ratings(folder.ratings if any(start.steps for start in starts) else None)
@@ -82,4 +85,4 @@ class FileLogWriter(LogWriter):
         except OSError as error:
             if (now := time.monotonic()) - self._warned_at >= _WARN_EVERY_SEC:
                 self._warned_at = now
-                self._warn(f"Cannot write the log or the metrics in {self._folder.path}: {error.strerror}.")
+                logger.warning(f"Cannot write the log or the metrics in {self._folder.path}: {error.strerror}.")

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import itertools
+import logging
 import platform
 import time
 from collections import Counter, deque
@@ -24,6 +25,8 @@ from asyncrl.runs.format import FORMAT_VERSION, finite_or_none
 from asyncrl.system import machine
 from asyncrl.workers.component import Busy, Evaluated, Fault, Games
 
+logger = logging.getLogger(__name__)
+
 _STAGES = ("env", "inference", "learner")
 _FIRST_RESOURCES_SEC, _RESOURCES_EVERY_SEC = 2.0, 10.0
 _BUSY_WINDOW = 5
@@ -36,8 +39,8 @@ class Reporter:
         self.callbacks = callbacks
         self.summary: dict[str, Any] = {}
         self._plan, self._folder, self._display = plan, folder, display
-        self._writer = FileLogWriter(plan, folder, display.say) if plan.writes else LogWriter()
-        self.log, self._restarts = self._writer.log, self._writer.restarts
+        self._writer = FileLogWriter(plan, folder) if plan.writes else LogWriter()
+        self._restarts = self._writer.restarts
         self._aggregator = MetricsAggregator(plan, self._writer.ratings)
         self._busy: dict[str, deque[Busy]] = {}
         self._stage_seconds: Counter[str] = Counter()
@@ -45,24 +48,28 @@ class Reporter:
         self._resources: dict[str, float | None] = {"cpu_percent": None, "memory_mib": None}
         self._created_at = self._written_at = self._measured_at = time.monotonic()
         self._updated, self._written_steps = False, -1
-        for line in (f"Run folder: {folder.path}", *banner(plan)):
-            self.say(line)
 
-    def say(self, text: str) -> None:
-        self.log(text)
-        self._display.say(text)
+    def start(self) -> None:
+        for line in (f"Run folder: {self._folder.path}", *banner(self._plan)):
+            logger.info(line)
+
+    def write_log(self, level: int, text: str) -> None:
+        """The destination of the run's log messages."""
+        self._writer.log(text)
+        if level >= logging.INFO:
+            self._display.show(text)
 
     def begin(self) -> None:
         self._resources = self._meter.read()
         self._written_at = self._measured_at = time.monotonic()
-        self.say(f"Training. The workers took {self._written_at - self._created_at:.1f} s to start.")
+        logger.info(f"Training. The workers took {self._written_at - self._created_at:.1f} s to start.")
 
     def report(self, values: dict[str, Any]) -> None:
         self._aggregator.add(values)
         policy = values["policy"]
         if not self._updated and values["trained_steps"] > self._plan.policies[policy].progress.trained_steps:
             self._updated = True
-            self.say("First update done.")
+            logger.info("First update done.")
         self.callbacks.call("on_metrics", self._completed(self._aggregator.of(policy)))
         self._display.refresh(self._completed(self._aggregator.overall()))
 
@@ -78,16 +85,16 @@ class Reporter:
         text = (
             f"Restarting {name}. {fault.text}" if fault.whole_worker else f"Rebuilding an env. In {name}: {fault.text}"
         )
-        self.log(text)
+        logger.debug(text)
         first, *rest = text.splitlines()
         short = f"{first.partition('Traceback')[0].rstrip()} {rest[-1].strip()} (see train.log)" if rest else text
-        self._display.warn(short)
+        self._display.show_fault(short)
 
     def evaluated(self, result: Evaluated) -> None:
         s = result.scores
         self._writer.evaluation(result)
         whose = f" of policy {result.training['policy']}" * (len(self._plan.policies) > 1)
-        self.say(
+        logger.info(
             f"Evaluation{whose} at {result.training['steps']:,} steps: "
             f"mean {s['mean']:.5g} over {s['episodes']} episodes"
             + (f", {s['win_rate']:.0%} of them won" if "win_rate" in s else "")
@@ -117,21 +124,25 @@ class Reporter:
             self._write_summary(outcome)
         self._display.close()
         if failure:
-            self.log(str(failure))
+            logger.debug(str(failure))
         if saved:
             c, values = self._plan.config, self._aggregator.overall()
             if not values["episodes"]:
                 best = "" if c.eval_every_steps else ", and the best checkpoint is the latest"
-                self.say(f"No episode has ended in training, so it has no score{best}.")
+                logger.info(f"No episode has ended in training, so it has no score{best}.")
             elif unseen := [key for key in c.info_keys if values[f"info/{key}"] is None]:
-                self.say(f"No episode's info had a number at {', '.join(map(repr, unseen))}. Check --info_keys.")
+                logger.info(f"No episode's info had a number at {', '.join(map(repr, unseen))}. Check --info_keys.")
             if "replay_size" in values and not values["updates"]:
-                self.say(f"No update was made: they begin at --replay_start={c.replay_start} steps.")
+                logger.info(f"No update was made: they begin at --replay_start={c.replay_start} steps.")
             if c.num_policies > 1 and not c.policy_mapping:
-                self.say(f"Policy {values['policy']} leads. It is the one that plays, unless --policy names another.")
+                logger.info(
+                    f"Policy {values['policy']} leads. It is the one that plays, unless --policy names another."
+                )
             reason = f"Reached {outcome}" if outcome in LIMITS else outcome.capitalize()
-            self.say(f"{reason}. Saved at {values['steps']:,} steps{' in all' * (c.num_policies > 1)}.")
-        self.say(f"Run folder: {self._folder.path}")
+            logger.info(f"{reason}. Saved at {values['steps']:,} steps{' in all' * (c.num_policies > 1)}.")
+        logger.info(f"Run folder: {self._folder.path}")
+
+    def close(self) -> None:
         self._writer.close()
 
     def _completed(self, values: dict[str, Any]) -> dict[str, Any]:
@@ -151,8 +162,8 @@ class Reporter:
         lines = [self._completed(values) for values in self._aggregator.of_each()]
         self._writer.metrics(lines, final)
         for values in lines:
-            self.log(text := f"policy {values['policy']}  " * (len(self._plan.policies) > 1) + status_line(values))
-            self._display.record(text)
+            logger.debug(text := f"policy {values['policy']}  " * (len(self._plan.policies) > 1) + status_line(values))
+            self._display.show_status(text)
 
     def _write_summary(self, outcome: str) -> None:
         values, device = self._completed(self._aggregator.overall()), self._plan.config.device

@@ -2,8 +2,8 @@
 
 import hashlib
 import importlib.util
+import logging
 import math
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +13,8 @@ from asyncrl.config.settings import chosen
 from asyncrl.core.errors import SettingsError
 from asyncrl.runner.callbacks import Callback, RunHandle
 from asyncrl.runs.folder import RunFolder
+
+logger = logging.getLogger(__name__)
 
 
 def check_wandb() -> None:
@@ -77,4 +79,4 @@ def _surviving() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        print(f"Weights & Biases failed, and training goes on: {error}", file=sys.stderr)
+        logger.warning(f"Weights & Biases failed, and training goes on: {error}")

@@ -1,4 +1,4 @@
-"""A team of ranks, over torch.distributed. Every rank must make the same calls in the same order."""
+"""The communicator of several ranks, over torch.distributed. Every rank must make the same calls in the same order."""
 
 import datetime
 import io
@@ -34,51 +34,51 @@ class DistributedCommunicator(Communicator):
         """NCCL's collectives wait on the device, where one that a lost rank never joins blocks all later work."""
         backend = "cpu:gloo,cuda:nccl" if self.can_block_device else "gloo"
         # The others' own watchdogs name the cause of a stall, so they go first.
-        patience = datetime.timedelta(seconds=max(2 * config.stall_timeout_sec or _NO_LIMIT_SEC, JOINING_SEC))
-        with ExitStack() as stack, _in_contact():
+        timeout = datetime.timedelta(seconds=max(2 * config.stall_timeout_sec or _NO_LIMIT_SEC, JOINING_SEC))
+        with ExitStack() as stack, _detecting_lost_ranks():
             stack.enter_context(environment(_interfaces(rank)))  # NCCL reads its own only in the first collective
             store = distributed.PrefixStore(f"{rank.token}/learners", rank.open_store())
             distributed.init_process_group(
-                backend, store=store, rank=rank.index, world_size=rank.count, timeout=patience
+                backend, store=store, rank=rank.index, world_size=rank.count, timeout=timeout
             )
             self._environment = stack.pop_all()
 
     def join(self, model: nn.Module, optimizer: Optimizer) -> None:
-        with _in_contact():
+        with _detecting_lost_ranks():
             for x in (optimizer.weights, *model.buffers()):
                 distributed.broadcast(whole := x.contiguous(), 0)
                 x.copy_(whole)
 
-    def total(self, x: Tensor, largest: bool = False) -> Tensor:
+    def all_reduce(self, x: Tensor, largest: bool = False) -> Tensor:
         reduced = x.detach().clone(memory_format=torch.contiguous_format)
-        with _in_contact():
+        with _detecting_lost_ranks():
             distributed.all_reduce(reduced, distributed.ReduceOp.MAX if largest else distributed.ReduceOp.SUM)
         return reduced
 
-    def totals(self, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return dict(zip(parts, self.total(torch.stack([x.float() for x in parts.values()])), strict=True))
+    def all_reduce_scalars(self, scalars: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return dict(zip(scalars, self.all_reduce(torch.stack([x.float() for x in scalars.values()])), strict=True))
 
-    def apply(self, optimizer: Optimizer, learning_rate: float) -> Tensor:
-        with _in_contact():
+    def step(self, optimizer: Optimizer, learning_rate: float) -> Tensor:
+        with _detecting_lost_ranks():
             distributed.all_reduce(optimizer.gradient)
         norm = optimizer.step(learning_rate)
         if not optimizer.ELEMENTWISE:
-            with _in_contact():
+            with _detecting_lost_ranks():
                 distributed.broadcast(optimizer.weights, 0)
         return norm
 
-    def gather(self, x: Tensor) -> Tensor:
+    def all_gather(self, x: Tensor) -> Tensor:
         """Every rank's x, in their order."""
         everyone = x.new_zeros(self.size, *x.shape)
         everyone[self._rank.index] = x
-        return self.total(everyone)
+        return self.all_reduce(everyone)
 
     def checkpoint_of_rank_0(self, own: Checkpoint | None) -> Checkpoint | None:
         """The ranks need not share a file system."""
         torch.save(own, file := io.BytesIO())
         data = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
-        size = int(self.gather(torch.tensor(len(data)))[0])
-        with _in_contact():
+        size = int(self.all_gather(torch.tensor(len(data)))[0])
+        with _detecting_lost_ranks():
             distributed.broadcast(data := torch.empty(size, dtype=torch.uint8) if self._rank.index else data, 0)
         return torch.load(io.BytesIO(data.numpy().tobytes()), weights_only=True)
 
@@ -95,7 +95,7 @@ def _interfaces(rank: Rank) -> dict[str, str]:
 
 
 @contextmanager
-def _in_contact() -> Iterator[None]:
+def _detecting_lost_ranks() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

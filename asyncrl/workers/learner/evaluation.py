@@ -1,65 +1,94 @@
 """The learner's side of evaluation during training.
 
-It writes the weights to score as a whole checkpoint, the candidate, and trains on. If they turn out to be the best,
-that very file becomes best.pt.
+The learner writes the weights to score as a whole checkpoint, the candidate, and keeps training. If they get the best
+score, that same file becomes best.pt.
 """
 
+import logging
 from multiprocessing.connection import Connection
 from typing import Any
 
-from asyncrl.config.settings import EvalSettings
-from asyncrl.runs.checkpoints import Checkpoint, Checkpoints
-from asyncrl.runs.progress import Progress
-from asyncrl.workers.component import Emit, Evaluated, Notice
+from asyncrl.workers.component import Evaluated
+from asyncrl.workers.learner.hook import Hook
+from asyncrl.workers.learner.worker import LearnerWorker
+
+logger = logging.getLogger(__name__)
 
 
-class Evaluations:
-    def __init__(
-        self, settings: EvalSettings, evaluator: Connection, checkpoints: Checkpoints, progress: Progress, emit: Emit
-    ) -> None:
-        assert settings.eval_every_steps
-        self._every, self._evaluator = settings.eval_every_steps, evaluator
-        self._checkpoints, self._progress, self._emit = checkpoints, progress, emit
-        self._period, self._started_at = progress.steps // self._every, progress.steps
-        self._skipping = False
-        self.under_way: dict[str, Any] | None = None
+class EvaluationHook(Hook):
+    """If the policy `shares_games`, other policies' evaluations play against its latest checkpoint."""
+
+    def __init__(self, worker: LearnerWorker, evaluator: Connection, shares_games: bool) -> None:
+        assert worker.config.eval_every_steps
+        self._worker, self._evaluator, self._shares_games = worker, evaluator, shares_games
+        self._every, self._checkpoints = worker.config.eval_every_steps, worker.spec.checkpoints
+        self._period, self._started_at = worker.progress.steps // self._every, worker.progress.steps
+        self._warned_of_skipping = False
+        self._running: dict[str, Any] | None = None
         """The state of training when the weights now being scored were taken."""
-        self.score: float | None = None
+        self._score: float | None = None
 
-    def due(self, final: bool) -> bool:
-        steps = self._progress.steps
-        if final:
-            return not self.under_way and steps > self._started_at
+    @property
+    def pending(self) -> bool:
+        return self._running is not None
+
+    def metrics(self) -> dict[str, Any]:
+        return {"eval_score_mean": self._score}
+
+    def after_training(self) -> None:
+        if self._worker.training_done:  # the last evaluation may take long
+            self._worker.checkpointer.save()
+
+    def after_step(self, timeout: float) -> None:
+        worker = self._worker
+        if self._collect(timeout if worker.training_done and self._running else 0):
+            worker.checkpointer.save()  # so that a resume after a kill knows the score to beat
+        if (worker.training_done or worker.idle) and self._is_due():
+            self._start()
+
+    def _is_due(self) -> bool:
+        steps = self._worker.progress.steps
+        if self._worker.training_done:
+            return not self._running and steps > self._started_at
         if steps // self._every == self._period:
             return False
         self._period = steps // self._every
-        if self.under_way and not self._skipping:
-            self._skipping = True
-            self._emit(
-                Notice(
-                    f"Skipping the evaluation at {steps:,} steps, and any more until the one at {self._started_at:,} "
-                    "has ended. Raise --eval_every_steps, or play fewer episodes."
-                )
+        if self._running and not self._warned_of_skipping:
+            self._warned_of_skipping = True
+            logger.warning(
+                f"Skipping the evaluation at {steps:,} steps, and any more until the one at {self._started_at:,} "
+                "has ended. Raise --eval_every_steps, or play fewer episodes."
             )
-        return not self.under_way
+        return not self._running
 
-    def start(self, contents: Checkpoint, figures: dict[str, Any]) -> None:
-        p = self._progress
-        self._started_at, self._skipping = p.steps, False
-        self._checkpoints.save_candidate(contents)
-        self._evaluator.send(self._checkpoints.candidate)
-        self.under_way = {"steps": p.steps, "frames": p.frames, "episodes": p.episodes, "elapsed": p.seconds, **figures}
+    def _start(self) -> None:
+        worker, progress = self._worker, self._worker.progress
+        self._started_at, self._warned_of_skipping = progress.steps, False
+        if self._shares_games:
+            worker.checkpointer.save()
+        with worker.checkpointer.tolerating_disk_errors():
+            self._checkpoints.save_candidate(worker.checkpoint())
+            self._evaluator.send(self._checkpoints.candidate)
+            self._running = {
+                "steps": progress.steps,
+                "frames": progress.frames,
+                "episodes": progress.episodes,
+                "elapsed": progress.seconds,
+                "policy": worker.spec.policy,
+                "updates": worker.learner.updates,
+                **worker.update_log.take_means(),
+            }
 
-    def collect(self, timeout: float) -> bool:
-        """Take in a result, if there is one, and say whether it is a new best."""
-        if not self._evaluator.poll(timeout if self.under_way else 0):
+    def _collect(self, timeout: float) -> bool:
+        """Receive a result, if there is one, and return whether it is a new best."""
+        if not self._evaluator.poll(timeout):
             return False
-        scores, training = self._evaluator.recv(), self.under_way
+        scores, training = self._evaluator.recv(), self._running
         if not training or (scores and scores["steps"] != training["steps"]):  # left over from around a restart
             return False
-        self.under_way = None
+        self._running = None
         if not scores:
             return False
-        self.score = scores["mean"]
-        self._emit(Evaluated(training, scores))
-        return self._progress.claim_best(self._checkpoints.promote_candidate, evaluated=scores["mean"])
+        self._score = scores["mean"]
+        self._worker.emit(Evaluated(training, scores))
+        return self._worker.progress.claim_best(self._checkpoints.promote_candidate, evaluated=scores["mean"])

@@ -1,8 +1,9 @@
-"""Hogwild placement: each rollout worker trains on its own trajectories, and the learner only keeps the books."""
+"""Hogwild: each rollout worker trains on its own trajectories, and the learner worker only counts and saves."""
 
 import copy
 import dataclasses
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,9 +16,12 @@ from asyncrl.shared_mem.arrays import SharedArrays
 from asyncrl.shared_mem.slots import SlotHandle, Slots
 from asyncrl.system import heartbeat
 from asyncrl.system.torch_defaults import training_defaults
-from asyncrl.workers.component import StageTimer
+from asyncrl.workers.component import Component, Emit, StageTimer
+from asyncrl.workers.inference import Actor, LocalRolloutHandles, LocalRolloutSpec
+from asyncrl.workers.learner.coordinator import Coordinator
 from asyncrl.workers.learner.worker import LearnerWorker
 from asyncrl.workers.receiver import Trajectory
+from asyncrl.workers.rollout import LocalInference, PolicyChannel, RolloutWorker
 
 
 def hogwild_layout(algorithm: BaseAlgorithm[Any]) -> dict[str, FieldSpec]:
@@ -38,14 +42,14 @@ class Replica:
         envs: int,
         shared: SharedArrays,
         slots: Slots,
-        keeper: Any,
+        link: Any,
         timer: StageTimer,
     ) -> None:
         c = dataclasses.replace(algorithm.config, batch_size=envs * algorithm.config.rollout)
-        self._shared, self._slots, self._keeper, self._timer = shared, slots, keeper, timer
-        self.poll, self.recv, self.fileno = keeper.poll, keeper.recv, keeper.fileno
+        self._shared, self._slots, self._link, self._timer = shared, slots, link, timer
+        self.poll, self.recv, self.fileno = link.poll, link.recv, link.fileno
         self.model = algorithm.empty_model().place("cpu", c.precision, trainable=True)
-        self._communicator = HogwildCommunicator(shared.arrays, shared.locked, founder=False)
+        self._communicator = HogwildCommunicator(shared.arrays, shared.locked, initializes=False)
         self._learner = type(algorithm)(c, algorithm.spaces).build_learner(self.model, self._communicator)
         self.version, self._stale = -1, True
 
@@ -62,31 +66,52 @@ class Replica:
             heartbeat.beat()
             self._learner.updates = int(self._shared["version"])
             metrics = self._learner.update(float(self._shared["learning_rate"]))
-            self._shared["version"][...] += 1  # a lost count only blurs the policy lag; the keeper's count is exact
-            self._keeper.send({name: float(value) for name, value in metrics.items()})
+            self._shared["version"][...] += (
+                1  # a lost count only blurs the policy lag; the learner worker's count is exact
+            )
+            self._link.send({name: float(value) for name, value in metrics.items()})
         self._stale = True
-        self._keeper.send(handle)
+        self._link.send(handle)
         self._timer.add("learner", started)
 
 
-class Keeper(LearnerWorker):
+class HogwildRolloutSpec(LocalRolloutSpec):
+    """A rollout worker whose actor and learner share one replica of the model."""
+
+    def build(self, handles: LocalRolloutHandles, emit: Emit) -> Component:
+        timer, actor, channel, shared = StageTimer(emit), self.actors[0], handles.channels[0], handles.weights[0]
+        assert isinstance(shared, SharedArrays)
+        [shard] = self.sampling.shards
+        replica = Replica(actor.algorithm, len(shard.parts[0].agents), shared, channel.slots, channel.learner, timer)
+        act = Actor(actor.algorithm, replica.model, replica, actor.seed, channel.slots, timer).act
+        channels = {0: PolicyChannel(channel.slots, replica)}
+        return RolloutWorker(self.sampling, channels, handles.broadcast, LocalInference({0: act}), timer, emit)
+
+
+class HogwildCoordinator(Coordinator):
     """Counts the replicas' steps and updates, sets their learning rate, and saves what they share."""
 
-    def __init__(self, *arguments: Any, shared: SharedArrays, **keywords: Any) -> None:
-        self._shared, self._communicator = shared, HogwildCommunicator(shared.arrays, shared.locked, founder=True)
-        super().__init__(*arguments, weights=None, communicator=self._communicator, **keywords)  # type: ignore[misc]
-        self._timer = StageTimer(lambda _: None)  # the learner's stage is timed in the replicas
-        shared["version"][...], shared["learning_rate"][...] = self._learner.updates, self._rate
+    communicator: HogwildCommunicator
+    runs_updates = False
 
-    def _take(self, trajectory: Trajectory) -> None:
-        self._progress.add(trajectory)
-        self._shared["learning_rate"][...] = self._learning_rate()
+    def __init__(self, shared: SharedArrays) -> None:
+        self._shared = shared
+        self.communicator = HogwildCommunicator(shared.arrays, shared.locked, initializes=True)
 
-    def _hear(self, message: dict[str, float]) -> None:
-        self._log.add(dict(zip(message, torch.tensor(list(message.values())), strict=True)))
-        self._learner.updates += 1
+    def attach(self, worker: LearnerWorker) -> None:
+        super().attach(worker)
+        self._shared["version"][...] = worker.learner.updates
+        self._shared["learning_rate"][...] = worker.scheduled_learning_rate()
 
-    def _contents(self) -> Checkpoint:
-        with self._communicator.turn():
-            self._communicator.pull()
-            return copy.deepcopy(super()._contents())
+    def on_trajectory(self, trajectory: Trajectory) -> None:
+        self._shared["learning_rate"][...] = self.worker.scheduled_learning_rate()
+
+    def on_message(self, message: dict[str, float]) -> None:
+        """The metrics of a replica's update."""
+        self.worker.update_log.add(dict(zip(message, torch.tensor(list(message.values())), strict=True)))
+        self.worker.learner.updates += 1
+
+    def snapshot(self, build: Callable[[], Checkpoint]) -> Checkpoint:
+        with self.communicator.locked():
+            self.communicator.pull()
+            return copy.deepcopy(build())

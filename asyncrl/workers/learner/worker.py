@@ -1,39 +1,45 @@
-"""The learner worker: takes full slots, trains, publishes weights, saves, and decides when the run is done."""
+"""The learner worker: takes full slots, trains, publishes weights, and decides when the run is done."""
 
+import logging
 import time
-from multiprocessing.connection import Connection
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
+from asyncrl.config.settings import Config
 from asyncrl.core.errors import RunError
 from asyncrl.core.seeds import derive_seed, seed_globals, seeded_globals
 from asyncrl.core.trajectory import ENV
 from asyncrl.learners.base import BaseAlgorithm
-from asyncrl.learners.communicator import Communicator
 from asyncrl.learners.metrics import UpdateLog
 from asyncrl.learners.optim.schedule import learning_rate
 from asyncrl.models.model import Model
-from asyncrl.runs.checkpoints import Checkpoint, Checkpoints, read_checkpoint
+from asyncrl.runs.checkpoints import Checkpoint
 from asyncrl.runs.lookup import open_checkpoint
 from asyncrl.runs.progress import Progress
 from asyncrl.runs.record import recorded_settings
 from asyncrl.runs.task_changes import changes_rewards, task_change
 from asyncrl.runs.warm_start import fitting_weights
-from asyncrl.shared_mem.slots import Slots
 from asyncrl.shared_mem.weights import Weights
 from asyncrl.system.heartbeat import clock
 from asyncrl.system.torch_defaults import float32_default, training_defaults
-from asyncrl.workers.component import Component, Emit, Notice, Report, StageTimer
-from asyncrl.workers.learner.checkpointing import Checkpointer
-from asyncrl.workers.learner.evaluation import Evaluations
+from asyncrl.workers.component import Component, Emit, Report, StageTimer
+from asyncrl.workers.learner.checkpointing import CheckpointHook
+from asyncrl.workers.learner.coordinator import Coordinator
+from asyncrl.workers.learner.hook import Hook
 from asyncrl.workers.receiver import Trajectory, TrajectoryReceiver
 from asyncrl.workers.weight_sync import WeightSync
 
-_REPORT_EVERY_SEC, _WHILE_PUBLISHING_SEC = 0.5, 1e-3
-_MOST_STALE_TRAJECTORIES = 100
+if TYPE_CHECKING:
+    from asyncrl.workers.learner.job import LearnerHandles, LearnerSpec
+
+logger = logging.getLogger(__name__)
+
+_REPORT_EVERY_SEC, _TIMEOUT_WHILE_PUBLISHING_SEC = 0.5, 1e-3
+_MAX_STALE_TRAJECTORIES = 100
 
 
 def starting_model(algorithm: BaseAlgorithm[Any], saved: Checkpoint | None) -> Model:
+    """With the weights of the checkpoint, of `init_from`, or else new ones."""
     with seeded_globals(derive_seed(algorithm.config.seed, "weights")), float32_default():
         model = algorithm.empty_model() if saved else algorithm.build_model()
     if saved:
@@ -47,218 +53,192 @@ def starting_model(algorithm: BaseAlgorithm[Any], saved: Checkpoint | None) -> M
 
 
 class LearnerWorker(Component):
-    """`samplers` has a connection to each rollout worker. `record` is the run's config.json.
-
-    `data` is the folder for what the learner saves apart from its checkpoints.
-    """
+    """The public members are for its coordinator and its hooks. `make_hooks` gets the checkpoint that is resumed."""
 
     @training_defaults()
     def __init__(
         self,
-        algorithm: BaseAlgorithm[Any],
-        policy: int,
-        frame_skip: int,
-        record: dict[str, Any],
-        checkpoints: Checkpoints,
-        data: Path,
-        resume_from: Path | None,
-        slots: Slots,
-        weights: Weights | None,
-        samplers: list[Connection],
-        evaluator: Connection | None,
+        spec: "LearnerSpec",
+        handles: "LearnerHandles",
+        coordinator: Coordinator,
+        make_hooks: Callable[["LearnerWorker", Checkpoint | None], list[Hook]],
         emit: Emit,
-        communicator: Communicator | None = None,
     ) -> None:
-        config = self._config = algorithm.config
-        self._header = {"config": record, "spaces": algorithm.spaces.describe(), "policy": policy}
-        self._policy, self._checkpoints, self._emit = policy, checkpoints, emit
-        self._progress = Progress(config, frame_skip)
-        saved = self._read(resume_from)
-        self._model = starting_model(algorithm, saved).place(config.device, config.precision, trainable=True)
-        self._learner = algorithm.build_learner(self._model, communicator or Communicator())
-        self._restore(saved)
-        seed_globals(derive_seed(config.seed, "learner's globals", self._progress.steps))
-        self._data_period = self._learner.open_data(data, resume=resume_from is not None)
-        self._pass_on_notices()
-        self._weight_sync = WeightSync(self._model, weights) if weights else None
-        self._publish()
+        c = spec.algorithm.config
+        self.spec, self.emit, self._coordinator = spec, emit, coordinator
+        saved = coordinator.load_checkpoint(spec.resume_from)
+        self.model = starting_model(spec.algorithm, saved).place(c.device, c.precision, trainable=True)
+        self.learner = spec.algorithm.build_learner(self.model, coordinator.communicator)
+        self.progress, self.update_log = Progress(c, spec.frame_skip), UpdateLog()
+        if saved:
+            self.learner.load_state_dict(saved["learner"])
+            self.progress.load_state_dict(saved["progress"])
+            if task_change(recorded_settings(saved["config"]), vars(c)):
+                self.progress.forget_scores()
+        seed_globals(derive_seed(c.seed, "learner's globals", self.progress.steps))
 
-        self._receiver = TrajectoryReceiver(slots, samplers, not config.async_rl, self._hear)
-        self._timer, self._log = StageTimer(emit), UpdateLog()
-        self._evaluations = evaluator and Evaluations(config, evaluator, checkpoints, self._progress, emit)
-        self._saver = Checkpointer(config, checkpoints, self._progress, self._contents, not evaluator, emit)
+        self.training_done = False
+        self.receiver = TrajectoryReceiver(
+            handles.slots, handles.rollout_workers, not c.async_rl, coordinator.on_message
+        )
+        self._weight_sync = WeightSync(self.model, handles.weights) if isinstance(handles.weights, Weights) else None
+        self._timer = StageTimer(emit if coordinator.runs_updates else lambda _: None)
         self._metrics: dict[str, float] = {}
         self._stale: dict[int, tuple[int, int]] = {}
         """For an env, the version of the weights that last acted, and for how many trajectories it has been old."""
-        self._skips_are_news = True
+        self._warned_of_skips = False
         self._last_tick: float | None = None
-        self._reported_at = self._data_saved_at = self._progress.seconds
-        self._updates_at_start, self._rate, self._trained_enough = self._learner.updates, self._learning_rate(), False
+        self._reported_at, self._updates_at_start = self.progress.seconds, self.learner.updates
+
+        self.checkpointer = CheckpointHook(self, tracks_best=handles.evaluator is None)
+        self.hooks = [self.checkpointer, *make_hooks(self, saved)]
+        self._learning_rate = self.scheduled_learning_rate()
+        self.publish()
+        coordinator.attach(self)
+        for hook in self.hooks:
+            hook.on_start()
+
+    @property
+    def config(self) -> Config:
+        """With any hyperparameters that PBT has mutated."""
+        return self.learner.config
+
+    @property
+    def idle(self) -> bool:
+        """Whether everything that was received has been trained on."""
+        return not (self.learner.ready() or self.receiver.midway)
 
     def step(self, timeout: float) -> None:
-        if not self._trained_enough:
-            self._train(timeout)
-        if self._evaluations:
-            self._evaluate(self._evaluations, timeout)
-        self.finished = self._trained_enough and not (self._evaluations and self._evaluations.under_way)
+        with self._coordinator.guard():
+            if not self.training_done:
+                self._train(timeout)
+            for hook in self.hooks:
+                hook.after_step(timeout)
+        self.finished = self.training_done and not any(hook.pending for hook in self.hooks)
 
     def save(self) -> None:
-        if self._save_with_data():
-            self._emit(Notice(f"Saved at {self._progress.steps:,} steps."))
+        with self._coordinator.guard():
+            self.checkpointer.save_on_request()
 
     def finish(self) -> None:
-        self._saver.save_final()
-        if self._data_period:
-            self._learner.save_data(wait=True)
-        self._pass_on_notices()
-        self._timer.flush()
-        self._emit(Report(self._values(), final=True, reached=self._ended_by() or self._progress.reached()))
+        with self._coordinator.guard():
+            self._coordinator.before_finish()
+            self.checkpointer.save_final()
+            self._timer.flush()
+            self.report(final=True, reached=self._coordinator.stop_reason() or self.progress.reached())
 
     def close(self) -> None:
-        self._receiver.close()
-        self._learner.close()
-        self._checkpoints.drop_candidate()
+        self.receiver.close()
+        self.learner.close()
+        self._coordinator.close()
+        self.spec.checkpoints.drop_candidate()
 
-    def _read(self, checkpoint: Path | None) -> Checkpoint | None:
-        return read_checkpoint(checkpoint) if checkpoint else None
+    def publish(self, wait: bool = True) -> None:
+        if self._weight_sync:
+            self._weight_sync.publish(self.learner.updates, wait)
 
-    def _restore(self, saved: Checkpoint | None) -> None:
-        if saved:
-            self._learner.load_state_dict(saved["learner"])
-            self._progress.load_state_dict(saved["progress"])
-            if task_change(recorded_settings(saved["config"]), vars(self._config)):
-                self._progress.forget_scores()
+    def scheduled_learning_rate(self) -> float:
+        return learning_rate(self.config, self.progress.steps, self.progress.fraction_done() or 0.0)
+
+    def advance_schedules(self) -> None:
+        self._learning_rate = self.scheduled_learning_rate()
+        self.learner.fraction_done = self.progress.fraction_done() or 0.0
+
+    def restart_clock(self) -> None:
+        """Do not count the time since the last turn as training time."""
+        self._last_tick = None
+
+    def report(self, final: bool = False, reached: str | None = None) -> None:
+        self._read_updates()
+        self._reported_at = self.progress.seconds
+        values: dict[str, Any] = {
+            "policy": self.spec.policy,
+            **self.progress.values(),
+            "learning_rate": self.scheduled_learning_rate(),
+            "policy_lag_mean": None,
+            "steps_by_rank": self.progress.steps_by_rank,
+            **self.learner.counters(),
+            **self._metrics,
+        }
+        for hook in self.hooks:
+            values |= hook.metrics()
+        self.emit(Report(values, final, reached))
+
+    def checkpoint(self) -> Checkpoint:
+        return self._coordinator.snapshot(self.live_checkpoint)
+
+    def live_checkpoint(self) -> Checkpoint:
+        """A checkpoint whose tensors are still the learner's, on its device."""
+        self._read_updates()
+        checkpoint = {
+            "config": self.spec.record,
+            "spaces": self.spec.algorithm.spaces.describe(),
+            "policy": self.spec.policy,
+            "model": self.model.state_dict(),
+            "learner": self.learner.state_dict(),
+            "progress": self.progress.state_dict(),
+        }
+        for hook in self.hooks:
+            checkpoint |= hook.state_dict()
+        return checkpoint
 
     @training_defaults()
     def _train(self, timeout: float) -> None:
-        self._saver.begin()
+        """Make one update, or else receive one trajectory."""
+        learner, coordinator, asynchronous = self.learner, self._coordinator, self.config.async_rl
+        for hook in self.hooks:
+            hook.before_training()
         self._tick()
-        progress = self._progress
         if self._weight_sync and not self._weight_sync.settle():
-            timeout = min(timeout, _WHILE_PUBLISHING_SEC)
-        if self._may_update():
+            timeout = min(timeout, _TIMEOUT_WHILE_PUBLISHING_SEC)
+        if coordinator.may_update():
             started = time.perf_counter()
-            self._log.add(self._learner.update(self._rate))
-            if (self._config.async_rl and self._learner.publishes_each_update) or not self._learner.ready():
-                self._publish(wait=not self._config.async_rl)
+            self.update_log.add(learner.update(self._learning_rate))
+            if (asynchronous and learner.source.publish_each_update) or not learner.ready():
+                self.publish(wait=not asynchronous)
             self._timer.add("learner", started)
-        elif self._wants_data() and self._receiver.wait(timeout):
+        elif coordinator.wants_data() and self.receiver.wait(timeout):
             started = time.perf_counter()
-            if not self._receiver.midway:
-                self._before_new_steps()
-            self._receiver.deliver(self._learner.room(), self._take)
+            if not self.receiver.midway:
+                coordinator.before_new_steps()
+            self.receiver.deliver(learner.free_capacity(), self._receive)
             self._timer.add("learner", started)
         self._tick()
 
-        first_update = self._learner.updates > self._updates_at_start and not self._metrics
-        if first_update or progress.seconds - self._reported_at >= _REPORT_EVERY_SEC:
-            self._emit(Report(self._values()))
-            self._pass_on_notices()
-        if self._data_period and progress.seconds - self._data_saved_at >= self._data_period:
-            self._save_with_data()
-        self._saver.save_if_due()
-        self._trained_enough = self._ended_by() is not None
-        if self._trained_enough and self._evaluations:
-            self._saver.save()
+        first_update = learner.updates > self._updates_at_start and not self._metrics
+        if first_update or self.progress.seconds - self._reported_at >= _REPORT_EVERY_SEC:
+            self.report()
+        self.training_done = coordinator.stop_reason() is not None
+        for hook in self.hooks:
+            hook.after_training()
 
-    def _evaluate(self, evaluations: Evaluations, timeout: float) -> None:
-        if evaluations.collect(timeout if self._trained_enough else 0):
-            self._saver.save()  # so that a resume after a kill knows the score to beat
-        if (self._trained_enough or self._settled()) and evaluations.due(final=self._trained_enough):
-            self._start_evaluation()
+    def _receive(self, trajectory: Trajectory) -> None:
+        self._coordinator.local_progress().add(trajectory)
+        self._coordinator.on_trajectory(trajectory)
+        if self._weight_sync:
+            self._check_weights_arrive(trajectory)
 
-    def _start_evaluation(self) -> None:
-        assert self._evaluations
-        with self._saver.surviving():
-            contents = self._contents()
-            self._evaluations.start(
-                contents, {"policy": self._policy, "updates": self._learner.updates, **self._log.take_means()}
-            )
-
-    def _may_update(self) -> bool:
-        return self._learner.ready()
-
-    def _wants_data(self) -> bool:
-        return True
-
-    def _ended_by(self) -> str | None:
-        """At any limit but that on time, what was collected is still trained on."""
-        reached = self._progress.reached()
-        return reached if reached == "train_for_seconds" or self._settled() else None
-
-    def _tally(self) -> Progress:
-        """Where new steps and seconds are counted."""
-        return self._progress
-
-    def _before_new_steps(self) -> None:
-        """Schedules move now, so that the last steps still get a rate above 0."""
-        self._rate, self._learner.fraction_done = self._learning_rate(), self._progress.fraction_done() or 0.0
-
-    def _settled(self) -> bool:
-        return not (self._learner.ready() or self._receiver.midway)
-
-    def _take(self, trajectory: Trajectory) -> None:
-        self._tally().add(trajectory)
-        self._learner.add(trajectory)
+    def _check_weights_arrive(self, trajectory: Trajectory) -> None:
         env, version = int(trajectory[ENV][0, 0]), int(trajectory["policy_version"][-2, 0])
-        before, count = self._stale.get(env, (-1, 0))
-        self._stale[env] = version, (count + 1) * (before == version < self._learner.updates)
-        if count >= _MOST_STALE_TRAJECTORIES:
+        previous, count = self._stale.get(env, (-1, 0))
+        self._stale[env] = version, count + 1 if previous == version < self.learner.updates else 0
+        if count >= _MAX_STALE_TRAJECTORIES:
             raise RunError(
                 f"New weights are not reaching inference. Env {env} has had those of update {version:,} for {count} "
-                f"trajectories, and the policy lag has grown to {self._learner.updates - version:,}. Resume the run."
+                f"trajectories, and the policy lag has grown to {self.learner.updates - version:,}. Resume the run."
             )
-
-    def _pass_on_notices(self) -> None:
-        for text in self._learner.take_notices():
-            self._emit(Notice(text))
-
-    def _hear(self, message: Any) -> None:
-        raise TypeError(f"a sampler sent {message!r}")
-
-    def _publish(self, wait: bool = True) -> None:
-        if self._weight_sync:
-            self._weight_sync.publish(self._learner.updates, wait)
 
     def _tick(self) -> None:
         now = clock.read()
-        self._tally().seconds += 0 if self._last_tick is None else now - self._last_tick
+        if self._last_tick is not None:
+            self._coordinator.local_progress().seconds += now - self._last_tick
         self._last_tick = now
 
-    def _learning_rate(self) -> float:
-        return learning_rate(self._config, self._progress.steps, self._progress.fraction_done() or 0.0)
-
     def _read_updates(self) -> None:
-        metrics, trained, skipped = self._log.read()
+        metrics, trained, skipped = self.update_log.read()
         self._metrics |= metrics
-        self._progress.trained_steps += trained
-        self._progress.skipped_updates += skipped
-        if skipped and self._skips_are_news:
-            self._skips_are_news = False
-            self._emit(Notice("A gradient was NaN or infinite, and was not applied. skipped_updates counts these."))
-
-    def _values(self) -> dict[str, Any]:
-        self._read_updates()
-        self._reported_at = self._progress.seconds
-        current: dict[str, Any] = {"learning_rate": self._learning_rate(), "policy_lag_mean": None}
-        current["steps_by_rank"] = self._progress.steps_by_rank
-        if self._evaluations:
-            current["eval_score_mean"] = self._evaluations.score
-        return {
-            "policy": self._policy,
-            **self._progress.values(),
-            **current,
-            **self._learner.counters(),
-            **self._metrics,
-        }
-
-    def _contents(self) -> Checkpoint:
-        self._read_updates()
-        state = {"learner": self._learner.state_dict(), "progress": self._progress.state_dict()}
-        return {**self._header, "model": self._model.state_dict(), **state}
-
-    def _save_with_data(self) -> bool:
-        self._data_saved_at = self._progress.seconds
-        if (saved := self._saver.save()) and self._data_period:
-            self._learner.save_data(wait=False)
-        return saved
+        self.progress.trained_steps += trained
+        self.progress.skipped_updates += skipped
+        if skipped and not self._warned_of_skips:
+            self._warned_of_skips = True
+            logger.warning("A gradient was NaN or infinite, and was not applied. skipped_updates counts these.")

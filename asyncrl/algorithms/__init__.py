@@ -1,0 +1,1 @@
+"""One file for each built-in algorithm, holding its spec. Nothing here imports torch."""

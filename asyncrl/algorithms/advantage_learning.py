@@ -1,0 +1,42 @@
+"""Advantage learning and its persistent form (Bellemare et al. 2016), which widen the gaps between action values."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from asyncrl.algorithms.common.q_learning import NOT_DISTRIBUTIONAL
+from asyncrl.algorithms.dqn import DOUBLE_DQN, DQN
+from asyncrl.config.fields import setting
+from asyncrl.ops.q_targets import QTarget, Transition, action_gap, td_target
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdvantageLearningSettings:
+    """Advantage learning (al, pal, double_pal)"""
+
+    gap_weight: float = setting(0.9, "The weight of the action gap (alpha).", low=0, high=0.999999)
+
+
+def al_target(t: Transition, settings: AdvantageLearningSettings) -> "Tensor":
+    return td_target(t) - settings.gap_weight * action_gap(t.values, t.action)
+
+
+def pal_target(t: Transition, settings: AdvantageLearningSettings) -> "Tensor":
+    next_gap = action_gap(t.next_values, t.action).where(t.discount > 0, 0)  # after the end, every action is worth 0
+    return td_target(t) - settings.gap_weight * action_gap(t.values, t.action).minimum(next_gap)
+
+
+_AL = DQN.variant(
+    name="al",
+    help="Advantage learning: DQN with wider gaps between actions",
+    own_settings=AdvantageLearningSettings,
+    unused=NOT_DISTRIBUTIONAL,
+    q_target=QTarget(al_target, needs_values=True),
+)
+_PAL = _AL.variant(name="pal", help="Persistent advantage learning", q_target=QTarget(pal_target, needs_values=True))
+_DOUBLE_PAL = _PAL.variant(
+    name="double_pal", help="PAL with the double target", components=DOUBLE_DQN.components, defaults=DOUBLE_DQN.defaults
+)
+SPECS = [_AL, _PAL, _DOUBLE_PAL]

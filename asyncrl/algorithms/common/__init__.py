@@ -1,0 +1,1 @@
+"""The settings and defaults that several algorithms share."""

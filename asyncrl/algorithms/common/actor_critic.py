@@ -1,0 +1,122 @@
+"""The settings and defaults that the actor-critics share."""
+
+from dataclasses import dataclass
+
+from asyncrl.algorithms.common.tables import NATURE_CNN, SOAP, SOAP_ON_ATARI, table
+from asyncrl.config.context import Settings
+from asyncrl.config.fields import AUTO, setting, specs
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActorCriticSettings:
+    """Actor-critics"""
+
+    appo_form: str = setting(
+        "impact",
+        "For appo: impact takes the ratio against a target network; clipped against the policy that acted.",
+        choices=("impact", "clipped"),
+    )
+    circular_buffer_size: int = setting(1, "Batches that are held and visited in turn (IMPACT's N).", low=1)
+    with_vtrace: bool = setting(AUTO, "V-trace in place of GAE. auto is on for impala and for appo's impact form.")
+    ppo_clip_ratio: float = setting(0.3, "How far the ratio may go from 1 before it is clipped.", low=1e-6)
+    ppo_clip_value: float = setting(0.0, "How far the value may go from the one at acting time. 0 is off.", low=0)
+    normalize_advantages: bool = setting(True, "Standardise the advantages of each batch.")
+    value_loss_coeff: float = setting(0.5, "Weight of the value's squared error.", low=0)
+    exploration_loss: str = setting(
+        "entropy", "Reward entropy, or penalise the symmetric KL from uniform.", choices=("entropy", "symmetric_kl")
+    )
+    exploration_loss_coeff: float = setting(0.003, "Weight of the exploration loss.", low=0)
+    use_kl_loss: bool = setting(AUTO, "Add a KL penalty. auto is on if kl_loss_coeff or kl_target is given.")
+    kl_loss_coeff: float = setting(1.0, "The KL penalty's starting weight.", low=0)
+    kl_target: float = setting(
+        AUTO, "The KL that the weight adapts towards; 0 fixes the weight. auto is 0.01 for impact, else 0.", low=0
+    )
+
+
+ACTOR_CRITIC_SETTINGS = frozenset(
+    {
+        *specs(ActorCriticSettings),
+        *("normalize_returns", "actor_critic_share_weights", "initial_stddev", "max_policy_lag"),
+        *("num_epochs", "gae_lambda", "target_update_every", "pbt_optimize_gamma"),
+    }
+    - {"appo_form", "ppo_clip_ratio"}
+)
+
+TUNED = table(
+    images={"exploration_loss_coeff": 0.005, "train_for_steps": 10_000_000},
+    vectors={"actor_critic_share_weights": False, "learning_rate": 1e-3, "max_grad_norm": 1.0, "ppo_clip_ratio": 0.2},
+    doom={"use_rnn": True, "gamma": 0.98, "gae_lambda": 0.9, "value_loss_coeff": 1.0, "train_for_steps": 25_000_000},
+    atari=SOAP_ON_ATARI
+    | {
+        "rollout": 16,
+        "gae_lambda": 0.8,
+        "learning_rate": 5e-4,
+        "max_grad_norm": 1.0,
+        # Most small batches have no reward. Standardising their noise makes the policy deterministic too early.
+        "normalize_advantages": False,
+        "exploration_loss_coeff": 0.002,
+    },
+    # Once a task is solved its advantages are noise. Standardised, that noise would move the policy away again.
+    discrete={"normalize_advantages": False, "exploration_loss_coeff": 0.001, "train_for_steps": 500_000},
+    continuous={
+        "encoder_mlp_layers": (128, 128),
+        "initial_stddev": 0.6,
+        "exploration_loss_coeff": 0.0,
+        "train_for_steps": 1_000_000,
+    },
+)
+ADAM_FOR_RNN = table(vectors={"optimizer": "adam"})
+"""Without momentum, a recurrent core does not learn to remember from small batches."""
+
+CLIPPED_ON_DOOM: Settings = {
+    "pixel_scale": 32.0,
+    "color_gain": 4.0,
+    "patch_mean_gain": 0.1,
+    "learning_rate": 5e-4,
+    "lr_schedule": "linear_decay",
+    "exploration_loss_coeff": 0.01,
+}
+CLIPPED_ON_CONTINUOUS: Settings = SOAP | {
+    # With fewer envs, more noise or a lower lambda, a robot that falls early learns to crawl on its back.
+    "num_envs": 64,
+    "initial_stddev": 0.3,
+    "exploration_loss_coeff": 0.002,
+    "nonlinearity": "elu",
+    "batch_size": 1024,  # `choose_sizes` doubles it, for the 64 envs
+    "num_epochs": 4,
+    "train_for_steps": 2_000_000,
+}
+
+# Petrenko et al. 2020, as released in Sample Factory 2.
+_SAMPLE_FACTORY: Settings = {
+    "appo_form": "clipped",
+    "batch_size": 1024,
+    "learning_rate": 1e-4,
+    "ppo_clip_ratio": 0.1,
+    "ppo_clip_value": 1.0,
+    "action_init_gain": 1.0,
+    "rnn_size": 512,
+}
+SAMPLE_FACTORY_DOOM: Settings = _SAMPLE_FACTORY | {
+    "encoder_conv_architecture": "convnet_simple",
+    "encoder_conv_mlp_layers": (512,),
+    "encoder_mlp_layers": (128, 128),
+    "nonlinearity": "elu",
+    "use_rnn": True,
+    "ppo_clip_value": 0.2,
+    "exploration_loss": "symmetric_kl",
+    "exploration_loss_coeff": 0.001,
+}
+BENCHMARK = table(_SAMPLE_FACTORY | {"train_for_steps": 1_000_000}, images=NATURE_CNN, doom=SAMPLE_FACTORY_DOOM)
+
+UNNORMALIZED: Settings = {
+    "normalize_advantages": False,
+    "normalize_input": False,
+    "normalize_returns": False,
+    "gae_lambda": 1.0,
+    "exploration_loss_coeff": 0.01,
+    "rnn_type": "lstm",
+    "rnn_size": 256,
+    "train_for_steps": 10_000_000,
+}
+"""What the published IMPALA, A2C and A3C have in common."""

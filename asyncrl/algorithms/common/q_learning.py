@@ -1,0 +1,90 @@
+"""The settings and defaults that all the Q learners share."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from asyncrl.algorithms.common.tables import NATURE_CNN, table
+from asyncrl.algorithms.spec import Unused
+from asyncrl.config.context import Settings
+from asyncrl.config.fields import BOOLEANS, setting, specs
+
+
+def _parse_distribution(value: Any) -> str | None:
+    word = str(value).strip().lower()
+    if word in BOOLEANS:
+        return "c51" if BOOLEANS[word] else None
+    if word not in ("c51", "iqn"):
+        raise ValueError("choose from none, c51, iqn.")
+    return word
+
+
+@dataclass(frozen=True, kw_only=True)
+class QNetworkSettings:
+    """The Q network"""
+
+    q_head_layers: tuple[int, ...] = setting((), "Hidden layers of the head, in each stream.", low=1, high=2**16)
+    dueling: bool = setting(False, "One stream for the state's value and one for the advantages.")
+    noisy: bool = setting(False, "Explore by learnt noise on the head's weights. Epsilon is then 0, unless given.")
+    noisy_sigma: float = setting(0.5, "The noise's starting size.", low=0)
+    distributional: str | None = setting(
+        None, "Learn the return's distribution: none, c51 or iqn. True means c51.", parse=_parse_distribution
+    )
+    num_atoms: int = setting(51, "For c51: the atoms.", low=2, high=1024)
+    v_min: float = setting(-10.0, "For c51: the lowest return.", low=-1e30, high=1e30)
+    v_max: float = setting(10.0, "For c51: the highest return.", low=-1e30, high=1e30)
+    num_quantiles: int = setting(64, "For iqn: the quantiles in each draw.", low=1, high=1024)
+    value_rescaling: bool = setting(
+        False, "Predict about the square root of a value, so that any size of reward suits."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class QLearningSettings:
+    """Q-learning"""
+
+    epsilon_start: float = setting(1.0, "The chance of a random action at the start.", low=0, high=1)
+    epsilon_final: float = setting(0.01, "The chance that it falls to.", low=0, high=1)
+    epsilon_decay_steps: int = setting(1_000_000, "The steps over which it falls.", low=1)
+    epsilon_ladder: bool = setting(False, "In place of that, env i of N keeps base^(1 + span i / (N - 1)).")
+    epsilon_ladder_base: float = setting(0.4, "The ladder's base.", low=0, high=1)
+    epsilon_ladder_span: float = setting(7.0, "The ladder's span.", low=0)
+    eval_epsilon: float = setting(0.001, "The chance of a random action outside training.", low=0, high=1)
+    huber_delta: float = setting(1.0, "The error beyond which the loss is linear. 0 keeps it squared.", low=0)
+
+
+Q_SETTINGS = frozenset({*specs(QNetworkSettings), *specs(QLearningSettings)})
+NOT_DISTRIBUTIONAL = {"distributional": Unused("its target is defined on expected values, not on distributions")}
+NO_TARGET_NETWORK = {"target_update_every": Unused("it has no target network")}
+
+_EVERY: Settings = {"nonlinearity": "relu", "max_grad_norm": 10.0}
+TUNED = table(
+    _EVERY | {"num_envs": 16},
+    images={
+        "rollout": 8,
+        "learning_rate": 4e-4,
+        "adam_eps": 1e-5,
+        "epsilon_decay_steps": 100_000,
+        "train_for_steps": 5_000_000,
+    },
+    vectors={
+        "rollout": 16,
+        "learning_rate": 2e-3,
+        "epsilon_decay_steps": 40_000,
+        "huber_delta": 0.0,  # the rare, large errors at an episode's end carry most of the signal
+        "train_for_steps": 200_000,
+    },
+)
+NATURE: Settings = (
+    _EVERY
+    | NATURE_CNN
+    | {
+        "normalize_input": False,
+        "encoder_mlp_layers": (256, 256),
+        "action_init_gain": 1.0,
+        "rnn_type": "lstm",
+        "rnn_size": 512,
+        "train_for_steps": 50_000_000,
+    }
+)
+"""The base of every preset."""
+BENCHMARK: Settings = {"num_envs": 8, "optimizer": "adam", "learning_rate": 1e-4, "train_for_steps": 1_000_000}

@@ -1,0 +1,35 @@
+"""Helpers for writing tables of defaults, and entries that actor-critics and Q learners share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from asyncrl.algorithms.spec import Table
+from asyncrl.config.context import ENV_FAMILIES, IMAGE_FAMILIES, Settings
+
+SOAP: Settings = {"optimizer": "soap", "adam_beta2": 0.99, "adam_eps": 1e-8}
+SOAP_ON_ATARI: Settings = SOAP | {"motion_gain": 6.0, "lr_schedule": "linear_decay"}
+NATURE_CNN: Settings = {
+    "encoder_conv_architecture": "convnet_atari",
+    "encoder_conv_mlp_layers": (512,),
+    "nonlinearity": "relu",
+}
+
+
+def table(
+    every: Mapping[str, Any] = {},
+    *,
+    images: Mapping[str, Any] = {},
+    vectors: Mapping[str, Any] = {},
+    **families: Settings,
+) -> Table:
+    """One flat dict for each env family. Later wins: `every`, `images` or `vectors`, the family's own keyword."""
+    assert families.keys() <= set(ENV_FAMILIES)
+    return {
+        family: {**every, **(images if family in IMAGE_FAMILIES else vectors), **families.get(family, {})}
+        for family in ENV_FAMILIES
+    }
+
+
+def merge(*tables: Table) -> Table:
+    """Later tables win."""
+    return {family: {name: x for each in tables for name, x in each[family].items()} for family in ENV_FAMILIES}

@@ -1,0 +1,94 @@
+"""The layers of defaults, and a dict of settings that remembers where each value came from.
+
+Without a preset there are three layers: the base values in `settings.py`, the env family's, and the algorithm's for
+that family. A preset replaces the last two. What the user fixes wins over them all, and then the rules run.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from asyncrl.algorithms.common.tables import table
+from asyncrl.algorithms.registry import algorithm_spec, requested_spec
+from asyncrl.config.context import EnvFamily, Settings
+from asyncrl.config.fields import AUTO, defaults
+from asyncrl.config.settings import LIMITS, Config
+from asyncrl.core.errors import SettingsError
+
+ENV_FAMILY_DEFAULTS = table(
+    {"policy_init_gain": 2**0.5},
+    images={"pixel_mean": 64.0, "pixel_scale": 48.0, "nonlinearity": "relu", "rnn_size": 256},
+    vectors={"lr_schedule": "linear_decay"},
+)
+
+
+def default_layers(
+    preset: str | None, algo: str, family: EnvFamily, use_rnn: bool | None = None
+) -> dict[str, Settings]:
+    """The tables that replace base values, by the name that `--dry_run` prints. Later ones win."""
+    spec = algorithm_spec(algo)
+    if preset not in spec.defaults:
+        raise SettingsError(f"--preset={preset} reuses steps from a replay, and {algo} has none. Use --algo rainbow.")
+    layers = {} if preset else {f"default for {family} envs": ENV_FAMILY_DEFAULTS[family]}
+    name = f"preset {preset}" if preset else f"default of {algo} for {family} envs"
+    layers |= {f"part of {algo}": spec.components, name: spec.defaults[preset][family]}
+    if use_rnn and preset in spec.rnn_defaults:
+        layers[f"{name}, with use_rnn"] = spec.rnn_defaults[preset][family]
+    return layers
+
+
+def default_settings(preset: str | None, algo: str, family: EnvFamily, use_rnn: bool | None = None) -> Settings:
+    """`default_layers` as one flat table."""
+    return {name: x for layer in default_layers(preset, algo, family, use_rnn).values() for name, x in layer.items()}
+
+
+class ResolvedSettings(dict[str, Any]):
+    """Every setting, starting from the layers of defaults. Rules change them through the methods below.
+
+    `given` is what the user wrote now. `fixed` adds what a resume `kept`, and what follows `from_env`.
+    """
+
+    def __init__(
+        self,
+        given: Mapping[str, Any],
+        family: EnvFamily,
+        kept: Mapping[str, Any] = {},
+        from_env: Mapping[str, Any] = {},
+    ) -> None:
+        super().__init__(defaults(Config))
+        self.sources = dict.fromkeys(self, "base default")
+        self.given = {name: value for name, value in given.items() if value is not AUTO}
+        self.fixed = {name: value for name, value in {**kept, **given, **from_env}.items() if value is not AUTO}
+        self.family, self.spec = family, requested_spec(self.fixed)
+        layers = default_layers(self.fixed.get("preset"), self.spec.name, family, self.fixed.get("use_rnn"))
+        layers |= {"resume": {name: x for name, x in kept.items() if name not in given}, "flag": self.given}
+        for source, layer in layers.items():
+            for name, value in layer.items():
+                if value is not AUTO:
+                    self[name], self.sources[name] = value, source
+        self.force("the env decides it", **from_env)
+
+        if any(self.fixed.get(limit) is not None for limit in LIMITS):
+            self.suggest("another limit is set", train_for_steps=None)
+        if "learning_rate" in self.fixed and isinstance(self["lr_schedule"], tuple):
+            self.suggest("learning_rate is set", lr_schedule="constant")
+        if self["lr_schedule"] == "linear_decay" and not has_horizon(self):
+            self.suggest("no limit to decay towards", lr_schedule="constant")
+
+    def force(self, rule: str, /, **values: Any) -> None:
+        """Set values, even those that the user fixed."""
+        for name, value in values.items():
+            if self[name] != value:
+                self[name], self.sources[name] = value, f"rule: {rule}"
+
+    def suggest(self, rule: str, /, **values: Any) -> None:
+        """Set the values that the user has not fixed."""
+        self.force(rule, **{name: value for name, value in values.items() if name not in self.fixed})
+
+    def fill(self, rule: str, /, **values: Any) -> None:
+        """Set the values that are still AUTO."""
+        self.force(rule, **{name: value for name, value in values.items() if self[name] is AUTO})
+
+
+def has_horizon(settings: Mapping[str, Any]) -> bool:
+    """Whether the run has a limit from which a schedule can tell how far along it is."""
+    return any(settings[limit] for limit in LIMITS if limit != "stop_at_score")

@@ -1,0 +1,80 @@
+"""A training batch, and how trajectories are regrouped into batches."""
+
+from collections import deque
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from asyncrl.core.trajectory import STATE
+from asyncrl.replay.replay import Items
+from asyncrl.system.transfers import Uploader, host_tensor
+
+
+@dataclass
+class Batch:
+    timesteps: dict[str, Tensor]
+    """What the network runs over, as [T', B, ...]. It includes any timesteps for burn-in and bootstrapping."""
+    steps: dict[str, Tensor]
+    """The steps that can have a loss, as [T, B, ...]."""
+    state: Tensor
+    """The recurrent state before the first timestep."""
+    uses: int = 0
+    """How often a circular buffer has served this batch, this time included."""
+    cache: dict[str, Tensor] = field(default_factory=dict)
+    """What was computed on an earlier use."""
+    items: Items | None = None
+    """Where its sequences are in the replay."""
+
+    @classmethod
+    def of_trajectories(cls, timesteps: dict[str, Tensor], state: Tensor) -> "Batch":
+        """From T + 1 timesteps, of which the last is only there to bootstrap from."""
+        return cls(timesteps, {name: x[:-1] for name, x in timesteps.items()}, state)
+
+    def bootstrap_inputs(self, recurrent: bool) -> dict[str, Tensor]:
+        """What a network must run over to give the value of the last timestep."""
+        return self.timesteps if recurrent else {name: x[-1:] for name, x in self.timesteps.items()}
+
+
+class Batcher:
+    """Regroups the agents of trajectories into batches of `width` agents on the device."""
+
+    def __init__(self, width: int, device: torch.device) -> None:
+        self.full: deque[Batch] = deque()
+        self._width, self._device, self._upload = width, device, Uploader(device)
+        self._filling: dict[str, Tensor] = {}
+        self._filled = 0
+
+    @property
+    def free_capacity(self) -> int:
+        return self._width - self._filled
+
+    def add(self, trajectory: Mapping[str, np.ndarray]) -> None:
+        """Take up to `free_capacity` agents."""
+        # With a leading axis of 1 on the state, agents are axis 1 of every field.
+        fields = {
+            name: torch.from_numpy(x[None] if name == STATE else x)
+            for name, x in trajectory.items()
+            if not name.startswith("episode_")
+        }
+        if not self._filling:
+            self._filling = {
+                name: host_tensor((len(x), self._width, *x.shape[2:]), x.dtype, self._device)
+                for name, x in fields.items()
+            }
+        agents = len(trajectory[STATE])
+        for name, x in fields.items():
+            self._filling[name].narrow(1, self._filled, agents).copy_(x)
+        self._filled += agents
+        if not self.free_capacity:
+            timesteps = self._upload(self._filling)
+            state = timesteps.pop(STATE)[0]
+            self.full.append(Batch.of_trajectories(timesteps, state))
+            self._filling, self._filled = {}, 0
+
+
+def as_float32(timesteps: Mapping[str, Tensor], names: Container[str]) -> dict[str, Tensor]:
+    """For a user's code, whose layers take no float64. Only the named fields change."""
+    return {name: x.float() if name in names and x.dtype == torch.float64 else x for name, x in timesteps.items()}

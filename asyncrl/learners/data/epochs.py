@@ -1,0 +1,61 @@
+"""The data source of PPO and PQN: one rollout from every env, then epochs of shuffled minibatches."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from asyncrl.config.settings import Config
+from asyncrl.core.seeds import derive_seed
+from asyncrl.learners.data.batch import Batch, Batcher
+from asyncrl.learners.learner import Learner
+from asyncrl.learners.recipe import DataSource, Trajectory, Update
+
+
+class Epochs(DataSource):
+    """A minibatch is single steps for a feed-forward network, and whole trajectories for a recurrent one.
+
+    `prepare` gets the whole rollout before its first epoch, and returns fields to add to it, such as the returns.
+    """
+
+    def __init__(
+        self, config: Config, device: torch.device, prepare: Callable[[Update[Any, Any]], dict[str, Tensor]]
+    ) -> None:
+        self._config, self._prepare = config, prepare
+        self._batcher = Batcher(config.num_envs, device)
+        self._steps: dict[str, Tensor] = {}
+        self._minibatches: deque[Tensor] = deque()
+
+    def ready(self) -> bool:
+        return bool(self._minibatches or self._batcher.full)
+
+    def free_capacity(self) -> int:
+        return self._batcher.free_capacity
+
+    def add(self, trajectory: Trajectory) -> None:
+        self._batcher.add(trajectory)
+
+    def next(self, learner: Learner) -> Batch:
+        if not self._minibatches:
+            self._begin(learner.new_update(self._batcher.full.popleft()))
+        indices = self._minibatches.popleft()
+        steps = {name: x.index_select(1, indices) for name, x in self._steps.items()}
+        if not self._minibatches:
+            self._steps = {}
+        return Batch(steps, steps, self._state.index_select(0, indices))
+
+    def _begin(self, rollout: Update[Any, Any]) -> None:
+        c = self._config
+        with torch.no_grad():
+            self._steps, self._state = rollout.batch.steps | self._prepare(rollout), rollout.batch.state
+        if not c.use_rnn:
+            self._steps = {name: x.flatten(0, 1)[None] for name, x in self._steps.items()}
+            self._state = self._state.repeat(c.rollout, 1)
+        size, device = len(self._state), self._state.device
+        count = min(math.ceil(c.num_envs * c.rollout / c.batch_size), size)
+        generator = torch.Generator().manual_seed(derive_seed(c.seed, "minibatches", rollout.number))
+        for _ in range(c.num_epochs):
+            self._minibatches += torch.randperm(size, generator=generator).to(device).tensor_split(count)

@@ -1,0 +1,118 @@
+"""The update loop, which every algorithm shares."""
+
+import functools
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from asyncrl.config.settings import Config
+from asyncrl.learners.communicator import Communicator
+from asyncrl.learners.data.batch import Batch
+from asyncrl.learners.optim import make_optimizer
+from asyncrl.learners.recipe import Metrics, Recipe, Trajectory, Update
+from asyncrl.models.model import Model
+
+
+class Learner:
+    """Trains a model by a `Recipe`. Its owner calls `update` while it is `ready`, and otherwise `add`s a trajectory."""
+
+    def __init__(self, model: Model, config: Config, communicator: Communicator, recipe: Recipe[Any, Any]) -> None:
+        self.model, self.config, self.recipe, self.source = model, config, recipe, recipe.source
+        self.updates = 0
+        self.fraction_done = 0.0
+        """Of the run, for schedules. The owner sets it."""
+        self._communicator, self._oldest_version = communicator, 0
+        self._stateful = (*recipe.state, recipe.source)
+        modules = recipe.optimizers or {"optimizer": model}
+        self.optimizers = {name: make_optimizer(module, config) for name, module in modules.items()}
+        for optimizer in self.optimizers.values():
+            communicator.join(model, optimizer)
+
+    def ready(self) -> bool:
+        return self.source.ready()
+
+    def free_capacity(self) -> int:
+        return self.source.free_capacity()
+
+    def add(self, trajectory: Trajectory) -> None:
+        for part in self.recipe.state:
+            part.observe(trajectory, self.updates)
+        self.source.add(trajectory)
+
+    def update(self, learning_rate: float) -> Metrics:
+        """Take one optimiser step, and return scalar metrics that are still on the device.
+
+        They include `trained_steps`, and `skipped`, which is true if a gradient was not finite and was not applied.
+        """
+        for hook in self.recipe.before_update:
+            hook()
+        update = self.new_update(self.source.next(self))
+        self.loss(update).backward()
+        norms = [self._communicator.step(optimizer, learning_rate) for optimizer in self.optimizers.values()]
+        norm = functools.reduce(Tensor.hypot, norms)
+        self.updates += 1
+        for after_update in self.recipe.after_update:
+            after_update(update)
+        return update.metrics | {"grad_norm": norm, "skipped": ~norm.isfinite()}
+
+    def new_update(self, batch: Batch) -> Update[Any, Any]:
+        return Update(self.model, self.config, self._communicator, batch, self.updates, self._oldest_version)
+
+    def loss(self, update: Update[Any, Any]) -> Tensor:
+        """Run the stages from the transforms to the loss terms, and fill in `update`."""
+        recipe = self.recipe
+        for transform in recipe.transforms:
+            transform(update)
+        update.outputs = recipe.forward(update)
+        for transform in recipe.targets:
+            transform(update)
+        terms = [term(update) for term in recipe.losses]
+        loss = functools.reduce(operator.add, (term.value for term in terms if term.value is not None))
+
+        update.priorities = next((term.priorities for term in terms if term.priorities is not None), None)
+        means = {name: x.detach() for term in terms for name, x in term.metrics.items()} | {"loss": loss.detach()}
+        update.metrics = self._communicator.all_reduce_scalars(means)
+        for diagnostic in recipe.diagnostics:
+            update.metrics |= diagnostic(update)
+        update.metrics["trained_steps"] = update.count
+        return recipe.scale_loss(update, loss)
+
+    def counters(self) -> dict[str, Any]:
+        """Totals and current values to report."""
+        counters: dict[str, Any] = {"updates": self.updates}
+        for part in self._stateful:
+            counters |= part.counters(self.updates)
+        return counters
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that a resume needs beside the model, as tensors and plain values."""
+        state: dict[str, Any] = {"updates": self.updates}
+        state |= {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
+        for part in self._stateful:
+            state |= part.state_dict()
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.updates = state["updates"]
+        for name, optimizer in self.optimizers.items():
+            optimizer.load_state_dict(state[name])
+        for part in self._stateful:
+            part.load_state_dict(state)
+
+    def set_hyperparameters(self, config: Config) -> None:
+        """Continue with other values of the settings that population-based training mutates."""
+        self.config = config
+        for optimizer in self.optimizers.values():
+            optimizer.settings = config
+
+    def load_from_donor(self, state: Mapping[str, Any]) -> None:
+        """Continue from another learner's state, whose weights the model now has. The counters stay as they are."""
+        counters = {name: value for name, value in self.state_dict().items() if type(value) is int}
+        self.load_state_dict({**state, **counters})
+        self.updates += 1  # the count is also the version of the weights
+        self._oldest_version = self.updates
+
+    def close(self) -> None:
+        self.source.close()

@@ -1,0 +1,147 @@
+"""The parts from which an algorithm assembles its update. `learner.py` runs them in this order:
+
+data source -> transforms -> forward pass -> targets -> loss terms -> optimisers -> after-update
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from asyncrl.config.settings import Config
+from asyncrl.learners.communicator import Communicator
+from asyncrl.learners.data.batch import Batch
+from asyncrl.models.distributions import Distribution
+from asyncrl.models.model import Model
+
+if TYPE_CHECKING:
+    from asyncrl.learners.learner import Learner
+
+M = TypeVar("M", bound=Model)
+Outputs = TypeVar("Outputs")
+Metrics = dict[str, Tensor]
+Trajectory = Mapping[str, np.ndarray]
+
+
+class Update(Generic[M, Outputs]):
+    """Everything about one update. Each stage reads what the earlier ones have filled in."""
+
+    outputs: Outputs
+    """Of the forward pass, with gradients."""
+
+    def __init__(
+        self, model: M, config: Config, communicator: Communicator, batch: Batch, number: int, oldest_version: int
+    ) -> None:
+        self.model, self.config, self.communicator, self.batch = model, config, communicator, batch
+        self.number = number
+        """How many updates came before this one, which is also the version of the weights."""
+        self.oldest_version = oldest_version
+        """Steps from earlier versions were taken by weights that PBT has since replaced."""
+        self.valid = batch.steps["valid"]
+        """[T, B]: the steps that count in the loss. A transform may narrow it."""
+        self.targets: dict[str, Tensor] = {}
+        self.distributions: dict[str, Distribution] = {}
+        """Other policies on the batch, such as a target network's."""
+        self.priorities: Tensor | None = None
+        self.metrics: Metrics = {}
+
+    @cached_property
+    def count(self) -> Tensor:
+        """The number of valid steps, over all ranks."""
+        return self.communicator.all_reduce(self.valid.sum())
+
+    def mean(self, x: Tensor) -> Tensor:
+        """This rank's part of the mean of x [T, B] over the valid steps of all ranks."""
+        return torch.where(self.valid, x, 0).sum() / self._divisor
+
+    @cached_property
+    def _divisor(self) -> Tensor:
+        return self.count.clamp(min=1)
+
+
+class Loss(NamedTuple):
+    """The result of a loss term. The loss and the metrics are this rank's part of a mean over all ranks."""
+
+    value: Tensor | None
+    """Already weighted. None if the term only measures."""
+    metrics: Metrics
+    priorities: Tensor | None = None
+    """[B]: new priorities for a batch from the replay."""
+
+
+class Stateful:
+    """A part that keeps state between updates. Its entries go at the top level of the learner's state."""
+
+    def observe(self, trajectory: Trajectory, updates: int) -> None:
+        """Called with each trajectory, before the data source gets it."""
+
+    def counters(self, updates: int) -> dict[str, Any]:
+        """Totals and current values to report."""
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        pass
+
+
+class DataSource(Stateful, ABC):
+    """Turns trajectories into batches. The learner trains while it is `ready`, and otherwise `add`s a trajectory."""
+
+    publish_each_update: ClassVar[bool] = True
+    """If not, the actors get new weights only once the source is no longer `ready`."""
+
+    @abstractmethod
+    def ready(self) -> bool: ...
+
+    @abstractmethod
+    def free_capacity(self) -> int:
+        """How many agents' trajectories the next `add` can take."""
+
+    @abstractmethod
+    def add(self, trajectory: Trajectory) -> None:
+        """Copy what is needed. The arrays are reused once this returns."""
+
+    @abstractmethod
+    def next(self, learner: "Learner") -> Batch: ...
+
+    def open(self, folder: Path, resume: bool, updates: int) -> float:
+        """Keep in `folder` what is too large for a checkpoint. Returns the seconds between saves, or 0 for none."""
+        return 0.0
+
+    def save(self, wait: bool) -> None:
+        """Save to that folder: in the background, or with `wait` before returning."""
+
+    def close(self) -> None:
+        pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(Generic[M, Outputs]):
+    """One algorithm's update."""
+
+    before_update: Sequence[Callable[[], None]] = ()
+    source: DataSource
+    transforms: Sequence[Callable[[Update[M, Outputs]], None]] = ()
+    """Change the batch, the valid mask or the normalisers before the forward pass."""
+    forward: Callable[[Update[M, Outputs]], Outputs]
+    targets: Sequence[Callable[[Update[M, Outputs]], None]] = ()
+    """Transforms that need the forward pass. They fill in `Update.targets`."""
+    losses: Sequence[Callable[[Update[M, Outputs]], Loss]]
+    """Pure functions, whose sum gets one backward pass. A term detaches whatever it must not train."""
+    scale_loss: Callable[[Update[M, Outputs], Tensor], Tensor] = lambda update, loss: loss
+    """From that sum, which is reported as `loss`, to what is differentiated."""
+    diagnostics: Sequence[Callable[[Update[M, Outputs]], Metrics]] = ()
+    """Metrics that are reported as they are, with no sum over ranks."""
+    optimizers: Mapping[str, nn.Module] = field(default_factory=dict)
+    """Modules with no parameter in common, each with an optimiser of this name. By default, the whole model."""
+    after_update: Sequence[Callable[[Update[M, Outputs]], None]] = ()
+    state: Sequence[Stateful] = ()
+    """Every part above that keeps state, other than the data source."""

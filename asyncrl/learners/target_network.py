@@ -1,0 +1,35 @@
+"""The target network of APPO and of the replay algorithms."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, Generic
+
+from asyncrl.learners.recipe import M, Stateful, Update
+
+
+class TargetNetwork(Stateful, Generic[M]):
+    """A frozen copy of the model, which is refreshed every `target_update_every` updates."""
+
+    def __init__(self, model: M) -> None:
+        self.network = copy.deepcopy(model).requires_grad_(False)
+        self.refreshes = 0
+
+    def is_due(self, update: Update[M, Any]) -> bool:
+        return update.number % update.config.target_update_every == 0 or not self.refreshes
+
+    def refresh_if_due(self, update: Update[M, Any]) -> None:
+        """A transform, which goes after those that update the normalisers, since the copy includes them."""
+        if self.is_due(update):
+            self.network.load_state_dict(update.model.state_dict())
+            self.refreshes += 1
+
+    def counters(self, updates: int) -> dict[str, Any]:
+        return {"target_updates": self.refreshes}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"target": self.network.state_dict(), "target_updates": self.refreshes}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("target"):  # a run may resume in a form that has a target network from one that had none
+            self.network.load_state_dict(state["target"])
+            self.refreshes = state["target_updates"]
