@@ -24,6 +24,7 @@ _MODULES = (
     "iqn",
     "advantage_learning",
     "dpp",
+    "munchausen",
     "sarsa",
     "residual_dqn",
     "pqn",

@@ -107,6 +107,7 @@ def test_one_that_is_read_takes_effect_without_a_word(settings):
         {"algo": "rainbow", "replay_start": 0},
         {"algo": "r2d2", "replay_start": 0},
         {"algo": "dpp", "replay_start": 0},
+        {"algo": "munchausen", "replay_start": 0},
     ],
     ids=lambda settings: settings["algo"],
 )

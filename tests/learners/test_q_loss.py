@@ -130,6 +130,11 @@ def soft(q, c):
     return forms.get(c.dpp_form, values.max())
 
 
+def softmax(q, tau):
+    weights = {a: ((value - max(q.values())) / tau).exp() for a, value in q.items()}
+    return {a: weight / sum(weights.values()) for a, weight in weights.items()}
+
+
 def step_loss(c, online, target, t, stop, levels, explored):
     """The loss of step t, and the error that sets its priority. `stop` is the last row that the item has."""
     reward, m, ended = 0.0, 0, False
@@ -170,6 +175,10 @@ def step_loss(c, online, target, t, stop, levels, explored):
         y = y - c.gap_weight * min(gap_now, gap_later)
     elif c.algo == "dpp":
         y = now[a] + reward + g * soft(later, c) - soft(now, c)
+    elif c.algo == "munchausen":
+        tau, pi_now, pi_later = c.munchausen_tau, softmax(now, c.munchausen_tau), softmax(later, c.munchausen_tau)
+        y = reward + c.munchausen_alpha * (tau * pi_now[a].log()).clamp(c.munchausen_clip, 0)
+        y = y + g * sum(p * (later[b] - tau * p.log()) for b, p in pi_later.items() if p > 0)
     y = online.h(y)
     if c.algo == "residual_dqn":
         y.register_hook(lambda gradient: c.residual_grad_scale * gradient)
@@ -190,6 +199,7 @@ CASES = [
     *(("dpp", {"dpp_form": form, "dpp_eta": 2.5}) for form in ("softmax", "logsumexp", "greedy")),
     ("residual_dqn", {"residual_grad_scale": 0.3, "huber_delta": 0, "n_step": 2}),
     ("double_pal", {"n_step": 4, "gap_weight": 0.5}),
+    ("munchausen", {"munchausen_tau": 0.7, "munchausen_alpha": 0.6, "munchausen_clip": -0.9, "n_step": 2}),
     ("sarsa", {"distributional": "c51"}),
     ("rainbow", {"distributional": "iqn"}),
     ("r2d2", SEQUENCES | {"stored_state": False, "huber_delta": 0}),

@@ -1,0 +1,43 @@
+"""Munchausen DQN (Vieillard et al. 2020): a soft Q target, with the scaled log-policy added to the reward."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from asyncrl.algorithms.common.q_learning import NOT_DISTRIBUTIONAL
+from asyncrl.algorithms.dqn import DQN
+from asyncrl.algorithms.spec import Unused
+from asyncrl.config.fields import setting
+from asyncrl.ops.q_targets import QTarget, Transition, pick, soft_maximum
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class MunchausenSettings:
+    """Munchausen DQN (munchausen)"""
+
+    munchausen_tau: float = setting(0.03, "The temperature of the softmax policy.", low=1e-6, high=1e6)
+    munchausen_alpha: float = setting(0.9, "The weight of the log-policy in the reward.", low=0, high=1)
+    munchausen_clip: float = setting(-1.0, "The lower bound of tau times the log-policy.", high=0)
+
+
+def munchausen_target(t: Transition, settings: MunchausenSettings) -> "Tensor":
+    """With pi = softmax(Q / tau), tau log pi(a|s) is Q(s, a) - V(s), where V is tau logsumexp(Q / tau).
+
+    The paper's sum over a' of pi(a'|s') (Q(s', a') - tau log pi(a'|s')) is therefore V(s').
+    """
+    value, next_value = (soft_maximum(q, "logsumexp", 1 / settings.munchausen_tau) for q in (t.values, t.next_values))
+    log_policy = (pick(t.values, t.action) - value).clamp(settings.munchausen_clip, 0)
+    return t.reward + settings.munchausen_alpha * log_policy + t.discount * next_value
+
+
+SPECS = [
+    DQN.variant(
+        name="munchausen",
+        help="Munchausen DQN: a soft target, with the scaled log-policy added to the reward",
+        own_settings=MunchausenSettings,
+        unused=NOT_DISTRIBUTIONAL | {"double_q": Unused("it takes a soft maximum, so it picks no next action")},
+        q_target=QTarget(munchausen_target, needs_values=True),
+    )
+]
