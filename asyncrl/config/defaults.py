@@ -18,6 +18,9 @@ ENV_FAMILY_DEFAULTS = table(
     {"policy_init_gain": 2**0.5},
     images={"pixel_mean": 64.0, "pixel_scale": 48.0, "nonlinearity": "relu", "rnn_size": 256},
     vectors={"lr_schedule": "linear_decay"},
+    # Most of a frame's variance is flashes and the shade of walls. Monsters and items are faint beside it.
+    doom={"pixel_scale": 32.0, "color_gain": 4.0, "patch_mean_gain": 0.1},
+    atari={"motion_gain": 6.0},
 )
 
 

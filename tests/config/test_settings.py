@@ -143,6 +143,13 @@ def test_the_bare_command_has_a_target_network_that_really_lags(kind):
     assert config.target_update_every >= 8
 
 
+@pytest.mark.parametrize("family", ["doom", "atari", "pixels"])
+def test_every_algorithm_gets_the_same_preprocessing(family):
+    names = "pixel_mean", "pixel_scale", "motion_gain", "color_gain", "patch_mean_gain", "stretch_pixels"
+    configs = [make_config(family, algo=algo) for algo in ALGORITHMS]
+    assert len({tuple(getattr(config, name) for name in names) for config in configs}) == 1
+
+
 @given(cores=st.integers(1, 256), device=st.sampled_from(["cpu", "cuda"]))
 def test_a_preset_fixes_the_work_on_any_machine(cores, device):
     c = make_config("doom", Hardware(cores, device, bf16=False), preset="benchmark")

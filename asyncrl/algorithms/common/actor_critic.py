@@ -69,9 +69,6 @@ ADAM_FOR_RNN = table(vectors={"optimizer": "adam"})
 """Without momentum, a recurrent core does not learn to remember from small batches."""
 
 CLIPPED_ON_DOOM: Settings = {
-    "pixel_scale": 32.0,
-    "color_gain": 4.0,
-    "patch_mean_gain": 0.1,
     "learning_rate": 5e-4,
     "lr_schedule": "linear_decay",
     "exploration_loss_coeff": 0.01,

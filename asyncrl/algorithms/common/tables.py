@@ -7,7 +7,7 @@ from asyncrl.algorithms.spec import Table
 from asyncrl.config.context import ENV_FAMILIES, IMAGE_FAMILIES, Settings
 
 SOAP: Settings = {"optimizer": "soap", "adam_beta2": 0.99, "adam_eps": 1e-8}
-SOAP_ON_ATARI: Settings = SOAP | {"motion_gain": 6.0, "lr_schedule": "linear_decay"}
+SOAP_ON_ATARI: Settings = SOAP | {"lr_schedule": "linear_decay"}
 NATURE_CNN: Settings = {
     "encoder_conv_architecture": "convnet_atari",
     "encoder_conv_mlp_layers": (512,),
