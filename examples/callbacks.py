@@ -26,5 +26,5 @@ class ShorterPoles(asyncrl.Callback):
 
 
 if __name__ == "__main__":
-    summary = asyncrl.run(env="CartPole-v1", callbacks=[ShorterPoles()]).summary
+    summary = asyncrl.run(env="CartPole-v1", seed=0, callbacks=[ShorterPoles()]).summary
     print(f"It passed {summary['custom/levels_passed']:.0f} levels in {summary['steps']:,} steps.")

@@ -38,5 +38,7 @@ class OneStep(asyncrl.Algorithm):
 asyncrl.register_algorithm("one_step", OneStep)
 
 if __name__ == "__main__":
-    result = asyncrl.run(algo="one_step", env="toy_discrete", gamma=0.5, learning_rate=1e-2, train_for_steps=20_000)
+    result = asyncrl.run(
+        algo="one_step", env="toy_discrete", seed=0, gamma=0.5, learning_rate=1e-2, train_for_steps=20_000
+    )
     print(f"It scores {asyncrl.evaluate_run(result.run_dir, deterministic=True)['mean']:.1f} of 1.")

@@ -56,5 +56,7 @@ asyncrl.register_env("two_lamps", TwoLamps)
 asyncrl.register_encoder("gated", Gated)
 
 if __name__ == "__main__":
-    result = asyncrl.run(env="two_lamps", encoder="gated", learning_rate=3e-3, gamma=0.5, train_for_steps=20_000)
+    result = asyncrl.run(
+        env="two_lamps", encoder="gated", seed=0, learning_rate=3e-3, gamma=0.5, train_for_steps=20_000
+    )
     print(f"It scores {asyncrl.evaluate_run(result.run_dir, deterministic=True)['mean']:.0f} of 10.")

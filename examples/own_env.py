@@ -38,7 +38,7 @@ class Grid(gymnasium.Env):
 
 
 if __name__ == "__main__":  # needed, because each worker process imports this file
-    result = asyncrl.run(env=Grid, train_for_steps=100_000)
+    result = asyncrl.run(env=Grid, seed=0, train_for_steps=100_000)
     policy = asyncrl.load_policy(result.run_dir)
 
     env, arrivals = Grid(), 0

@@ -11,9 +11,9 @@ import asyncrl
 
 
 async def main():
-    async with asyncrl.Sampler(env="toy_discrete", batch_size=256, train_for_steps=20_000) as sampler:
+    async with asyncrl.Sampler(env="toy_discrete", seed=0, batch_size=256, train_for_steps=20_000) as sampler:
         optimizer = torch.optim.Adam(sampler.model.parameters(), lr=3e-3)
-        async for batch in sampler:  # each column is [T + 1, B, ...], and the last row is only to bootstrap from
+        async for batch in sampler:  # each field is [T + 1, B, ...], and the last timestep is only to bootstrap from
             now = sampler.evaluate(batch)
             target = batch["reward"][:-1] + 0.5 * ~batch["terminated"][:-1] * now["value"][1:].detach()
             error = target - now["value"][:-1]
