@@ -1,4 +1,4 @@
-"""Envs with odd units, and with habits that strain the edge between an env and the trainer."""
+"""Envs with unusual scales, and with behaviour that tests the interface between an env and the trainer."""
 
 import multiprocessing
 import random
@@ -41,7 +41,7 @@ class Quiz(gymnasium.Env):
 
 
 class PictureQuiz(Quiz):
-    """A stripe of the value `lit` on a ground of `dark`, in a Box whose bound is `high`."""
+    """A stripe of the value `lit` on a background of `dark`, in a Box whose bound is `high`."""
 
     def __init__(self, dark=0, lit=255, high=255, dtype="uint8", **rest):
         super().__init__(**rest)
@@ -100,7 +100,7 @@ class MaskMethod(Quiz):
 
 
 class EmptyHead(Quiz):
-    """For question 0, the second head has nothing to pick."""
+    """For question 0, the second head has no legal choice."""
 
     action_space = MultiDiscrete([4, 3])
 
@@ -148,8 +148,8 @@ class Remote(Quiz):
 
     def __init__(self, method=None):
         super().__init__()
-        self.connection, theirs = multiprocessing.Pipe()
-        multiprocessing.get_context(method).Process(target=_simulate, args=(theirs,), daemon=True).start()
+        self.connection, child_connection = multiprocessing.Pipe()
+        multiprocessing.get_context(method).Process(target=_simulate, args=(child_connection,), daemon=True).start()
 
     def step(self, action):
         self.connection.send(action)

@@ -48,7 +48,7 @@ class Forever(Counter):
 
 
 class Faulty(Counter):
-    """Env 0 goes wrong on step `at` of its life: once if there is a `marker` file to note that in, else always."""
+    """Env 0 fails on step `at` after it is built: once if there is a `marker` file to note that in, else always."""
 
     def __init__(self, env_index, how="raise", at=2, marker=None, length=3):
         super().__init__(length)
@@ -88,7 +88,7 @@ def wait_for_a_mutex(libc):
 
 
 class WithAnEngine(Counter):
-    """Talks to a process of its own on every step."""
+    """Talks to a child process on every step."""
 
     def __init__(self):
         super().__init__()

@@ -31,11 +31,11 @@ class Shifts:
         if self.steps == self.breaks_at:
             raise OSError("the referee left")
         self.agents = [agent for agent, (start, end) in self.shifts.items() if start <= self.t < end]
-        told = {*actions, *self.agents}
-        ended, never = {agent: agent not in self.agents for agent in told}, dict.fromkeys(told, False)
+        reported = {*actions, *self.agents}
+        ended, never = {agent: agent not in self.agents for agent in reported}, dict.fromkeys(reported, False)
         rewards = {agent: self.possible_agents.index(agent) + 1 for agent in actions}
         flags = (never, ended) if self.truncate else (ended, never)
-        return {agent: np.float32([10 + self.t]) for agent in told}, rewards, *flags, {}
+        return {agent: np.float32([10 + self.t]) for agent in reported}, rewards, *flags, {}
 
     def close(self):
         pass

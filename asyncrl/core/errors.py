@@ -1,10 +1,10 @@
-"""The errors that users see, and help in wording them."""
+"""The errors that users see, and helpers that format their messages."""
 
 import difflib
 import re
 from collections.abc import Iterable, Sequence
 
-_MOST_EDITS = 2  # a longer name that differs by more is another name, however much of it matches
+_MAX_EDITS = 2  # a name that differs by more is not a typo, however long it is
 
 
 class SettingsError(ValueError):
@@ -12,11 +12,11 @@ class SettingsError(ValueError):
 
 
 class NeedsEnv(SettingsError):
-    """A run's files may come from anyone, so the code that they name runs only if the user names it too."""
+    """A run's env is custom code. Run files are untrusted, so the user must name that code for it to be imported."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self.cause = f"This run's env is code of its own ({name}), which runs only if you name it."
+        self.cause = f"This run's env is custom code ({name}), which runs only if you name it."
         importable = not name.startswith("__main__:") and "<" not in name
         self.env = name if importable else "path/to/file.py:factory"
 
@@ -39,13 +39,15 @@ def nearest(name: str, known: Iterable[str], prefix: str = "") -> str:
     """' Did you mean X?' if `name` is a known one with a typo or without its version, and otherwise ''."""
     by_lower, name = {candidate.lower(): candidate for candidate in known}, name.lower()
     matches = sorted((x for x in by_lower if re.fullmatch(rf"{re.escape(name)}-v\d+", x)), reverse=True)
-    matches += [x for x in difflib.get_close_matches(name, by_lower, cutoff=0.8) if _edits(name, x) <= _MOST_EDITS]
+    matches += [
+        x for x in difflib.get_close_matches(name, by_lower, cutoff=0.8) if _edit_distance(name, x) <= _MAX_EDITS
+    ]
     return f" Did you mean {prefix}{by_lower[matches[0]]}?" if matches else ""
 
 
-def _edits(a: str, b: str) -> int:
-    steps = difflib.SequenceMatcher(None, a, b).get_opcodes()
-    return sum(max(a_end - a_start, b_end - b_start) for op, a_start, a_end, b_start, b_end in steps if op != "equal")
+def _edit_distance(a: str, b: str) -> int:
+    opcodes = difflib.SequenceMatcher(None, a, b).get_opcodes()
+    return sum(max(a_end - a_start, b_end - b_start) for op, a_start, a_end, b_start, b_end in opcodes if op != "equal")
 
 
 def listed(words: Sequence[str], conjunction: str = "and") -> str:

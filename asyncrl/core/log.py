@@ -1,8 +1,8 @@
 """Where the messages of the `asyncrl` logger go.
 
-A run shows them and writes them to its train.log, and its workers send theirs to it. Several runs can share a process,
+A run prints the messages, including its workers', and writes them to its train.log. Several runs can share a process,
 so the destination is a context variable: start a thread that logs with `contextvars.copy_context().run`. Outside any
-run, warnings go to standard error. Debug messages are for train.log alone.
+run, warnings go to standard error. Debug messages go only to train.log.
 """
 
 import logging
@@ -29,7 +29,7 @@ class _Router(logging.Handler):
 
 
 def reset_handlers() -> None:
-    """Remove the user's handlers. A forked worker calls it, since the main process handles its messages."""
+    """Remove the user's handlers. Called in a forked worker, since the main process handles its messages."""
     _LOGGER.handlers = [_ROUTER]
 
 
@@ -44,7 +44,7 @@ def routed_to(destination: Destination) -> Iterator[None]:
 
 @contextmanager
 def captured() -> Iterator[list[str]]:
-    """Collect the texts, for a caller that shows them later or not at all."""
+    """Collect the messages, for a caller that shows them later or not at all."""
     texts: list[str] = []
     with routed_to(lambda level, text: texts.append(text)):
         yield texts

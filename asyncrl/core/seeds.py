@@ -11,7 +11,7 @@ import numpy as np
 
 
 def derive_seed(seed: int, purpose: str, *indices: int) -> int:
-    """A 31-bit seed. It is a hash, so neighbouring seeds share no streams, as they would with `seed + index`."""
+    """A 31-bit seed. Hashed, so that neighbouring seeds share no streams, as they would with `seed + index`."""
     key = (zlib.crc32(purpose.encode()), *indices)
     return int(np.random.SeedSequence(seed, spawn_key=key).generate_state(1)[0] >> 1)
 
@@ -28,28 +28,28 @@ def seed_globals(seed: int) -> None:
 
 @contextmanager
 def seeded_globals(seed: int) -> Iterator[None]:
-    """Afterwards, the caller's generators are as they were."""
+    """Seed the global generators, and restore the caller's states on exit."""
     with PrivateGlobals().in_use():
         seed_globals(seed)
         yield
 
 
 class PrivateGlobals:
-    """States of the global generators that are kept apart from the caller's, from one use to the next."""
+    """A separate state for the global random generators, swapped in for each `in_use` block."""
 
     def __init__(self) -> None:
         self._states: _States | None = None
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        callers = _get_states()
+        caller_states = _get_states()
         if self._states:
             _set_states(self._states)
         try:
             yield
         finally:
             self._states = _get_states()
-            _set_states(callers)
+            _set_states(caller_states)
 
 
 def _get_states() -> _States:

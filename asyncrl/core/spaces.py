@@ -20,13 +20,13 @@ class BadValue(ValueError):
 
 @dataclass(frozen=True)
 class Leaf:
-    """One array inside a possibly nested space. `name` reads as the code that indexes it: obs['screen']."""
+    """One array inside a possibly nested space. `name` is the expression that indexes it, such as obs['screen']."""
 
     name: str
     path: tuple[str | int, ...]
     space: Space[Any]
     float64: bool = False
-    """A vector whose numbers float32 would round is stored as float64."""
+    """Whether to store a vector as float64 if float32 would round its values."""
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
@@ -65,16 +65,16 @@ class Leaf:
 
     @cached_property
     def sides(self) -> tuple[int, ...]:
-        """Height and width, if it is an image. With four axes, the first is a stack of frames."""
+        """The height and width of an image. With four axes, the first is a stack of frames."""
         return self.shape[-2:] if self.channels_first or len(self.shape) < 3 else self.shape[-3:-1]
 
     @cached_property
     def is_image(self) -> bool:
-        pictorial = len(self.shape) in (3, 4) or (len(self.shape) == 2 and self.space.dtype == np.uint8)
-        return not self.choices and pictorial and min(self.sides) >= _MIN_IMAGE_SIDE
+        image_like = len(self.shape) in (3, 4) or (len(self.shape) == 2 and self.space.dtype == np.uint8)
+        return not self.choices and image_like and min(self.sides) >= _MIN_IMAGE_SIDE
 
     def pick(self, obs: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
-        """This leaf of an observation, or of a batch of them, with its shape and kind of number checked."""
+        """Extract this leaf from an observation, or from a batch of them, and check its shape and dtype."""
         try:
             for key in self.path:
                 obs = obs[key]
@@ -132,7 +132,7 @@ class Spaces:
         return any(leaf.is_image for leaf in self.obs_leaves)
 
     def nest(self, leaves: list[Any]) -> Any:
-        """A value for each leaf of the observation, in dicts and tuples as the space has them."""
+        """Nest one value per observation leaf in dicts and tuples, like the observation space."""
         by_path = {leaf.path: [x] for leaf, x in zip(self.obs_leaves, leaves, strict=True)}
         return _assemble(self.observation_space, (), by_path)[0]
 
@@ -143,14 +143,14 @@ class Spaces:
         return obs[MASK] if isinstance(obs, Mapping) and MASK in obs else info.get(MASK)
 
     def read_mask(self, mask: Any) -> np.ndarray:
-        """A mask as one flat bool array. It may come as one array for each head.
+        """Convert a mask, which may be one array per head, to one flat bool array.
 
-        A head with nothing to pick, beside one that can act, is left its choice 0, and so has no loss.
+        If one head has no legal choice and another can act, the first is allowed only choice 0, and so has no loss.
         """
         if mask is None:
             raise BadValue(f"{MASK} is missing, though the first observation had one")
-        parts = mask if isinstance(mask, tuple | list) else [mask]
-        flat = np.concatenate([np.ravel(part) for part in parts])
+        head_masks = mask if isinstance(mask, tuple | list) else [mask]
+        flat = np.concatenate([np.ravel(head_mask) for head_mask in head_masks])
         if flat.dtype != bool and not (flat.dtype.kind in "iuf" and (flat >= 0).all()):
             raise BadValue(f"{MASK} must hold 1 for a legal choice and 0 for an illegal one, and is {flat}")
         flat = flat.astype(bool)
@@ -161,7 +161,7 @@ class Spaces:
         return flat
 
     def read_final_mask(self, mask: Any) -> np.ndarray | bool:
-        """That of a final observation, which a Q target bootstraps within. It may be missing, or allow nothing."""
+        """A final observation's mask, which restricts a Q target's bootstrap. True if missing or all illegal."""
         try:
             flat = self.read_mask(mask)
         except BadValue:
@@ -178,11 +178,11 @@ class Spaces:
         for leaf in self.obs_leaves:
             out[leaf.name][span] = leaf.pick(obs, (span.stop - span.start,))
 
-    def bad_rows(self, rows: Mapping[str, np.ndarray]) -> dict[int, str]:
+    def bad_rows(self, timestep: Mapping[str, np.ndarray]) -> dict[int, str]:
         """What is wrong with each unusable observation in a batch, by index."""
         problems: dict[int, str] = {}
         for leaf in self.obs_leaves:
-            values = rows[leaf.name]
+            values = timestep[leaf.name]
             if leaf.choices:
                 index = (values - leaf.start).reshape(len(values), -1)
                 good, problem = (index >= 0) & (index < leaf.choices), "is outside its space"
@@ -193,13 +193,13 @@ class Spaces:
             if not good.all():
                 bad = np.flatnonzero(~good.reshape(len(values), -1).all(axis=1))
                 problems |= {int(i): f"{leaf.name} {problem}" for i in bad}
-        if MASK in rows:
-            stuck = np.flatnonzero(~rows[MASK].any(axis=1))
-            problems |= {int(i): f"{MASK} allows no action" for i in stuck}
+        if MASK in timestep:
+            no_legal_action = np.flatnonzero(~timestep[MASK].any(axis=1))
+            problems |= {int(i): f"{MASK} allows no action" for i in no_legal_action}
         return problems
 
     def decode_actions(self, actions: np.ndarray) -> list[Any]:
-        """[B, action_size] to B actions in the env's own space."""
+        """[B, action_size] to B actions in the env's action space."""
         by_path = {
             leaf.path: x.tolist() if isinstance(leaf.space, Discrete) else [x[i, ...] for i in range(len(x))]
             for leaf, x in self._decode_leaves(actions)
@@ -218,7 +218,7 @@ class Spaces:
         return np.column_stack([*(head.argmax(axis=1) for head in heads), boxes]).astype(np.float32)
 
     def random_action(self, random: np.random.Generator, obs: Any, info: Mapping[str, Any]) -> Any:
-        """One that is legal there, in the env's own space."""
+        """A random action that is legal for `obs`, in the env's action space."""
         mask = self.read_mask(self.find_mask(obs, info))[None] if self.masked else None
         return self.decode_actions(self.random_actions(random, 1, mask))[0]
 
@@ -247,10 +247,10 @@ class Spaces:
 
     def mismatch(self, trained: "Spaces") -> str | None:
         """Why a policy trained on `trained` cannot act here, or None if it can."""
-        ours, theirs = (
+        layout, trained_layout = (
             [(x.name, x.shape, x.dtype == "uint8", x.choices) for x in s.obs_leaves] for s in (self, trained)
         )
-        if ours != theirs:
+        if layout != trained_layout:
             return f"it observes {self.observation_space}, and the policy was trained on {trained.observation_space}"
         if _describe(self.action_space) != _describe(trained.action_space):
             return f"its actions are {self.action_space}, and the policy was trained on {trained.action_space}"
@@ -260,7 +260,7 @@ class Spaces:
 class Bounds:
     """Maps [-1, 1] onto each bounded element of a Box. An unbounded element is not scaled.
 
-    If `centered`, one with a single bound is shifted as far as it takes to bring -1 to 1 inside.
+    If `centered`, an element with a single bound is shifted just enough that [-1, 1] lies within that bound.
     """
 
     _UNBOUNDED = 1e30  # envs often write "no bound" as the largest float
@@ -286,18 +286,17 @@ def _leaves(space: Space[Any], name: str, path: tuple[str | int, ...]) -> Iterat
     elif isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary) and 0 not in (space.shape or ()):
         yield Leaf(name, path, space)
     else:
+        hint = " Or leave it out with --obs_keys." if name.startswith("obs['") else ""
         raise SettingsError(
             f"{name} has the space {space}, which is not supported. Wrap the env so that it uses Box, Discrete, "
-            "MultiDiscrete or MultiBinary, alone or inside Dict and Tuple, none of them empty."
-            + " Or leave it out with --obs_keys."
-            * name.startswith("obs['")
+            f"MultiDiscrete or MultiBinary, alone or inside Dict and Tuple, none of them empty.{hint}"
         )
 
 
 def _assemble(space: Space[Any], path: tuple[str | int, ...], by_path: Mapping[Any, list[Any]]) -> list[Any]:
     if isinstance(space, Dict):
-        parts = [_assemble(child, (*path, key), by_path) for key, child in space.items()]
-        return [dict(zip(space.keys(), values, strict=True)) for values in zip(*parts, strict=True)]
+        children = [_assemble(child, (*path, key), by_path) for key, child in space.items()]
+        return [dict(zip(space.keys(), values, strict=True)) for values in zip(*children, strict=True)]
     if isinstance(space, Tuple):
         return list(zip(*(_assemble(child, (*path, i), by_path) for i, child in enumerate(space)), strict=True))
     return by_path[path]

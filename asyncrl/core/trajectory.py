@@ -1,13 +1,13 @@
-"""The one trajectory format: named columns of shape [T+1, B, ...], a row for each step and B agents.
+"""The trajectory format: named fields of shape [T+1, B, ...], for T+1 timesteps and B agents.
 
-- Row T is the next trajectory's row 0. It is there to bootstrap from, and has no loss.
-- Recurrent state clears on entering a `first` row, and nowhere else.
-- A row that is not `valid` has no loss, is not a step and stops every trace.
-- A truncated episode is followed by an invalid row that holds its final observation, so its last step bootstraps
-  from the next row like any other. A `terminated` row needs no such row, so a lost life can be one.
-- Where an env breaks, the last row that was filled becomes the invalid final one.
+- Timestep T is the next trajectory's timestep 0. It is only bootstrapped from, and has no loss.
+- Recurrent state is reset on entering a `first` timestep, and nowhere else.
+- A timestep that is not `valid` has no loss, is not a step and stops every trace.
+- A truncated episode is followed by an invalid timestep that holds its final observation, so its last step bootstraps
+  from the next timestep like any other. Termination needs no extra timestep, so a lost Atari life can be `terminated`.
+- When an env fails, the last timestep that was filled becomes the invalid final one.
 
-Beside the rows, `STATE` is the [B, S] recurrent state from before row 0.
+`STATE` has no time axis: it is the [B, S] recurrent state from before timestep 0.
 """
 
 import math
@@ -20,7 +20,7 @@ from asyncrl.core.spaces import MASK, Spaces
 
 STATE = "state"
 ENV = "env"
-"""The column with each agent's number among all that its policy plays."""
+"""The field with each agent's index among all the agents of its policy."""
 
 
 class FieldSpec(NamedTuple):
@@ -33,11 +33,11 @@ class FieldSpec(NamedTuple):
 
 
 def input_fields(spaces: Spaces) -> dict[str, FieldSpec]:
-    """What a row holds before the policy acts."""
-    columns = {leaf.name: FieldSpec(leaf.shape, leaf.dtype) for leaf in spaces.obs_leaves}
+    """The fields of a timestep that are filled before the policy acts."""
+    fields = {leaf.name: FieldSpec(leaf.shape, leaf.dtype) for leaf in spaces.obs_leaves}
     if spaces.masked:
-        columns[MASK] = FieldSpec((sum(spaces.action_choices),), "bool")
-    return columns | {
+        fields[MASK] = FieldSpec((sum(spaces.action_choices),), "bool")
+    return fields | {
         ENV: FieldSpec((), "int32"),
         "first": FieldSpec((), "bool"),
         "prev_action": FieldSpec((spaces.action_size,)),
@@ -46,7 +46,7 @@ def input_fields(spaces: Spaces) -> dict[str, FieldSpec]:
 
 
 def step_fields(spaces: Spaces, info_keys: tuple[str, ...] = ()) -> dict[str, FieldSpec]:
-    """A whole row, but for the columns that an algorithm adds."""
+    """All fields of a timestep, except those that an algorithm adds."""
     return input_fields(spaces) | {
         "action": FieldSpec((spaces.action_size,)),
         "policy_version": FieldSpec((), "int64"),
@@ -65,5 +65,5 @@ def agents_of(trajectory: Mapping[str, np.ndarray], span: slice) -> dict[str, np
     return {name: x[span] if name == STATE else x[:, span] for name, x in trajectory.items()}
 
 
-def empty_timestep(columns: Mapping[str, FieldSpec], width: int) -> dict[str, np.ndarray]:
-    return {name: np.zeros((width, *column.shape), column.dtype) for name, column in columns.items()}
+def empty_timestep(fields: Mapping[str, FieldSpec], width: int) -> dict[str, np.ndarray]:
+    return {name: np.zeros((width, *spec.shape), spec.dtype) for name, spec in fields.items()}

@@ -1,6 +1,6 @@
 """The package under which a user's .py files are imported.
 
-A module's name spells its file's path. So any process can import it from the name alone, as pickle does in a worker
+A module's name encodes its file's path, so any process can import it from the name alone, as pickle does in a worker
 and in a process that an env starts.
 """
 

@@ -17,25 +17,25 @@ _started: weakref.WeakSet[threading.Thread | BaseProcess] = weakref.WeakSet()
 
 @contextmanager
 def in_background() -> Iterator[None]:
-    """Threads that this thread starts within are daemons. At exit they, and its processes, get a moment to end."""
+    """Make threads started in this block daemons. At exit, they and any processes started here get a grace period."""
     _install()
-    before, outer = set(multiprocessing.active_children()), getattr(_local, "active", False)
+    before, was_active = set(multiprocessing.active_children()), getattr(_local, "active", False)
     _local.active = True
     try:
         yield
     finally:
-        _local.active = outer
+        _local.active = was_active
         _started.update(set(multiprocessing.active_children()) - before)
 
 
 def end_background_work() -> None:
     deadline = time.monotonic() + _GRACE_SEC
-    for work in list(_started):
-        if isinstance(work, threading.Thread):
-            work.join(max(deadline - time.monotonic(), 0))
-        elif work in multiprocessing.active_children():
-            work.join(0 if work.daemon else max(deadline - time.monotonic(), 0))
-            work.kill()
+    for child in list(_started):
+        if isinstance(child, threading.Thread):
+            child.join(max(deadline - time.monotonic(), 0))
+        elif child in multiprocessing.active_children():
+            child.join(0 if child.daemon else max(deadline - time.monotonic(), 0))
+            child.kill()
 
 
 @functools.cache
@@ -47,11 +47,11 @@ def _install() -> None:
 
     @functools.wraps(start)
     def start_as_daemon(thread: threading.Thread) -> None:
-        changes = getattr(_local, "active", False) and not thread.daemon
-        if changes:
+        daemonize = getattr(_local, "active", False) and not thread.daemon
+        if daemonize:
             thread.daemon = True
         start(thread)
-        if changes:
+        if daemonize:
             _started.add(thread)
 
     threading.Thread.start = start_as_daemon  # type: ignore[method-assign, assignment]

@@ -1,1 +1,1 @@
-"""Tasks, and the vector interface that steps them. Private: the public names are in `asyncrl`."""
+"""Env specs, built-in envs and env batches. Private: the public names are in `asyncrl`."""

@@ -1,4 +1,4 @@
-"""Reading what envs return."""
+"""Reading and validating env outputs, and accessing env attributes and spaces through wrappers."""
 
 import copy
 import math
@@ -15,16 +15,16 @@ from asyncrl.core.errors import RunError, SettingsError, nearest
 from asyncrl.core.seeds import derive_seed
 from asyncrl.core.spaces import BadValue
 
-LARGEST_REWARD = 3e38
+MAX_REWARD = 3e38
 SHAPING = "reward_shaping"
-"""An env's attribute with the constants of its reward, by name. That of a multi-agent env has them for each agent."""
-OWN_RETURN = "unnormalized_return"
+"""The env attribute that holds its reward coefficients by name. A multi-agent env holds one such dict per agent."""
+RAW_RETURN = "unnormalized_return"
 """The entry of `info` with the episode's return so far, from below a wrapper that normalises rewards."""
 
 
-def read_score(info: Mapping[str, Any], key: str | None, rewards: float) -> float:
+def read_score(info: Mapping[str, Any], key: str | None, reward_sum: float) -> float:
     """An episode's score, from its last step's `info` and the sum of its rewards."""
-    return float(info[key] if key else info.get(OWN_RETURN, rewards))
+    return float(info[key] if key else info.get(RAW_RETURN, reward_sum))
 
 
 def read_reward(reward: Any) -> float:
@@ -33,13 +33,13 @@ def read_reward(reward: Any) -> float:
         value = float(reward.item() if isinstance(reward, np.ndarray) else reward)
     except (TypeError, ValueError):
         raise BadValue(f"the reward is {reward!r}, and must be one number") from None
-    if not math.fabs(value) < LARGEST_REWARD:
+    if not math.fabs(value) < MAX_REWARD:
         raise BadValue(f"the reward is {value}")
     return value
 
 
 def read_info(info: Any, key: str) -> float | None:
-    """The number at `key`, which is a.b for a nested entry. None if it is not there."""
+    """The number at `key`, which is a.b for a nested entry. None if missing."""
     value = info.get(key) if isinstance(info, Mapping) else None
     if value is None:
         outer, _, inner = key.partition(".")
@@ -51,7 +51,7 @@ def read_info(info: Any, key: str) -> float | None:
 
 
 def unbatch(batch: Any, i: int) -> Any:
-    """Env i's part of a vector env's observations or info. An entry `_name` says which envs have a `name`."""
+    """Env i's entry in a vector env's observations or info. An entry `_name` says which envs have a `name`."""
     if isinstance(batch, Mapping):
         return {
             key: unbatch(value, i)
@@ -59,21 +59,21 @@ def unbatch(batch: Any, i: int) -> Any:
             if not (str(key).startswith("_") and key[1:] in batch) and (f"_{key}" not in batch or batch[f"_{key}"][i])
         }
     if isinstance(batch, tuple):
-        return tuple(unbatch(part, i) for part in batch)
+        return tuple(unbatch(item, i) for item in batch)
     per_env = (isinstance(batch, list) or np.ndim(batch) > 0) and i < len(batch)
     return batch[i] if per_env else batch
 
 
 def final_info(info: Any, i: int) -> dict[str, Any]:
-    """Env i's part of a vector env's info, as it was before any reset in that step."""
-    own = unbatch(info, i)
-    return own | (own.get("final_info") or {})
+    """Env i's entry in a vector env's info, as it was before any reset in that step."""
+    env_info = unbatch(info, i)
+    return env_info | (env_info.get("final_info") or {})
 
 
 def seed_spaces(env: Any, seed: int) -> None:
-    """An env may draw its states, or an opponent's moves, from its spaces, which `reset` does not seed.
+    """Seed an env's spaces, which `reset` does not. An env may sample its states or an opponent's moves from them.
 
-    A space that its class holds is copied first, since every env of that class would draw from it.
+    A space that is a class attribute is copied first, since every env of that class would draw from it.
     """
     inner = env.unwrapped
     for name in ("observation_space", "action_space"):
@@ -90,12 +90,12 @@ def autoreset_mode(envs: VectorEnv[Any, Any, Any]) -> AutoresetMode:
 
 
 def unwrapped(env: Any) -> Any:
-    """A parallel env need not come from PettingZoo's class."""
+    """The innermost env. A parallel env need not subclass PettingZoo's, so it may have no `unwrapped`."""
     return getattr(env, "unwrapped", env)
 
 
 def set_attributes(env: Any, attributes: Mapping[str, Any]) -> None:
-    """Each goes to the env or wrapper that has it. A vector env of ordinary envs passes it on to them."""
+    """Set each attribute on the env or wrapper that has it. A vector env forwards it to its sub-envs."""
     vector, plain, inner = isinstance(env, VectorEnv), isinstance(env, Env), unwrapped(env)
     for name, value in attributes.items():
         if not plain and hasattr(inner, name):
@@ -129,17 +129,17 @@ def select_keys(space: Space[Any], keys: tuple[str, ...], name: str = "obs") -> 
         return space
     if not isinstance(space, Dict):
         raise SettingsError(f"--obs_keys picks entries of a Dict, and {name} is {space}. Leave {keys[0]!r} out.")
-    inside: dict[str, list[str]] = {}
+    nested_keys: dict[str, list[str]] = {}
     for key in keys:
         outer, _, inner = (key, "", "") if key in space.spaces else key.partition(".")
         if outer not in space.spaces:
             known = [str(entry) for entry in space.spaces]
             raise SettingsError(f"--obs_keys: {name} has no {outer!r}.{nearest(outer, known)} It has {known}.")
-        inside.setdefault(outer, []).append(inner)
+        nested_keys.setdefault(outer, []).append(inner)
     return Dict(
         [
-            (key, select_keys(child, () if "" in inside[key] else tuple(inside[key]), f"{name}[{key!r}]"))
+            (key, select_keys(child, () if "" in nested_keys[key] else tuple(nested_keys[key]), f"{name}[{key!r}]"))
             for key, child in space.items()
-            if key in inside
+            if key in nested_keys
         ]
     )

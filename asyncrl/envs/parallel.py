@@ -1,4 +1,4 @@
-"""PettingZoo's parallel API, read one way for training and for playing. PettingZoo itself is never imported."""
+"""An adapter for PettingZoo's parallel API, shared by training and evaluation. PettingZoo itself is never imported."""
 
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ Agent = Hashable
 
 
 def is_parallel(env: Any, name: str) -> bool:
-    """Refuses a turn-based env."""
+    """Whether `env` follows the parallel API. Raises for a turn-based env."""
     if hasattr(env, "agent_iter"):
         raise SettingsError(
             f"{name} is turn-based (PettingZoo's AEC API), and asyncrl steps all agents at once. Use its parallel_env, "
@@ -23,9 +23,9 @@ def is_parallel(env: Any, name: str) -> bool:
     return hasattr(env, "possible_agents")
 
 
-def outcome(own: float, other: float) -> float:
+def outcome(score: float, opponent_score: float) -> float:
     """1 for a win, 0.5 for a draw and 0 for a loss."""
-    return float(np.sign(own - other) + 1) / 2
+    return float(np.sign(score - opponent_score) + 1) / 2
 
 
 class Seen(NamedTuple):
@@ -33,46 +33,52 @@ class Seen(NamedTuple):
     info: Mapping[str, Any]
 
 
-class Moved(NamedTuple):
-    """What came of one agent's action. An agent that has terminated may have no `obs`."""
+class AgentStep(NamedTuple):
+    """The result of one agent's action. An agent that has terminated may have no `obs`."""
 
-    seen: Seen
+    observed: Seen
     reward: float
     terminated: bool
     truncated: bool
 
 
 class Game:
-    """One game, from its reset until nobody is `playing`. An agent that finishes may join again, with a new episode."""
+    """One game, from its reset until no agent is `playing`. An agent that finishes may rejoin, with a new episode."""
 
     def __init__(self, env: Any, seed: int | None, score_key: str | None) -> None:
         self._env, self._score_key = env, score_key
-        first = env.reset(seed=seed)
-        if not (isinstance(first, tuple) and len(first) == 2 and all(isinstance(x, Mapping) for x in first)):
+        reset_result = env.reset(seed=seed)
+        if not (
+            isinstance(reset_result, tuple)
+            and len(reset_result) == 2
+            and all(isinstance(x, Mapping) for x in reset_result)
+        ):
             raise BadValue("reset() must return (observations, infos), each a dict by agent")
         self.playing: dict[Agent, Seen] = {}
         self.scores: dict[Agent, float] = {}
-        """Of all who have played, over all their episodes."""
-        self._admit(*first, finished=set())
+        """The score of every agent that has played, over all its episodes in this game."""
+        self._update_playing(*reset_result, finished=set())
         if not self.playing:
             raise BadValue("reset() left no agent in env.agents that has an observation")
 
-    def step(self, actions: Mapping[Agent, Any]) -> dict[Agent, Moved]:
-        """Takes an action from each that is `playing`, and tells each what came of it."""
+    def step(self, actions: Mapping[Agent, Any]) -> dict[Agent, AgentStep]:
+        """Apply one action for each agent that is `playing`, and return each agent's result."""
         obs, rewards, terminations, truncations, infos = self._env.step(actions)
-        present, moves, self.playing = set(self._env.agents), {}, {}
+        present, agent_steps, self.playing = set(self._env.agents), {}, {}
         for agent in actions:
             truncated = bool(truncations.get(agent)) and agent in obs
             terminated = bool(terminations.get(agent)) or not (truncated or agent in present)
             if not (terminated or agent in obs):
                 raise BadValue(f"{agent} is still playing, and has no observation")
-            seen, reward = Seen(obs.get(agent), infos.get(agent) or {}), read_reward(rewards.get(agent, 0.0))
-            moves[agent] = Moved(seen, reward, terminated, truncated and not terminated)
-            self.scores[agent] = seen.info[self._score_key] if self._score_key else self.scores[agent] + reward
-        self._admit(obs, infos, {agent for flags in (terminations, truncations) for agent in flags if flags[agent]})
-        return moves
+            observed, reward = Seen(obs.get(agent), infos.get(agent) or {}), read_reward(rewards.get(agent, 0.0))
+            agent_steps[agent] = AgentStep(observed, reward, terminated, truncated and not terminated)
+            self.scores[agent] = observed.info[self._score_key] if self._score_key else self.scores[agent] + reward
+        self._update_playing(
+            obs, infos, {agent for flags in (terminations, truncations) for agent in flags if flags[agent]}
+        )
+        return agent_steps
 
-    def _admit(self, obs: Mapping[Agent, Any], infos: Mapping[Agent, Any], finished: set[Agent]) -> None:
+    def _update_playing(self, obs: Mapping[Agent, Any], infos: Mapping[Agent, Any], finished: set[Agent]) -> None:
         for agent in self._env.agents:
             if agent in obs and agent not in finished:
                 if agent not in self.scores and agent not in self._env.possible_agents:

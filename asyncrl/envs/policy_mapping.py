@@ -1,4 +1,4 @@
-"""Which policy plays each agent of each env. A seat keeps its policy, and its column, for the whole run."""
+"""The agent-to-policy mapping. Each agent of each env keeps its policy and its agent index for the whole run."""
 
 import json
 import math
@@ -13,21 +13,21 @@ from asyncrl.core.spaces import Spaces
 from asyncrl.envs.parallel import Agent
 
 AgentPolicies = tuple[int, ...]
-"""The policy of each agent of one env. Number `num_policies` is the pool of past versions."""
+"""The policy of each agent of one env. Index `num_policies` is the opponent pool."""
 
 
 class PolicyGroup(NamedTuple):
-    """One policy's agents in a group of envs."""
+    """One policy's agents in an env shard."""
 
     policy: int
     group: int
-    """Its number among that policy's groups."""
+    """This group's index among the policy's groups."""
     agents: range
-    """The agents' numbers among all that the policy plays."""
+    """The agents' indices among all the agents of the policy."""
 
 
 class EnvShard(NamedTuple):
-    """A group of envs, and who plays in them. `pool` is the number that stands for the past versions, if any."""
+    """Envs that are stepped together, and their agents' policies. `pool` is the opponent pool's index, if any."""
 
     envs: range
     parts: tuple[PolicyGroup, ...]
@@ -36,7 +36,7 @@ class EnvShard(NamedTuple):
 
 
 def assign_policies(config: Config, agents: list[str], width: int) -> list[AgentPolicies]:
-    """For each env. `agents` is empty for an env of one. A vector env of `width` has one policy."""
+    """Each env's policies. `agents` is empty for a single-agent env. A vector env of `width` has one policy."""
     c, count = config, config.num_policies
     if not agents:
         agent_policies: list[AgentPolicies] = [
@@ -47,67 +47,72 @@ def assign_policies(config: Config, agents: list[str], width: int) -> list[Agent
     elif c.self_play == "pool":
         if len(agents) < 2:
             raise SettingsError(f"{c.env} has one agent, and so no opponent. Leave out --self_play.")
-        agent_policies = [_against_the_pool(env, len(agents), c.pool_share) for env in range(c.num_envs)]
+        agent_policies = [_pool_policies(env, len(agents), c.pool_share) for env in range(c.num_envs)]
     else:
-        agent_policies = [_mixed(env, len(agents), count, c.pbt_mix_policies_in_one_env) for env in range(c.num_envs)]
+        agent_policies = [
+            _mixed_policies(env, len(agents), count, c.pbt_mix_policies_in_one_env) for env in range(c.num_envs)
+        ]
     if idle := sorted(set(range(count)) - set(agent_counts(agent_policies))):
         raise SettingsError(f"Policy {idle[0]} would have no env. Raise --num_envs to {count * width} or more.")
     return agent_policies
 
 
 def agent_counts(agent_policies: list[AgentPolicies]) -> Counter[int]:
-    return Counter(policy for table in agent_policies for policy in table)
+    return Counter(policy for policies in agent_policies for policy in policies)
 
 
 def mapped_policies(mapping: Mapping[str, int], agents: list[str]) -> AgentPolicies:
-    """An agent's own name wins over a wildcard, and an earlier wildcard over a later one."""
+    """Each agent's policy. An exact name wins over a wildcard, and an earlier wildcard over a later one."""
     keys = [a if a in mapping else next((key for key in mapping if fnmatchcase(a, key)), None) for a in agents]
     for key in mapping.keys() - set(keys):
         raise SettingsError(f"--policy_mapping: {key!r} picks no agent.{nearest(key, agents)} The env has {agents}.")
-    if left_out := [agent for agent, key in zip(agents, keys, strict=True) if key is None]:
-        raise SettingsError(f"--policy_mapping gives no policy to {left_out}. Add them, or a last entry for '*'.")
+    if unmapped := [agent for agent, key in zip(agents, keys, strict=True) if key is None]:
+        raise SettingsError(f"--policy_mapping gives no policy to {unmapped}. Add them, or a last entry for '*'.")
     return tuple(mapping[str(key)] for key in keys)
 
 
 def policy_of_each(mapping: Mapping[str, int] | None, agents: Collection[Agent], shared: int = 0) -> dict[Agent, int]:
-    """With no mapping, all have the `shared` policy."""
+    """Each agent's policy. With no mapping, every agent has the `shared` policy."""
     if not mapping:
         return dict.fromkeys(agents, shared)
     return dict(zip(agents, mapped_policies(mapping, list(map(str, agents))), strict=True))
 
 
 def spaces_by_policy(config: Config, agents: Mapping[str, Spaces]) -> list[Spaces]:
-    """Refuses agents that would share a policy and do not share their spaces."""
+    """Each policy's spaces. Raises if agents that share a policy have different spaces."""
     names = list(agents)
     agent_policies = list(policy_of_each(config.policy_mapping, names).values())
     for name, policy in zip(names, agent_policies, strict=True):
-        if not _alike(own := agents[name], theirs := agents[other := names[agent_policies.index(policy)]]):
-            kinds = [next(i for i, x in enumerate(agents.values()) if _alike(x, mine)) for mine in agents.values()]
-            fitting = {agent: sorted(set(kinds)).index(kind) for agent, kind in zip(names, kinds, strict=True)}
+        other = names[agent_policies.index(policy)]
+        if not _same_spaces(agents[name], agents[other]):
+            all_spaces = list(agents.values())
+            first_match = [next(i for i, x in enumerate(all_spaces) if _same_spaces(x, y)) for y in all_spaces]
+            suggested = {agent: sorted(set(first_match)).index(i) for agent, i in zip(names, first_match, strict=True)}
             raise SettingsError(
-                f"{other} and {name} cannot share a policy. {other} has {_describe(theirs)}, and {name} has "
-                f"{_describe(own)}. Give each kind its own, with --policy_mapping '{json.dumps(fitting)}'"
+                f"{other} and {name} cannot share a policy. {other} has {_describe(agents[other])}, and {name} has "
+                f"{_describe(agents[name])}. Separate them with --policy_mapping '{json.dumps(suggested)}'"
             )
     return [agents[names[agent_policies.index(p if config.policy_mapping else 0)]] for p in range(config.num_policies)]
 
 
-def _alike(a: Spaces, b: Spaces) -> bool:
+def _same_spaces(a: Spaces, b: Spaces) -> bool:
     return a.masked == b.masked and not a.mismatch(b)
 
 
 def _describe(spaces: Spaces) -> str:
-    return f"observations {spaces.observation_space} and {'masked ' * spaces.masked}actions {spaces.action_space}"
+    actions = "masked actions" if spaces.masked else "actions"
+    return f"observations {spaces.observation_space} and {actions} {spaces.action_space}"
 
 
-def _against_the_pool(env: int, agents: int, share: float) -> AgentPolicies:
-    """Such envs are spread evenly, from the first on. The live policy's one seat moves round."""
-    before = math.ceil(env * share)
-    if math.ceil((env + 1) * share) == before:
+def _pool_policies(env: int, agents: int, pool_fraction: float) -> AgentPolicies:
+    """Envs with pool opponents are spread evenly, from env 0. The one agent that the live policy controls rotates."""
+    earlier_pool_envs = math.ceil(env * pool_fraction)
+    if math.ceil((env + 1) * pool_fraction) == earlier_pool_envs:
         return (0,) * agents
-    return tuple(int(seat != before % agents) for seat in range(agents))
+    return tuple(int(agent != earlier_pool_envs % agents) for agent in range(agents))
 
 
-def _mixed(env: int, agents: int, policies: int, mix: bool) -> AgentPolicies:
+def _mixed_policies(env: int, agents: int, policies: int, mix: bool) -> AgentPolicies:
     """With two agents, every ordered pair of policies meets in `policies * (policies - 1)` envs."""
     stride = 1 + env // policies % (policies - 1) if mix and policies > 1 else 0
-    return tuple((env + seat * stride) % policies for seat in range(agents))
+    return tuple((env + agent * stride) % policies for agent in range(agents))

@@ -1,4 +1,4 @@
-"""Building one env to learn its spaces and what it costs. It is closed before any other is built."""
+"""Building one env to find its spaces, step time and memory use. That env is closed before any other is built."""
 
 import contextlib
 import gc
@@ -28,19 +28,19 @@ from asyncrl.envs.spec import EnvSpec, old_gym_message
 from asyncrl.envs.wrappers import MaskInInfo, layers, normalizes_rewards
 from asyncrl.system import heartbeat
 
-_MAX_STEPS, _ENOUGH_SEC = 5, 0.2
+_MAX_STEPS, _TIME_BUDGET_SEC = 5, 0.2
 _SPACES = ("observation_space", "action_space")
 
 
 @dataclass(frozen=True)
 class Probe:
     spaces: Spaces
-    """Those of the first agent, if there are several."""
+    """In a multi-agent env, the first agent's spaces."""
     vector_width: int | None
     costs: EnvCosts
     shaping: dict[str, float]
     agents: dict[Agent, Spaces] = field(default_factory=dict)
-    """Empty unless it is a parallel env."""
+    """Each agent's spaces. Empty unless the env is a parallel env."""
     normalizes_rewards: bool = False
     one_object: bool = False
     """The factory returns the same env every time."""
@@ -52,30 +52,31 @@ class Probe:
 
 def probe(env_spec: EnvSpec, trial: bool = False, index: int = 0) -> Probe:
     """A `trial` also takes a few random steps, to time them and to check what they return."""
-    memory = _memory() if trial else 0
-    with env_spec.blamed(), _leaving_no_engine(), seeded_globals(0), in_background():
+    memory = _process_tree_rss() if trial else 0
+    with env_spec.blamed(), _kill_children_on_error(), seeded_globals(0), in_background():
         with contextlib.closing(env_spec.make(index)) as env:
             heartbeat.beat()
+            probe_env = _probe_single_agent if isinstance(env, gymnasium.Env) else _probe_multi_agent
             try:
-                found, steps = (_one_agent if isinstance(env, gymnasium.Env) else _several_agents)(env_spec, env)
+                result, steps = probe_env(env_spec, env)
             except BadValue as error:
                 raise SettingsError(f"After a reset of {env_spec.name}, {error}. Fix the env or its space.") from None
             if not trial:
-                return found
+                return result
             try:
-                seconds = _fastest(steps)
+                seconds = _min_step_seconds(steps)
             except BadValue as error:
                 raise SettingsError(f"After a step of {env_spec.name}, {error}. Fix the env or its space.") from None
-            width = found.costs.width
-            nbytes = env_spec.env_bytes or max(_memory() - memory, 0) // width
-        innermost = [weakref.ref(own) for own in _innermost(env)]
-        found = replace(
-            found, normalizes_rewards=normalizes_rewards(env.envs if isinstance(env, SingleEnvView) else env)
+            width = result.costs.width
+            nbytes = env_spec.env_bytes or max(_process_tree_rss() - memory, 0) // width
+        innermost = [weakref.ref(inner) for inner in _innermost(env)]
+        result = replace(
+            result, normalizes_rewards=normalizes_rewards(env.envs if isinstance(env, SingleEnvView) else env)
         )
         del env, steps
-        one_object = env_spec.source in ("code", "gymnasium") and _comes_again(env_spec, index, innermost)
+        one_object = env_spec.source in ("code", "gymnasium") and _returns_same_env(env_spec, index, innermost)
     return replace(
-        found, one_object=one_object, costs=replace(found.costs, step_seconds=seconds / width, nbytes=nbytes)
+        result, one_object=one_object, costs=replace(result.costs, step_seconds=seconds / width, nbytes=nbytes)
     )
 
 
@@ -84,7 +85,7 @@ def _innermost(env: Any) -> list[Any]:
     inner = unwrapped(env.envs if isinstance(env, SingleEnvView) else env)
     if not isinstance(inner, SyncVectorEnv):
         return [inner]
-    envs = [own.unwrapped for own in inner.envs]
+    envs = [sub_env.unwrapped for sub_env in inner.envs]
     if len(set(map(id, envs))) < len(envs):
         raise SettingsError(
             "This SyncVectorEnv holds one env object several times, so its envs would step one another. "
@@ -93,29 +94,31 @@ def _innermost(env: Any) -> list[Any]:
     return envs
 
 
-def _comes_again(env_spec: EnvSpec, index: int, built: list[weakref.ref[Any]]) -> bool:
-    """Whether the factory returns one of these again. An env that nothing keeps alive cannot, which saves a build."""
+def _returns_same_env(env_spec: EnvSpec, index: int, built: list[weakref.ref[Any]]) -> bool:
+    """Whether the factory returns one of `built` again. If all have been garbage collected, no build is needed."""
     if any(env() is not None for env in built):
         gc.collect()
-    if not (kept := [env() for env in built if env() is not None]):
+    if not (alive := [env() for env in built if env() is not None]):
         return False
     heartbeat.beat()
     with contextlib.closing(env_spec.make(index)) as again:
-        return any(own is env for own in _innermost(again) for env in kept)
+        return any(inner is env for inner in _innermost(again) for env in alive)
 
 
-def _one_agent(env_spec: EnvSpec, env: gymnasium.Env[Any, Any]) -> tuple[Probe, Iterator[float]]:
-    """What is known after a reset, and the seconds that each later step takes."""
-    spaces = _declared(env_spec, *(getattr(env, name, None) for name in _SPACES))
+def _probe_single_agent(env_spec: EnvSpec, env: gymnasium.Env[Any, Any]) -> tuple[Probe, Iterator[float]]:
+    """The probe's result after a reset, and an iterator that steps the env and yields each step's seconds."""
+    spaces = _declared_spaces(env_spec, *(getattr(env, name, None) for name in _SPACES))
     try:
         first = env.reset(seed=0)
     except TypeError as error:
-        if refused := re.search(r"reset\(\) got an unexpected keyword argument '(seed|options)'", str(error)):
-            raise SettingsError(old_gym_message(env_spec.name, f"its reset takes no {refused[1]}")) from None
+        if match := re.search(r"reset\(\) got an unexpected keyword argument '(seed|options)'", str(error)):
+            raise SettingsError(old_gym_message(env_spec.name, f"its reset takes no {match[1]}")) from None
         raise
     if not (isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], Mapping)):
         raise SettingsError(old_gym_message(env_spec.name, "its reset does not return (observation, info)"))
-    spaces = Spaces(spaces.observation_space, env.action_space, _check_seen(spaces, *first), _is_stacked(env_spec, env))
+    spaces = Spaces(
+        spaces.observation_space, env.action_space, _check_policy_input(spaces, *first), _is_stacked(env_spec, env)
+    )
 
     def steps(obs: Any, info: Mapping[str, Any]) -> Iterator[float]:
         random = np.random.default_rng(0)
@@ -126,12 +129,12 @@ def _one_agent(env_spec: EnvSpec, env: gymnasium.Env[Any, Any]) -> tuple[Probe, 
             read_reward(reward)
             for key in env_spec.info_keys:
                 read_info(info, key)
-            _refuse_late_mask(spaces, obs, info)
+            _check_no_late_mask(spaces, obs, info)
             if terminated or truncated:
                 if not terminated:
                     _check_observation(spaces, obs)
                 obs, info = env.reset()
-            _check_seen(spaces, obs, info)
+            _check_policy_input(spaces, obs, info)
             yield seconds
 
     vector: Any = env.envs if isinstance(env, SingleEnvView) else None
@@ -153,35 +156,37 @@ def _step(
     return obs, reward, terminated, truncated, info
 
 
-def _several_agents(env_spec: EnvSpec, env: Any) -> tuple[Probe, Iterator[float]]:
+def _probe_multi_agent(env_spec: EnvSpec, env: Any) -> tuple[Probe, Iterator[float]]:
     if not all(callable(getattr(env, name, None)) for name in _SPACES):
         raise SettingsError(f"{env_spec.name} needs the methods observation_space(agent) and action_space(agent).")
-    agents = {a: _declared(env_spec, env.observation_space(a), env.action_space(a)) for a in env.possible_agents}
+    agents = {a: _declared_spaces(env_spec, env.observation_space(a), env.action_space(a)) for a in env.possible_agents}
     game = Game(env, 0, env_spec.score_key)
-    masked = {agent: _check_seen(agents[agent], *seen) for agent, seen in game.playing.items()}
-    for agent, own in agents.items():  # one that joins later is taken to be like those with its spaces
-        alike = (masks for other, masks in masked.items() if not own.mismatch(agents[other]))
-        declared = own.find_mask(own.observation_space, {}) is not None
-        agents[agent] = Spaces(own.observation_space, own.action_space, masked.get(agent, next(alike, declared)))
+    masked = {agent: _check_policy_input(agents[agent], *observed) for agent, observed in game.playing.items()}
+    for agent, spaces in agents.items():  # an agent that joins later is assumed masked if those with its spaces are
+        peers = (has_mask for other, has_mask in masked.items() if not spaces.mismatch(agents[other]))
+        declared = spaces.find_mask(spaces.observation_space, {}) is not None
+        agents[agent] = Spaces(spaces.observation_space, spaces.action_space, masked.get(agent, next(peers, declared)))
 
     def steps() -> Iterator[float]:
         random = np.random.default_rng(0)
         while game.playing:
-            actions = {agent: agents[agent].random_action(random, *seen) for agent, seen in game.playing.items()}
+            actions = {
+                agent: agents[agent].random_action(random, *observed) for agent, observed in game.playing.items()
+            }
             started = time.perf_counter()
             game.step(actions)
             seconds = time.perf_counter() - started
-            for agent, seen in game.playing.items():
-                _refuse_late_mask(agents[agent], *seen)
-                _check_seen(agents[agent], *seen)
+            for agent, observed in game.playing.items():
+                _check_no_late_mask(agents[agent], *observed)
+                _check_policy_input(agents[agent], *observed)
             yield seconds
 
     first, *others = (read_shaping(env, agent) for agent in agents)
-    shaping = first if all(own == first for own in others) else {}  # a policy has one shaping for all of its seats
+    shaping = first if all(other == first for other in others) else {}  # a policy has one shaping for all of its agents
     return Probe(next(iter(agents.values())), None, EnvCosts(agents=len(agents)), shaping, agents), steps()
 
 
-def _declared(env_spec: EnvSpec, *spaces: Any) -> Spaces:
+def _declared_spaces(env_spec: EnvSpec, *spaces: Any) -> Spaces:
     for name, space in zip(_SPACES, spaces, strict=True):
         if not isinstance(space, gymnasium.Space):
             raise SettingsError(f"{env_spec.name} needs an {name} that is a space from gymnasium.spaces.")
@@ -189,14 +194,14 @@ def _declared(env_spec: EnvSpec, *spaces: Any) -> Spaces:
 
 
 def _check_observation(spaces: Spaces, obs: Any) -> None:
-    row = empty_timestep({leaf.name: FieldSpec(leaf.shape, leaf.dtype) for leaf in spaces.obs_leaves}, 1)
-    spaces.write_obs(obs, row, 0)
-    for problem in spaces.bad_rows(row).values():
+    timestep = empty_timestep({leaf.name: FieldSpec(leaf.shape, leaf.dtype) for leaf in spaces.obs_leaves}, 1)
+    spaces.write_obs(obs, timestep, 0)
+    for problem in spaces.bad_rows(timestep).values():
         raise BadValue(problem)
 
 
-def _check_seen(spaces: Spaces, obs: Any, info: Mapping[str, Any]) -> bool:
-    """Check an observation that is to be acted on. The result is whether it came with a mask."""
+def _check_policy_input(spaces: Spaces, obs: Any, info: Mapping[str, Any]) -> bool:
+    """Check an observation that is to be acted on. Returns whether it came with a mask."""
     _check_observation(spaces, obs)
     mask = spaces.find_mask(obs, info)
     if (spaces.masked or mask is not None) and not spaces.read_mask(mask).any():
@@ -204,14 +209,14 @@ def _check_seen(spaces: Spaces, obs: Any, info: Mapping[str, Any]) -> bool:
     return mask is not None
 
 
-def _refuse_late_mask(spaces: Spaces, obs: Any, info: Mapping[str, Any]) -> None:
+def _check_no_late_mask(spaces: Spaces, obs: Any, info: Mapping[str, Any]) -> None:
     if not spaces.masked and spaces.find_mask(obs, info) is not None:
         raise SettingsError("The env gives an action_mask from step() but not from reset(). Return it from both.")
 
 
 @contextlib.contextmanager
-def _leaving_no_engine() -> Iterator[None]:
-    """An env that fails or is interrupted while it is being built cannot be closed."""
+def _kill_children_on_error() -> Iterator[None]:
+    """Kill new child processes on an error, since an env that fails or is interrupted while built cannot be closed."""
     before = set(psutil.Process().children(recursive=True))
     try:
         yield
@@ -223,27 +228,27 @@ def _leaving_no_engine() -> Iterator[None]:
 
 
 def _is_stacked(env_spec: EnvSpec, env: gymnasium.Env[Any, Any]) -> bool:
-    """Only where it is certain, since another wrapper may change the older frames."""
+    """Whether observations are certainly a frame stack. An outer wrapper may change the older frames."""
     env = next(layer for layer in layers(env) if not isinstance(layer, MaskInInfo))
     if type(env) is FrameStackObservation:
         return env.padding_type in ("reset", "zero") and isinstance(env.observation_space, gymnasium.spaces.Box)
     return env_spec.protocol is not None
 
 
-def _fastest(steps: Iterator[float]) -> float:
-    """Of a few, and of at least two, since a first step often loads or compiles something."""
+def _min_step_seconds(steps: Iterator[float]) -> float:
+    """The fastest of a few steps. At least two are taken, since the first often loads or compiles something."""
     times: list[float] = []
     for seconds in steps:
         heartbeat.beat()
         times.append(seconds)
-        if len(times) >= _MAX_STEPS or (len(times) >= 2 and sum(times) >= _ENOUGH_SEC):
+        if len(times) >= _MAX_STEPS or (len(times) >= 2 and sum(times) >= _TIME_BUDGET_SEC):
             break
     return min(times, default=0.0)
 
 
-def _memory() -> int:
-    own, total = psutil.Process(), 0
-    for process in (own, *own.children(recursive=True)):
+def _process_tree_rss() -> int:
+    parent, total = psutil.Process(), 0
+    for process in (parent, *parent.children(recursive=True)):
         with contextlib.suppress(psutil.Error):
             total += process.memory_info().rss
     return total

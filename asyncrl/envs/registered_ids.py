@@ -1,4 +1,4 @@
-"""Carrying the Gymnasium ids that only this process has registered to the workers, for factories that use them."""
+"""Sending workers the Gymnasium ids that only this process has registered, for factories that use them."""
 
 import contextlib
 import dataclasses
@@ -22,7 +22,7 @@ def portable(spec: EnvSpec) -> EnvSpec:
 
 
 def export_ids() -> dict[str, bytes]:
-    """Each spec is pickled alone, so one that cannot be, and may never be used, does not stop the others."""
+    """Pickle each spec separately, so that an unpicklable one, which may never be used, does not block the others."""
     exported = {}
     for name, spec in gymnasium.registry.items():
         module = spec.entry_point if isinstance(spec.entry_point, str) else getattr(spec.entry_point, "__module__", "")
@@ -41,5 +41,5 @@ def import_ids(exported: Mapping[str, bytes]) -> None:
 
 @functools.cache
 def _allow_registering_again() -> None:
-    """A package that registers its ids on import does so once an entry point leads to it."""
+    """Silence the warning from a package that registers its ids again when an entry point imports it."""
     warnings.filterwarnings("ignore", ".*Overriding environment")

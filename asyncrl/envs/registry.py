@@ -1,4 +1,4 @@
-"""From what `--env` says to a Task."""
+"""Resolving `--env` to an `EnvSpec`."""
 
 import dataclasses
 import functools
@@ -16,38 +16,38 @@ from asyncrl.core.errors import SettingsError, nearest
 from asyncrl.envs.atari import protocol as atari_protocol
 from asyncrl.envs.atari.protocol import named_protocol
 from asyncrl.envs.atari.scores import RANDOM_AND_HUMAN
-from asyncrl.envs.doom.tasks import DOOM_MATCHES, DOOM_TASKS, MATCH_FRAME_SKIP
+from asyncrl.envs.doom.tasks import DOOM_MATCHES, DOOM_SCENARIOS, MATCH_FRAME_SKIP
 from asyncrl.envs.registered_ids import export_ids, portable
 from asyncrl.envs.spec import EnvSpec
-from asyncrl.envs.toys import TOY_TASKS
+from asyncrl.envs.toys import TOY_ENVS
 
 _DOOM_ENGINE_BYTES, _DOOM_SHM_BYTES, _EMULATOR_BYTES = 8 << 20, 256 << 10, 1 << 20
 
 
 def built_in_tasks() -> dict[str, str]:
-    """Each built-in task's name and what it is."""
+    """Each built-in env's name and description."""
     return {
-        **{name: env_spec.about for name, env_spec in DOOM_TASKS.items()},
-        **{name: match.task.about for name, match in DOOM_MATCHES.items()},
+        **{name: scenario.description for name, scenario in DOOM_SCENARIOS.items()},
+        **{name: match.scenario.description for name, match in DOOM_MATCHES.items()},
         **{f"atari_{game}": game.replace("_", " ").title() for game in RANDOM_AND_HUMAN},
-        "atari_pong_flicker": "Pong with one frame, blanked half the time. Any game takes this ending",
-        **{name: str(toy.__doc__) for name, toy in TOY_TASKS.items()},
+        "atari_pong_flicker": "Pong with one frame, blanked half the time. Any game takes this suffix",
+        **{name: str(toy.__doc__) for name, toy in TOY_ENVS.items()},
     }
 
 
 def names_code(name: str) -> bool:
-    """Whether finding this env would import or run something that the name picks."""
+    """Whether resolving this env name would import or run code that the name specifies."""
     return ":" in name and not named_protocol(name)
 
 
 def find_env_spec(
     env: str | Callable[..., Any], kwargs: Mapping[str, Any], settings: Mapping[str, Any] = {}
 ) -> EnvSpec:
-    """`settings` are those of the run, or any of them."""
+    """Resolve an env name or factory. `settings` is any subset of the run's settings."""
     if isinstance(env, str) and (protocol := named_protocol(env)):
-        env_spec = _atari_task(env, protocol.changed(kwargs, settings))
+        env_spec = _atari_spec(env, protocol.with_overrides(kwargs, settings))
     else:
-        env_spec = _other_task(env, kwargs)
+        env_spec = _non_atari_spec(env, kwargs)
         if env_spec.source in ("code", "gymnasium"):
             env_spec = dataclasses.replace(env_spec, registered_ids=export_ids())
         if atari := [name for name, value in settings.items() if name.startswith("atari_") and value is not None]:
@@ -57,7 +57,7 @@ def find_env_spec(
     return dataclasses.replace(env_spec, obs_keys=settings.get("obs_keys", ()), info_keys=settings.get("info_keys", ()))
 
 
-def _atari_task(name: str, protocol: atari_protocol.Protocol) -> EnvSpec:
+def _atari_spec(name: str, protocol: atari_protocol.Protocol) -> EnvSpec:
     from asyncrl.envs.atari.env import AtariGames
 
     games = functools.partial(AtariGames, protocol)
@@ -74,14 +74,14 @@ def _atari_task(name: str, protocol: atari_protocol.Protocol) -> EnvSpec:
     )
 
 
-def _other_task(env: str | Callable[..., Any], kwargs: Mapping[str, Any]) -> EnvSpec:
+def _non_atari_spec(env: str | Callable[..., Any], kwargs: Mapping[str, Any]) -> EnvSpec:
     if callable(env):
         inner = env.func if isinstance(env, functools.partial) else env
         name = f"{getattr(inner, '__module__', None)}:{getattr(inner, '__qualname__', type(inner).__name__)}"
         return EnvSpec(name, "code", env, kwargs)
     if env in plugins.REGISTERED["env"]:
         return EnvSpec(env, "code", plugins.find("env", env), kwargs)
-    if env in DOOM_TASKS:
+    if env in DOOM_SCENARIOS:
         from asyncrl.envs.doom.env import FRAME_SKIP, DoomEnv
 
         factory: Callable[..., Any] = functools.partial(DoomEnv, env)
@@ -89,41 +89,43 @@ def _other_task(env: str | Callable[..., Any], kwargs: Mapping[str, Any]) -> Env
     if env in DOOM_MATCHES:
         from asyncrl.envs.doom.match import DoomBots, DoomPlayers
 
-        alone = DOOM_MATCHES[env].players == 1
-        factory = functools.partial(DoomBots if alone else DoomPlayers, env)
+        single_player = DOOM_MATCHES[env].players == 1
+        factory = functools.partial(DoomBots if single_player else DoomPlayers, env)
         return EnvSpec(env, "doom", factory, kwargs, MATCH_FRAME_SKIP, "score", _DOOM_ENGINE_BYTES, _DOOM_SHM_BYTES)
-    if env in TOY_TASKS:
-        return EnvSpec(env, "toy", TOY_TASKS[env], kwargs)
+    if env in TOY_ENVS:
+        return EnvSpec(env, "toy", TOY_ENVS[env], kwargs)
     if names_code(env):
-        return _code_task(env, kwargs)
-    return _gymnasium_task(env, env, kwargs)
+        return _code_spec(env, kwargs)
+    return _gymnasium_spec(env, env, kwargs)
 
 
-def _code_task(env: str, kwargs: Mapping[str, Any]) -> EnvSpec:
-    where, _, attribute = env.rpartition(":")
-    if where.endswith(".py"):
-        where = str(Path(where).expanduser().resolve())
-    module = user_code.load(where)
-    name = f"{where}:{attribute}"
+def _code_spec(env: str, kwargs: Mapping[str, Any]) -> EnvSpec:
+    location, _, attribute = env.rpartition(":")
+    if location.endswith(".py"):
+        location = str(Path(location).expanduser().resolve())
+    module = user_code.load(location)
+    name = f"{location}:{attribute}"
     if attribute in gymnasium.registry:
-        env_spec = _gymnasium_task(name, attribute, kwargs)
-        return dataclasses.replace(env_spec, source="code", factory=_Located(where, attribute), native=None)
+        env_spec = _gymnasium_spec(name, attribute, kwargs)
+        return dataclasses.replace(env_spec, source="code", factory=_LazyFactory(location, attribute), native=None)
     if not callable(getattr(module, attribute, None)):
         known = [*(key for key, value in vars(module).items() if callable(value)), *gymnasium.registry]
-        raise SettingsError(f"{where} has no function, class or env id named {attribute!r}.{nearest(attribute, known)}")
-    return EnvSpec(name, "code", _Located(where, attribute), kwargs)
+        raise SettingsError(
+            f"{location} has no function, class or env id named {attribute!r}.{nearest(attribute, known)}"
+        )
+    return EnvSpec(name, "code", _LazyFactory(location, attribute), kwargs)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Located:
-    """A factory that travels to a worker by its name, so that the worker runs the module's imports itself."""
+class _LazyFactory:
+    """A factory that is pickled by name, so that the worker runs the module's imports itself."""
 
-    where: str
+    location: str
     attribute: str
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:  # inspect.signature follows this
-        module = user_code.load(self.where)
+        module = user_code.load(self.location)
         if self.attribute in gymnasium.registry:
             return functools.partial(_make_registered, gymnasium.spec(self.attribute))
         return getattr(module, self.attribute)
@@ -132,7 +134,7 @@ class _Located:
         return self.__wrapped__(**kwargs)
 
 
-def _gymnasium_task(name: str, env_id: str, kwargs: Mapping[str, Any]) -> EnvSpec:
+def _gymnasium_spec(name: str, env_id: str, kwargs: Mapping[str, Any]) -> EnvSpec:
     if env_id not in gymnasium.registry:
         importlib.import_module("ale_py")  # registers the Atari ids
     if env_id not in gymnasium.registry:
@@ -142,7 +144,7 @@ def _gymnasium_task(name: str, env_id: str, kwargs: Mapping[str, Any]) -> EnvSpe
             "For your own env, use module:Id-v0, module:factory or path/to/file.py:factory, "
             "or name the file that registers it with --plugin."
         )
-    # The spec travels to the workers, so an id that only this process has registered works there too.
+    # The spec is sent to the workers, so an id that only this process has registered works there too.
     spec = portable(gymnasium.spec(env_id))
     skip = {**spec.kwargs, **kwargs}.get("frameskip")
     # Keyword arguments and wrappers are written for the single env, and its vector form may not take them.

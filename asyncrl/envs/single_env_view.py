@@ -26,7 +26,7 @@ class SingleEnvView(gymnasium.Env[Any, Any]):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         obs, info = self.envs.reset(seed=seed, options=options)
-        self._note_masks(obs, info)
+        self._update_masks(obs, info)
         return unbatch(obs, self.followed), unbatch(info, self.followed)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -37,14 +37,14 @@ class SingleEnvView(gymnasium.Env[Any, Any]):
             actions[i] = action
         empty: Any = create_empty_array(self.action_space, count)
         obs, rewards, terminated, truncated, info = self.envs.step(concatenate(self.action_space, actions, empty))
-        own_obs, own_info = unbatch(obs, i), unbatch(info, i)
-        self._note_masks(obs, info)
+        env_obs, env_info = unbatch(obs, i), unbatch(info, i)
+        self._update_masks(obs, info)
         ended = np.logical_or(terminated, truncated)
         if self._mode == AutoresetMode.DISABLED and ended.any() and not ended[i]:
-            self._note_masks(*self.envs.reset(options={"reset_mask": ended}))
+            self._update_masks(*self.envs.reset(options={"reset_mask": ended}))
         if self._mode == AutoresetMode.SAME_STEP and ended[i]:
-            own_obs, own_info = own_info.get("final_obs", own_obs), final_info(info, i)
-        return own_obs, float(rewards[i]), bool(terminated[i]), bool(truncated[i]), own_info
+            env_obs, env_info = env_info.get("final_obs", env_obs), final_info(info, i)
+        return env_obs, float(rewards[i]), bool(terminated[i]), bool(truncated[i]), env_info
 
     def render(self) -> Any:
         frames = self.envs.render()
@@ -53,7 +53,7 @@ class SingleEnvView(gymnasium.Env[Any, Any]):
     def close(self) -> None:
         self.envs.close()
 
-    def _note_masks(self, obs: Any, info: dict[str, Any]) -> None:
+    def _update_masks(self, obs: Any, info: dict[str, Any]) -> None:
         if self.envs.num_envs > 1 and self._actions.find_mask(obs, info) is not None:
             for env in range(self.envs.num_envs):
                 if (mask := self._actions.find_mask(unbatch(obs, env), unbatch(info, env))) is not None:

@@ -1,4 +1,4 @@
-"""A task: the recipe by which any process builds its envs."""
+"""The env spec: a picklable description from which any process can build the env."""
 
 import copy
 import inspect
@@ -34,7 +34,7 @@ class EnvSpec:
     env_bytes: int = 0
     """Memory that one env is known to take."""
     shm_bytes: int = 0
-    """The part of that which is in /dev/shm."""
+    """How much of `env_bytes` is in /dev/shm."""
     obs_keys: tuple[str, ...] = ()
     info_keys: tuple[str, ...] = ()
     native: Callable[[int], VectorEnv[Any, Any, Any]] | None = None
@@ -42,7 +42,7 @@ class EnvSpec:
     vector_width: int | None = None
     """The width of the vector env that the factory returns, once a probe has found that it returns one."""
     agents: tuple[Agent, ...] = ()
-    """Its possible agents, once a probe has found that the factory returns a parallel env."""
+    """The env's possible agents, once a probe has found that the factory returns a parallel env."""
     protocol: Protocol | None = None
     clip_rewards: bool = False
     cut_key: str | None = None
@@ -51,18 +51,18 @@ class EnvSpec:
     """The Gymnasium ids that the factory may use, and that a worker would otherwise lack."""
 
     def build(self, index: int = 0, seed: int = 0, render_mode: str | None = None) -> Any:
-        """The factory gets `env_index`, `seed` and `render_mode` only if it names them.
+        """Call the factory, passing `env_index`, `seed` and `render_mode` only if its signature has them.
 
-        One that takes a single dict, as RLlib's do, gets `kwargs` as that. Each env gets a copy of its own.
+        A factory that takes a single dict, as RLlib's do, gets `kwargs` as that dict. Each env gets a deep copy.
         """
         import_ids(self.registered_ids)
         offered = {"env_index": index, "seed": seed, "render_mode": render_mode}
         signature = inspect.signature(self.factory)
         kwargs = {name: value for name, value in offered.items() if name in signature.parameters and value is not None}
-        own = copy.deepcopy(dict(self.kwargs))
-        kwargs |= _as_arguments(signature, kwargs, own)
+        env_kwargs = copy.deepcopy(dict(self.kwargs))
+        kwargs |= _as_arguments(signature, kwargs, env_kwargs)
         takes_any = self.agents and any(x.kind is x.VAR_KEYWORD for x in signature.parameters.values())
-        if render_mode and ("render_mode" in kwargs or takes_any):  # PettingZoo's factories name nothing
+        if render_mode and ("render_mode" in kwargs or takes_any):  # PettingZoo's factories take only **kwargs
             kwargs["render_mode"] = render_mode
         try:
             signature.bind(**kwargs)
@@ -72,7 +72,7 @@ class EnvSpec:
         if isinstance(env, gymnasium.Env | VectorEnv):
             return adapt(env)
         if not is_parallel(env, self.name):
-            if any(kind.__module__.partition(".")[0] == "gym" for kind in type(env).__mro__):
+            if any(base.__module__.partition(".")[0] == "gym" for base in type(env).__mro__):
                 raise SettingsError(old_gym_message(self.name, "it is a gym.Env"))
             raise SettingsError(
                 f"{self.name} returned a {type(env).__name__}. It must return a gymnasium.Env or VectorEnv, "
@@ -86,7 +86,7 @@ class EnvSpec:
         return SingleEnvView(env) if isinstance(env, VectorEnv) else env
 
     def score_facts(self, score: float | None) -> dict[str, float | None]:
-        """What is reported beside a score."""
+        """Metrics derived from a score, such as Atari's human-normalised score."""
         return self.protocol.score_facts(score) if self.protocol else {}
 
     @contextmanager
@@ -99,7 +99,8 @@ class EnvSpec:
         except SystemExit as error:
             raise SettingsError(describe_exit(f"The env {self.name}", error)) from None
         except gymnasium.error.DependencyNotInstalled as error:
-            extra = " asyncrl's own extra has it too: pip install '.[mujoco]'." * ("mujoco" in str(error).lower())
+            is_mujoco = "mujoco" in str(error).lower()
+            extra = " asyncrl's mujoco extra has it too: pip install '.[mujoco]'." if is_mujoco else ""
             raise SettingsError(f"{self.name} needs a package: {str(error).rstrip('.')}.{extra}") from None
         except Exception as error:
             raise RunError(f"The env {self.name} failed:\n{traceback.format_exc()}") from error

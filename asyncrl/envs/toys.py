@@ -1,4 +1,4 @@
-"""Tiny tasks, one for each skill, whose best score is known."""
+"""Tiny envs, one for each skill, whose best score is known."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ _Step = tuple[Any, float, bool, bool, dict[str, Any]]
 
 
 class _Toy(gymnasium.Env[Any, Any]):
-    """Shows a cue, and pays for the action that answers it. The best score is 1."""
+    """Shows a cue, and rewards the action that matches it. The best score is 1."""
 
     length = 4
     cues = 4
@@ -19,22 +19,22 @@ class _Toy(gymnasium.Env[Any, Any]):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> _Reset:
         super().reset(seed=seed)
         self.t = 0
-        self.cue = self.draw()
-        return self.show(), {}
+        self.cue = self.sample_cue()
+        return self.observe(), {}
 
     def step(self, action: Any) -> _Step:
-        reward = self.pay(action) / self.length
+        reward = self.reward_for(action) / self.length
         self.t += 1
-        self.cue = self.draw()
-        return self.show(), reward, self.t == self.length, False, {}
+        self.cue = self.sample_cue()
+        return self.observe(), reward, self.t == self.length, False, {}
 
-    def draw(self) -> Any:
+    def sample_cue(self) -> Any:
         return int(self.np_random.integers(self.cues))
 
-    def show(self) -> Any:
+    def observe(self) -> Any:
         return np.eye(self.cues, dtype=np.float32)[self.cue]
 
-    def pay(self, action: Any) -> float:
+    def reward_for(self, action: Any) -> float:
         return float(action == self.cue)
 
 
@@ -52,7 +52,7 @@ class MultiHeadToy(_Toy):
     observation_space = Box(0, 1, (6,))
     action_space = MultiDiscrete([2, 3])
 
-    def pay(self, action: Any) -> float:
+    def reward_for(self, action: Any) -> float:
         return float(tuple(action) == divmod(self.cue, 3))
 
 
@@ -61,13 +61,13 @@ class ContinuousToy(_Toy):
 
     observation_space = action_space = Box(0, 5, (1,))
 
-    def draw(self) -> Any:
+    def sample_cue(self) -> Any:
         return self.np_random.uniform(0, 5, 1).astype(np.float32)
 
-    def show(self) -> Any:
+    def observe(self) -> Any:
         return self.cue.copy()
 
-    def pay(self, action: Any) -> float:
+    def reward_for(self, action: Any) -> float:
         return 1 - abs(float(action[0] - self.cue[0])) / 2.5
 
 
@@ -78,13 +78,13 @@ class ImageToy(_Toy):
     observation_space = Dict(flag=Box(0, 1, (1,)), picture=Box(0, 255, (16, 16, 3), np.uint8))
     action_space = Discrete(4)
 
-    def show(self) -> Any:
+    def observe(self) -> Any:
         picture = np.zeros((16, 16, 3), np.uint8)
         row, column = divmod(self.cue % 4, 2)
         picture[8 * row : 8 * row + 8, 8 * column : 8 * column + 8] = 255
         return {"flag": np.array([self.cue // 4], np.float32), "picture": picture}
 
-    def pay(self, action: Any) -> float:
+    def reward_for(self, action: Any) -> float:
         return float(action == (self.cue if self.cue < 4 else 7 - self.cue))
 
 
@@ -95,14 +95,14 @@ class MemoryToy(_Toy):
     observation_space = Box(0, 1, (4,))
     action_space = Discrete(4)
 
-    def draw(self) -> Any:
-        return self.cue if self.t else super().draw()
+    def sample_cue(self) -> Any:
+        return self.cue if self.t else super().sample_cue()
 
-    def show(self) -> Any:
-        return super().show() * np.float32(self.t == 0)
+    def observe(self) -> Any:
+        return super().observe() * np.float32(self.t == 0)
 
-    def pay(self, action: Any) -> float:
-        return self.length * super().pay(action) if self.t == self.length - 1 else 0.0
+    def reward_for(self, action: Any) -> float:
+        return self.length * super().reward_for(action) if self.t == self.length - 1 else 0.0
 
 
 class TimeLimitToy(gymnasium.Env[Any, Any]):
@@ -122,7 +122,7 @@ class TimeLimitToy(gymnasium.Env[Any, Any]):
         return np.ones(1, np.float32), 4.0 if leaves else 1.0, leaves, not leaves and self.t == 3, {}
 
 
-TOY_TASKS: dict[str, type[gymnasium.Env[Any, Any]]] = {
+TOY_ENVS: dict[str, type[gymnasium.Env[Any, Any]]] = {
     "toy_discrete": DiscreteToy,
     "toy_multi_head": MultiHeadToy,
     "toy_continuous": ContinuousToy,

@@ -1,4 +1,4 @@
-"""Wrappers that bring an env's action mask, its own return and its final observations to where the groups read them."""
+"""Wrappers that expose an env's action mask, unnormalised return and final observations to the env batches."""
 
 import copy
 import re
@@ -11,20 +11,20 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from asyncrl.core.errors import SettingsError
 from asyncrl.core.spaces import MASK
-from asyncrl.envs.outputs import OWN_RETURN, autoreset_mode, read_reward, unwrapped
+from asyncrl.envs.outputs import RAW_RETURN, autoreset_mode, read_reward, unwrapped
 
 _MASK_METHOD = "action_masks"
-"""As Stable-Baselines3's MaskablePPO asks for it."""
+"""The method that Stable-Baselines3's MaskablePPO calls."""
 
 
 def adapt(env: Any) -> Any:
     """A Gymnasium env or vector env, with whichever of the wrappers it needs."""
-    _record_own_returns(env)
+    _record_raw_returns(env)
     if isinstance(env, gymnasium.Env):
         return MaskInInfo(env) if env.has_wrapper_attr(_MASK_METHOD) else env
     inner = env.unwrapped
     if isinstance(inner, SyncVectorEnv) and autoreset_mode(env) == AutoresetMode.SAME_STEP:
-        inner.envs = [_CopiedFinalObservation(own) for own in inner.envs]
+        inner.envs = [_CopiedFinalObservation(sub_env) for sub_env in inner.envs]
     if owner := next((layer for layer in layers(env) if hasattr(layer, _MASK_METHOD)), None):
         return _VectorMaskInInfo(env, getattr(owner, _MASK_METHOD))
     if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) and all(inner.call("has_wrapper_attr", _MASK_METHOD)):
@@ -40,25 +40,27 @@ def layers(env: Any) -> Iterator[Any]:
 
 
 def normalizes_rewards(env: Any) -> bool:
-    """Whether `adapt` found a wrapper that does."""
+    """Whether `adapt` found a wrapper that normalises rewards."""
     inner = unwrapped(env)
     envs = (env, *inner.envs) if isinstance(inner, SyncVectorEnv) else (env,)
-    return any(isinstance(layer, _OwnReturn | _VectorOwnReturn) for own in envs for layer in layers(own))
+    return any(
+        isinstance(layer, _RecordRawReturn | _VectorRecordRawReturn) for sub_env in envs for layer in layers(sub_env)
+    )
 
 
-def _record_own_returns(env: Any) -> None:
-    """Count the rewards from just below the innermost wrapper that normalises them."""
+def _record_raw_returns(env: Any) -> None:
+    """Sum the rewards from just below the innermost wrapper that normalises them."""
     inner = env.unwrapped
-    for own in inner.envs if isinstance(inner, SyncVectorEnv) else ():
-        _record_own_returns(own)
+    for sub_env in inner.envs if isinstance(inner, SyncVectorEnv) else ():
+        _record_raw_returns(sub_env)
     if isinstance(inner, AsyncVectorEnv) and any(inner.call("has_wrapper_attr", "return_rms")):
         raise SettingsError(
             "The envs inside this AsyncVectorEnv normalise their rewards, so their real scores cannot be read. "
             "Remove NormalizeReward, since asyncrl fits the rewards' scale itself, or wrap the whole vector env in it."
         )
     if normalizers := [layer for layer in list(layers(env))[:-1] if _is_reward_normalizer(layer)]:
-        counter = _VectorOwnReturn if isinstance(env, VectorEnv) else _OwnReturn
-        normalizers[-1].env = counter(normalizers[-1].env)
+        recorder = _VectorRecordRawReturn if isinstance(env, VectorEnv) else _RecordRawReturn
+        normalizers[-1].env = recorder(normalizers[-1].env)
 
 
 def _is_reward_normalizer(wrapper: Any) -> bool:
@@ -66,7 +68,7 @@ def _is_reward_normalizer(wrapper: Any) -> bool:
     return "return_rms" in vars(wrapper) or bool(re.search("Norm.*Reward|Reward.*Norm", name))
 
 
-def _read(masks: Any) -> Any:
+def _call_if_method(masks: Any) -> Any:
     return masks() if callable(masks) else masks
 
 
@@ -80,7 +82,7 @@ class MaskInInfo(gymnasium.Wrapper[Any, Any, Any, Any]):
         return obs, reward, terminated, truncated, info if terminated else self._with_mask(info)
 
     def _with_mask(self, info: dict[str, Any]) -> dict[str, Any]:
-        return {**info, MASK: _read(self.env.get_wrapper_attr(_MASK_METHOD))}
+        return {**info, MASK: _call_if_method(self.env.get_wrapper_attr(_MASK_METHOD))}
 
 
 class _VectorMaskInInfo(VectorWrapper):
@@ -97,7 +99,7 @@ class _VectorMaskInInfo(VectorWrapper):
         return obs, rewards, terminated, truncated, self._with_masks(info)
 
     def _with_masks(self, info: dict[str, Any]) -> dict[str, Any]:
-        return {**info, MASK: list(_read(self._masks)), f"_{MASK}": np.ones(self.num_envs, bool)}
+        return {**info, MASK: list(_call_if_method(self._masks)), f"_{MASK}": np.ones(self.num_envs, bool)}
 
 
 class _CopiedFinalObservation(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -108,7 +110,7 @@ class _CopiedFinalObservation(gymnasium.Wrapper[Any, Any, Any, Any]):
         return copy.deepcopy(obs) if truncated else obs, reward, terminated, truncated, info
 
 
-class _OwnReturn(gymnasium.Wrapper[Any, Any, Any, Any]):
+class _RecordRawReturn(gymnasium.Wrapper[Any, Any, Any, Any]):
     def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
         self._total = 0.0
         return self.env.reset(**arguments)
@@ -116,22 +118,22 @@ class _OwnReturn(gymnasium.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         obs, reward, terminated, truncated, info = self.env.step(action)
         self._total += read_reward(reward)
-        return obs, reward, terminated, truncated, {**info, OWN_RETURN: self._total}
+        return obs, reward, terminated, truncated, {**info, RAW_RETURN: self._total}
 
 
-class _VectorOwnReturn(VectorWrapper):
+class _VectorRecordRawReturn(VectorWrapper):
     def __init__(self, env: VectorEnv[Any, Any, Any]) -> None:
         super().__init__(env)
         self._totals = np.zeros(self.num_envs)
         self._resetting = np.zeros(self.num_envs, bool)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        which = (options or {}).get("reset_mask", slice(None))
-        self._totals[which], self._resetting[which] = 0, False
+        reset_mask = (options or {}).get("reset_mask", slice(None))
+        self._totals[reset_mask], self._resetting[reset_mask] = 0, False
         return self.env.reset(seed=seed, options=options)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         obs, rewards, terminated, truncated, info = self.env.step(actions)
         totals, ended = self._totals + np.where(self._resetting, 0, rewards), np.logical_or(terminated, truncated)
         self._totals, self._resetting = totals * ~ended, ended & (autoreset_mode(self.env) == AutoresetMode.NEXT_STEP)
-        return obs, rewards, terminated, truncated, {**info, OWN_RETURN: totals}
+        return obs, rewards, terminated, truncated, {**info, RAW_RETURN: totals}

@@ -1,4 +1,4 @@
-"""Named arrays in shared memory that has no name, and so cannot outlive its processes or fill /dev/shm."""
+"""Named arrays in anonymous shared memory, which cannot outlive its processes or fill /dev/shm."""
 
 import fcntl
 import math
@@ -24,25 +24,25 @@ class SharedArrays:
     def __init__(self, layout: Mapping[str, FieldSpec], inherited: Any = None) -> None:
         self._layout = dict(layout)
         offsets, size = {}, 0
-        for name, column in layout.items():
+        for name, spec in layout.items():
             offsets[name] = size
-            size += -(-column.nbytes // _CACHE_LINE) * _CACHE_LINE
-        self.fd: int = inherited.detach() if inherited else _nameless_file(size)
+            size += -(-spec.nbytes // _CACHE_LINE) * _CACHE_LINE
+        self.fd: int = inherited.detach() if inherited else _anonymous_file(size)
         os.set_inheritable(self.fd, False)
         weakref.finalize(self, os.close, self.fd)
         memory = mmap.mmap(self.fd, size)
         self.arrays = {
-            name: np.frombuffer(memory, column.dtype, math.prod(column.shape), offsets[name]).reshape(column.shape)
-            for name, column in layout.items()
+            name: np.frombuffer(memory, spec.dtype, math.prod(spec.shape), offsets[name]).reshape(spec.shape)
+            for name, spec in layout.items()
         }
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self.arrays[name]
 
     @contextmanager
-    def locked(self, how: int = fcntl.LOCK_EX) -> Iterator[None]:
-        """A POSIX record lock on the memory's own file, which the kernel frees if its holder dies."""
-        fcntl.lockf(self.fd, how)
+    def locked(self, operation: int = fcntl.LOCK_EX) -> Iterator[None]:
+        """A POSIX record lock on the backing file, which the kernel frees if its holder dies."""
+        fcntl.lockf(self.fd, operation)
         try:
             yield
         finally:
@@ -52,7 +52,7 @@ class SharedArrays:
         return SharedArrays, (self._layout, DupFd(self.fd))
 
 
-def _nameless_file(size: int) -> int:
+def _anonymous_file(size: int) -> int:
     if hasattr(os, "memfd_create"):
         fd = os.memfd_create("asyncrl")
     else:

@@ -1,6 +1,6 @@
 """The queues between a policy's rollout workers and its central inference.
 
-A kill can ruin any faster-fifo queue that the process was using, so the learner and the runner never use these.
+Killing a process can corrupt a faster-fifo queue that it was using, so the learner and the main process use none.
 """
 
 import multiprocessing
@@ -14,14 +14,14 @@ _BYTES_PER_RECORD = 32
 
 
 class Request(NamedTuple):
-    """Row `t` of `slot` is filled in and needs actions."""
+    """Timestep `t` of `slot` is filled in and needs actions."""
 
     slot: int
     t: int
 
 
 class Queue(Protocol):
-    """For messages of one or two whole numbers."""
+    """For messages of one or two integers."""
 
     def put(self, message: Any) -> None: ...
 
@@ -54,26 +54,28 @@ class FastQueue:
 
 
 class PipeQueue:
-    """Where faster-fifo is missing. A pipe never splits a short write, so records of one size need no lock."""
+    """The fallback without faster-fifo. A short pipe write is atomic, so fixed-size records need no lock."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._out, self._in = multiprocessing.Pipe(duplex=False)
-        os.set_blocking(self._out.fileno(), False)
+        self._reader, self._writer = multiprocessing.Pipe(duplex=False)
+        os.set_blocking(self._reader.fileno(), False)
 
     def put(self, message: Any) -> None:
-        os.write(self._in.fileno(), pickle.dumps(message).ljust(_BYTES_PER_RECORD))
+        os.write(self._writer.fileno(), pickle.dumps(message).ljust(_BYTES_PER_RECORD))
 
     def take_all(self, timeout: float) -> list[Any]:
-        self._out.poll(timeout)
+        self._reader.poll(timeout)
         try:
-            data = os.read(self._out.fileno(), self._capacity * _BYTES_PER_RECORD)
+            data = os.read(self._reader.fileno(), self._capacity * _BYTES_PER_RECORD)
         except BlockingIOError:
             return []
-        return [pickle.loads(data[at : at + _BYTES_PER_RECORD]) for at in range(0, len(data), _BYTES_PER_RECORD)]
+        return [
+            pickle.loads(data[offset : offset + _BYTES_PER_RECORD]) for offset in range(0, len(data), _BYTES_PER_RECORD)
+        ]
 
 
 def drain(connection: Any) -> None:
-    """Drop what was sent to a worker that has died. It may have read half of a message."""
+    """Discard what was sent to a dead worker, which may have read half of a message."""
     while connection.poll(0):
         os.read(connection.fileno(), 1 << 20)

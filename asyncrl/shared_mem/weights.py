@@ -18,12 +18,12 @@ class Weights:
         self._shared[_VERSION][0] = -1
 
     def __getitem__(self, name: str) -> np.ndarray:
-        """One array of the snapshot. Touch it only within `writing` or `reading`."""
+        """One array of the snapshot. Access it only within `writing` or `reading`."""
         return self._shared[name]
 
     @property
     def version(self) -> int:
-        """The number of updates behind the snapshot, or -1 before the first is published."""
+        """The learner's update count at the snapshot, or -1 before the first is published."""
         return int(self._shared[_VERSION][0])
 
     @contextmanager
@@ -34,11 +34,11 @@ class Weights:
 
     @contextmanager
     def reading(self, wait: bool) -> Iterator[bool]:
-        """Gives False if the learner is writing and `wait` is off. The reader then keeps the weights it has."""
-        with ExitStack() as held:
+        """Yields False if the learner is writing and `wait` is off. The reader then keeps the weights it has."""
+        with ExitStack() as stack:
             try:
-                held.enter_context(self._shared.locked(fcntl.LOCK_SH | (0 if wait else fcntl.LOCK_NB)))
-                free = True
+                stack.enter_context(self._shared.locked(fcntl.LOCK_SH | (0 if wait else fcntl.LOCK_NB)))
+                acquired = True
             except (BlockingIOError, PermissionError):
-                free = False
-            yield free
+                acquired = False
+            yield acquired

@@ -1,4 +1,4 @@
-"""What the runner can see of a worker that no longer answers: its beats, and the stack that it dumped."""
+"""A worker's heartbeat count and stack dump, which the main process can read even if the worker hangs."""
 
 import faulthandler
 import itertools
@@ -10,8 +10,8 @@ from asyncrl.shared_mem.arrays import SharedArrays
 from asyncrl.system import heartbeat
 
 STACK_SIGNAL = signal.SIGURG
-"""Schedulers do not use it, and a process with no handler ignores it."""
-_TEXT_AT, _MOST_TEXT = 64, 1 << 16
+"""Job schedulers do not use SIGURG, and a process with no handler ignores it."""
+_DUMP_OFFSET, _MAX_DUMP_BYTES = 64, 1 << 16
 
 
 class WorkerStatus:
@@ -19,9 +19,9 @@ class WorkerStatus:
         self._shared = SharedArrays({"beats": FieldSpec((1,), "int64")})
 
     def adopt(self) -> None:
-        """In the worker. The stack is dumped on a crash and on `STACK_SIGNAL`, even from a call that holds the GIL."""
+        """Call in the worker. Its stack is then dumped on a crash or `STACK_SIGNAL`, even while the GIL is held."""
         heartbeat.count_beats_in(self._shared["beats"].data)
-        os.lseek(self._shared.fd, _TEXT_AT, os.SEEK_SET)
+        os.lseek(self._shared.fd, _DUMP_OFFSET, os.SEEK_SET)
         faulthandler.enable(self._shared.fd, all_threads=False)
         faulthandler.register(STACK_SIGNAL, self._shared.fd, all_threads=False)
 
@@ -31,6 +31,7 @@ class WorkerStatus:
 
     def stack(self) -> list[str]:
         """The last dump, in the order of a traceback, without the frames that started the process."""
-        text = os.pread(self._shared.fd, _MOST_TEXT, _TEXT_AT).decode(errors="replace").rpartition("Stack (most")[2]
+        dumps = os.pread(self._shared.fd, _MAX_DUMP_BYTES, _DUMP_OFFSET).decode(errors="replace")
+        text = dumps.rpartition("Stack (most")[2]
         frames = (line for line in text.splitlines() if line.startswith("  File"))
         return [*itertools.takewhile(lambda line: "multiprocessing/process.py" not in line, frames)][::-1]

@@ -1,49 +1,49 @@
-"""File descriptors whose closing must mean that this very process has ended."""
+"""File descriptor helpers: keeping descriptors out of forked children, and redirecting the standard streams."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_own: set[int] = set()
+_private_fds: set[int] = set()
 
 
 def keep_from_forks(fd: int) -> int:
-    """A forked child gets /dev/null in its place. Close it with `close`."""
-    _own.add(fd)
+    """Replace `fd` with /dev/null in forked children, so that it closes when this process ends. Close with `close`."""
+    _private_fds.add(fd)
     return fd
 
 
 def close(fd: int) -> None:
-    _own.discard(fd)
+    _private_fds.discard(fd)
     os.close(fd)
 
 
 @contextmanager
 def silenced() -> Iterator[None]:
-    """A process that is started within has nowhere to print."""
-    kept, nowhere = {fd: os.dup(fd) for fd in (1, 2)}, os.open(os.devnull, os.O_WRONLY)
+    """Redirect stdout and stderr to /dev/null, which processes started in this block inherit."""
+    saved, devnull = {fd: os.dup(fd) for fd in (1, 2)}, os.open(os.devnull, os.O_WRONLY)
     try:
-        for fd in kept:
-            os.dup2(nowhere, fd)
+        for fd in saved:
+            os.dup2(devnull, fd)
         yield
     finally:
-        for fd, copy in kept.items():
+        for fd, copy in saved.items():
             os.dup2(copy, fd)
             os.close(copy)
-        os.close(nowhere)
+        os.close(devnull)
 
 
 def fill_standard_streams() -> None:
-    """If one is closed, the next file to be opened would take its number, and whatever is printed."""
+    """Open /dev/null on any closed standard stream. Otherwise the next file opened would get its number and output."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)
 
 
-def _let_go() -> None:
-    with open(os.devnull, "wb") as nothing:  # noqa: PTH123
-        while _own:
-            os.dup2(nothing.fileno(), _own.pop(), inheritable=False)
+def _release_in_child() -> None:
+    with open(os.devnull, "wb") as devnull:  # noqa: PTH123
+        while _private_fds:
+            os.dup2(devnull.fileno(), _private_fds.pop(), inheritable=False)
 
 
-os.register_at_fork(after_in_child=_let_go)
+os.register_at_fork(after_in_child=_release_in_child)

@@ -1,6 +1,5 @@
-"""Writing a file so that a kill leaves the old one whole."""
+"""Crash-safe file writes: atomic replacement, and appending whole records."""
 
-import contextlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,12 +7,12 @@ from pathlib import Path
 from typing import IO
 
 PARTIAL = ".*.partial"
-"""Matches what a kill can leave of such a file."""
+"""Matches the temporary files that an interrupted atomic write leaves."""
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is whole and on disk."""
+    """Open a temporary file that atomically replaces `path` once it is complete and synced."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
@@ -23,7 +22,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    with suppress(OSError):  # so that the new name lasts too, before older files are deleted. Not all systems can.
+    with suppress(OSError):  # sync the rename too, before older files are deleted. Not all systems support this.
         folder = os.open(path.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
@@ -34,19 +33,19 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 class Appender:
     def __init__(self, path: Path) -> None:
         self._file = path.open("ab", buffering=0)
-        self._last_at = self._file.tell()
+        self._last_offset = self._file.tell()
 
     def write(self, data: bytes, replace_last: bool = False) -> None:
-        """If it fails, as on a full disk, no part of the record stays."""
+        """Append a record. If the write fails, as on a full disk, the partial record is removed."""
         if replace_last:
-            self._file.truncate(self._last_at)
-        self._last_at = self._file.seek(0, 2)
+            self._file.truncate(self._last_offset)
+        self._last_offset = self._file.seek(0, 2)
         try:
             while data:
                 data = data[self._file.write(data) :]
         except OSError:
-            with contextlib.suppress(OSError):
-                self._file.truncate(self._last_at)
+            with suppress(OSError):
+                self._file.truncate(self._last_offset)
             raise
 
     def close(self) -> None:

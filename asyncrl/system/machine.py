@@ -1,4 +1,4 @@
-"""What this job may use of the machine, and process-wide tuning."""
+"""The cores, memory and CPU features available to this job, and process-wide tuning."""
 
 import contextlib
 import ctypes
@@ -25,7 +25,7 @@ def usable_cores() -> int:
     """How many cores the job can keep busy, given its affinity and any CPU quota."""
     count = len(allowed_cores())
     for folder in _cgroups("cpu"):
-        quota = _numbers(folder / "cpu.max") or _numbers(folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
+        quota = _read_ints(folder / "cpu.max") or _read_ints(folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
         if len(quota) == 2:
             count = min(count, math.ceil(quota[0] / quota[1]))
     return count
@@ -35,11 +35,11 @@ def available_memory() -> int:
     """Bytes that the job can still take, given any cgroup limit."""
     available = psutil.virtual_memory().available
     for folder in _cgroups("memory"):
-        for limit in _numbers(folder / "memory.max") or _numbers(folder / "memory.limit_in_bytes"):
+        for limit in _read_ints(folder / "memory.max") or _read_ints(folder / "memory.limit_in_bytes"):
             # The cgroup's own usage figure counts file cache, which the kernel gives back on demand.
             stat = (line.split() for line in _read(folder / "memory.stat").splitlines())
-            held = sum(int(size) for name, size in stat if name in ("anon", "shmem", "total_rss"))
-            available = min(available, max(limit - (held or psutil.Process().memory_info().rss), 0))
+            used = sum(int(size) for name, size in stat if name in ("anon", "shmem", "total_rss"))
+            available = min(available, max(limit - (used or psutil.Process().memory_info().rss), 0))
     return available
 
 
@@ -52,7 +52,7 @@ def pin(cores: list[int]) -> None:
 
 @contextlib.contextmanager
 def pinned(cores: list[int] | None) -> Iterator[None]:
-    """`pin`, for a while. A process that is started within stays there."""
+    """`pin` for the duration of the block. A process started in the block stays pinned."""
     allowed = allowed_cores()
     try:
         pin(cores or allowed)
@@ -68,19 +68,19 @@ def is_stopped(pid: int) -> bool:
         return False
 
 
-_process = lru_cache(maxsize=1)(psutil.Process)  # each worker asks after the runner several times a second
+_process = lru_cache(maxsize=1)(psutil.Process)  # each worker checks the main process several times a second
 
 
 def lower_group_priority(by: int) -> None:
-    """For every thread of this process's group, engines included."""
+    """Raise the niceness of every thread in this process group, engines included."""
     if by:
         with contextlib.suppress(PermissionError):
             os.setpriority(os.PRIO_PGRP, 0, os.getpriority(os.PRIO_PROCESS, 0) + by)
 
 
 def seconds_waited_for_cores() -> float:
-    """How long this process's threads have been ready to run and had no core. It is 0 where that is not known."""
-    counts = map(_numbers, Path("/proc/self/task").glob("*/schedstat"))
+    """How long this process's threads have been ready to run and had no core, or 0 if unknown."""
+    counts = map(_read_ints, Path("/proc/self/task").glob("*/schedstat"))
     return sum(numbers[1] for numbers in counts if numbers) / 1e9
 
 
@@ -130,12 +130,12 @@ def _cgroups(controller: str) -> Iterator[Path]:
     for line in _read(_OWN_CGROUPS).splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            own = Path(path.lstrip("/"))
-            yield from (_CGROUP_ROOT / controllers / folder for folder in (own, *own.parents))
+            cgroup = Path(path.lstrip("/"))
+            yield from (_CGROUP_ROOT / controllers / folder for folder in (cgroup, *cgroup.parents))
 
 
-def _numbers(*files: Path) -> list[int]:
-    """The whole numbers in some files. "max" and -1, which mean no limit, are left out."""
+def _read_ints(*files: Path) -> list[int]:
+    """The integers in some files. "max" and -1, which mean no limit, are left out."""
     return [int(word) for file in files for word in _read(file).split() if word.isdigit()]
 
 

@@ -1,4 +1,4 @@
-"""What a `OrphanCleaner` does. It runs as a script, and imports nothing of asyncrl."""
+"""The clean-up actions of `OrphanCleaner`. This file runs as a script, and imports nothing from asyncrl."""
 
 import contextlib
 import os
@@ -20,14 +20,14 @@ def end_groups(grace: str, leaders: str) -> None:
         _signal(group, signal.SIGKILL)
 
 
-def undo_doom_launch(scratch: str, others: str) -> None:
-    """End the engine that was starting in `scratch`, and delete its files. `others` were there before it."""
+def undo_doom_launch(scratch: str, preexisting: str) -> None:
+    """Kill the engine that was starting in `scratch`, and delete its files, except the `preexisting` ones."""
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
             if process.cwd() == scratch:
                 process.kill()
-    # Only the dead process knew their names. A living game maps its files as soon as it has made them.
-    files = {path for path in Path("/dev/shm").glob("ViZDoom*") if path.name not in others.split()}
+    # Only the dead process knew their names. A running game maps its files as soon as it creates them.
+    files = {path for path in Path("/dev/shm").glob("ViZDoom*") if path.name not in preexisting.split()}
     time.sleep(0.3)
     for process in psutil.process_iter() if files else ():
         with contextlib.suppress(psutil.Error):

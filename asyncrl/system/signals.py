@@ -15,7 +15,7 @@ RUN_SIGNALS = (*STOP_SIGNALS, SAVE_SIGNAL)
 
 @contextmanager
 def blocked_signals() -> Iterator[None]:
-    """A process that is started within inherits this, and so is safe until it has its handlers."""
+    """Block the run's signals. A process started in this block inherits the mask, so is safe until it has handlers."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, RUN_SIGNALS)
     try:
         yield
@@ -30,14 +30,14 @@ class StopRequest:
         self.signal: int | None = None
         self.forced = False
         self.save = False
-        """A save is wanted, and no stop."""
+        """A save was requested, without a stop."""
         self.enough = False
         """Set by the program itself, to end the run as a limit would."""
-        self._interrupts: Callable[[], bool] | None = None
+        self._should_raise: Callable[[], bool] | None = None
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """Python delivers signals only to the main thread. In any other, this does nothing."""
+        """Install the handlers. Python delivers signals only to the main thread, so in any other this does nothing."""
         before = {}
         if threading.current_thread() is threading.main_thread():
             for number in RUN_SIGNALS:
@@ -51,13 +51,13 @@ class StopRequest:
 
     @contextmanager
     def interrupting(self, only_if_forced: bool = False) -> Iterator[None]:
-        """For code that blocks the loop: within, a signal raises at once."""
+        """Make a signal raise immediately, for code that blocks the main loop."""
         if threading.current_thread() is threading.main_thread():
-            self._interrupts = lambda: self.forced or not only_if_forced
+            self._should_raise = lambda: self.forced or not only_if_forced
         try:
             yield
         finally:
-            self._interrupts = None
+            self._should_raise = None
 
     def raise_if_signalled(self) -> None:
         if self.signal is not None:
@@ -69,5 +69,5 @@ class StopRequest:
             return
         self.forced |= self.signal is not None and number == signal.SIGINT
         self.signal = self.signal or number
-        if self._interrupts and self._interrupts():
+        if self._should_raise and self._should_raise():
             self.raise_if_signalled()

@@ -1,4 +1,4 @@
-"""Setting up compute threads, and leaving the caller's process as it was."""
+"""Compute thread settings, and context managers that restore the caller's afterwards."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 def thread_waiting() -> dict[str, str]:
-    """An idle thread spins for about a millisecond. That bridges the gaps in an update, and soon frees its core."""
+    """Make idle OpenMP threads spin for about 1 ms, which bridges the gaps in an update but soon frees the core."""
     return {"GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", "30000")}
 
 

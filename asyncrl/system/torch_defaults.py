@@ -1,4 +1,4 @@
-"""torch's global defaults, which a user's env may have changed for its own sake."""
+"""torch's global defaults, which a user's env may have changed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

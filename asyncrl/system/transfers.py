@@ -1,4 +1,4 @@
-"""Copies between the host and a GPU that neither has to wait for. On any other device they are plain copies."""
+"""Asynchronous copies between the host and a GPU. On any other device they are plain copies."""
 
 from collections.abc import Mapping
 
@@ -7,22 +7,22 @@ from torch import Tensor
 
 
 def host_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Memory that `device` can copy to and from on its own."""
+    """Host memory, pinned if `device` is a GPU so that copies can be asynchronous."""
     return torch.empty(shape, dtype=dtype, pin_memory=device.type == "cuda")
 
 
 def copy(to: Tensor, source: Tensor) -> None:
-    """With a `host_tensor` on one side and a GPU on the other, it is done only once a later `CudaEvent` is reached."""
+    """A copy between a `host_tensor` and a GPU is complete only once a later `CudaEvent` is reached."""
     to.copy_(source, non_blocking=to.is_cuda or source.is_cuda)
 
 
 class CudaEvent:
-    """The end of the work that a device has been given so far."""
+    """Marks the end of the work queued on a device so far."""
 
     def __init__(self, device: torch.device) -> None:
         self._event = None
         if device.type == "cuda":
-            self._event = torch.cuda.Event(blocking=True)  # a wait for any other spins, and takes a core
+            self._event = torch.cuda.Event(blocking=True)  # waiting on a non-blocking event spins a core
             self._event.record(torch.cuda.current_stream(device))
 
     def reached(self) -> bool:
@@ -34,7 +34,7 @@ class CudaEvent:
 
 
 class Uploader:
-    """Copies on a stream of its own, so that a batch arrives while the update before it still runs."""
+    """Copies on a separate stream, so that a batch is uploaded while the previous update still runs."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

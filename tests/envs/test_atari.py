@@ -78,7 +78,7 @@ def test_a_run_keeps_its_recorded_noops_until_its_sticky_actions_change():
 
 def test_a_lost_life_ends_the_training_episode_but_the_score_is_the_raw_total_of_the_game():
     protocol = {"atari_noop_max": 0}
-    x, _ = roll_out("atari_space_invaders", 1000, action=lambda row: FIRE, settings=protocol)
+    x, _ = roll_out("atari_space_invaders", 1000, action=lambda timestep: FIRE, settings=protocol)
     rewards = []
     with asyncrl.make_env("atari_space_invaders", **protocol) as env:
         env.reset(seed=0)
@@ -95,12 +95,12 @@ def test_a_lost_life_ends_the_training_episode_but_the_score_is_the_raw_total_of
     assert np.flatnonzero(~x["valid"][: end + 3]).tolist() == [end + 1]
 
     settings = protocol | {"atari_episodic_life": False, "atari_clip_rewards": False}
-    x, _ = roll_out("atari_space_invaders", end + 1, action=lambda row: FIRE, settings=settings)
+    x, _ = roll_out("atari_space_invaders", end + 1, action=lambda timestep: FIRE, settings=settings)
     assert (x["terminated"].sum(), x["reward"][:, 0].tolist()) == (1, rewards)
 
 
 def test_the_frame_cap_is_a_truncation_with_a_final_frame():
-    x, _ = roll_out("atari_breakout", 8, action=lambda row: 0, settings={"atari_max_frames": 20})
+    x, _ = roll_out("atari_breakout", 8, action=lambda timestep: 0, settings={"atari_max_frames": 20})
     assert x["valid"][:, 0].tolist() == [1] * 5 + [0] + [1] * 2
     assert not x["terminated"].any() and x["obs"][5].any()
 

@@ -12,7 +12,7 @@ from test_envs import roll_out
 import asyncrl
 from asyncrl.core.spaces import Spaces
 from asyncrl.envs.doom import env as doom_env
-from asyncrl.envs.doom.tasks import DOOM_TASKS
+from asyncrl.envs.doom.tasks import DOOM_SCENARIOS
 
 HEADS = {
     "doom_battle": (3, 3, 2, 2, 11),
@@ -42,15 +42,15 @@ def screen(obs):
     return obs["screen"] if isinstance(obs, dict) else obs
 
 
-@pytest.mark.parametrize("name", DOOM_TASKS)
-def test_every_task_plays_repeatably_and_leaves_no_file(name):
+@pytest.mark.parametrize("name", DOOM_SCENARIOS)
+def test_every_scenario_plays_repeatably_and_leaves_no_file(name):
     with asyncrl.make_env(name) as env:
         assert Spaces(env.observation_space, env.action_space).action_choices == HEADS[name]
         first, other, again = play(env, 1), play(env, 2), play(env, 1)
         # Only its own files, since another test's engine may be starting just now.
-        own = [Path(mapped.path) for mapped in psutil.Process().memory_maps() if "/ViZDoom" in mapped.path]
-        assert len(own) >= 3
-        assert not [*filter(Path.exists, own), *Path("/dev/shm").glob(f"*{env._game.get_instance_id()}*")]
+        engine_files = [Path(mapped.path) for mapped in psutil.Process().memory_maps() if "/ViZDoom" in mapped.path]
+        assert len(engine_files) >= 3
+        assert not [*filter(Path.exists, engine_files), *Path("/dev/shm").glob(f"*{env._game.get_instance_id()}*")]
     assert all(env.observation_space.contains(step[0]) for step in first)
     assert [step[1:] for step in first] == [step[1:] for step in again]
     assert np.array_equal(screen(first[-1][0]), screen(again[-1][0]))
@@ -61,7 +61,8 @@ def test_every_task_plays_repeatably_and_leaves_no_file(name):
 def test_the_battle_maps_are_the_published_ones():
     maps = envpool_assets.asset_path() / "vizdoom" / "maps"
     sums = [
-        hashlib.md5((maps / DOOM_TASKS[name].wad).read_bytes()).hexdigest() for name in ("doom_battle", "doom_battle2")
+        hashlib.md5((maps / DOOM_SCENARIOS[name].wad).read_bytes()).hexdigest()
+        for name in ("doom_battle", "doom_battle2")
     ]
     assert sums == ["4755d4bb4317488205a7a7af09c8e9a1", "31b9ccfa8c2195043af03eb8f9240275"]
 
@@ -88,7 +89,7 @@ def test_the_time_limit_is_a_truncation_with_a_real_frame(name, steps, score):
     assert obs.std() > 10
 
 
-def test_battle_pays_for_kills_and_shaping_and_scores_kills_alone():
+def test_battle_rewards_kills_and_shaping_and_scores_kills_alone():
     with asyncrl.make_env("doom_battle") as env:
         episodes = [play(env, seed) for seed in range(6)]
     assert sum(episode[-1][4]["score"] for episode in episodes) > 0
@@ -104,7 +105,7 @@ def test_battle_pays_for_kills_and_shaping_and_scores_kills_alone():
         assert episode[-1][4]["score"] == round(10 * episode[-2][0]["measurements"][4] + episode[-1][1])
 
 
-def test_health_gathering_pays_for_medkits_but_scores_only_time():
+def test_health_gathering_rewards_medkits_but_scores_only_time():
     with asyncrl.make_env("doom_health_gathering") as env:
         episodes = [play(env, seed) for seed in range(3)]
     assert {round(step[1], 2) for episode in episodes for step in episode[:-1]} == {0.04, 1.04}
@@ -113,23 +114,25 @@ def test_health_gathering_pays_for_medkits_but_scores_only_time():
 
 @pytest.mark.parametrize("name", ["doom_battle", "doom_basic"])
 def test_rendering_shows_the_same_game_and_changes_nothing_that_the_policy_sees(name):
-    with asyncrl.make_env(name) as plain, asyncrl.make_env(name, render_mode="rgb_array_list") as shown:
+    with asyncrl.make_env(name) as plain, asyncrl.make_env(name, render_mode="rgb_array_list") as rendering:
         for seed in (3, 4):
             expected = play(plain, seed)
-            shown.reset(seed=seed)
-            shown.action_space.seed(seed)
-            assert len(shown.render()) == 1
+            rendering.reset(seed=seed)
+            rendering.action_space.seed(seed)
+            assert len(rendering.render()) == 1
             for obs, *rest in expected[:-1]:
-                seen, *results = shown.step(shown.action_space.sample())
-                assert np.array_equal(screen(seen), screen(obs))
+                rendered_obs, *results = rendering.step(rendering.action_space.sample())
+                assert np.array_equal(screen(rendered_obs), screen(obs))
                 assert results == rest
-                assert [frame.shape for frame in shown.render()] == [(480, 640, 3)] * 4
-                assert shown._twin.get_server_state().tic == shown._game.get_server_state().tic
-                assert np.array_equal(shown._twin.get_state().game_variables, shown._game.get_state().game_variables)
-            assert shown.step(shown.action_space.sample())[1:] == expected[-1][1:]
+                assert [frame.shape for frame in rendering.render()] == [(480, 640, 3)] * 4
+                assert rendering._render_game.get_server_state().tic == rendering._game.get_server_state().tic
+                assert np.array_equal(
+                    rendering._render_game.get_state().game_variables, rendering._game.get_state().game_variables
+                )
+            assert rendering.step(rendering.action_space.sample())[1:] == expected[-1][1:]
 
 
-def test_an_old_engine_makes_way_for_a_new_one_that_plays_the_same_game(monkeypatch):
+def test_an_old_engine_is_replaced_by_a_new_one_that_plays_the_same_game(monkeypatch):
     monkeypatch.setattr(doom_env, "_EPISODES_PER_ENGINE", 2)
     before, engines, episodes = set(psutil.Process().children()), [], []
     with asyncrl.make_env("doom_basic") as env:
@@ -144,7 +147,7 @@ def test_an_old_engine_makes_way_for_a_new_one_that_plays_the_same_game(monkeypa
 def test_a_killed_engine_is_rebuilt():
     before, steps = set(psutil.Process().children()), iter(range(100))
 
-    def action(row):
+    def action(timestep):
         if next(steps) == 2:
             (engine,) = set(psutil.Process().children()) - before
             engine.kill()

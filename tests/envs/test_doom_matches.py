@@ -12,21 +12,21 @@ from helpers import QUICK, Training, in_process, on_loopback_alone, read_json
 
 import asyncrl
 from asyncrl.envs.doom.match import DoomPlayers
-from asyncrl.envs.doom.shaping import MATCH_VARIABLES, Fighter, match_shaping
+from asyncrl.envs.doom.shaping import MATCH_VARIABLES, PlayerState, match_shaping
 
 
 def variables(**values):
     return np.array([({"HEALTH": 100} | values).get(name, 0) for name in MATCH_VARIABLES], float)
 
 
-def test_shaping_pays_for_changes_and_not_for_a_respawn():
-    fighter, shaping = Fighter(variables()), match_shaping(duel=False)
+def test_shaping_rewards_changes_and_not_a_respawn():
+    player, shaping = PlayerState(variables()), match_shaping(duel=False)
     fought = {"FRAGCOUNT": 1, "DAMAGECOUNT": 50}
-    assert fighter.reward(variables(**fought, HEALTH=80, AMMO3=10), shaping) == pytest.approx(1 + 0.15 - 0.06 + 0.01)
+    assert player.reward(variables(**fought, HEALTH=80, AMMO3=10), shaping) == pytest.approx(1 + 0.15 - 0.06 + 0.01)
     dead = variables(**fought, DEATHCOUNT=1, HEALTH=-20, DEAD=1, AMMO3=10)
-    assert fighter.reward(dead, shaping) == pytest.approx(-0.75 - 0.24)
-    assert fighter.reward(variables(**fought, DEATHCOUNT=1, AMMO2=50), shaping) == 0
-    assert fighter.frags == 1
+    assert player.reward(dead, shaping) == pytest.approx(-0.75 - 0.24)
+    assert player.reward(variables(**fought, DEATHCOUNT=1, AMMO2=50), shaping) == 0
+    assert player.frags == 1
 
 
 @pytest.mark.parametrize(("name", "players"), [("doom_deathmatch_bots", 8), ("doom_duel_bots", 2)])
@@ -73,8 +73,8 @@ def test_the_engine_that_draws_a_match_plays_the_same_game():
             match.reset(seed)
             while match.agents:
                 match.step({agent: random.integers(match.action_space(agent).nvec) for agent in match.agents})
-                own, twin = (engines.games[0].get_state().game_variables.tolist() for engines in match._running)
-                assert own == twin
+                played, rendered = (engines.games[0].get_state().game_variables.tolist() for engines in match._running)
+                assert played == rendered
 
 
 @pytest.mark.full

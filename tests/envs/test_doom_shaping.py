@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from asyncrl.envs.doom.shaping import MATCH_VARIABLES, Fighter, match_shaping
+from asyncrl.envs.doom.shaping import MATCH_VARIABLES, PlayerState, match_shaping
 
 
 @pytest.mark.parametrize("duel", [False, True])
@@ -11,5 +11,5 @@ from asyncrl.envs.doom.shaping import MATCH_VARIABLES, Fighter, match_shaping
 def test_any_loaded_weapon_pays_the_same_from_its_fifth_step(duel, weapon, ammo, paid):
     values = {"HEALTH": 100, "SELECTED_WEAPON": weapon, "SELECTED_WEAPON_AMMO": ammo}
     variables = np.array([values.get(name, 0) for name in MATCH_VARIABLES], float)
-    fighter = Fighter(variables)
-    assert [fighter.reward(variables, match_shaping(duel)) for _ in range(6)] == [0, 0, 0, 0, paid, paid]
+    player = PlayerState(variables)
+    assert [player.reward(variables, match_shaping(duel)) for _ in range(6)] == [0, 0, 0, 0, paid, paid]

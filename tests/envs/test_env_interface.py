@@ -57,7 +57,7 @@ def test_a_policy_that_had_a_mask_does_not_act_without_one(algo):
 
 
 @pytest.mark.parametrize("algo", ["appo", "dqn"])
-def test_a_head_with_nothing_to_pick_gets_choice_0(algo):
+def test_a_head_with_no_legal_choice_gets_choice_0(algo):
     result = asyncrl.run(**BRIEF | {"train_for_steps": 1500}, algo=algo, env=EmptyHead)
     assert result.summary["restarts"] == 0
     assert asyncrl.evaluate_run(result.run_dir, env=EmptyHead, deterministic=True)["mean"] == 1
@@ -66,8 +66,8 @@ def test_a_head_with_nothing_to_pick_gets_choice_0(algo):
 def test_only_a_mask_that_leaves_no_head_anything_is_a_fault():
     spaces = Spaces(Discrete(2), MultiDiscrete([2, 3]), masked=True)
     assert spaces.read_mask([[0, 0], [0, 1, 0]]).tolist() == [1, 0, 0, 1, 0]
-    rows = {"obs": np.zeros(1, int), "action_mask": spaces.read_mask(np.zeros(5))[None]}
-    assert spaces.bad_rows(rows) == {0: "action_mask allows no action"}
+    timestep = {"obs": np.zeros(1, int), "action_mask": spaces.read_mask(np.zeros(5))[None]}
+    assert spaces.bad_rows(timestep) == {0: "action_mask allows no action"}
     with pytest.raises(BadValue, match="1 for a legal choice"):
         spaces.read_mask(np.array([0, -np.inf, 0, 0, -np.inf]))
 
@@ -143,7 +143,7 @@ def test_global_generators_are_seeded_and_the_callers_are_left_alone(placement):
     assert len(set(results[0][0])) == 100 and len(set(results[0][1])) == 3
 
 
-class Gives(Quiz):
+class BadObservation(Quiz):
     """From its step `at` on, returns `value` as the observation."""
 
     def __init__(self, space, value, at):
@@ -166,8 +166,8 @@ class Gives(Quiz):
 def test_a_value_outside_its_space_is_a_fault_that_names_the_field(space, value, message):
     for at, when in ((0, "reset"), (1, "step")):
         with pytest.raises(asyncrl.SettingsError, match=f"After a {when} .*{message}"):
-            asyncrl.run(**BRIEF, env=lambda at=at: Gives(space, value, at))
-    [fault] = roll_out(lambda: Gives(space, value, 8), 9)[1]
+            asyncrl.run(**BRIEF, env=lambda at=at: BadObservation(space, value, at))
+    [fault] = roll_out(lambda: BadObservation(space, value, 8), 9)[1]
     assert message in fault
 
 
@@ -206,7 +206,7 @@ def test_the_old_gym_api_is_named_before_any_worker_starts(env):
         (lambda obs: (obs, None, False, False, {}), asyncrl.SettingsError, "the reward is None"),
         (lambda obs: (obs, 0.0, False, False, None), asyncrl.SettingsError, "must be a dict"),
         (lambda obs: (obs[:2], 0.0, False, True, {}), asyncrl.SettingsError, r"has shape \(2,\)"),
-        (lambda obs: sys.exit(3), asyncrl.SettingsError, r"ended the program, at .*test_env_edge\.py"),
+        (lambda obs: sys.exit(3), asyncrl.SettingsError, r"ended the program, at .*test_env_interface\.py"),
     ],
 )
 def test_any_fault_in_the_trial_step_ends_the_run_at_once(step, error, message):
@@ -223,8 +223,8 @@ def test_a_file_that_parses_the_command_line_is_named(capsys, monkeypatch):
     Path("mine.py").write_text("import argparse\n\nargs = argparse.ArgumentParser().parse_args()\n")
     monkeypatch.setattr(sys, "argv", ["asyncrl", "train", "--env", "mine.py:Env"])
     assert in_process("train", "--env", "mine.py:Env") == 2
-    said = capsys.readouterr().err
-    assert "mine.py, line 3: args = " in said and "read asyncrl's flags as its own" in said
+    stderr = capsys.readouterr().err
+    assert "mine.py, line 3: args = " in stderr and "read asyncrl's flags as its own" in stderr
 
 
 def test_a_factory_may_take_its_settings_as_one_dict():

@@ -16,29 +16,29 @@ from asyncrl.envs.probe import probe
 from asyncrl.envs.registry import find_env_spec
 
 
-def roll_out(env, steps, width=1, seed=0, reward_scale=1.0, action=lambda row: 1, settings=None, **kwargs):
-    """The columns of a trajectory, and the faults on the way."""
+def roll_out(env, steps, width=1, seed=0, reward_scale=1.0, action=lambda timestep: 1, settings=None, **kwargs):
+    """The fields of a trajectory, and the faults reported while collecting it."""
     env_spec, faults = find_env_spec(env, kwargs, settings or {}), []
     found = probe(env_spec)
     spaces, env_spec = found.spaces, dataclasses.replace(env_spec, vector_width=found.vector_width)
-    group = make_env_batch(env_spec, spaces, range(width), seed, faults.append, reward_scale)
-    rows = [empty_timestep(step_fields(spaces, env_spec.info_keys), width) for _ in range(steps + 1)]
-    for row in rows:  # slots hold whatever was there before
-        for values in row.values():
+    env_batch = make_env_batch(env_spec, spaces, range(width), seed, faults.append, reward_scale)
+    timesteps = [empty_timestep(step_fields(spaces, env_spec.info_keys), width) for _ in range(steps + 1)]
+    for timestep in timesteps:  # slots hold whatever was there before
+        for values in timestep.values():
             values[:] = 1
-    group.reset(rows[0])
+    env_batch.reset(timesteps[0])
     for t in range(steps):
-        rows[t]["action"][:] = action(rows[t])
-        group.step(rows[t], rows[t + 1])
-    group.close()
-    return {name: np.stack([row[name] for row in rows[:-1]]) for name in rows[0]}, faults
+        timesteps[t]["action"][:] = action(timesteps[t])
+        env_batch.step(timesteps[t], timesteps[t + 1])
+    env_batch.close()
+    return {name: np.stack([timestep[name] for timestep in timesteps[:-1]]) for name in timesteps[0]}, faults
 
 
-def of_env(columns, name, index=0):
-    return columns[name][:, index].tolist()
+def of_env(fields, name, index=0):
+    return fields[name][:, index].tolist()
 
 
-def test_a_termination_is_followed_by_the_next_episodes_first_row():
+def test_a_termination_is_followed_by_the_next_episodes_first_timestep():
     x, _ = roll_out(Counter, 4, length=2, reward_scale=0.5)
     assert of_env(x, "obs") == [[1, 0], [1, 1], [2, 0], [2, 1]]
     assert of_env(x, "first") == [True, False, True, False]
@@ -50,7 +50,7 @@ def test_a_termination_is_followed_by_the_next_episodes_first_row():
     assert (x["episode_score"][1, 0], x["episode_return"][1, 0]) == (2, 1)
 
 
-def test_a_truncation_gets_an_invalid_row_with_the_final_observation():
+def test_a_truncation_gets_an_invalid_timestep_with_the_final_observation():
     x, _ = roll_out(Counter, 5, length=2, truncate=True)
     assert of_env(x, "obs") == [[1, 0], [1, 1], [1, 2], [2, 0], [2, 1]]
     assert of_env(x, "valid") == [True, True, False, True, True]
@@ -81,7 +81,7 @@ def test_a_broken_step_is_named_and_dropped_and_its_env_rebuilt(how, named, tmp_
 
 
 def test_masks_are_stored_and_a_final_observation_may_allow_nothing():
-    x, faults = roll_out(Masked, 8, width=3, action=lambda row: row["action_mask"].argmax(1)[:, None])
+    x, faults = roll_out(Masked, 8, width=3, action=lambda timestep: timestep["action_mask"].argmax(1)[:, None])
     assert not faults
     assert (x["action_mask"].sum(-1) == np.where(x["valid"], 2, 4)).all()
 
@@ -128,14 +128,17 @@ def test_spaces_survive_their_description():
 
 def test_bad_observations_are_named():
     spaces = Spaces(Dict(n=Discrete(3, start=-1), pixels=Box(0, 255, (2,), np.uint8)), Discrete(2))
-    row = empty_timestep(step_fields(spaces), 2)
+    timestep = empty_timestep(step_fields(spaces), 2)
     with pytest.raises(BadValue, match=r"obs\['pixels'\] has dtype float64"):
-        spaces.write_obs({"n": 0, "pixels": np.ones(2)}, row, 0)
+        spaces.write_obs({"n": 0, "pixels": np.ones(2)}, timestep, 0)
     with pytest.raises(BadValue, match=r"obs\['pixels'\] is missing"):
-        spaces.write_obs({"n": 0}, row, 0)
-    row["obs['n']"][:] = -1, 2
-    assert spaces.bad_rows(row) == {1: "obs['n'] is outside its space"}
-    assert spaces.bad_rows(row | {"action_mask": np.array([[0, 0], [0, 1]], bool)})[0] == "action_mask allows no action"
+        spaces.write_obs({"n": 0}, timestep, 0)
+    timestep["obs['n']"][:] = -1, 2
+    assert spaces.bad_rows(timestep) == {1: "obs['n'] is outside its space"}
+    assert (
+        spaces.bad_rows(timestep | {"action_mask": np.array([[0, 0], [0, 1]], bool)})[0]
+        == "action_mask allows no action"
+    )
 
 
 @pytest.mark.parametrize("where", ["user_envs", USER_ENVS])

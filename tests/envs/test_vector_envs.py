@@ -20,7 +20,7 @@ def vector(mode, *factories):
     return lambda: SyncVectorEnv(factories, autoreset_mode=mode)
 
 
-def test_next_step_autoreset_gives_a_final_row_that_is_no_step():
+def test_next_step_autoreset_gives_a_final_timestep_that_is_no_step():
     env = vector(AutoresetMode.NEXT_STEP, partial(Counter, 2), partial(Counter, 3, truncate=True))
     x, _ = roll_out(env, 5, width=2)
     assert of_env(x, "obs", 0) == [[1, 0], [1, 1], [1, 2], [2, 0], [2, 1]]
@@ -44,7 +44,7 @@ def test_without_a_fake_step_the_others_wait_while_a_truncated_env_shows_its_fin
 
 
 @MODES
-def test_in_each_mode_the_value_under_a_time_limit_is_that_of_going_on(mode):
+def test_in_each_mode_the_value_under_a_time_limit_is_that_of_continuing(mode):
     settings = {"num_envs": 16, "batch_size": 128, "learning_rate": 3e-3, "gamma": 0.9, "train_for_steps": 12_000}
     result = asyncrl.run(**QUICK | settings, env=vector(mode, *[Forever] * 8))
     assert asyncrl.load_policy(result.run_dir).value(np.zeros(2)) == pytest.approx(10, abs=0.2)

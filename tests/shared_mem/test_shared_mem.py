@@ -37,7 +37,7 @@ def test_slots_of_uneven_groups_do_not_overlap():
         np.testing.assert_array_equal(slots.trajectory(slot)[STATE], np.full((width, 5), slot, "f"), strict=True)
 
 
-def test_a_new_worker_reclaims_all_but_the_learners_slots_and_voids_old_tickets():
+def test_a_new_worker_reclaims_all_but_the_learners_slots_and_invalidates_old_handles():
     slots = Slots({"x": FieldSpec()}, rollout=1, widths=[1, 1], state_size=0)
     assert slots.reclaim(1) == [2, 3]
     held, in_flight = slots.submit(2), slots.submit(3)
@@ -82,9 +82,9 @@ def test_a_reader_skips_a_busy_snapshot_and_a_killed_writer_frees_it():
 
 
 @pytest.mark.parametrize("capacity", [1, 500])
-@pytest.mark.parametrize("kind", [FastQueue, PipeQueue])
-def test_a_queue_holds_its_capacity_in_order(kind, capacity):
-    queue = kind(capacity)
+@pytest.mark.parametrize("queue_class", [FastQueue, PipeQueue])
+def test_a_queue_holds_its_capacity_in_order(queue_class, capacity):
+    queue = queue_class(capacity)
     sent = [tuple(Request(10**6 + i, 2**16)) for i in range(capacity)]
     for _ in range(3):
         for message in sent:

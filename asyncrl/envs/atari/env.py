@@ -15,7 +15,7 @@ _FRAMES_PER_SECOND = 60
 class AtariGames(VectorEnv[Any, Any, Any]):
     """Rewards are raw and an episode is a whole game. `info["life_lost"]` marks the end of a training episode.
 
-    ALE's own `episodic_life` would restart the game. To render, a twin plays the same games in colour.
+    ALE's own `episodic_life` would restart the game. To render, a second emulator plays the same games in colour.
     """
 
     def __init__(self, protocol: Protocol, num_envs: int = 1, render_mode: str | None = None) -> None:
@@ -27,45 +27,45 @@ class AtariGames(VectorEnv[Any, Any, Any]):
             "render_fps": _FRAMES_PER_SECOND / FRAME_SKIP,
         }
         size = protocol.frame_size
-        self._games = self._emulators(img_height=size, img_width=size, stack_num=protocol.frame_stack)
-        self._twin = (
-            self._emulators(img_height=210, img_width=160, stack_num=1, grayscale=False) if render_mode else None
+        self._games = self._make_emulators(img_height=size, img_width=size, stack_num=protocol.frame_stack)
+        self._render_games = (
+            self._make_emulators(img_height=210, img_width=160, stack_num=1, grayscale=False) if render_mode else None
         )
         for name in ("observation_space", "action_space", "single_observation_space", "single_action_space"):
             setattr(self, name, getattr(self._games, name))
-        self._choices = len(self._games.ale.get_action_set())
+        self._num_actions = len(self._games.ale.get_action_set())
         self._blank = np.zeros((num_envs, protocol.frame_stack), bool)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         seeds = self.np_random.integers(2**31 - 1, size=self.num_envs)  # from one integer, ALE would count upwards
         obs, info = self._games.reset(seed=seeds)
-        if self._twin:
-            self._pictures = self._twin.reset(seed=seeds)[0]
+        if self._render_games:
+            self._render_frames = self._render_games.reset(seed=seeds)[0]
         self._lives = info["lives"]
         self._blank[:] = False
         return self._flicker(obs), {"lives": self._lives}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         actions = np.asarray(actions, np.int64)
-        if actions.min() < 0 or actions.max() >= self._choices:  # ALE would hang
-            raise ValueError(f"{self._protocol.game} has actions 0 to {self._choices - 1}, and got {actions}")
+        if actions.min() < 0 or actions.max() >= self._num_actions:  # ALE would hang
+            raise ValueError(f"{self._protocol.game} has actions 0 to {self._num_actions - 1}, and got {actions}")
         obs, rewards, terminated, truncated, info = self._games.step(actions)
-        if self._twin:
-            self._pictures = self._twin.step(actions)[0]
+        if self._render_games:
+            self._render_frames = self._render_games.step(actions)[0]
         # Some games count down to 0 lives a little before they end.
         lost = (info["lives"] < self._lives) & (info["lives"] > 0) & self._protocol.episodic_life
         self._lives = info["lives"]
         return self._flicker(obs), rewards, terminated, truncated, {"lives": self._lives, "life_lost": lost}
 
     def render(self) -> Any:
-        return tuple(self._pictures[:, 0].repeat(2, axis=1).repeat(2, axis=2)) if self._twin else None
+        return tuple(self._render_frames[:, 0].repeat(2, axis=1).repeat(2, axis=2)) if self._render_games else None
 
     def close_extras(self, **kwargs: Any) -> None:
         vars(self).pop("_games", None)  # their threads end with them
-        self._twin = None
+        self._render_games = None
 
-    def _emulators(self, **picture: Any) -> AtariVectorEnv:
+    def _make_emulators(self, **image_options: Any) -> AtariVectorEnv:
         p = self._protocol
         return AtariVectorEnv(
             p.game,
@@ -78,7 +78,7 @@ class AtariGames(VectorEnv[Any, Any, Any]):
             noop_max=p.noop_max and p.noop_max + 1,  # its bound is exclusive
             reward_clipping=False,
             use_fire_reset=False,
-            **picture,
+            **image_options,
         )
 
     def _flicker(self, obs: np.ndarray) -> np.ndarray:

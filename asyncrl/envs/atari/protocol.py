@@ -35,12 +35,12 @@ class Protocol:
     flicker: float = 0.0
     full_action_space: bool = False
 
-    def changed(self, kwargs: Mapping[str, Any], settings: Mapping[str, Any]) -> "Protocol":
-        """With the user's settings, and with those of ALE's own keyword arguments that have a counterpart."""
+    def with_overrides(self, kwargs: Mapping[str, Any], settings: Mapping[str, Any]) -> "Protocol":
+        """This protocol, overridden by the user's settings and by the ALE keyword arguments that map to a setting."""
         if unknown := [key for key in kwargs if key not in _ALE_KWARGS]:
             raise SettingsError(
                 f"Atari's fast path does not take {unknown[0]!r} in --env_kwargs. "
-                "Use the --atari_ settings, or build the env in a factory of your own."
+                "Use the --atari_ settings, or build the env in a custom factory."
             )
         wanted = {**settings, **coerce(EnvSettings, {_ALE_KWARGS[key]: value for key, value in kwargs.items()})}
         changes = {name: wanted[name] for name in self.settings() if wanted.get(name) is not None}
@@ -62,7 +62,7 @@ class Protocol:
 
 
 def named_protocol(name: str) -> Protocol | None:
-    """The protocol that an env's name stands for, or None if it is not one of Atari's fast path."""
+    """The protocol that an env's name stands for, or None if the env is not on Atari's fast path."""
     if match := re.fullmatch(r"atari_(\w+?)(_flicker)?", name):
         game = next((game for game in RANDOM_AND_HUMAN if game.replace("_", "") == match[1].replace("_", "")), None)
         if game:

@@ -1,4 +1,4 @@
-"""The right kind of group for a task."""
+"""Choosing the env batch class for an env spec."""
 
 from collections.abc import Callable, Sequence
 
@@ -17,15 +17,15 @@ OnFault = Callable[[str], None]
 def open_shard(
     env_spec: EnvSpec,
     spaces: Sequence[Spaces],
-    share: EnvShard,
+    shard: EnvShard,
     seed: int,
     on_fault: OnFault,
     reward_scale: float = 1.0,
 ) -> EnvBatch:
-    """`spaces` are those of each of its parts."""
+    """Build the env batch of a shard. `spaces` has one entry per policy group."""
     if env_spec.agents:
-        return MultiAgentBatch(env_spec, spaces, share, seed, on_fault, reward_scale)
-    return make_env_batch(env_spec, spaces[0], share.envs, seed, on_fault, reward_scale, share.parts[0].agents)
+        return MultiAgentBatch(env_spec, spaces, shard, seed, on_fault, reward_scale)
+    return make_env_batch(env_spec, spaces[0], shard.envs, seed, on_fault, reward_scale, shard.parts[0].agents)
 
 
 def make_env_batch(
@@ -35,9 +35,9 @@ def make_env_batch(
     seed: int,
     on_fault: OnFault,
     reward_scale: float = 1.0,
-    ids: range | None = None,
+    agent_indices: range | None = None,
 ) -> SingleAgentBatch:
-    """For an env of one agent."""
+    """Build the env batch of a single-agent env."""
     width = len(indices) if env_spec.native else env_spec.vector_width
-    kind = VectorEnvBatch if width else GymEnvBatch
-    return kind(env_spec, spaces, indices, ids or indices, width or 1, seed, on_fault, reward_scale)
+    batch_class = VectorEnvBatch if width else GymEnvBatch
+    return batch_class(env_spec, spaces, indices, agent_indices or indices, width or 1, seed, on_fault, reward_scale)

@@ -1,4 +1,4 @@
-"""A group of envs with one agent each, which fills trajectory rows as `asyncrl.core.trajectory` lays them out."""
+"""The base class for batches of single-agent envs, which fill timesteps as `asyncrl.core.trajectory` lays them out."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -15,63 +15,63 @@ from asyncrl.system.heartbeat import beat
 
 
 class SingleAgentBatch(EnvBatch):
-    """Steps its members in turn. One policy plays them all, and knows them as `ids`."""
+    """Steps its instances in turn. One policy controls all the envs, which are its agents `agent_indices`."""
 
     def __init__(
         self,
         env_spec: EnvSpec,
         spaces: Spaces,
         indices: range,
-        ids: range,
+        agent_indices: range,
         width: int,
         seed: int,
         on_fault: Callable[[str], None],
         reward_scale: float,
     ) -> None:
         self._spaces, self._reward_scale = spaces, reward_scale
-        self._keeper = StepWriter(ids, env_spec.info_keys, reward_scale)
+        self._writer = StepWriter(agent_indices, env_spec.info_keys, reward_scale)
         self._spans = [slice(start, start + width) for start in range(0, len(indices), width)]
         super().__init__(env_spec, indices, width, seed, on_fault)
 
-    def reset_parts(self, rows: Sequence[Row]) -> None:
-        self.reset(rows[0])
+    def reset_parts(self, timesteps: Sequence[Row]) -> None:
+        self.reset(timesteps[0])
 
-    def step_parts(self, rows: Sequence[Row], next_rows: Sequence[Row]) -> None:
-        self.step(rows[0], next_rows[0])
+    def step_parts(self, timesteps: Sequence[Row], next_timesteps: Sequence[Row]) -> None:
+        self.step(timesteps[0], next_timesteps[0])
 
-    def set_shaping(self, part: int, shaping: Mapping[str, float]) -> None:
+    def set_shaping(self, group: int, shaping: Mapping[str, float]) -> None:
         self.set_attributes({SHAPING: dict(shaping)})
 
-    def reset(self, row: Row) -> None:
-        self._keeper.begin(row)
-        for i in range(len(self._members)):
+    def reset(self, timestep: Row) -> None:
+        self._writer.begin(timestep)
+        for i in range(len(self._instances)):
             beat()
-            self._start(i, row, self._member_seed(i))
-        for env, problem in self._spaces.bad_rows(row).items():
+            self._start(i, timestep, self._instance_seed(i))
+        for env, problem in self._spaces.bad_rows(timestep).items():
             raise BadValue(f"env {self._indices[env]}: {problem}")
 
-    def step(self, row: Row, next_row: Row) -> None:
-        actions = self._decode(row["action"])
-        self._keeper.before_step(row, next_row)
-        for i, cause in self._step_members(actions, row, next_row).items():
-            self._rebuild(i, cause, row, next_row)
-        while problems := self._spaces.bad_rows(next_row):
+    def step(self, timestep: Row, next_timestep: Row) -> None:
+        actions = self._decode(timestep["action"])
+        self._writer.before_step(timestep, next_timestep)
+        for i, cause in self._step_instances(actions, timestep, next_timestep).items():
+            self._rebuild(i, cause, timestep, next_timestep)
+        while problems := self._spaces.bad_rows(next_timestep):
             for i, problem in {env // self._width: problem for env, problem in problems.items()}.items():
-                self._rebuild(i, problem, row, next_row)
-        self._keeper.after_step(row, next_row)
+                self._rebuild(i, problem, timestep, next_timestep)
+        self._writer.after_step(timestep, next_timestep)
 
     @abstractmethod
     def _decode(self, actions: np.ndarray) -> list[Any]:
-        """What each member's `step` takes."""
+        """The argument for each instance's `step`."""
 
     @abstractmethod
-    def _start(self, i: int, row: Row, seed: int) -> None:
-        """Reset a member, and show its first observations in `row`."""
+    def _start(self, i: int, timestep: Row, seed: int) -> None:
+        """Reset an instance, and write its first observations to `timestep`."""
 
     @abstractmethod
-    def _step_members(self, actions: list[Any], row: Row, next_row: Row) -> dict[int, str]:
-        """Step each, with a beat before it. The result has the traceback of each one that raised."""
+    def _step_instances(self, actions: list[Any], timestep: Row, next_timestep: Row) -> dict[int, str]:
+        """Step each instance, after a heartbeat. Returns the traceback of each one that raised."""
 
-    def _rebuild(self, i: int, cause: str, row: Row, next_row: Row) -> None:
-        self._keeper.drop(row, self._spans[i])
-        self._replace(i, cause, lambda seed: self._start(i, next_row, seed))
+    def _rebuild(self, i: int, cause: str, timestep: Row, next_timestep: Row) -> None:
+        self._writer.drop(timestep, self._spans[i])
+        self._replace(i, cause, lambda seed: self._start(i, next_timestep, seed))

@@ -1,1 +1,1 @@
-"""Doom tasks."""
+"""Doom envs, on ViZDoom."""

@@ -1,4 +1,4 @@
-"""A Doom task as a Gymnasium env."""
+"""A single-player Doom scenario as a Gymnasium env."""
 
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,9 @@ import numpy as np
 import vizdoom
 
 from asyncrl.envs.doom.engine import configure, launch
-from asyncrl.envs.doom.player import MEASUREMENTS, Buttons, Frames, observation_space, shrink
+from asyncrl.envs.doom.player import MEASUREMENTS, Buttons, FrameRecorder, downsample, observation_space
 from asyncrl.envs.doom.shaping import HOLDING_STEPS
-from asyncrl.envs.doom.tasks import DOOM_TASKS
+from asyncrl.envs.doom.tasks import DOOM_SCENARIOS
 
 FRAME_SKIP = 4
 _VARIABLES = ("SELECTED_WEAPON", "SELECTED_WEAPON_AMMO", "HEALTH", "USER2")
@@ -27,15 +27,15 @@ class DoomEnv(gymnasium.Env[Any, Any]):
     """`info` holds the episode's `score` so far: kills on the battle maps, else the unshaped reward.
 
     To render, a second engine plays the same game at 640x480, from the same seed and the same buttons, so the
-    policy's own frames are untouched.
+    policy's frames are untouched.
     """
 
     def __init__(self, name: str, render_mode: str | None = None) -> None:
-        task = self._task = DOOM_TASKS[name]
-        self._buttons, self._frames = Buttons(task.heads), Frames(render_mode, FRAME_SKIP)
+        scenario = self._scenario = DOOM_SCENARIOS[name]
+        self._buttons, self._frames = Buttons(scenario.heads), FrameRecorder(render_mode, FRAME_SKIP)
         self.render_mode, self.metadata = render_mode, self._frames.metadata
-        self.observation_space, self.action_space = observation_space(task.measurements), self._buttons.space
-        self.reward_shaping = dict(_SHAPINGS[task.shaping])
+        self.observation_space, self.action_space = observation_space(scenario.measurements), self._buttons.space
+        self.reward_shaping = dict(_SHAPINGS[scenario.shaping])
         self._start_engines()
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
@@ -45,23 +45,23 @@ class DoomEnv(gymnasium.Env[Any, Any]):
             self._start_engines()
         self._episodes += 1
         episode_seed = int(self.np_random.integers(2**31))
-        for game in filter(None, (self._game, self._twin)):
+        for game in filter(None, (self._game, self._render_game)):
             game.set_seed(episode_seed)
             game.new_episode()
         self._steps, self._unshaped, self._held_for = 0, 0.0, 0
-        self._frames.restart(self._twin)
+        self._frames.restart(self._render_game)
         self._read_state()
         return self._observation(), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         pressed = self._buttons.press(action)
-        reward = self._game.make_action(pressed, FRAME_SKIP) * self._task.reward_scale
-        self._follow_with_twin(pressed)
+        reward = self._game.make_action(pressed, FRAME_SKIP) * self._scenario.reward_scale
+        self._step_render_game(pressed)
         self._steps += 1
         self._unshaped += reward
 
         terminated = self._game.is_episode_finished()
-        limit = self._task.limit_tics
+        limit = self._scenario.limit_tics
         truncated = not terminated and limit is not None and self._steps * FRAME_SKIP >= limit
         weapon, health = self._weapon, self._health
         if not terminated:  # there is no frame after the end, and nothing is learnt from one
@@ -70,25 +70,25 @@ class DoomEnv(gymnasium.Env[Any, Any]):
             self._kills = self._game.get_game_variable(vizdoom.GameVariable.USER2)
         if not (terminated or truncated):
             reward += self._shaping(weapon, health)
-        score = self._kills if self._task.battle_map else self._unshaped
+        score = self._kills if self._scenario.battle_map else self._unshaped
         return self._observation(), reward, terminated, truncated, {"score": score}
 
     def render(self) -> Any:
         return self._frames.take()
 
     def close(self) -> None:
-        for game in filter(None, (self._game, self._twin)):
+        for game in filter(None, (self._game, self._render_game)):
             game.close()
 
     def _start_engines(self) -> None:
         self._episodes = 0
         self._game = self._start_engine("RES_160X120")
-        self._twin = self._start_engine("RES_640X480") if self.render_mode else None
+        self._render_game = self._start_engine("RES_640X480") if self.render_mode else None
 
     def _start_engine(self, resolution: str) -> vizdoom.DoomGame:
-        task = self._task
-        maps = envpool_assets.asset_path() / "vizdoom" / "maps" if task.battle_map else Path(vizdoom.scenarios_path)
-        launch(game := configure(task, maps / task.wad, self._buttons.names, _VARIABLES, resolution))
+        scenario = self._scenario
+        maps = envpool_assets.asset_path() / "vizdoom" / "maps" if scenario.battle_map else Path(vizdoom.scenarios_path)
+        launch(game := configure(scenario, maps / scenario.wad, self._buttons.names, _VARIABLES, resolution))
         return game
 
     def _read_state(self) -> None:
@@ -98,8 +98,8 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         self._weapon, self._ammo, self._health, self._kills = (max(v, 0.0) for v in state.game_variables.tolist())
 
     def _observation(self) -> Any:
-        screen = shrink(self._screen)
-        if not self._task.measurements:
+        screen = downsample(self._screen)
+        if not self._scenario.measurements:
             return screen
         # The layout is shared with deathmatches. Armour and the inventory stay 0, and there is one player.
         measurements = np.zeros(MEASUREMENTS, np.float32)
@@ -108,16 +108,16 @@ class DoomEnv(gymnasium.Env[Any, Any]):
 
     def _shaping(self, weapon_before: float, health_before: float) -> float:
         gain, shaping = self._health - health_before, self.reward_shaping
-        if self._task.shaping == "health":
-            return shaping["medkit"] * (gain > 0)
-        if self._task.shaping != "battle":
+        if self._scenario.shaping == "health":
+            return shaping["medkit"] if gain > 0 else 0.0
+        if self._scenario.shaping != "battle":
             return 0.0
         self._held_for = self._held_for + 1 if self._weapon == weapon_before else 1
         holding = shaping["holding"] if self._held_for >= HOLDING_STEPS and self._ammo > 0 else 0.0
         return 0.0 if self._steps == 1 else holding + abs(gain) * shaping["health_rise" if gain > 0 else "health_fall"]
 
-    def _follow_with_twin(self, pressed: list[float]) -> None:
-        if self._twin:
+    def _step_render_game(self, pressed: list[float]) -> None:
+        if self._render_game:
             for _ in range(FRAME_SKIP):
-                self._twin.make_action(pressed, 1)
-                self._frames.keep(self._twin)
+                self._render_game.make_action(pressed, 1)
+                self._frames.record(self._render_game)

@@ -19,24 +19,24 @@ from gymnasium.spaces import Box, Dict, MultiDiscrete
 from asyncrl.core.errors import SettingsError
 from asyncrl.envs.doom.engine import configure, launch
 from asyncrl.envs.doom.namespace import NoNamespaceError, isolating_launcher
-from asyncrl.envs.doom.player import Buttons, Frames, observation_space, shrink
-from asyncrl.envs.doom.shaping import MATCH_VARIABLES, Fighter, match_shaping
+from asyncrl.envs.doom.player import Buttons, FrameRecorder, downsample, observation_space
+from asyncrl.envs.doom.shaping import MATCH_VARIABLES, PlayerState, match_shaping
 from asyncrl.envs.doom.tasks import DOOM_MATCHES, MATCH_FRAME_SKIP, TICS_PER_SECOND, DoomMatch
 from asyncrl.system.descriptors import silenced
 
 _RULES = ("forcerespawn", "noautoaim", "respawnprotect", "spawnfarthest", "nocrouch", "nojump", "nofreelook", "noexit")
-_MOST_BOTS = 15
+_MAX_BOTS = 15
 
 
 class _Engines:
-    """One for each player, in one game. The first is its host. A match takes a seed only as its engines start."""
+    """One engine per player of a match. The first is the host. A match can be seeded only when its engines start."""
 
     def __init__(
         self, match: DoomMatch, wad: Path, level: str, bots: int, open_ports: bool, resolution: str, seed: int
     ) -> None:
         self._bots = bots
         self.games = [
-            configure(match.task, wad, Buttons(match.task.heads).names, MATCH_VARIABLES, resolution)
+            configure(match.scenario, wad, Buttons(match.scenario.heads).names, MATCH_VARIABLES, resolution)
             for _ in range(match.players)
         ]
         port = _free_port() if match.players > 1 else None
@@ -48,34 +48,35 @@ class _Engines:
             if port:
                 hosting += f" -port {port} -netmode 0"
             game.add_game_args(f"{f'-join 127.0.0.1:{port}' if i else hosting} +name player_{i} +colorset {i}")
-        self._guests = ThreadPoolExecutor(max(match.players - 1, 1), "asyncrl doom guest")
+        self._client_pool = ThreadPoolExecutor(max(match.players - 1, 1), "asyncrl doom client")
         with contextlib.ExitStack() as stack:
             if port and not open_ports:
                 stack.enter_context(_isolated(self.games))
             if port:
-                stack.enter_context(silenced())  # they would tell of every packet as they connect
+                stack.enter_context(silenced())  # the engines log every packet while they connect
             self._processes = launch(*self.games)
 
     def new_game(self) -> None:
-        self._together(lambda _, game: game.new_episode())
-        for command in ("removebots", *["addbot"] * self._bots) if self._bots else ():
-            self.games[0].send_game_command(command)
+        self._run_on_all(lambda _, game: game.new_episode())
+        if self._bots:
+            for command in ("removebots", *["addbot"] * self._bots):
+                self.games[0].send_game_command(command)
 
-    def advance(self, pressed: list[list[float]], tics: int, draws: bool) -> None:
+    def advance(self, pressed: list[list[float]], tics: int, render: bool) -> None:
         """Each engine waits for the others on every tic, so all must be advanced at once."""
 
         def advance(i: int, game: vizdoom.DoomGame) -> None:
             game.set_action(pressed[i])
-            game.advance_action(tics, draws)
+            game.advance_action(tics, render)
 
-        self._together(advance)
+        self._run_on_all(advance)
 
     def close(self) -> None:
-        self._together(lambda _, game: game.close())
-        self._guests.shutdown()
+        self._run_on_all(lambda _, game: game.close())
+        self._client_pool.shutdown()
 
-    def _together(self, call: Any) -> None:
-        def or_end_all(i: int) -> None:
+    def _run_on_all(self, call: Any) -> None:
+        def call_or_kill_all(i: int) -> None:
             try:
                 call(i, self.games[i])
             except Exception:
@@ -84,17 +85,18 @@ class _Engines:
                         process.kill()
                 raise
 
-        guests = [self._guests.submit(or_end_all, i) for i in range(1, len(self.games))]
-        or_end_all(0)
-        for guest in guests:
-            guest.result()
+        clients = [self._client_pool.submit(call_or_kill_all, i) for i in range(1, len(self.games))]
+        call_or_kill_all(0)
+        for client in clients:
+            client.result()
 
 
 class DoomPlayers:
-    """A match, by PettingZoo's parallel API. It ends only by its time limit. `info` holds the `score`, in frags.
+    """A match with PettingZoo's parallel API, which ends only at its time limit. `info["score"]` is in frags.
 
-    `wad` and `map` name another arena. To render, a second engine plays the same game at 640x480. Between two
-    players a button can arrive a tic late, so no game repeats. There they draw 640x480, and see every fourth pixel.
+    `wad` and `map` name another arena. To render, a second engine plays the same game at 640x480. With two players
+    an input can arrive a tic late, so games are not reproducible. Their engines then render at 640x480 themselves,
+    and the players observe every fourth pixel.
 
     Two players' engines get a network namespace of their own. With `open_ports` they listen on every interface.
     """
@@ -110,28 +112,27 @@ class DoomPlayers:
         open_ports: bool = False,
     ) -> None:
         match = DOOM_MATCHES[name]
-        arena = _find_arena(wad or match.task.wad, map)
+        arena = _find_arena(wad or match.scenario.wad, map)
         bots = match.bots if bots is None else bots
-        if type(bots) is not int or not 0 <= bots <= _MOST_BOTS * (match.players == 1):
-            raise SettingsError(
-                f"--env_kwargs: {name} takes 0 to {_MOST_BOTS * (match.players == 1)} bots, not {bots!r}."
-            )
+        max_bots = _MAX_BOTS if match.players == 1 else 0
+        if type(bots) is not int or not 0 <= bots <= max_bots:
+            raise SettingsError(f"--env_kwargs: {name} takes 0 to {max_bots} bots, not {bots!r}.")
         if not (isinstance(minutes, int | float) and minutes > 0):
             raise SettingsError(f"--env_kwargs: minutes must be a number above 0, not {minutes!r}.")
         if not isinstance(open_ports, bool):
             raise SettingsError(f"--env_kwargs: open_ports must be true or false, not {open_ports!r}.")
-        self._limit_tics, self._buttons = minutes * 60 * TICS_PER_SECOND, Buttons(match.task.heads)
+        self._limit_tics, self._buttons = minutes * 60 * TICS_PER_SECOND, Buttons(match.scenario.heads)
         self.possible_agents = [f"player_{i}" for i in range(match.players)]
         self.agents: list[str] = []
         self.reward_shaping = {agent: match_shaping(duel=match.players > 1) for agent in self.possible_agents}
         self._spaces = observation_space(measurements=True), self._buttons.space
-        self._frames = Frames(render_mode, MATCH_FRAME_SKIP)
+        self._frames = FrameRecorder(render_mode, MATCH_FRAME_SKIP)
         self.render_mode, self.metadata, self.render = render_mode, self._frames.metadata, self._frames.take
         self._launch = functools.partial(_Engines, match, *arena, bots, open_ports)
         small, large = "RES_160X120", "RES_640X480"
         self._resolutions = [small] if not render_mode else [large] if match.players > 1 else [small, large]
         self._running: list[_Engines] = []
-        """The players see the first, and `render` the last."""
+        """Observations come from the first entry, and `render` uses the last."""
 
     def observation_space(self, agent: str) -> Box | Dict:
         return self._spaces[0]
@@ -150,22 +151,22 @@ class DoomPlayers:
         self._frames.restart(self._running[-1].games[0] if self.render_mode else None)
         self.agents, self._tics = list(self.possible_agents), 0
         states = self._states()
-        self._fighters = {agent: Fighter(state.game_variables) for agent, state in states.items()}
+        self._players = {agent: PlayerState(state.game_variables) for agent, state in states.items()}
         return self._observations(states), {agent: {} for agent in self.agents}
 
     def step(self, actions: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
         pressed = [self._buttons.press(actions[agent]) for agent in self.agents]
         # With several players, an engine that is asked for more than one tic can hold the others up for ever.
         for engines in self._running:
-            shown = bool(self.render_mode) and engines is self._running[-1]
-            turns = MATCH_FRAME_SKIP if shown or len(pressed) > 1 else 1
-            for turn in range(turns):
-                engines.advance(pressed, MATCH_FRAME_SKIP // turns, draws=shown or turn == turns - 1)
-                self._frames.keep(engines.games[0] if shown else None)
+            rendered = bool(self.render_mode) and engines is self._running[-1]
+            calls = MATCH_FRAME_SKIP if rendered or len(pressed) > 1 else 1
+            for call in range(calls):
+                engines.advance(pressed, MATCH_FRAME_SKIP // calls, render=rendered or call == calls - 1)
+                self._frames.record(engines.games[0] if rendered else None)
         self._tics += MATCH_FRAME_SKIP
         states, over = self._states(), self._tics >= self._limit_tics
-        rewards = {a: self._fighters[a].reward(x.game_variables, self.reward_shaping[a]) for a, x in states.items()}
-        infos = {agent: {"score": fighter.frags} for agent, fighter in self._fighters.items()}
+        rewards = {a: self._players[a].reward(x.game_variables, self.reward_shaping[a]) for a, x in states.items()}
+        infos = {agent: {"score": player.frags} for agent, player in self._players.items()}
         self.agents = [] if over else self.agents
         return self._observations(states), rewards, dict.fromkeys(states, False), dict.fromkeys(states, over), infos
 
@@ -179,13 +180,13 @@ class DoomPlayers:
 
     def _observations(self, states: Mapping[str, Any]) -> dict[str, Any]:
         return {
-            agent: {"measurements": self._fighters[agent].measurements(), "screen": _screen(state.screen_buffer)}
+            agent: {"measurements": self._players[agent].measurements(), "screen": _screen(state.screen_buffer)}
             for agent, state in states.items()
         }
 
 
 class DoomBots(gymnasium.Env[Any, Any]):
-    """A match with one player. It opens no socket."""
+    """A match of one player against bots, which opens no socket."""
 
     def __init__(
         self,
@@ -211,7 +212,7 @@ class DoomBots(gymnasium.Env[Any, Any]):
 
     def step(self, action: Any) -> Any:
         self._match.reward_shaping[self._player] = self.reward_shaping
-        return tuple(part[self._player] for part in self._match.step({self._player: action}))
+        return tuple(values[self._player] for values in self._match.step({self._player: action}))
 
     def render(self) -> Any:
         return self._match.render()
@@ -222,7 +223,7 @@ class DoomBots(gymnasium.Env[Any, Any]):
 
 @contextlib.contextmanager
 def _isolated(games: list[vizdoom.DoomGame]) -> Iterator[None]:
-    """The engines that start within can reach each other, and nothing else can reach them."""
+    """Engines started in this block can reach each other, and nothing else can reach them."""
     try:
         with isolating_launcher(vizdoom.exe_path) as launcher:
             for game in games:
@@ -230,7 +231,7 @@ def _isolated(games: list[vizdoom.DoomGame]) -> Iterator[None]:
             yield
     except NoNamespaceError as error:
         raise SettingsError(
-            "Doom's engines listen on every interface and seat whoever calls first, so a duel needs a network "
+            "Doom's engines listen on every interface and accept any client, so a duel needs a network "
             f"namespace, and none can be made here ({error}). Allow user namespaces, or on a network that you trust "
             """give --env_kwargs '{"open_ports": true}'."""
         ) from None
@@ -238,19 +239,22 @@ def _isolated(games: list[vizdoom.DoomGame]) -> Iterator[None]:
 
 def _screen(frame: np.ndarray) -> np.ndarray:
     step = len(frame) // 120
-    return shrink(frame[step // 2 :: step, step // 2 :: step])
+    return downsample(frame[step // 2 :: step, step // 2 :: step])
 
 
 def _find_arena(wad: Any, level: Any) -> tuple[Path, str]:
-    places = Path(str(wad)).expanduser().absolute(), Path(vizdoom.scenarios_path) / str(wad)
-    if not (path := next(filter(Path.is_file, places), None)):
-        raise SettingsError(f"--env_kwargs: there is no file {places[0]}. Give wad a path, or one of vizdoom's names.")
+    candidates = Path(str(wad)).expanduser().absolute(), Path(vizdoom.scenarios_path) / str(wad)
+    if not (path := next(filter(Path.is_file, candidates), None)):
+        raise SettingsError(
+            f"--env_kwargs: there is no file {candidates[0]}. Give wad a path, or one of vizdoom's names."
+        )
     data = path.read_bytes()
     if data[:4] not in (b"PWAD", b"IWAD"):
         raise SettingsError(f"--env_kwargs: {path} is not a WAD file. Name another wad.")
-    listing = data[int.from_bytes(data[8:12], "little") :]
+    directory = data[int.from_bytes(data[8:12], "little") :]
     names = [
-        listing[at + 8 : at + 16].partition(b"\0")[0].decode("latin-1").lower() for at in range(0, len(listing), 16)
+        directory[offset + 8 : offset + 16].partition(b"\0")[0].decode("latin-1").lower()
+        for offset in range(0, len(directory), 16)
     ]
     levels = [a for a, b in itertools.pairwise(names) if b in ("things", "textmap") and re.fullmatch(r"\w+", a)]
     if str(level).lower() not in levels:

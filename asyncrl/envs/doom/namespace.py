@@ -1,8 +1,8 @@
 """A network namespace with only loopback in it, for the engines of one match.
 
-An engine listens on every interface, and cannot be told otherwise. A process that has threads cannot enter a user
-namespace, and the caller must keep its network. So ViZDoom is given a launcher, which enters and becomes the engine.
-This file is also the script that does so, and imports nothing of asyncrl.
+An engine listens on every interface, and has no option to change that. A process that has threads cannot enter a user
+namespace, and the caller must keep its network. So ViZDoom is given a launcher, which enters the namespace and
+execs the engine. This file is also that launcher's script, and imports nothing from asyncrl.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ class NoNamespaceError(Exception):
 
 @contextlib.contextmanager
 def isolating_launcher(executable: str) -> Iterator[str]:
-    """The path of a program that runs `executable` in a new namespace. All that it starts within share that one."""
+    """The path of a program that runs `executable` in a new namespace. All launches in this block share it."""
     if sys.platform != "linux":
         raise NoNamespaceError("only Linux has them")
     pipes = subprocess.PIPE
@@ -52,9 +52,9 @@ def _create() -> None:
     user, group = os.geteuid(), os.getegid()
     try:
         try:
-            _call("unshare", _CLONE_NEWNET)
+            _call_libc("unshare", _CLONE_NEWNET)
         except PermissionError:  # an ordinary user has that right only within a user namespace
-            _call("unshare", _CLONE_NEWUSER | _CLONE_NEWNET)
+            _call_libc("unshare", _CLONE_NEWUSER | _CLONE_NEWNET)
             Path("/proc/self/setgroups").write_text("deny")
             Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
             Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
@@ -68,16 +68,16 @@ def _create() -> None:
 
 
 def _enter(holder: str, *command: str) -> None:
-    for kind in ("user", "net"):
-        namespace = Path("/proc", holder, "ns", kind)
-        if not namespace.samefile(f"/proc/self/ns/{kind}"):
+    for namespace_type in ("user", "net"):
+        namespace = Path("/proc", holder, "ns", namespace_type)
+        if not namespace.samefile(f"/proc/self/ns/{namespace_type}"):
             with namespace.open("rb") as file:
-                _call("setns", file.fileno(), 0)
+                _call_libc("setns", file.fileno(), 0)
     os.execv(command[0], command)
 
 
-def _call(function: str, *arguments: int) -> None:
-    """`os` has these two only from Python 3.12."""
+def _call_libc(function: str, *arguments: int) -> None:
+    """Call libc. `os` has `unshare` and `setns` only from Python 3.12."""
     if getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments):
         raise OSError(ctypes.get_errno(), f"{function}: {os.strerror(ctypes.get_errno())}")
 

@@ -1,4 +1,4 @@
-"""What every Doom task does for a player: pressing its buttons, shrinking its screen and keeping frames to show."""
+"""Shared by all Doom envs: mapping actions to buttons, downsampling the screen and recording frames to render."""
 
 from typing import Any
 
@@ -13,10 +13,10 @@ _HEIGHT, _WIDTH = 72, 128
 _ROWS = np.arange(_HEIGHT) * 120 // _HEIGHT
 
 
-def shrink(frame: np.ndarray) -> np.ndarray:
-    """A 160x120 RGB frame by nearest neighbour. That keeps four pixels of every five, which are copied as one value."""
-    fours = np.ndarray(_HEIGHT * _WIDTH // 4, "V12", frame.take(_ROWS, axis=0).data, strides=15)
-    return fours.copy().view(np.uint8).reshape(_HEIGHT, _WIDTH, 3)
+def downsample(frame: np.ndarray) -> np.ndarray:
+    """Resize a 160x120 RGB frame by nearest neighbour. That keeps four of every five pixels, copied as one value."""
+    pixel_runs = np.ndarray(_HEIGHT * _WIDTH // 4, "V12", frame.take(_ROWS, axis=0).data, strides=15)
+    return pixel_runs.copy().view(np.uint8).reshape(_HEIGHT, _WIDTH, 3)
 
 
 def observation_space(measurements: bool) -> Box | Dict:
@@ -39,25 +39,25 @@ class Buttons:
         return pressed
 
 
-class Frames:
+class FrameRecorder:
     """`rgb_array_list` gives every tic, and `rgb_array` one frame a step."""
 
     def __init__(self, render_mode: str | None, frame_skip: int) -> None:
         self._every_tic = render_mode == "rgb_array_list"
         fps = TICS_PER_SECOND if self._every_tic else TICS_PER_SECOND / frame_skip
         self.metadata = {"render_modes": ["rgb_array", "rgb_array_list"], "render_fps": fps}
-        self._kept: list[np.ndarray] = []
+        self._frames: list[np.ndarray] = []
 
     def restart(self, game: vizdoom.DoomGame | None) -> None:
-        self._kept = []
-        self.keep(game)
+        self._frames = []
+        self.record(game)
 
-    def keep(self, game: vizdoom.DoomGame | None) -> None:
+    def record(self, game: vizdoom.DoomGame | None) -> None:
         if game and (state := game.get_state()):
-            self._kept = [*self._kept * self._every_tic, state.screen_buffer]
+            self._frames = [*self._frames, state.screen_buffer] if self._every_tic else [state.screen_buffer]
 
     def take(self) -> Any:
         if self._every_tic:
-            frames, self._kept = self._kept, []
+            frames, self._frames = self._frames, []
             return frames
-        return self._kept[-1] if self._kept else None
+        return self._frames[-1] if self._frames else None

@@ -1,4 +1,4 @@
-"""The Doom tasks, as data. They follow Sample Factory 2 (Petrenko et al. 2020)."""
+"""The Doom scenarios and matches, as data. They follow Sample Factory 2 (Petrenko et al. 2020)."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -21,8 +21,8 @@ _AIM: Head = tuple(("TURN_LEFT_RIGHT_DELTA", float(degrees)) for degrees in rang
 
 
 @dataclass(frozen=True)
-class DoomTask:
-    about: str
+class DoomScenario:
+    description: str
     wad: str
     heads: tuple[Head, ...]
     skill: int = 3
@@ -40,27 +40,27 @@ class DoomTask:
     weapon: bool = True
 
 
-def _battle(about: str, wad: str) -> DoomTask:
+def _battle(description: str, wad: str) -> DoomScenario:
     heads = (_buttons(*_MOVE), _buttons(*_STRAFE), _ATTACK, _buttons("SPEED"), _AIM)
-    return DoomTask(about, wad, heads, skill=2, shaping="battle", battle_map=True, measurements=True)
+    return DoomScenario(description, wad, heads, skill=2, shaping="battle", battle_map=True, measurements=True)
 
 
-def _health_gathering(about: str, wad: str) -> DoomTask:
+def _health_gathering(description: str, wad: str) -> DoomScenario:
     heads = (_buttons(*_TURN, *_MOVE),)
-    return DoomTask(about, wad, heads, living_reward=0.01, shaping="health", hud=False, weapon=False)
+    return DoomScenario(description, wad, heads, living_reward=0.01, shaping="health", hud=False, weapon=False)
 
 
-DOOM_TASKS = {
+DOOM_SCENARIOS = {
     "doom_battle": _battle("Kill monsters in a maze, picking up health and ammo", "D3_battle.wad"),
     "doom_battle2": _battle("The same in a larger, harder maze", "D4_battle2.wad"),
-    "doom_benchmark": DoomTask(
+    "doom_benchmark": DoomScenario(
         "The battle map with one action head and pixels only",
         "D3_battle.wad",
         (_buttons(*_MOVE, *_STRAFE, "TURN_RIGHT", "TURN_LEFT", "ATTACK", "SPEED"),),
         skill=2,
         battle_map=True,
     ),
-    "doom_basic": DoomTask(
+    "doom_basic": DoomScenario(
         "Line up with one monster and shoot it",
         "basic.wad",
         (_buttons("MOVE_LEFT", "MOVE_RIGHT", "ATTACK"),),
@@ -70,7 +70,7 @@ DOOM_TASKS = {
         living_reward=-1.0,
         reward_scale=0.01,
     ),
-    "doom_deadly_corridor": DoomTask(
+    "doom_deadly_corridor": DoomScenario(
         "Reach the armour at the end of a guarded corridor",
         "deadly_corridor.wad",
         (_buttons(*_TURN), _buttons(*_MOVE), _buttons("MOVE_LEFT", "MOVE_RIGHT"), _ATTACK),
@@ -78,14 +78,14 @@ DOOM_TASKS = {
         death_penalty=100.0,
         reward_scale=0.01,
     ),
-    "doom_defend_the_center": DoomTask(
+    "doom_defend_the_center": DoomScenario(
         "Turn and shoot monsters that come from all sides",
         "defend_the_center.wad",
         (_buttons(*_TURN), _ATTACK),
         start_tic=10,
         death_penalty=1.0,
     ),
-    "doom_defend_the_line": DoomTask(
+    "doom_defend_the_line": DoomScenario(
         "Turn and shoot monsters that come from the front",
         "defend_the_line.wad",
         (_buttons(*_TURN), _ATTACK),
@@ -93,7 +93,7 @@ DOOM_TASKS = {
         start_tic=10,
         death_penalty=1.0,
     ),
-    "doom_my_way_home": DoomTask(
+    "doom_my_way_home": DoomScenario(
         "Find the armour in a maze of rooms",
         "my_way_home.wad",
         (_buttons(*_TURN), _buttons(*_MOVE)),
@@ -111,20 +111,20 @@ DOOM_TASKS = {
 
 @dataclass(frozen=True)
 class DoomMatch:
-    task: DoomTask
+    scenario: DoomScenario
     players: int
     bots: int
     respawn_sec: int
 
 
-def _match(about: str, players: int, bots: int) -> DoomMatch:
+def _match(description: str, players: int, bots: int) -> DoomMatch:
     duel = players + bots == 2
     weapons = _buttons(*(f"SELECT_WEAPON{slot}" for slot in range(1, 8)))
     aim: Head = tuple(("TURN_LEFT_RIGHT_DELTA", 1.25 * step) for step in range(-10, 11))
-    heads = _buttons(*_MOVE), _buttons(*_STRAFE), weapons, _ATTACK, _buttons("SPEED"), *[_buttons("USE")] * duel, aim
-    return DoomMatch(
-        DoomTask(about, "multi_deathmatch.wad", heads, crosshair=True), players, bots, respawn_sec=2 * duel
-    )
+    use = [_buttons("USE")] if duel else []
+    heads = _buttons(*_MOVE), _buttons(*_STRAFE), weapons, _ATTACK, _buttons("SPEED"), *use, aim
+    scenario = DoomScenario(description, "multi_deathmatch.wad", heads, crosshair=True)
+    return DoomMatch(scenario, players, bots, respawn_sec=2 if duel else 0)
 
 
 DOOM_MATCHES = {
