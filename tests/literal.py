@@ -42,8 +42,8 @@ def vtrace(values, rewards, terminated, valid, gamma, lam, ratios):
     ]
     advantages = []
     for t in range(count):
-        goes_on = t + 1 < count and valid[t + 1]
-        after = lam * targets[t + 1] + (1 - lam) * values[t + 1] if goes_on else values[t + 1]
-        advantage = min(1, ratios[t]) * (rewards[t] + (0 if terminated[t] else gamma * after) - values[t])
+        continues = t + 1 < count and valid[t + 1]
+        next_value = lam * targets[t + 1] + (1 - lam) * values[t + 1] if continues else values[t + 1]
+        advantage = min(1, ratios[t]) * (rewards[t] + (0 if terminated[t] else gamma * next_value) - values[t])
         advantages.append(advantage if valid[t] else 0)
     return targets, advantages

@@ -26,7 +26,7 @@ class Episode:
     steps: int
     capped: bool
     fingerprint: bytes
-    """Equal for episodes in which all that was seen and paid is equal."""
+    """A hash of the episode's observations and rewards."""
     outcome: float | None = None
     """Against other players: 1 for a win, 0.5 for a draw and 0 for a loss."""
 
@@ -44,7 +44,7 @@ class Player:
         with self.env_spec.blamed(), seeded_globals(seed), in_background():
             return self.env_spec.make(self._env_index, seed, render_mode)
 
-    @torch_threads(1)  # one observation is too little to share out, and idle threads would spin on the env's core
+    @torch_threads(1)  # one observation is too small to parallelise, and idle threads would spin on the env's core
     def play(self, env: Any, index: int, after_step: Callable[[], None] = lambda: None) -> Episode:
         """Play the episode that `index` and the seed pick. `after_step` is called after the reset too."""
         with seeded_globals(derive_seed(self._settings.seed, "playing globals", index)), in_background():
@@ -53,27 +53,27 @@ class Player:
     def _play(self, env: gymnasium.Env[Any, Any], index: int, after_step: Callable[[], None]) -> Episode:
         s, env_spec = self._settings, self.env_spec
         beat()
-        if isinstance(env, SingleEnvView):  # a vector's envs may differ, so they take turns
+        if isinstance(env, SingleEnvView):  # the envs of a vector env may differ, so episodes rotate through them
             env.followed = index % env.envs.num_envs
         with env_spec.blamed():
             seed_spaces(env, seed := derive_seed(s.seed, "playing episode", index))
             obs, info = env.reset(seed=seed)
         after_step()
-        seen = hashlib.sha1(usedforsecurity=False)
-        state, reward, total, steps, terminated, truncated = None, 0.0, 0.0, 0, False, False
+        fingerprint = hashlib.sha1(usedforsecurity=False)
+        state, reward, reward_sum, steps, terminated, truncated = None, 0.0, 0.0, 0, False, False
         while not (terminated or truncated) and steps < s.max_episode_steps:
             beat()
             with env_spec.blamed():
                 for leaf in self._spaces.obs_leaves:
-                    seen.update(leaf.pick(obs).tobytes())
+                    fingerprint.update(leaf.pick(obs).tobytes())
                 action, state = self._policy.act(obs, state, s.deterministic, reward, self._spaces.find_mask(obs, info))
-                obs, paid, terminated, truncated, info = env.step(action)
-                reward = read_reward(paid)
+                obs, raw_reward, terminated, truncated, info = env.step(action)
+                reward = read_reward(raw_reward)
             if env_spec.cut_key and info[env_spec.cut_key]:  # as in training
                 state = None
-            seen.update(reward.hex().encode())
-            total, steps = total + reward, steps + 1
+            fingerprint.update(reward.hex().encode())
+            reward_sum, steps = reward_sum + reward, steps + 1
             after_step()
         # An Atari game has no time limit of its own, so its truncation is a cap too.
         capped = not terminated and (not truncated or env_spec.protocol is not None)
-        return Episode(read_score(info, env_spec.score_key, total), steps, capped, seen.digest())
+        return Episode(read_score(info, env_spec.score_key, reward_sum), steps, capped, fingerprint.digest())

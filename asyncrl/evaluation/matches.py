@@ -21,7 +21,7 @@ from asyncrl.system.heartbeat import beat
 class MatchPlayer(Player):
     """`others` has the agents that this policy does not play, each with its checkpoint, or None for random play.
 
-    If that is all of them, this policy takes one seat in each game, in turn.
+    If that is all of them, this policy replaces one agent in each game, in rotation.
     """
 
     def __init__(
@@ -34,7 +34,7 @@ class MatchPlayer(Player):
         others: Mapping[Agent, Checkpoint | None],
     ) -> None:
         super().__init__(checkpoint, env_spec, settings, env_index)
-        self._spaces_of, seed = spaces, derive_seed(settings.seed, "other players")
+        self._agent_spaces, seed = spaces, derive_seed(settings.seed, "other players")
         distinct = {id(saved): saved for saved in others.values() if saved}
         built = {key: Policy(saved, derive_seed(seed, "policy", i)) for i, (key, saved) in enumerate(distinct.items())}
         self._others = {agent: built.get(id(saved)) for agent, saved in others.items()}
@@ -49,30 +49,38 @@ class MatchPlayer(Player):
             del others[list(game.playing)[index % len(game.playing)]]
         after_step()
         fingerprint, steps = hashlib.sha1(usedforsecurity=False), 0
-        memory: dict[Agent, tuple[Any, float]] = {}
+        states_and_rewards: dict[Agent, tuple[Any, float]] = {}
         while game.playing and steps < s.max_episode_steps:
             beat()
             with env_spec.blamed():
-                acts = {}
+                actions_and_states = {}
                 for agent, seen in game.playing.items():
-                    for leaf in self._spaces_of[agent].obs_leaves:
+                    for leaf in self._agent_spaces[agent].obs_leaves:
                         fingerprint.update(leaf.pick(seen.obs).tobytes())
-                    acts[agent] = self._act(
-                        others.get(agent, self._policy), agent, seen, *memory.get(agent, (None, 0.0))
+                    actions_and_states[agent] = self._act(
+                        others.get(agent, self._policy), agent, seen, *states_and_rewards.get(agent, (None, 0.0))
                     )
-                moves = game.step({agent: action for agent, (action, _) in acts.items()})
-            memory = {agent: (acts[agent][1], moved.reward) for agent, moved in moves.items() if agent in game.playing}
+                moves = game.step({agent: action for agent, (action, _) in actions_and_states.items()})
+            states_and_rewards = {
+                agent: (actions_and_states[agent][1], moved.reward)
+                for agent, moved in moves.items()
+                if agent in game.playing
+            }
             fingerprint.update(repr([moved.reward for moved in moves.values()]).encode())
             steps += 1
             after_step()
-        own = fmean([score for agent, score in game.scores.items() if agent not in others] or [0.0])
-        theirs = [score for agent, score in game.scores.items() if agent in others]
+        our_score = fmean([score for agent, score in game.scores.items() if agent not in others] or [0.0])
+        their_scores = [score for agent, score in game.scores.items() if agent in others]
         return Episode(
-            own, steps, bool(game.playing), fingerprint.digest(), outcome(own, fmean(theirs)) if theirs else None
+            our_score,
+            steps,
+            bool(game.playing),
+            fingerprint.digest(),
+            outcome(our_score, fmean(their_scores)) if their_scores else None,
         )
 
     def _act(self, policy: Policy | None, agent: Agent, seen: Seen, state: Any, reward: float) -> tuple[Any, Any]:
-        spaces = self._spaces_of[agent]
+        spaces = self._agent_spaces[agent]
         if policy is None:
             return spaces.random_action(self._random, *seen), None
         return policy.act(seen.obs, state, self._settings.deterministic, reward, spaces.find_mask(*seen))

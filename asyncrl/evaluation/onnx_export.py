@@ -25,12 +25,16 @@ from asyncrl.runs.record import recorded_settings
 from asyncrl.system.files import replacing
 from asyncrl.system.torch_defaults import float32_default
 
-_EXAMPLE_ROWS = 3
-_OFFSET = 1e4  # in standard deviations: float32 then rounds by a thousandth of one
+_EXAMPLE_BATCH_SIZE = 3
+_MAX_FLOAT32_OFFSET = 1e4  # in standard deviations: float32 then rounds by a thousandth of one
 
 
 class _Graph(nn.Module):
-    """Its state is the core's, then the previous action and a 1 if it needs them. So zeros start an episode."""
+    """The module that is exported.
+
+    `state` is the core's state, followed with `use_prev_action_reward` by the previous action and a flag that is 1
+    after the first step. So a state of zeros starts an episode.
+    """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__()
@@ -40,10 +44,13 @@ class _Graph(nn.Module):
         self.model = self.algorithm.empty_model().place("cpu", "fp32", trainable=False)
         self.model.load_state_dict(checkpoint["model"])
         self.eval()
-        self.parts = [self.model.state_size, *((spaces.action_size, 1) if c.use_prev_action_reward else ())]
+        self.state_sizes = [self.model.state_size, *((spaces.action_size, 1) if c.use_prev_action_reward else ())]
         self.outputs = [_name("action", leaf) for leaf in spaces.action_leaves]
         self.has_value = self.algorithm.has_value(self.model)
-        self.outputs += ["value"] * self.has_value + ["next_state"] * bool(sum(self.parts))
+        if self.has_value:
+            self.outputs.append("value")
+        if sum(self.state_sizes):
+            self.outputs.append("next_state")
 
     def example(self, count: int) -> dict[str, Tensor]:
         spaces = self.spaces
@@ -51,42 +58,50 @@ class _Graph(nn.Module):
         inputs = {name: torch.from_numpy(x) for name, x in arrays.items()}
         if spaces.masked and f"obs.{MASK}" not in inputs:
             inputs[MASK] = torch.ones(count, sum(spaces.action_choices), dtype=torch.bool)
-        if sum(self.parts):
-            inputs[STATE] = torch.zeros(count, sum(self.parts))
+        if sum(self.state_sizes):
+            inputs[STATE] = torch.zeros(count, sum(self.state_sizes))
         return inputs | ({"reward": torch.zeros(count)} if self.config.use_prev_action_reward else {})
 
     def _dtype(self, leaf: Leaf) -> str:
-        """float64 only for an observation that varies by too little, beside its mean, for float32."""
+        """The input's dtype. float64 is kept only where the std is too small, relative to the mean, for float32."""
         if leaf.dtype != "float64":
             return leaf.dtype
         normalizer = self.model.inputs.normalized().get(leaf.name)
-        offset = isinstance(normalizer, Normalizer) and (normalizer.mean * normalizer.inverse_std).abs().max() > _OFFSET
+        offset = (
+            isinstance(normalizer, Normalizer)
+            and (normalizer.mean * normalizer.inverse_std).abs().max() > _MAX_FLOAT32_OFFSET
+        )
         return "float64" if offset else "float32"
 
     def forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
         spaces = self.spaces
-        row = {leaf.name: inputs[_name("obs", leaf)] for leaf in spaces.obs_leaves}
-        zeros = torch.zeros(next(iter(row.values())).shape[0], 1)
-        row |= {"first": zeros[:, 0] > 0, ENV: zeros[:, 0].int(), "prev_reward": zeros[:, 0]}
+        timestep = {leaf.name: inputs[_name("obs", leaf)] for leaf in spaces.obs_leaves}
+        zeros = torch.zeros(next(iter(timestep.values())).shape[0], 1)
+        timestep |= {"first": zeros[:, 0] > 0, ENV: zeros[:, 0].int(), "prev_reward": zeros[:, 0]}
         if spaces.masked:
             mask = inputs[MASK] if MASK in inputs else inputs[f"obs.{MASK}"].flatten(1) != 0
-            row[MASK] = torch.cat([_or_first_choice(head) for head in mask.split(spaces.action_choices, 1)], 1)
-        core, *previous = inputs[STATE].split(self.parts, 1) if STATE in inputs else (zeros[:, :0],)
+            timestep[MASK] = torch.cat([_or_first_choice(head) for head in mask.split(spaces.action_choices, 1)], 1)
+        core, *previous = inputs[STATE].split(self.state_sizes, 1) if STATE in inputs else (zeros[:, :0],)
         if previous:
             reward = inputs["reward"] * self.config.reward_scale
-            row |= {"prev_action": previous[0], "first": previous[1][:, 0] == 0, "prev_reward": reward}
-        rows = {name: x.unsqueeze(0) for name, x in row.items()}
-        recorded, after = self.algorithm.act(self.model, rows, core, None)
+            timestep |= {"prev_action": previous[0], "first": previous[1][:, 0] == 0, "prev_reward": reward}
+        timesteps = {name: x.unsqueeze(0) for name, x in timestep.items()}
+        recorded, next_core = self.algorithm.act(self.model, timesteps, core, None)
         action = recorded["action"][0]
         pieces = action.split([leaf.size for leaf in spaces.action_leaves], 1)
         results = [_decode(leaf, piece, spaces) for leaf, piece in zip(spaces.action_leaves, pieces, strict=True)]
         if self.has_value:
             value = (
-                self.algorithm.value(self.model, rows, core) if self.algorithm.value_needs_mask else recorded["value"]
+                self.algorithm.value(self.model, timesteps, core)
+                if self.algorithm.value_needs_mask
+                else recorded["value"]
             )
             results.append(value.float().reshape(-1))
         if STATE in inputs:
-            results.append(torch.cat([after] * bool(self.parts[0]) + [action, zeros + 1] * bool(previous), 1))
+            next_state = [next_core] if self.state_sizes[0] else []
+            if previous:
+                next_state += [action, zeros + 1]
+            results.append(torch.cat(next_state, 1))
         return tuple(results)
 
 
@@ -95,7 +110,7 @@ def _name(stem: str, leaf: Leaf) -> str:
 
 
 def _or_first_choice(mask: Tensor) -> Tensor:
-    """One head's mask, as `Spaces.read_mask` leaves it."""
+    """Allow the first choice of a head that has no legal one, as `Spaces.read_mask` does."""
     return torch.cat((mask[:, :1] | ~mask.any(1, keepdim=True), mask[:, 1:]), 1)
 
 
@@ -103,9 +118,9 @@ def _decode(leaf: Leaf, values: Tensor, spaces: Spaces) -> Tensor:
     values = values.reshape(-1, *leaf.shape)
     if leaf.choices:
         return values.long() + torch.tensor(leaf.start)
-    b, most = spaces.bounds[leaf.path], np.finfo(np.float32).max
+    b, float32_max = spaces.bounds[leaf.path], np.finfo(np.float32).max
     middle, radius, low, high = (
-        torch.tensor(np.clip(x, -most, most)).float() for x in (b.middle, b.radius, b.low, b.high)
+        torch.tensor(np.clip(x, -float32_max, float32_max)).float() for x in (b.middle, b.radius, b.low, b.high)
     )
     values = torch.minimum(torch.maximum(middle + radius * values, low), high)
     return values.round().long() if b.whole else values
@@ -120,18 +135,18 @@ def check_target(out: Path) -> None:
 
 @float32_default()
 def export(checkpoint: Checkpoint, out: Path) -> list[str]:
-    """Write the file. The result describes its inputs and outputs, a line each."""
+    """Write the ONNX file, and return a line describing each of its inputs and outputs."""
     graph = _Graph(checkpoint)
     try:
-        proto = _convert(graph, any_batch=True)
+        proto = _convert(graph, dynamic_batch=True)
     except Exception:
         try:
-            proto = _convert(graph, any_batch=False)  # a user's module may suit only one size
+            proto = _convert(graph, dynamic_batch=False)  # a user's module may support only one batch size
         except Exception as error:
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
             raise RunError(f"torch.onnx cannot convert this network: {cause}") from error
-    facts = {"env": graph.config.env, "algo": graph.config.algo, "spaces": json.dumps(checkpoint["spaces"])}
-    for key, value in facts.items():
+    metadata = {"env": graph.config.env, "algo": graph.config.algo, "spaces": json.dumps(checkpoint["spaces"])}
+    for key, value in metadata.items():
         proto.metadata_props.add(key=key, value=value)
     for node in proto.graph.node:
         del node.metadata_props[:]  # stack traces, with the paths of this machine
@@ -144,10 +159,10 @@ def export(checkpoint: Checkpoint, out: Path) -> list[str]:
     return [_describe(side, x) for side in ("input", "output") for x in getattr(proto.graph, side)]
 
 
-def _convert(graph: _Graph, any_batch: bool) -> Any:
-    example = graph.example(_EXAMPLE_ROWS if any_batch else 1)
+def _convert(graph: _Graph, dynamic_batch: bool) -> Any:
+    example = graph.example(_EXAMPLE_BATCH_SIZE if dynamic_batch else 1)
     batch = torch.export.Dim("batch", min=1)
-    shapes = ({name: {0: batch} for name in example},) if any_batch else None
+    shapes = ({name: {0: batch} for name in example},) if dynamic_batch else None
     with _quiet():
         exported = torch.export.export(graph, (example,), dynamic_shapes=shapes, strict=False)
         names = {"input_names": list(example), "output_names": graph.outputs}
@@ -166,7 +181,7 @@ def _describe(side: str, value: Any) -> str:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter talks of its own workings."""
+    """Silence the exporter's logs and warnings, which are about its internals."""
     logging.disable(logging.CRITICAL)
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):

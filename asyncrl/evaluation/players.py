@@ -1,4 +1,4 @@
-"""Setting up play: the checkpoint, an env that fits it, and whoever else takes part."""
+"""Building a `Player`: its checkpoint, a matching env, and any other agents' policies."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -20,13 +20,13 @@ from asyncrl.runs.lookup import PathLike, open_checkpoint, run_of
 
 
 def open_player(run: PathLike, settings: PlaySettings) -> tuple[Path, Player]:
-    """The checkpoint that the settings pick, and a player of it whose env is known to fit."""
+    """Return the path of the checkpoint that the settings pick, and its player. The env's spaces are checked."""
     load_plugin(vars(settings))
     path, checkpoint = open_checkpoint(run, settings.checkpoint, settings.policy)
     env_spec = saved_env_spec(checkpoint["config"], settings.env)
     found = probe(env_spec)
     if not found.agents:
-        _check_fits(checkpoint, found.spaces, env_spec.name, "Check --env.")
+        _check_spaces_match(checkpoint, found.spaces, env_spec.name, "Check --env.")
     env_spec = dataclasses.replace(env_spec, agents=tuple(found.agents))
     return path, make_player(run_of(Path(run).expanduser()), checkpoint, env_spec, settings, found=found)
 
@@ -39,21 +39,23 @@ def make_player(
     env_index: int = 0,
     found: Probe | None = None,
 ) -> Player:
-    """`run` is where the run's other policies are."""
+    """Build the player for a checkpoint. Other agents' policies are loaded from the folder `run`."""
     if not env_spec.agents:
         check_has_opponents(env_spec, settings.opponent, "--opponent")
         return Player(checkpoint, env_spec, settings, env_index)
     spaces = (found or probe(env_spec, index=env_index)).agents
-    mapping, own = checkpoint["config"].get("policy_mapping"), checkpoint.get("policy", 0)
-    agent_policies = policy_of_each(mapping, spaces, own)
-    foreign = {agent: policy for agent, policy in agent_policies.items() if policy != own}
-    for agent in agent_policies.keys() - foreign.keys():
-        _check_fits(checkpoint, spaces[agent], f"{agent} of {env_spec.name}", "Check --env.")
+    mapping, our_policy = checkpoint["config"].get("policy_mapping"), checkpoint.get("policy", 0)
+    agent_policies = policy_of_each(mapping, spaces, our_policy)
+    other_policies = {agent: policy for agent, policy in agent_policies.items() if policy != our_policy}
+    for agent in agent_policies.keys() - other_policies.keys():
+        _check_spaces_match(checkpoint, spaces[agent], f"{agent} of {env_spec.name}", "Check --env.")
     if settings.opponent:
         check_has_opponents(env_spec, settings.opponent, "--opponent")
-        others = open_opponents(settings.opponent, foreign or agent_policies, spaces, by_policy=bool(foreign))
+        others = open_opponents(
+            settings.opponent, other_policies or agent_policies, spaces, by_policy=bool(other_policies)
+        )
     else:
-        others = open_opponents(str(run), foreign, spaces, by_policy=True)
+        others = open_opponents(str(run), other_policies, spaces, by_policy=True)
     return MatchPlayer(checkpoint, env_spec, settings, env_index, spaces, others)
 
 
@@ -65,7 +67,7 @@ def check_has_opponents(env_spec: EnvSpec, opponent: str | None, flag: str) -> N
 def open_opponents(
     source: str, agent_policies: Mapping[Agent, int], spaces: Mapping[Agent, Spaces], by_policy: bool
 ) -> dict[Agent, Checkpoint | None]:
-    """With `by_policy`, a run that has several gives each seat the policy of its own number."""
+    """Load each agent's checkpoint. With `by_policy`, a multi-policy run supplies the policy that the agent maps to."""
     if source == "random":
         return dict.fromkeys(agent_policies)
     opened = {}
@@ -74,12 +76,12 @@ def open_opponents(
         if by_policy and opened[policy]["config"].get("policy_mapping") and Path(source).expanduser().is_dir():
             opened[policy] = open_checkpoint(source, policy=policy)[1]
     for agent, policy in agent_policies.items():
-        _check_fits(
+        _check_spaces_match(
             opened[policy], spaces[agent], f"{agent}, played by {source},", "Name another --opponent, or random."
         )
     return {agent: opened[policy] for agent, policy in agent_policies.items()}
 
 
-def _check_fits(checkpoint: Checkpoint, spaces: Spaces, name: str, fix: str) -> None:
+def _check_spaces_match(checkpoint: Checkpoint, spaces: Spaces, name: str, fix: str) -> None:
     if mismatch := spaces.mismatch(Spaces.from_description(checkpoint["spaces"])):
         raise SettingsError(f"{name} does not fit this policy: {mismatch}. {fix}")

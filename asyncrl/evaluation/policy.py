@@ -24,7 +24,7 @@ class _State:
 
 
 class Policy:
-    """Made by `load_policy`. It runs on the CPU in fp32, with its normalisers frozen."""
+    """A trained policy, made by `load_policy`. It runs on the CPU in fp32, with its normalisers frozen."""
 
     def __init__(self, checkpoint: Checkpoint, seed: int | None = None) -> None:
         self._config = Config(**recorded_settings(checkpoint["config"]))
@@ -43,10 +43,10 @@ class Policy:
     ) -> tuple[Any, Any]:
         """An action in the env's own space, and the state to pass with the next observation.
 
-        `state=None` starts an episode. `reward` is what the env paid for the previous action.
+        `state=None` starts an episode. `reward` is the env's reward for the previous action.
         """
-        rows, core = self._inputs(obs, state, reward, action_mask)
-        outputs, core = self._algorithm.act(self._model, rows, core, None if deterministic else self._generator)
+        timesteps, core = self._inputs(obs, state, reward, action_mask)
+        outputs, core = self._algorithm.act(self._model, timesteps, core, None if deterministic else self._generator)
         action = outputs["action"][0].numpy()
         return self._spaces.decode_actions(action)[0], _State(core, action)
 
@@ -61,24 +61,25 @@ class Policy:
         self, obs: Any, state: _State | None, reward: float, mask: Any, needs_mask: bool = True
     ) -> tuple[dict[str, Tensor], Tensor]:
         spaces = self._spaces
-        row = empty_timestep(input_fields(spaces), 1)
-        spaces.write_obs(obs, row, 0)
+        timestep = empty_timestep(input_fields(spaces), 1)
+        spaces.write_obs(obs, timestep, 0)
         if (mask := spaces.find_mask(obs, {}) if mask is None else mask) is not None:
-            row[MASK] = spaces.read_mask(mask)[None]
+            timestep[MASK] = spaces.read_mask(mask)[None]
         elif spaces.masked and needs_mask:
             raise BadValue(
                 "This policy was trained with an action mask, and does not know which actions are legal without one. "
                 'Pass action_mask=info["action_mask"], or action_mask=env.action_masks().'
             )
         elif spaces.masked:
-            row[MASK][:] = True
-        for problem in spaces.bad_rows(row).values():
+            timestep[MASK][:] = True
+        for problem in spaces.bad_rows(timestep).values():
             raise BadValue(problem)
         if state is not None:
-            row["prev_action"][:], row["prev_reward"][:] = state.prev_action, reward * self._config.reward_scale
-        row["first"][:] = state is None
+            timestep["prev_action"][:] = state.prev_action
+            timestep["prev_reward"][:] = reward * self._config.reward_scale
+        timestep["first"][:] = state is None
         core = torch.zeros(1, self._model.state_size) if state is None else state.core
-        return {name: torch.from_numpy(x[None]) for name, x in row.items()}, core
+        return {name: torch.from_numpy(x[None]) for name, x in timestep.items()}, core
 
 
 def load_policy(
@@ -87,6 +88,6 @@ def load_policy(
     """Load a policy from a run's folder or a checkpoint file. No env is built, and none of its code runs.
 
     `checkpoint` is "latest", "best" or a file. `seed` fixes the actions that it samples.
-    `policy` picks one of several. By default it is the one that leads a population, or else 0.
+    `policy` picks one of several. The default is the best of a population, or else 0.
     """
     return Policy(open_checkpoint(run_dir, checkpoint, policy)[1], seed)

@@ -22,12 +22,12 @@ from asyncrl.runs.record import Record
 
 
 def saved_env_spec(record: Record, env: EnvLike | None, changes: Mapping[str, Any] = {}) -> EnvSpec:
-    """The run's task, or `env` with the run's `env_kwargs` and settings."""
+    """The spec of the run's env, or of `env` with the run's `env_kwargs` and settings."""
     if env is None and names_code(record["env"]):
         raise NeedsEnv(record["env"])
     if env is None and record["task_source"] == "code":
         plugins.find("env", record["env"], record.get("plugin"))
-    kwargs, settings = _split(changes)
+    kwargs, settings = _split_atari_settings(changes)
     saved = dict(vars(build(EnvSettings, {name: record[name] for name in specs(EnvSettings) if name in record})))
     sticky = settings.get("atari_sticky_actions", kwargs.get("repeat_action_probability"))
     if sticky not in (None, saved["atari_sticky_actions"]) and "atari_noop_max" in record["auto"]:
@@ -42,20 +42,20 @@ def saved_env_spec(record: Record, env: EnvLike | None, changes: Mapping[str, An
 def make_env(name_or_run_dir: PathLike, render_mode: str | None = None, **env_kwargs: Any) -> gymnasium.Env[Any, Any]:
     """One env, just as a policy sees it in training: by any name that `--env` takes, or from a run's folder.
 
-    Keywords that begin with `atari_` are those settings. An Atari env plays whole games and pays raw rewards.
+    Keywords that begin with `atari_` are those settings. An Atari env plays whole games and returns raw rewards.
     """
     name, folder = str(name_or_run_dir), RunFolder(Path(name_or_run_dir).expanduser())
     known = isinstance(name_or_run_dir, str) and (
         name in {*built_in_tasks(), *ENV_NAMES, *plugins.REGISTERED["env"], *gymnasium.registry}
     )
     if known or not folder.path.is_dir():
-        return find_env_spec(our_env_name(name), *_split(env_kwargs)).make(render_mode=render_mode)
+        return find_env_spec(our_env_name(name), *_split_atari_settings(env_kwargs)).make(render_mode=render_mode)
     record = folder.read_record()
     if names_code(record["env"]):
         raise SettingsError(f"This run's env is code of its own ({record['env']}). Build it yourself, or name it here.")
     return saved_env_spec(record, None, env_kwargs).make(render_mode=render_mode)
 
 
-def _split(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+def _split_atari_settings(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     settings = {name: value for name, value in keywords.items() if name.startswith("atari_")}
     return {name: value for name, value in keywords.items() if name not in settings}, coerce(EnvSettings, settings)

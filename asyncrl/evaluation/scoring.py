@@ -37,7 +37,7 @@ def evaluate_run(run_dir: PathLike, **settings: Any) -> dict[str, Any]:
 
 
 def play_sample(player: Player, settings: EvaluateSettings, video: Path | None = None) -> Generator[Episode]:
-    """The episode that passes a budget of frames is played to its end. Dropping it would favour short ones."""
+    """Play the evaluation's episodes. One that exceeds the frame budget is finished, to avoid a bias to short ones."""
     frames = 0
     with contextlib.closing(_episodes(player, video)) as episodes:
         for count, episode in enumerate(episodes, 1):

@@ -17,7 +17,7 @@ _MIN_HEIGHT = 400
 _GIF_MAX_FPS = 20
 
 
-class Closed(Exception):
+class WindowClosed(Exception):
     """The user closed the window."""
 
 
@@ -32,7 +32,7 @@ def _zoom(frame: np.ndarray) -> int:
 
 
 class Video:
-    """Takes the place of any earlier file only once it has frames and is whole."""
+    """Encodes frames with ffmpeg. An existing file is replaced only by a complete, non-empty video."""
 
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().absolute()
@@ -46,7 +46,7 @@ class Video:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self._partial.touch()
         except OSError as error:
-            raise SettingsError(f"Cannot write --video={path}: {error.strerror}. Choose another place.") from None
+            raise SettingsError(f"Cannot write --video={path}: {error.strerror}. Choose another path.") from None
         self._encoder: subprocess.Popen[bytes] | None = None
 
     def show(self, frame: np.ndarray, fps: float) -> None:
@@ -69,7 +69,7 @@ class Video:
             self._partial.unlink(missing_ok=True)
 
     def _finish(self) -> str | None:
-        """Wait for ffmpeg. The result is why it failed, if it did."""
+        """Wait for ffmpeg. Returns the cause if it failed, or else None."""
         encoder, self._encoder = self._encoder, None
         if encoder is None:
             return None
@@ -83,7 +83,7 @@ class Video:
         return f"ffmpeg ended with status {encoder.returncode}. {errors}".strip() if encoder.returncode else None
 
     def _start(self, frame: np.ndarray, fps: float) -> subprocess.Popen[bytes]:
-        """imageio-ffmpeg's own writer does not tell how ffmpeg ended."""
+        """Start ffmpeg directly, because imageio-ffmpeg's writer does not report its exit status."""
         height, width = frame.shape[:2]
         filters = f"scale=iw*{_zoom(frame)}:ih*{_zoom(frame)}:flags=neighbor"
         if self._gif:  # a palette for each frame, so that nothing has to be held until the end
@@ -107,12 +107,12 @@ class Video:
 
 
 class Window:
-    """Plays in real time. Esc or Q closes it."""
+    """A window that shows frames in real time. Esc or Q closes it."""
 
     def __init__(self, title: str) -> None:
         os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
         os.environ.setdefault("SDL_NO_SIGNAL_HANDLERS", "1")
-        asked_for = os.environ.get("SDL_VIDEODRIVER")
+        requested_driver = os.environ.get("SDL_VIDEODRIVER")
         import pygame
 
         try:
@@ -121,8 +121,10 @@ class Window:
         except pygame.error:
             driver = None
         # With no display, SDL falls back to a driver that shows nothing.
-        if driver is None or (driver in ("offscreen", "dummy") and driver != asked_for):
-            raise SettingsError("There is no display to open a window on. Record in its place, with --video out.mp4.")
+        if driver is None or (driver in ("offscreen", "dummy") and driver != requested_driver):
+            raise SettingsError(
+                "There is no display to open a window on. Record a video instead, with --video out.mp4."
+            )
         self._pygame, self._title = pygame, title
         self._due = 0.0
 
@@ -136,10 +138,10 @@ class Window:
             if event.type == pygame.QUIT or (
                 event.type == pygame.KEYDOWN and event.key in (pygame.K_ESCAPE, pygame.K_q)
             ):
-                raise Closed
+                raise WindowClosed
         surface.blit(pygame.transform.scale(pygame.surfarray.make_surface(frame.swapaxes(0, 1)), size), (0, 0))
         time.sleep(max(self._due - time.monotonic(), 0))
-        # Frames come in bursts, so a late one may be made up for, but not a long pause.
+        # Frames come in bursts, so catch up after a short delay, but not after a long pause.
         self._due = max(self._due, time.monotonic() - 0.2) + 1 / fps
         pygame.display.flip()
 

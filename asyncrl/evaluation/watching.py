@@ -15,7 +15,7 @@ from asyncrl.core.errors import SettingsError
 from asyncrl.envs.spec import EnvSpec
 from asyncrl.evaluation.episodes import Episode, Player
 from asyncrl.evaluation.players import open_player
-from asyncrl.evaluation.video import Closed, Screen, Video, Window
+from asyncrl.evaluation.video import Screen, Video, Window, WindowClosed
 from asyncrl.runs.lookup import PathLike
 
 _DEFAULT_FPS = 30
@@ -25,9 +25,11 @@ def watch(run: PathLike, settings: EnjoySettings) -> None:
     _, player = open_player(run, settings)
     screen: Screen = Video(Path(settings.video)) if settings.video else Window(f"asyncrl: {player.env_spec.name}")
     count = settings.episodes or (1 if settings.video else None)
-    with contextlib.closing(screen), contextlib.suppress(Closed):
+    with contextlib.closing(screen), contextlib.suppress(WindowClosed):
         for number, episode in enumerate(show_episodes(player, screen, count), 1):
-            note = {1: ", won", 0.5: ", drawn", 0: ", lost", None: ""}[episode.outcome] + ", cut off" * episode.capped
+            note = {1: ", won", 0.5: ", drawn", 0: ", lost", None: ""}[episode.outcome]
+            if episode.capped:
+                note += ", cut off"
             print(f"Episode {number}: score {episode.score:g} in {episode.steps} steps{note}", flush=True)
     if isinstance(screen, Video):
         print(f"Wrote {screen.path}")
@@ -53,7 +55,7 @@ def check_renders(env_spec: EnvSpec) -> None:
 @contextlib.contextmanager
 def _rendering(env_spec: EnvSpec, make: Callable[[str], gymnasium.Env[Any, Any]]) -> Iterator[gymnasium.Env[Any, Any]]:
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message=".*render_mode")  # _render has a clearer word on that
+        warnings.filterwarnings("ignore", message=".*render_mode")  # `_render` raises a clearer error
         # Doom draws several frames in a step, and showing them all is far smoother.
         with contextlib.closing(make("rgb_array_list" if env_spec.source == "doom" else "rgb_array")) as env:
             yield env
@@ -69,6 +71,6 @@ def _render(env: gymnasium.Env[Any, Any], env_spec: EnvSpec) -> list[np.ndarray]
     if not all(isinstance(f, np.ndarray) and f.ndim == 3 and f.shape[2] in (3, 4) for f in frames):
         raise SettingsError(
             f"{env_spec.name} cannot render. Its factory must take render_mode, and with 'rgb_array' its render() must "
-            "return a height x width x 3 array. Scores need no pictures: use evaluate, or leave out --eval_video."
+            "return a height x width x 3 array. To score without rendering, use evaluate, or leave out --eval_video."
         )
     return [frame[..., :3].astype(np.uint8, copy=False) for frame in frames]

@@ -29,14 +29,14 @@ class ActorCritic(Model):
         self.returns = Normalizer((), settings.normalize_returns)
         self._value_dtype: torch.dtype = getattr(torch, spaces.reward_dtype)
 
-    def forward(self, rows: Timesteps, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The action distribution's parameters [T, B, P], the values [T, B] and the state after the last row."""
-        parameters, features, state = self.policy_and_features(rows, state)
+    def forward(self, timesteps: Timesteps, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The action distribution's parameters [T, B, P], the values [T, B] and the final recurrent state."""
+        parameters, features, state = self.policy_and_features(timesteps, state)
         return parameters, self.values(features), state
 
-    def policy_and_features(self, rows: Timesteps, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def policy_and_features(self, timesteps: Timesteps, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """As `forward`, with the critic's features in place of its values."""
-        features, state = self.features(rows, state)
+        features, state = self.features(timesteps, state)
         parameters = self.action_head(features[0])
         if self.log_std is not None:
             parameters = torch.cat((parameters, self.log_std.expand(*parameters.shape[:-1], -1)), -1)
@@ -46,7 +46,7 @@ class ActorCritic(Model):
         return self.value_head(features).squeeze(-1)
 
     def denormalize(self, values: Tensor) -> Tensor:
-        """In the units and the precision of the reward."""
+        """Convert the value head's outputs to the units and dtype of the reward."""
         return self.returns.denormalize(values.to(self._value_dtype))
 
     def reset_reward_statistics(self) -> None:

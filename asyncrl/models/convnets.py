@@ -14,7 +14,7 @@ _PLAIN = {
     "convnet_data_efficient": ((32, 5, 5, 0), (64, 5, 5, 0)),
     "convnet_42": ((16, 4, 2, 1), (32, 4, 2, 2)),  # 42 to 21 to 11; its last layer, 256/11/1, is the dense one
 }
-_SMALLEST_FOR_LARGE_KERNELS = 36
+_MIN_SIDE_FOR_LARGE_KERNELS = 36
 _SMALL_KERNELS = ((4, 2, 0), (3, 2, 0), (3, 1, 0))
 _RESNET_FILTERS = (16, 32, 32)
 
@@ -31,7 +31,7 @@ class _Residual(nn.Module):
 
 
 def make_convnet(channels: int, height: int, width: int, settings: ModelSettings) -> tuple[list[nn.Module], list[int]]:
-    """The layers, and how many values each convolution or block gives for one image. The last is the output."""
+    """Return the layers, and each convolution's activation count for one image. The last is the output size."""
     name, gain = settings.encoder_conv_architecture, settings.policy_init_gain
     layers: list[nn.Module] = []
     sizes = []
@@ -44,7 +44,7 @@ def make_convnet(channels: int, height: int, width: int, settings: ModelSettings
             sizes += [filters * height * width] * 8
         return [*layers, activation(settings, channels, images=True)], sizes
     plan: tuple[tuple[int, ...], ...] = _PLAIN[name]
-    if plan[0][1] > 4 and min(height, width) < _SMALLEST_FOR_LARGE_KERNELS:
+    if plan[0][1] > 4 and min(height, width) < _MIN_SIDE_FOR_LARGE_KERNELS:
         plan = tuple((layer[0], *small) for layer, small in zip(plan, _SMALL_KERNELS, strict=False))
     for filters, kernel, stride, padding in plan:
         layers += [convolution(channels, filters, kernel, stride, padding, gain)]

@@ -1,4 +1,4 @@
-"""`asyncrl.Algorithm`, and the network that it is the head of."""
+"""`asyncrl.Algorithm`, and the network that uses one as its head."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -15,7 +15,7 @@ from asyncrl.models.model import Model
 
 
 class Algorithm(nn.Module, ABC):
-    """The heads, the way of acting and the loss of an algorithm of your own. docs/extending.md describes the batch.
+    """The heads, action selection and loss of a custom algorithm. docs/extending.md describes the batch.
 
     asyncrl supplies the encoder and the core, samples, batches, optimises and saves. Each process builds the class
     as `cls(feature_size, action_space, config, **algo_kwargs)`. Buffers reach the actors along with the weights.
@@ -27,15 +27,15 @@ class Algorithm(nn.Module, ABC):
 
     @abstractmethod
     def act(self, features: Tensor, mask: Tensor | None, generator: torch.Generator | None) -> Mapping[str, Tensor]:
-        """`action` for features [B, feature_size], and anything else [B, ...] to record, such as `value`.
+        """Return `action` for features [B, feature_size], and any other [B, ...] tensors to record, such as `value`.
 
         An action is the index for each discrete head, then each Box element from -1 to 1. Draw noise from
-        `generator`. With none, act greedily.
+        `generator`. If that is None, act greedily.
         """
 
     @abstractmethod
     def loss(self, features: Tensor, batch: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """`loss` [T, B] for features [T + 1, B, feature_size], and anything else [T, B] to report the mean of."""
+        """Return `loss` [T, B] for features [T + 1, B, feature_size], and any other [T, B] tensors to log as means."""
 
 
 class CustomNetwork(Model):

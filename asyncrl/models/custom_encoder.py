@@ -13,18 +13,20 @@ from asyncrl.core import plugins
 from asyncrl.core.errors import SettingsError
 from asyncrl.core.spaces import Spaces
 
-_TRIAL_ROWS = 3
+_TRIAL_BATCH_SIZE = 3
 
 
 @contextmanager
 def user_code_errors(what: str) -> Iterator[None]:
-    """A user's module is tried as it is built, which is before any worker starts."""
+    """Turn an exception in a user's module into a `SettingsError`. Modules are tested before any worker starts."""
     try:
         yield
     except SettingsError:
         raise
     except Exception as error:
-        raise SettingsError(f"{what} failed in a trial. Mend it:\n{traceback.format_exc(-3).rstrip()}") from error
+        raise SettingsError(
+            f"{what} failed in a trial run. Fix this error:\n{traceback.format_exc(-3).rstrip()}"
+        ) from error
 
 
 class CustomEncoder(nn.Module):
@@ -33,25 +35,25 @@ class CustomEncoder(nn.Module):
         assert settings.encoder
         self._spaces, self._mean, self._scale = spaces, settings.pixel_mean, settings.pixel_scale
         self._widths = [sum(leaf.choices) or leaf.size for leaf in spaces.obs_leaves if not leaf.is_image]
-        pictures = (leaf for leaf in spaces.obs_leaves if leaf.is_image)
-        images = [torch.zeros(_TRIAL_ROWS, leaf.size).unflatten(1, (-1, *leaf.sides)) for leaf in pictures]
+        image_leaves = (leaf for leaf in spaces.obs_leaves if leaf.is_image)
+        images = [torch.zeros(_TRIAL_BATCH_SIZE, leaf.size).unflatten(1, (-1, *leaf.sides)) for leaf in image_leaves]
         with user_code_errors(name := f"The encoder {settings.encoder!r}"), torch.no_grad():
             kwargs = copy.deepcopy(settings.encoder_kwargs)
             self.own = plugins.find("encoder", settings.encoder)(spaces.observation_space, **kwargs)
             if not isinstance(self.own, nn.Module):
                 raise SettingsError(f"{name} must be a torch.nn.Module, and is a {type(self.own).__name__}.")
-            features = self.eval()(images, torch.zeros(_TRIAL_ROWS, sum(self._widths)) if self._widths else None)
-        if not (isinstance(features, Tensor) and features.dim() == 2 and len(features) == _TRIAL_ROWS):
+            features = self.eval()(images, torch.zeros(_TRIAL_BATCH_SIZE, sum(self._widths)) if self._widths else None)
+        if not (isinstance(features, Tensor) and features.dim() == 2 and len(features) == _TRIAL_BATCH_SIZE):
             got = list(features.shape) if isinstance(features, Tensor) else f"a {type(features).__name__}"
-            raise SettingsError(f"{name} must return [N, features]. For N={_TRIAL_ROWS} it returned {got}.")
+            raise SettingsError(f"{name} must return [N, features]. For N={_TRIAL_BATCH_SIZE} it returned {got}.")
         self.sizes: list[int] = [features.shape[1]]
         self.train()
 
     def forward(self, images: list[Tensor], vector: Tensor | None) -> Tensor:
-        pictures, flat = iter(images), iter(() if vector is None else vector.split(self._widths, 1))
+        image_inputs, vector_inputs = iter(images), iter(() if vector is None else vector.split(self._widths, 1))
         leaves = []
         for leaf in self._spaces.obs_leaves:
-            x = next(pictures if leaf.is_image else flat).float()
+            x = next(image_inputs if leaf.is_image else vector_inputs).float()
             if leaf.is_image:
                 leaves.append((x - self._mean) / self._scale if leaf.dtype == "uint8" else x)
             else:

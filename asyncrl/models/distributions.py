@@ -1,6 +1,6 @@
 """The distribution over the action vector: independent categorical heads, then a diagonal Gaussian.
 
-Leading dimensions are free. Log-probabilities, entropies and divergences are summed over the heads.
+Leading dimensions are arbitrary. Log-probabilities, entropies and divergences are summed over the heads.
 """
 
 import math
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from asyncrl.core.spaces import Spaces
 from asyncrl.models.encoders import join
 
-_EXCLUDED = -1e9  # a logit that has probability 0 and, unlike -inf, keeps products with 0 finite
+_MASKED_LOGIT = -1e9  # a logit that has probability 0 and, unlike -inf, keeps products with 0 finite
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 
@@ -23,7 +23,7 @@ class _Categoricals:
     def __init__(self, logits: Tensor, legal: Tensor) -> None:
         self.width = logits.shape[-2]
         self._legal = legal
-        self._log_p = torch.where(legal, logits, _EXCLUDED).log_softmax(-1)
+        self._log_p = torch.where(legal, logits, _MASKED_LOGIT).log_softmax(-1)
 
     def sample(self, generator: torch.Generator | None) -> Tensor:
         uniform = torch.rand(self._log_p.shape, generator=generator, device=self._log_p.device).clamp_(min=1e-20)
@@ -72,58 +72,61 @@ class _Gaussian:
 
 @dataclass(frozen=True)
 class Distribution:
-    parts: list[_Categoricals | _Gaussian]
+    components: list[_Categoricals | _Gaussian]
 
     def sample(self, generator: torch.Generator | None) -> Tensor:
-        return join([part.sample(generator) for part in self.parts])
+        return join([component.sample(generator) for component in self.components])
 
     def mode(self) -> Tensor:
-        return join([part.mode() for part in self.parts])
+        return join([component.mode() for component in self.components])
 
     def log_prob(self, actions: Tensor) -> Tensor:
-        pieces = actions.split([part.width for part in self.parts], -1)
-        return _add([part.log_prob(piece) for part, piece in zip(self.parts, pieces, strict=True)])
+        split_actions = actions.split([component.width for component in self.components], -1)
+        return _add(
+            [component.log_prob(action) for component, action in zip(self.components, split_actions, strict=True)]
+        )
 
     def entropy(self) -> Tensor:
-        return _add([part.entropy() for part in self.parts])
+        return _add([component.entropy() for component in self.components])
 
     def kl(self, other: Self) -> Tensor:
         """KL(self || other)."""
-        return _add([a.kl(b) for a, b in zip(self.parts, other.parts, strict=True)])  # type: ignore[arg-type]
+        return _add([a.kl(b) for a, b in zip(self.components, other.components, strict=True)])  # type: ignore[arg-type]
 
     def symmetric_kl_from_uniform(self) -> Tensor:
         """The mean of both divergences between the categorical heads and a uniform choice of legal actions."""
-        heads = self.parts[0]
+        heads = self.components[0]
         assert isinstance(heads, _Categoricals)
         uniform = heads.uniform()
         return 0.5 * (heads.kl(uniform) + uniform.kl(heads))
 
 
 class DistributionMaker(nn.Module):
-    """Reads a vector of parameters (logits, then means, then log standard deviations) as a Distribution."""
+    """Builds a `Distribution` from a parameter vector: logits, then means, then log standard deviations."""
 
     index: Tensor
     real: Tensor
+    """[heads, choices]: False where a head is padded to the widest."""
 
     def __init__(self, spaces: Spaces) -> None:
         super().__init__()
         choices = spaces.action_choices
         self._logits, self._continuous = sum(choices), spaces.continuous_size
         self.size = self._logits + 2 * self._continuous
-        slots = range(max(choices, default=0))
-        index = [sum(choices[:head]) + min(k, n - 1) for head, n in enumerate(choices) for k in slots]
+        padded_choices = range(max(choices, default=0))
+        index = [sum(choices[:head]) + min(k, n - 1) for head, n in enumerate(choices) for k in padded_choices]
         self.register_buffer("index", torch.tensor(index, dtype=torch.int64), persistent=False)
-        self.register_buffer("real", torch.tensor([[k < n for k in slots] for n in choices]), persistent=False)
+        self.register_buffer("real", torch.tensor([[k < n for k in padded_choices] for n in choices]), persistent=False)
 
     def forward(self, parameters: Tensor, mask: Tensor | None) -> Distribution:
-        parts: list[_Categoricals | _Gaussian] = []
+        components: list[_Categoricals | _Gaussian] = []
         if self._logits:
-            parts.append(
+            components.append(
                 _Categoricals(self._pad(parameters), self.real if mask is None else self.real & self._pad(mask))
             )
         if self._continuous:
-            parts.append(_Gaussian(*parameters[..., self._logits :].chunk(2, -1)))
-        return Distribution(parts)
+            components.append(_Gaussian(*parameters[..., self._logits :].chunk(2, -1)))
+        return Distribution(components)
 
     def _pad(self, x: Tensor) -> Tensor:
         return x.index_select(-1, self.index).unflatten(-1, self.real.shape)

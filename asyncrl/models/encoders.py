@@ -20,13 +20,13 @@ from asyncrl.models.reward_scaler import RewardScaler
 from asyncrl.ops.statistics import AllReduce
 
 Timesteps = Mapping[str, Tensor]
-"""Trajectory columns, each [T, B, ...]."""
+"""Trajectory fields, each [T, B, ...]."""
 
 _CPU_CHUNK = 64
 
 
 class Inputs(nn.Module):
-    """Prepares observations for the encoders, and owns their running statistics and those of the rewards."""
+    """Preprocesses observations for the encoders, and holds the running statistics of observations and rewards."""
 
     def __init__(self, spaces: Spaces, settings: Config) -> None:
         super().__init__()
@@ -35,47 +35,46 @@ class Inputs(nn.Module):
         support = min(-settings.v_min, settings.v_max) if settings.distributional == "c51" else 0
         self.rewards = RewardScaler(settings.normalize_rewards, settings.gamma, support if support > 0 else None)
 
-    def forward(self, rows: Timesteps) -> tuple[list[Tensor], Tensor | None]:
-        """Each image as [T * B, C, H, W], and the rest as one [T * B, N] if there is any."""
+    def forward(self, timesteps: Timesteps) -> tuple[list[Tensor], Tensor | None]:
+        """Return each image as [T * B, C, H, W], and the other leaves, if any, as one [T * B, N] vector."""
         images, vectors = [], []
-        for leaf, prepare in zip(self.leaves, self.per_leaf, strict=True):
-            x = rows[leaf.name].flatten(0, 1)
+        for leaf, preprocess in zip(self.leaves, self.per_leaf, strict=True):
+            x = timesteps[leaf.name].flatten(0, 1)
             if leaf.is_image:
-                images.append(_as_channels(prepare(x), leaf))
+                images.append(_as_channels(preprocess(x), leaf))
             else:
-                vectors.append(prepare(x.float() if leaf.dtype == "uint8" else x).reshape(x.shape[0], -1))
+                vectors.append(preprocess(x.float() if leaf.dtype == "uint8" else x).reshape(x.shape[0], -1))
         return images, join(vectors) if vectors else None
 
-    def update_statistics(self, rows: Timesteps, valid: Tensor, total: AllReduce) -> None:
+    def update_statistics(self, timesteps: Timesteps, valid: Tensor, all_reduce: AllReduce) -> None:
         for name, normalizer in self.normalized().items():
-            normalizer.update(rows[name][: len(valid)], valid, total)
+            normalizer.update(timesteps[name][: len(valid)], valid, all_reduce)
         if self.rewards.enabled:
-            self.rewards.update(rows["reward"][: len(valid)], rows["terminated"][: len(valid)], valid, total)
+            self.rewards.update(
+                timesteps["reward"][: len(valid)], timesteps["terminated"][: len(valid)], valid, all_reduce
+            )
 
     def measured_fields(self) -> tuple[str, ...]:
-        """The columns that `update_statistics` reads."""
+        """The fields that `update_statistics` reads."""
         return (*self.normalized(), *(("reward", "terminated") if self.rewards.enabled else ()))
 
     def normalized(self) -> dict[str, Normalizer | PixelRange]:
-        """The observations that have running statistics."""
+        """The normaliser of each observation field that has running statistics."""
         pairs = zip(self.leaves, self.per_leaf, strict=True)
-        return {leaf.name: x for leaf, x in pairs if isinstance(x, PixelRange | Normalizer)}
+        return {
+            leaf.name: x for leaf, x in pairs if isinstance(x, PixelRange) or (isinstance(x, Normalizer) and x.enabled)
+        }
 
 
 def _preprocessor(leaf: Leaf, settings: ModelSettings) -> nn.Module:
     if leaf.choices:
         return OneHot(leaf.choices, leaf.start.ravel().tolist())
     if not _is_pixels(leaf):
-        return Normalizer(leaf.shape) if settings.normalize_input else _AsFloat32()
+        return Normalizer(leaf.shape, settings.normalize_input)
     assert isinstance(leaf.space, Box)
     return (
         PixelRange(int(leaf.space.low.min()), int(leaf.space.high.max())) if settings.stretch_pixels else nn.Identity()
     )
-
-
-class _AsFloat32(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        return x.float()
 
 
 class OneHot(nn.Module):
@@ -99,14 +98,14 @@ class ImageEncoder(nn.Module):
     def __init__(self, leaf: Leaf, settings: ModelSettings) -> None:
         super().__init__()
         height, width = leaf.sides
-        self._preparation = Preprocessing()
+        self._preprocessing = Preprocessing()
         if _is_pixels(leaf):
             frames = leaf.shape[0] if leaf.channels_first or len(leaf.shape) == 4 else 1
             gains = settings.motion_gain, settings.color_gain, settings.patch_mean_gain
-            self._preparation = Preprocessing(settings.pixel_mean, settings.pixel_scale, frames, *gains)
+            self._preprocessing = Preprocessing(settings.pixel_mean, settings.pixel_scale, frames, *gains)
         self._shape, self._pixels = (leaf.size // (height * width), height, width), _is_pixels(leaf)
         self._planar = leaf.channels_first
-        self._rounding: QuantizedWeights[list[Int16Matmul]] | None = None
+        self._quantized: QuantizedWeights[list[Int16Matmul]] | None = None
         layers, activations = make_convnet(*self._shape, settings)
         self.convolutions, self.floats_per_image = nn.ModuleList(layers), sum(activations)
         sizes = (activations[-1], *settings.encoder_conv_mlp_layers)
@@ -114,29 +113,29 @@ class ImageEncoder(nn.Module):
         self.size = sizes[-1]
 
     def use_fixed_point(self, frozen: bool) -> None:
-        if self._pixels and int16_convnet.fits(list(self.convolutions), self._shape, self._planar):
-            self._rounding = QuantizedWeights(frozen)
+        if self._pixels and int16_convnet.is_supported(list(self.convolutions), self._shape, self._planar):
+            self._quantized = QuantizedWeights(frozen)
 
     def forward(self, images: Tensor) -> Tensor:
-        chunks = self._in_fixed_point(images, self._rounding) if self._rounding else self._in_floats(images)
+        chunks = self._convolve_int16(images, self._quantized) if self._quantized else self._convolve_float(images)
         return self.dense(join(chunks, dim=0))
 
-    def _in_fixed_point(self, images: Tensor, rounding: QuantizedWeights[list[Int16Matmul]]) -> list[Tensor]:
+    def _convolve_int16(self, images: Tensor, quantized: QuantizedWeights[list[Int16Matmul]]) -> list[Tensor]:
         layers = list(self.convolutions)
-        products = rounding.of(
+        matmuls = quantized.get(
             [layer.weight for layer in layers if isinstance(layer, nn.Conv2d)],
-            lambda: int16_convnet.products(layers, self._shape, self._planar, self._preparation),
+            lambda: int16_convnet.matmuls(layers, self._shape, self._planar, self._preprocessing),
         )
         chunks = int16_convnet.flat_pixels(images, self._planar).split(_CPU_CHUNK * torch.get_num_threads())
-        return [functools.reduce(lambda x, product: product(x), products, chunk) for chunk in chunks]
+        return [functools.reduce(lambda x, matmul: matmul(x), matmuls, chunk) for chunk in chunks]
 
-    def _in_floats(self, images: Tensor) -> list[Tensor]:
+    def _convolve_float(self, images: Tensor) -> list[Tensor]:
         first, *rest = self.convolutions
         assert isinstance(first, nn.Conv2d)
         outputs = []
         # On a CPU, a chunk's activations stay in cache from one layer to the next.
         chunks = images.split(_CPU_CHUNK) if images.is_cpu and not torch.compiler.is_exporting() else (images,)
-        for x in convolve_pixels(chunks, first, self._preparation):
+        for x in convolve_pixels(chunks, first, self._preprocessing):
             for layer in rest:
                 x = layer(x)
             outputs.append(x.permute(0, 2, 3, 1).flatten(1))
@@ -158,9 +157,9 @@ class Encoder(nn.Module):
         return join(features if vector is None else [*features, self.vector(vector)])
 
 
-def join(parts: list[Tensor], dim: int = -1) -> Tensor:
-    """`torch.cat`, without the copy when there is one part."""
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+def join(tensors: list[Tensor], dim: int = -1) -> Tensor:
+    """`torch.cat`, without the copy when there is only one tensor."""
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
 
 
 def _as_channels(x: Tensor, leaf: Leaf) -> Tensor:

@@ -12,6 +12,7 @@ from asyncrl.ops.q_learning import ILLEGAL
 class JointActions(nn.Module):
     heads: Tensor
     places: Tensor
+    """[count, heads]: the index of each head's choice in the action mask."""
     strides: Tensor
 
     def __init__(self, choices: tuple[int, ...]) -> None:
@@ -20,16 +21,16 @@ class JointActions(nn.Module):
         heads = torch.tensor(list(itertools.product(*map(range, choices))))
         offsets = torch.tensor([0, *itertools.accumulate(choices[:-1])])
         strides = torch.tensor([math.prod(choices[i + 1 :]) for i in range(len(choices))])
-        for name, table in {"heads": heads.float(), "places": heads + offsets, "strides": strides}.items():
-            self.register_buffer(name, table, persistent=False)
+        for name, buffer in {"heads": heads.float(), "places": heads + offsets, "strides": strides}.items():
+            self.register_buffer(name, buffer, persistent=False)
 
     def split(self, joint: Tensor) -> Tensor:
-        """[...] joint actions as action vectors [..., heads]."""
+        """Convert joint action indices [...] to action vectors [..., heads]."""
         return self.heads[joint]
 
     def join(self, actions: Tensor) -> Tensor:
         return (actions.long() * self.strides).sum(-1)
 
     def only_legal(self, values: Tensor, mask: Tensor | None) -> Tensor:
-        """`ILLEGAL` in place of each value [..., count] for which the env's mask forbids the choice of any head."""
+        """Replace each of `values` [..., count] with `ILLEGAL` if the env's mask forbids any head's choice."""
         return values if mask is None else torch.where(mask[..., self.places].all(-1), values, ILLEGAL)

@@ -1,4 +1,4 @@
-"""Layers with orthogonal starting weights, laid out in memory as the CPU's kernels like them."""
+"""Layers with orthogonal initialisation, in the memory layouts that are fastest on a CPU."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,18 +10,18 @@ from torch import Tensor, nn
 from asyncrl.config.settings import ModelSettings
 from asyncrl.models.dense import Dense, Mlp
 
-_STARTING = ContextVar("starting", default=True)
+_INIT_ENABLED = ContextVar("init_enabled", default=True)
 
 
 @contextmanager
 def skip_init() -> Iterator[None]:
-    """Layers built within get no orthogonal start, and leave torch's global random stream as it was."""
-    token = _STARTING.set(False)
+    """Skip the orthogonal initialisation of layers built in this context, and restore torch's global RNG after it."""
+    token = _INIT_ENABLED.set(False)
     try:
         with torch.random.fork_rng(devices=[]):
             yield
     finally:
-        _STARTING.reset(token)
+        _INIT_ENABLED.reset(token)
 
 
 class _ChannelNorm(nn.LayerNorm):
@@ -30,22 +30,23 @@ class _ChannelNorm(nn.LayerNorm):
 
 
 def activation(settings: ModelSettings, size: int, images: bool = False, inplace: bool = True) -> nn.Module:
-    """For `size` units, or that many channels of images."""
-    plain = {"relu": nn.ReLU(inplace), "elu": nn.ELU(inplace=inplace), "tanh": nn.Tanh()}[settings.nonlinearity]
-    return nn.Sequential((_ChannelNorm if images else nn.LayerNorm)(size), plain) if settings.layer_norm else plain
+    """The nonlinearity, with layer norm if enabled, for `size` units or image channels."""
+    nonlinearity = {"relu": nn.ReLU(inplace), "elu": nn.ELU(inplace=inplace), "tanh": nn.Tanh()}[settings.nonlinearity]
+    norm = _ChannelNorm if images else nn.LayerNorm
+    return nn.Sequential(norm(size), nonlinearity) if settings.layer_norm else nonlinearity
 
 
 def dense(inputs: int, outputs: int, gain: float) -> Dense:
     layer = Dense(inputs, outputs)
-    _start(layer, gain)
-    # Stored transposed, the product with a small batch needs no repacking and is about a third faster.
+    _initialize(layer, gain)
+    # Stored transposed, the matmul with a small batch needs no repacking and is about a third faster.
     layer.weight.data = layer.weight.data.t().contiguous().t()
     return layer
 
 
 def convolution(inputs: int, outputs: int, kernel: int, stride: int, padding: int, gain: float) -> nn.Conv2d:
     layer = nn.Conv2d(inputs, outputs, kernel, stride, padding)
-    _start(layer, gain)
+    _initialize(layer, gain)
     layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
     return layer
 
@@ -61,8 +62,8 @@ def mlp(
     return Mlp(*layers)
 
 
-def _start(layer: nn.Linear | nn.Conv2d, gain: float) -> None:
+def _initialize(layer: nn.Linear | nn.Conv2d, gain: float) -> None:
     assert layer.bias is not None
-    if _STARTING.get():
+    if _INIT_ENABLED.get():
         nn.init.orthogonal_(layer.weight, gain)
     nn.init.zeros_(layer.bias)

@@ -1,4 +1,4 @@
-"""What every algorithm's network has: inputs, then one or more towers of encoder and core. Heads come on top."""
+"""The base of every network: input preprocessing, then towers of encoder and core. Subclasses add the heads."""
 
 import contextlib
 from typing import Self
@@ -20,7 +20,7 @@ class Tower(nn.Module):
         super().__init__()
         self.encoder = (CustomEncoder if settings.encoder else Encoder)(spaces, settings)
         size = sum(self.encoder.sizes) + extra_inputs
-        # Heads are linear. With nothing in between, what to do about a picture could not depend on the other inputs.
+        # Heads are linear, so without a core a hidden layer must mix the image features with the other inputs.
         has_core = settings.use_rnn or settings.match_rnn_parameters
         unmixed = not has_core and len(self.encoder.sizes) + bool(extra_inputs) > 1
         mixed = (max(self.encoder.sizes),) if unmixed else ()
@@ -58,44 +58,44 @@ class Model(nn.Module):
             if isinstance(module, ImageEncoder | Mlp | Core):
                 module.use_fixed_point(frozen=not trainable)
         if device == "mps":
-            self.float()  # it has no float64
+            self.float()  # MPS has no float64
         if self._bf16 and not trainable:
             self.towers.to(torch.bfloat16)
         if not trainable:
             self.requires_grad_(False)
             for tower in self.towers.children():
-                tower.get_submodule("encoder").eval()  # a user's may have dropout or batch norm
+                tower.get_submodule("encoder").eval()  # a custom encoder may have dropout or batch norm
         return self.to(device)
 
-    def features(self, rows: Timesteps, state: Tensor) -> tuple[list[Tensor], Tensor]:
-        """Each tower's fp32 outputs [T, B, feature_size], and the state [B, state_size] after the last row."""
-        images, vector = self.inputs(rows)
-        extras = self._previous_step(rows)
+    def features(self, timesteps: Timesteps, state: Tensor) -> tuple[list[Tensor], Tensor]:
+        """Each tower's fp32 outputs [T, B, feature_size], and the final recurrent state [B, state_size]."""
+        images, vector = self.inputs(timesteps)
+        extras = self._previous_step(timesteps)
         with self.lower_precision(state.device):
             results = [
-                tower(images, vector, extras, rows["first"], part)
-                for tower, part in zip(self.towers, state.tensor_split(len(self.towers), -1), strict=True)
+                tower(images, vector, extras, timesteps["first"], tower_state)
+                for tower, tower_state in zip(self.towers, state.tensor_split(len(self.towers), -1), strict=True)
             ]
-        return [outputs for outputs, _ in results], join([after for _, after in results])
+        return [outputs for outputs, _ in results], join([next_state for _, next_state in results])
 
     def reset_reward_statistics(self) -> None:
-        """For weights that go on with another task, whose rewards may have other units."""
+        """Call this when training continues on another task, whose rewards may have another scale."""
         self.inputs.rewards.reset()
 
     def lower_precision(self, device: torch.device) -> contextlib.AbstractContextManager[object]:
         return torch.autocast(device.type, torch.bfloat16) if self._bf16 else contextlib.nullcontext()
 
     def floats_per_timestep(self) -> int:
-        """Roughly how many activations training keeps for one row."""
+        """Roughly how many activations training keeps for one timestep."""
         dense = sum(m.in_features + m.out_features for m in self.modules() if isinstance(m, nn.Linear))
         return dense + sum(m.floats_per_image for m in self.modules() if isinstance(m, ImageEncoder))
 
-    def _previous_step(self, rows: Timesteps) -> list[Tensor]:
+    def _previous_step(self, timesteps: Timesteps) -> list[Tensor]:
         if self.prev_choices is None:
             return []
         heads = len(self._spaces.action_choices)
-        action, going_on = rows["prev_action"].flatten(0, 1), ~rows["first"].reshape(-1, 1)
-        reward = self.inputs.rewards.ongoing(rows["prev_reward"]).reshape(-1, 1).clamp(-1, 1)
+        action, continuing = timesteps["prev_action"].flatten(0, 1), ~timesteps["first"].reshape(-1, 1)
+        reward = self.inputs.rewards.ongoing(timesteps["prev_reward"]).reshape(-1, 1).clamp(-1, 1)
         return [
-            torch.cat((self.prev_choices(action[:, :heads]), action[:, heads:].clamp(-1, 1), reward), -1) * going_on
+            torch.cat((self.prev_choices(action[:, :heads]), action[:, heads:].clamp(-1, 1), reward), -1) * continuing
         ]

@@ -30,5 +30,5 @@ class NoisyLinear(nn.Module):
         if not self.training:
             return mean
         # The noise is an outer product, so it can scale the inputs and outputs, and no noisy matrix is ever made.
-        before, after = self.noise.split(self._sizes)
-        return torch.addcmul(mean, linear(x * before, self.weight_sigma, self.bias_sigma), after)
+        input_noise, output_noise = self.noise.split(self._sizes)
+        return torch.addcmul(mean, linear(x * input_noise, self.weight_sigma, self.bias_sigma), output_noise)

@@ -7,7 +7,7 @@ from asyncrl.ops.statistics import AllReduce
 
 
 class PixelRange(nn.Module):
-    """Multiplies by the largest whole gain that fits every pixel so far, so the result is still uint8.
+    """Multiplies by the largest integer gain that fits every pixel so far, so the result is still uint8.
 
     Images that span half of the range or more pass unchanged. The Box's bounds serve until the first `update`.
     """
@@ -31,14 +31,16 @@ class PixelRange(nn.Module):
         return (pixels.clamp(self.low, self.high) - self.low) * self.gain
 
     @torch.no_grad()
-    def update(self, pixels: Tensor, valid: Tensor, total: AllReduce) -> None:
-        """Take in the valid rows of pixels [T, B, ...]."""
+    def update(self, pixels: Tensor, valid: Tensor, all_reduce: AllReduce) -> None:
+        """Widen the range to cover the valid timesteps of pixels [T, B, ...]."""
         if pixels.is_cpu and self.extremes.sum() > 255 // 2:  # the range can only grow
             return
         pixels = pixels.flatten(2)
-        rows = torch.stack((pixels.amax(-1).int(), -pixels.amin(-1).int()), -1)
-        seen = torch.cat((torch.where(valid.unsqueeze(-1), rows, self.extremes).flatten(0, 1), self.extremes[None]))
-        self.extremes.copy_(total(seen.amax(0), largest=True))
+        per_image = torch.stack((pixels.amax(-1).int(), -pixels.amin(-1).int()), -1)
+        seen = torch.cat(
+            (torch.where(valid.unsqueeze(-1), per_image, self.extremes).flatten(0, 1), self.extremes[None])
+        )
+        self.extremes.copy_(all_reduce(seen.amax(0), largest=True))
         self._fit(-self.extremes[1], self.extremes[0])
 
     def _fit(self, low: Tensor, high: Tensor) -> None:

@@ -19,17 +19,17 @@ _COSINES = 64
 
 class Prediction(NamedTuple):
     outputs: Tensor
-    """[..., N, actions]: one value, the logits of N atoms, or N quantiles. Values are in the network's own units."""
+    """[..., N, actions]: one value, the logits of N atoms, or N quantiles. Values are in the network's units."""
     levels: Tensor | None = None
-    """[..., N]: those of the quantiles."""
+    """[..., N]: the quantile levels."""
 
     def of(self, actions: Tensor) -> Tensor:
-        """[..., N] for one action each."""
+        """The outputs [..., N] of the given actions."""
         return self.outputs.take_along_dim(actions[..., None, None], -1).squeeze(-1)
 
 
 class QNetwork(Model):
-    """`epsilon` is the learner's, and travels with the weights. In evaluation mode, nothing here is random."""
+    """The learner sets `epsilon`, which reaches the actors with the weights. Evaluation mode is deterministic."""
 
     epsilon: Tensor
     atoms: Tensor
@@ -52,9 +52,9 @@ class QNetwork(Model):
             self.embedding = dense(_COSINES, self.feature_size, 1.0)
             self.register_buffer("frequencies", torch.pi * torch.arange(1, _COSINES + 1), persistent=False)
 
-    def forward(self, rows: Timesteps, state: Tensor) -> tuple[Tensor, Tensor]:
-        """Features [T, B, feature_size] for `predict`, and the state after the last row."""
-        [features], state = self.features(rows, state)
+    def forward(self, timesteps: Timesteps, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Features [T, B, feature_size] for `predict`, and the final recurrent state."""
+        [features], state = self.features(timesteps, state)
         return features, state
 
     def draw_noise(self, generator: torch.Generator | None) -> None:
@@ -67,9 +67,9 @@ class QNetwork(Model):
         if levels is not None:
             features = features.unsqueeze(-2) * self.embedding((levels.unsqueeze(-1) * self.frequencies).cos()).relu()
         leading = features.shape[: -1 if levels is None else -2]
-        outputs = self._through(self.advantage, features).reshape(*leading, -1, self.actions.count)
+        outputs = self._apply_stream(self.advantage, features).reshape(*leading, -1, self.actions.count)
         if self.state_value is not None:
-            values = self._through(self.state_value, features).reshape(*leading, -1, 1)
+            values = self._apply_stream(self.state_value, features).reshape(*leading, -1, 1)
             outputs = outputs + (values - outputs.mean(-1, keepdim=True))
         return Prediction(outputs, levels)
 
@@ -83,7 +83,7 @@ class QNetwork(Model):
         return self.actions.only_legal(values, mask)
 
     def rescale(self, values: Tensor) -> Tensor:
-        """From values to what the head predicts, which differs only with `value_rescaling`."""
+        """Map values to the head's output scale. This is the identity unless `value_rescaling` is on."""
         return rescale(values) if self._config.value_rescaling else values
 
     def unscale(self, values: Tensor) -> Tensor:
@@ -106,7 +106,7 @@ class QNetwork(Model):
         hidden = mlp(self.feature_size, c.q_head_layers, c, noisy if c.noisy else None)
         return nn.ModuleList([hidden, noisy(size, outputs) if c.noisy else dense(size, outputs, c.action_init_gain)])
 
-    def _through(self, stream: nn.ModuleList, features: Tensor) -> Tensor:
+    def _apply_stream(self, stream: nn.ModuleList, features: Tensor) -> Tensor:
         hidden, last = stream
         with self.lower_precision(features.device):
             features = hidden(features)

@@ -1,4 +1,4 @@
-"""The building blocks of a Q-learning target. Actions are the last dimension, and the leading ones are free.
+"""The building blocks of a Q-learning target. Actions are the last dimension, and the leading ones are arbitrary.
 
 Algorithm specs use this module, so it calls only methods of tensors and does not import torch.
 """
@@ -54,6 +54,6 @@ class QTarget(NamedTuple):
     compute: Callable[[Transition, Any], "Tensor"] = td_target
     """Called with a batch of transitions and the run's `Config`."""
     needs_values: bool = False
-    """Whether it reads `Transition.values`, which costs one more pass of the target network."""
+    """Whether `compute` reads `Transition.values`, which costs one more pass of the target network."""
     epsilon_greedy: bool = False
-    """Whether `next_action` is epsilon-greedy, in place of greedy."""
+    """Whether `next_action` is epsilon-greedy, instead of greedy."""

@@ -1,7 +1,7 @@
 """Value targets and advantages.
 
 `values` is [T+1, B] and everything else is [T, B]. `discounts` is gamma, or 0 where the step terminated.
-A row that is not `valid` gets no advantage and stops the trace, while the step before it still bootstraps from
+An invalid timestep gets no advantage and stops the trace, while the step before it still bootstraps from
 its value. That is the whole treatment of time limits. No result carries a gradient.
 """
 
@@ -30,10 +30,9 @@ def gae(values: Tensor, rewards: Tensor, discounts: Tensor, valid: Tensor, lam: 
 def vtrace(
     values: Tensor, rewards: Tensor, discounts: Tensor, valid: Tensor, lam: float, log_ratios: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Value targets and policy-gradient advantages by V-trace (Espeholt et al. 2018), with every bar at 1.
+    """Value targets and policy-gradient advantages by V-trace (Espeholt et al. 2018), with rho-bar = c-bar = 1.
 
-    `log_ratios` is the log-probability of each action under the policy being valued, less that under the
-    policy that acted.
+    `log_ratios` is the log-probability of each action under the target policy, minus that under the behaviour policy.
     """
     weights = log_ratios.clamp(max=0).exp() * valid
     deltas = rewards + discounts * values[1:] - values[:-1]
@@ -42,9 +41,9 @@ def vtrace(
     return values[:-1] + corrections[:-1], advantages
 
 
-def constant_value(rewards: Tensor, discounts: Tensor, valid: Tensor, total: AllReduce) -> Tensor:
-    """The one value for all states at which the TD errors sum to 0. It is 0 if nothing is discounted or ends."""
-    reward, decay = total(torch.where(valid, torch.stack((rewards, 1 - discounts)), 0).sum((1, 2)))
+def constant_value(rewards: Tensor, discounts: Tensor, valid: Tensor, all_reduce: AllReduce) -> Tensor:
+    """The constant value function under which the TD errors sum to 0, or 0 if every discount is 1."""
+    reward, decay = all_reduce(torch.where(valid, torch.stack((rewards, 1 - discounts)), 0).sum((1, 2)))
     return torch.where(decay > 0, reward / decay, 0)
 
 

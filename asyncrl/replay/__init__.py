@@ -1,1 +1,1 @@
-"""The replay: rows, priorities and their files. Private: the public names are in `asyncrl`."""
+"""The replay buffer: storage, priorities and saving. Private: the public names are in `asyncrl`."""

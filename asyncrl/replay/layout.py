@@ -1,8 +1,8 @@
 """The replay's sizes.
 
-Each env has a ring of rows. An *item* is a window of one ring: `burn_in` rows that only warm the state up, `length`
-rows that train, and `lookahead` rows to bootstrap from. One starts every `stride` rows, whatever the episodes do.
-A feed-forward learner's transition is the short case, with a length and a stride of 1.
+Each env has a ring buffer of timesteps. An *item* is a window of one ring: `burn_in` timesteps that only warm up the
+recurrent state, `length` that are trained on, and `lookahead` to bootstrap from. An item starts every `stride`
+timesteps, regardless of episode boundaries. A feed-forward learner's transition has a length and a stride of 1.
 """
 
 import math
@@ -12,19 +12,19 @@ import numpy as np
 
 from asyncrl.core.trajectory import FieldSpec
 
-_BYTES_PER_ITEM = 17  # its priority with a share of the tree, its uses and its birth
+_BYTES_PER_ITEM = 17  # its priority with the sum tree's overhead, its sample count and its insertion time
 
 
 @dataclass(frozen=True)
 class Layout:
     fields: dict[str, FieldSpec]
-    """What is kept of each row."""
+    """The fields stored for each timestep."""
     inputs: tuple[str, ...]
-    """The columns that the network reads."""
+    """The fields that the network reads."""
     stacked: str | None
-    """The column that is a stack of frames, of which a row keeps only the newest."""
+    """The field that is a stack of frames, of which a timestep keeps only the newest."""
     state_size: int
-    """Of the recurrent state that is kept from before each rollout. 0 if none is."""
+    """The size of the recurrent state stored before each rollout, or 0 if none is stored."""
     capacity: int
     envs: int
     rollout: int
@@ -34,16 +34,16 @@ class Layout:
     n_step: int = 1
     recurrent: bool = False
     padding: dict[str, np.ndarray] = field(default_factory=dict)
-    """What a row of padding holds, in columns where the network could not take 0."""
+    """The value of a padding timestep, for fields in which 0 is not a valid input to the network."""
 
     @property
     def transitions(self) -> bool:
-        """Whether the network needs only an item's first row and the one that it bootstraps from."""
+        """Whether the network needs only an item's first timestep and the one that it bootstraps from."""
         return self.length == 1 and not self.recurrent
 
     @property
     def lookahead(self) -> int:
-        """Enough for the first trained row's whole return. The last ones of a long item get shorter returns."""
+        """Enough for the first trained timestep's full return. The last ones of a long item get shorter returns."""
         return max(self.n_step - self.length + 1, 1)
 
     @property
@@ -52,33 +52,33 @@ class Layout:
 
     @property
     def history(self) -> int:
-        """How many rows back the frames of a stack reach."""
+        """How many timesteps back the frames of a stack reach."""
         return self.fields[self.stacked].shape[0] - 1 if self.stacked else 0
 
     @property
     def ring(self) -> int:
-        """Rows for each env."""
+        """The length of each env's ring buffer, in timesteps."""
         unit = math.lcm(self.rollout, self.stride)
         return -(-self.capacity // (self.envs * unit)) * unit
 
     @property
-    def least_capacity(self) -> int:
-        """With less, an item could be overwritten before it is whole."""
+    def min_capacity(self) -> int:
+        """With a smaller capacity, an item could be overwritten before it is complete."""
         return self.envs * (self.history + self.window + self.stride + self.rollout)
 
     @property
     def stored(self) -> dict[str, FieldSpec]:
-        """The columns as they lie in the rings."""
+        """The fields as the ring buffers store them."""
         if not self.stacked:
             return self.fields
         (depth, *frame), dtype = self.fields[self.stacked]
         return self.fields | {self.stacked: FieldSpec(tuple(frame), dtype), "frames_back": FieldSpec((depth,), "int16")}
 
     @property
-    def bytes_per_row(self) -> float:
-        rows = sum(column.nbytes for column in self.stored.values())
-        return rows + 4 * self.state_size / self.rollout + _BYTES_PER_ITEM / self.stride
+    def bytes_per_timestep(self) -> float:
+        field_bytes = sum(spec.nbytes for spec in self.stored.values())
+        return field_bytes + 4 * self.state_size / self.rollout + _BYTES_PER_ITEM / self.stride
 
     @property
     def nbytes(self) -> int:
-        return math.ceil(self.envs * self.ring * self.bytes_per_row)
+        return math.ceil(self.envs * self.ring * self.bytes_per_timestep)

@@ -19,11 +19,11 @@ from asyncrl.system.files import replacing
 logger = logging.getLogger(__name__)
 
 Checkpoint = dict[str, Any]
-_PARTS = ("config", "spaces", "model", "learner", "progress")
+_REQUIRED_KEYS = ("config", "spaces", "model", "learner", "progress")
 
 
 class Unreadable(SettingsError):
-    """The file is damaged, as opposed to whole and of a newer format."""
+    """The file is damaged, as opposed to intact and of a newer format."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Checkpoints:
         return self.folder / "pool"
 
     def newest_first(self) -> list[Path]:
-        """The latest ones and the milestones."""
+        """The paths of the latest checkpoints and the milestones."""
         return list(self._steps_in(self.folder, self.milestones))
 
     def exist(self) -> bool:
@@ -57,11 +57,11 @@ class Checkpoints:
         return bool(self.newest_first()) or self.best.exists()
 
     def past_versions(self) -> list[Path]:
-        """Those in the pool, newest first."""
+        """The checkpoints in the opponent pool, newest first."""
         return list(self._steps_in(self.pool))
 
     def save_past_version(self, contents: Checkpoint, steps: int, keep: int) -> None:
-        """Any that is newer is of a future that a kill has lost."""
+        """Add to the opponent pool and keep the newest `keep`. Delete any beyond `steps`, which a killed run left."""
         self._write(self.pool / f"step_{steps:012d}.pt", contents)
         found = self._steps_in(self.pool)
         for path in found.keys() - [path for path, at in found.items() if at <= steps][:keep]:
@@ -88,14 +88,14 @@ class Checkpoints:
         self.candidate.replace(self.best)
 
     def retire_best(self, steps: int) -> Path:
-        """Keep the best checkpoint under another name, since no later score compares with its own."""
+        """Keep the best checkpoint under another name, since later scores are not comparable with it."""
         names = (self.folder / f"best_until_{steps}{f'_{n}' if n else ''}.pt" for n in itertools.count())
         return self.best.replace(next(path for path in names if not path.exists()))
 
     def read_latest(self) -> tuple[Path, Checkpoint] | None:
-        """The newest whole checkpoint, else the best, or None if there are none. It is an error if all are damaged."""
+        """The newest intact checkpoint, else the best, or None if there are none. Raises if all are damaged."""
         damaged: dict[Path, Unreadable] = {}
-        # The list is taken afresh each time, because a run in progress may be replacing them.
+        # List the files again each time, because a run in progress may be replacing them.
         while paths := [x for x in (*self.newest_first(), *filter(Path.exists, [self.best])) if x not in damaged]:
             try:
                 contents = read_checkpoint(paths[0])
@@ -110,7 +110,7 @@ class Checkpoints:
         return None
 
     def set_aside_newer(self, resumed: Path) -> None:
-        """Rename the damaged checkpoints that a resume passed over. They would otherwise count as the latest."""
+        """Rename the damaged checkpoints that a resume skipped. They would otherwise count as the latest."""
         for path in itertools.takewhile(resumed.__ne__, self.newest_first()):
             path.replace(path.with_suffix(".damaged"))
 
@@ -121,14 +121,14 @@ class Checkpoints:
 
     def _write(self, path: Path, contents: Checkpoint) -> None:
         data = io.BytesIO()  # writing to the file, torch would hide why it failed
-        torch.save({"format_version": FORMAT_VERSION, **_plain(contents)}, data)
+        torch.save({"format_version": FORMAT_VERSION, **_to_cpu(contents)}, data)
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
             file.write(data.getbuffer())
 
 
 class NoCheckpoints(Checkpoints):
-    """Those of a rank that leaves the writing to rank 0."""
+    """A no-op `Checkpoints`, for ranks other than 0."""
 
     @property
     def best(self) -> Path:
@@ -146,9 +146,9 @@ class NoCheckpoints(Checkpoints):
 
 def read_checkpoint(path: Path) -> Checkpoint:
     try:
-        with path.open("rb") as file:  # once, as a run in progress may replace it
-            if zipfile.is_zipfile(file) and (part := zipfile.ZipFile(file).testzip()):  # torch skips the checksums
-                raise ValueError(f"{part} has changed")
+        with path.open("rb") as file:  # opened only once, as a run in progress may replace it
+            if zipfile.is_zipfile(file) and (member := zipfile.ZipFile(file).testzip()):  # torch skips the checksums
+                raise ValueError(f"{member} has changed")
             file.seek(0)
             contents = torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:
@@ -157,14 +157,14 @@ def read_checkpoint(path: Path) -> Checkpoint:
             f"Cannot read the checkpoint {path}: {cause or 'it is damaged, or is not a checkpoint'}. Use another one."
         ) from error
     check_version(contents, path)
-    if missing := [part for part in _PARTS if part not in contents]:
+    if missing := [key for key in _REQUIRED_KEYS if key not in contents]:
         raise Unreadable(f"The checkpoint {path} lacks its {missing[0]}. Use another one.")
     return migrate(contents)
 
 
-def _plain(value: Any, name: str = "") -> Any:
+def _to_cpu(value: Any, name: str = "") -> Any:
     if isinstance(value, Mapping):
-        return {key: _plain(item, f"{name}/{key}") for key, item in value.items()}
+        return {key: _to_cpu(item, f"{name}/{key}") for key, item in value.items()}
     if not isinstance(value, torch.Tensor):
         return value
     value = value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)

@@ -1,4 +1,4 @@
-"""A run's folder: finding it, locking it and starting it afresh."""
+"""A run's folder: finding it, locking it and clearing it."""
 
 import errno
 import fcntl
@@ -120,7 +120,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Create the folder if need be, and keep other runs out. The lock dies with this process."""
+        """Create the folder if need be, and keep other runs out. The lock is released when this process exits."""
         with self.explained():
             self.path.mkdir(parents=True, exist_ok=True)
             fd = descriptors.keep_from_forks(os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666))
@@ -139,32 +139,32 @@ class RunFolder:
 
     def tidy(self) -> None:
         """Delete the unfinished files that a kill left."""
-        for own in self._of_policies():
-            checkpoints = own.checkpoints()
-            for folder in (own.path, checkpoints.folder, checkpoints.milestones, checkpoints.pool, own.replay):
+        for policy in self._policy_folders():
+            checkpoints = policy.checkpoints()
+            for folder in (policy.path, checkpoints.folder, checkpoints.milestones, checkpoints.pool, policy.replay):
                 for path in folder.glob(PARTIAL):
                     path.unlink()
 
     def move_aside(self) -> Path:
         """Move the contents to a new folder beside this one."""
         names = (self.path.with_name(f"{self.path.name}_old{n}") for n in itertools.count(1))
-        aside = next(name for name in names if not name.exists())
-        aside.mkdir()
-        for path in sorted(self._contents(), key=self.config.__eq__):  # until that goes, this is still a run
-            shutil.move(path, aside / path.name)
-        return aside
+        destination = next(name for name in names if not name.exists())
+        destination.mkdir()
+        for path in sorted(self._contents(), key=self.config.__eq__):  # config.json last: it marks this as a run
+            shutil.move(path, destination / path.name)
+        return destination
 
     def clear(self) -> None:
         """Delete what the run wrote. Whatever else is kept inside stays."""
-        for own in self._of_policies():
-            for folder in (own.checkpoints().folder, own.replay):
+        for policy in self._policy_folders():
+            for folder in (policy.checkpoints().folder, policy.replay):
                 shutil.rmtree(folder, ignore_errors=True)
-            for path in (own.scores, *own.path.glob("events.out.tfevents.*"), *own.videos.glob("step_*.mp4")):
+            for path in (policy.scores, *policy.path.glob("events.out.tfevents.*"), *policy.videos.glob("step_*.mp4")):
                 path.unlink(missing_ok=True)
         for path in (self.metrics, self.dropped_metrics, self.summary, self.log, self.ratings, self.config):
             path.unlink(missing_ok=True)
 
-    def _of_policies(self) -> list["RunFolder"]:
+    def _policy_folders(self) -> list["RunFolder"]:
         return [self, *(RunFolder(path) for path in self.path.glob(f"{_POLICIES}/*") if path.name.isdigit())]
 
     def _contents(self) -> list[Path]:
@@ -172,6 +172,7 @@ class RunFolder:
 
     @contextmanager
     def explained(self) -> Iterator[None]:
+        """Turn an `OSError` into a `SettingsError` that names the fix."""
         try:
             yield
         except OSError as error:

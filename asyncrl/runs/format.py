@@ -11,7 +11,7 @@ from asyncrl.core.errors import SettingsError
 from asyncrl.system.files import replacing
 
 FORMAT_VERSION = 2
-"""Of run folders and checkpoints. Raise it when an older release would misread them, and migrate older ones."""
+"""The format of run folders and checkpoints. Raise it when an older release would misread them, and add a migration."""
 
 
 def check_version(contents: Any, path: Path) -> None:
@@ -30,7 +30,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def finite_or_none(values: dict[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN or infinity."""
+    """Replace NaN and infinity, which JSON lacks, with None."""
     return {name: _finite(value) for name, value in values.items()}
 
 
@@ -50,7 +50,7 @@ def migrate(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_version_1(checkpoint: dict[str, Any]) -> None:
-    """Its normalisers added a constant to the variance. It stored float32 and did not shift one-sided actions."""
+    """Version 1 added a constant to the normalisers' variance, stored float32 and did not shift one-sided actions."""
     checkpoint["spaces"] |= {"float64": False, "centered": False}
     for weights in (checkpoint["model"], checkpoint["learner"].get("target") or {}):
         for name in list(weights):

@@ -20,7 +20,7 @@ def open_checkpoint(
     """`run` is a run's folder or a checkpoint file. `checkpoint` is "latest", "best" or a file."""
     path = Path(run).expanduser()
     if path.is_dir():
-        path = _folder_of(RunFolder(path), policy)
+        path = _policy_folder(RunFolder(path), policy)
     elif policy is not None and path.is_file():
         raise SettingsError(f"{path} is one policy's checkpoint. Leave out --policy, or name the run's folder.")
     if checkpoint not in ("latest", "best"):
@@ -45,12 +45,13 @@ def open_checkpoint(
 
 def run_of(path: Path) -> Path:
     """The run's folder that a checkpoint, or a policy's own folder, is in."""
-    return next((place for place in (path, *path.absolute().parents) if RunFolder(place).config.is_file()), path)
+    folders = (path, *path.absolute().parents)
+    return next((folder for folder in folders if RunFolder(folder).config.is_file()), path)
 
 
-def _folder_of(run: RunFolder, policy: int | None) -> Path:
-    own = run.of_policy(run.leader() if policy is None else policy)
-    if policy and not own.path.is_dir():
+def _policy_folder(run: RunFolder, policy: int | None) -> Path:
+    folder = run.of_policy(run.leader() if policy is None else policy)
+    if policy and not folder.path.is_dir():
         count = next(p for p in itertools.count(1) if not run.of_policy(p).path.is_dir())
         raise SettingsError(f"{run.path} has no policy {policy}. Choose from {', '.join(map(str, range(count)))}.")
-    return own.path
+    return folder.path

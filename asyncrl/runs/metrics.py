@@ -1,4 +1,4 @@
-"""metrics.jsonl and the TensorBoard events."""
+"""Reading and writing metrics.jsonl, the TensorBoard events and scores.csv."""
 
 import csv
 import io
@@ -27,9 +27,9 @@ _TAGS = {name: f"{section}/{name}" for section, names in _SECTIONS.items() for n
 
 
 def read_metrics(path: Path, about: int | None = None, policy: int | None = None) -> list[dict[str, Any]]:
-    """Every whole line, or about that many from the first to the last. One that a kill cut short is left out.
+    """Parse metrics.jsonl, skipping any line that a kill cut short.
 
-    `policy` picks the lines of one.
+    `about` subsamples to roughly that many lines, from the first to the last. `policy` keeps only that policy's lines.
     """
     lines, texts = [], path.read_bytes().splitlines() if path.exists() else []
     if policy is not None:
@@ -45,20 +45,20 @@ def read_metrics(path: Path, about: int | None = None, policy: int | None = None
 
 
 class MetricsWriter:
-    """Goes on from each policy's checkpoint, at `starts`. Later lines move to `dropped_metrics`."""
+    """Appends metrics from each policy's checkpoint, at `starts`. Newer lines are moved to `dropped_metrics`."""
 
     def __init__(self, folder: RunFolder, starts: Sequence[Progress]) -> None:
-        def has_happened(line: dict[str, Any]) -> bool:
+        def is_before_checkpoint(line: dict[str, Any]) -> bool:
             if (policy := line.get("policy", 0)) >= len(starts):
                 return False
             start = starts[policy]
             return bool(start.steps and line["steps"] <= start.steps and line["seconds"] <= start.seconds)
 
         lines = read_metrics(folder.metrics)
-        kept = list(filter(has_happened, lines))
+        kept = list(filter(is_before_checkpoint, lines))
         if len(kept) < len(lines):
             with folder.dropped_metrics.open("a") as dropped:
-                dropped.writelines(json.dumps(line) + "\n" for line in lines if not has_happened(line))
+                dropped.writelines(json.dumps(line) + "\n" for line in lines if not is_before_checkpoint(line))
         self.restarts: int = kept[-1].get("restarts", 0) if kept else 0
         self._kept_steps = {line.get("policy", 0): line["steps"] for line in kept}
         self._last: tuple[int, int] | None = None
@@ -67,19 +67,20 @@ class MetricsWriter:
         self._file = Appender(folder.metrics)
         self._events: list[RecordWriter] = []
         for policy, start in enumerate(starts):
-            (own := folder.of_policy(policy).path).mkdir(parents=True, exist_ok=True)
-            # TensorBoard's own writer would start a thread. It reads the files in the order of their names.
-            self._events.append(RecordWriter(Appender(own / f"events.out.tfevents.{time.time():.6f}")))
+            (policy_dir := folder.of_policy(policy).path).mkdir(parents=True, exist_ok=True)
+            # TensorBoard's writer would start a thread. TensorBoard reads the files in the order of their names.
+            self._events.append(RecordWriter(Appender(policy_dir / f"events.out.tfevents.{time.time():.6f}")))
             self._add_event(policy, file_version="brain.Event:2")
             self._add_event(policy, step=start.frames + 1, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, values: dict[str, Any], final: bool = False) -> None:
-        """Neither a stop nor a resume repeats a count of steps."""
+        """Write one line. Neither a stop nor a resume writes a second line for the same step count."""
         policy, steps = values["policy"], values["steps"]
         if steps == self._kept_steps.get(policy):
             return
-        values, again, self._last = finite_or_none(values), final and (policy, steps) == self._last, (policy, steps)
-        self._file.write(json.dumps(values).encode() + b"\n", replace_last=again)
+        values, replace_last = finite_or_none(values), final and (policy, steps) == self._last
+        self._last = policy, steps
+        self._file.write(json.dumps(values).encode() + b"\n", replace_last=replace_last)
         scalars = [
             Summary.Value(tag=name if "/" in name else _TAGS.get(name, f"train/{name}"), simple_value=value)
             for name, value in values.items()
@@ -102,7 +103,7 @@ COLUMNS = (
 
 
 class ScoresTable:
-    """Goes on from the checkpoint at `steps`. Later rows are of a lost future, and go."""
+    """scores.csv, with a row for each evaluation. Rows newer than the checkpoint at `steps` are dropped."""
 
     def __init__(self, path: Path, steps: int) -> None:
         self._path = path

@@ -14,7 +14,7 @@ _TOTALS = ("steps", "frames", "episodes", "seconds", "trained_steps", "skipped_u
 
 
 def limit_of_all(reached: Sequence[str | None]) -> str | None:
-    """What ends a run, given the limit that each policy has reached: any one's score, or else the last one's limit."""
+    """The limit that ends a run, given each policy's: `stop_at_score` by any policy, or any limit by all of them."""
     return "stop_at_score" if "stop_at_score" in reached else reached[0] if all(reached) else None
 
 
@@ -53,14 +53,14 @@ class Progress:
             self._score = fmean(self._recent["score"])
 
     def as_numbers(self) -> list[float]:
-        """What one rank tells the others. The length is always the same, and the steps come first."""
+        """Flatten to a fixed-length list, with the steps first, to send to the other ranks."""
         windows = (
             x for window in self._recent.values() for x in (len(window), *window, *[0] * (_WINDOW - len(window)))
         )
         return [self.steps, self.episodes, self.seconds, *windows]
 
     def add_numbers(self, numbers: np.ndarray, rank: int) -> None:
-        """The seconds that count are rank 0's."""
+        """Add the `as_numbers` of one rank. Only rank 0's seconds are counted."""
         steps, episodes = int(numbers[0]), int(numbers[1])
         self.steps, self.frames = self.steps + steps, self.frames + steps * self._frame_skip
         if rank:
@@ -70,41 +70,41 @@ class Progress:
             self.seconds += float(numbers[2])
         if episodes:
             self.episodes += episodes
-            for window, told in zip(self._recent.values(), numbers[3:].reshape(-1, _WINDOW + 1), strict=True):
-                window.extend(told[1 : 1 + int(told[0])].tolist())
+            for window, received in zip(self._recent.values(), numbers[3:].reshape(-1, _WINDOW + 1), strict=True):
+                window.extend(received[1 : 1 + int(received[0])].tolist())
             self._score = fmean(self._recent["score"])
 
     def take_scores_of(self, state: Mapping[str, Any]) -> None:
-        """The recent episodes of a saved policy, whose weights these now are."""
+        """Replace the recent episodes with those of a saved policy whose weights have been loaded."""
         self._recent = {name: deque(state["recent"].get(name, ()), maxlen=_WINDOW) for name in self._recent}
         self._score = fmean(self._recent["score"]) if self._recent["score"] else None
 
     def reached(self) -> str | None:
         """The name of a limit that has been reached."""
         target = self._settings.stop_at_score
-        if target is not None and self._score is not None and self._scored() >= _WINDOW and self._score >= target:
+        if target is not None and self._score is not None and self._num_scores() >= _WINDOW and self._score >= target:
             return "stop_at_score"
         return next((name for name, fraction in self._fractions().items() if fraction >= 1), None)
 
     def fraction_done(self) -> float | None:
-        """The share done of the nearest limit on time or data. None if there is no such limit."""
+        """The completed fraction of the nearest limit on time or data, or None if there is no such limit."""
         fractions = self._fractions().values()
         return min(max(fractions), 1.0) if fractions else None
 
     def claim_best(self, save: Callable[[], None], evaluated: float | None = None) -> bool:
-        """Call `save` if an evaluation's score, or else training's, is the best so far, and say whether it was.
+        """Call `save` if an evaluation's score, or else training's, is the best so far, and return whether it was.
 
         A mean of more episodes beats a lucky one of a few, and any evaluation beats them all.
         """
         if evaluated is not None:
-            rank = [_WINDOW + 1, evaluated]
+            sort_key = [_WINDOW + 1, evaluated]
         elif self._score is not None:
-            rank = [self._scored(), self._score]
+            sort_key = [self._num_scores(), self._score]
         else:
             return False
-        if self._best is not None and rank <= self._best:
+        if self._best is not None and sort_key <= self._best:
             return False
-        before, self._best = self._best, rank
+        before, self._best = self._best, sort_key
         try:
             save()
         except BaseException:
@@ -113,7 +113,7 @@ class Progress:
         return True
 
     def forget_scores(self) -> None:
-        """For a run that goes on with another task."""
+        """Clear the recent and best scores, for a run that continues on another task."""
         self.take_scores_of({"recent": {}})
         self.forget_best()
 
@@ -144,7 +144,7 @@ class Progress:
         self.take_scores_of(state)
         self._best, self._steps_of_other_ranks = state["best"], list(state.get("steps_by_rank", ())[1:])
 
-    def _scored(self) -> int:
+    def _num_scores(self) -> int:
         return len(self._recent["score"])
 
     def _fractions(self) -> dict[str, float]:

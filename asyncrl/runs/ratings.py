@@ -9,8 +9,8 @@ from typing import Any
 
 from asyncrl.runs.format import FORMAT_VERSION, check_version
 
-_START, _SCALE, _K = 1000.0, 400.0, 8.0
-_WINDOW, _MOST_AT_A_TIME = 100, 100
+_INITIAL_RATING, _SCALE, _K = 1000.0, 400.0, 8.0
+_WINDOW, _MAX_GAMES_PER_UPDATE = 100, 100
 _COUNTS = {1.0: "wins", 0.5: "draws", 0.0: "losses"}
 
 
@@ -26,19 +26,20 @@ class Ratings:
                 self._players = contents["players"]
 
     def add(self, results: Mapping[tuple[str, str, float], int]) -> None:
-        """The order of these games is not known, so each pair's count as having had their mean result."""
+        """Update the ratings. The games' order is unknown, so each game of a pair counts as the pair's mean result."""
         pairs: dict[tuple[str, str], dict[float, int]] = defaultdict(dict)
         for (a, b, result), count in results.items():
             pairs[a, b][result] = count
         for (a, b), counts in pairs.items():
-            first = self._player(a, _START)
-            second = self._player(b, _START if _learns(b) else first["rating"])
+            first = self._player(a, _INITIAL_RATING)
+            second = self._player(b, _INITIAL_RATING if _is_training(b) else first["rating"])
             games = sum(counts.values())
             mean = sum(result * count for result, count in counts.items()) / games
-            for _ in range(min(games, _MOST_AT_A_TIME)):
+            for _ in range(min(games, _MAX_GAMES_PER_UPDATE)):
                 gain = _K * (mean - 1 / (1 + 10 ** ((second["rating"] - first["rating"]) / _SCALE)))
                 first["rating"] += gain
-                second["rating"] -= gain * _learns(b)
+                if _is_training(b):
+                    second["rating"] -= gain
             self._count(a, counts)
             self._count(b, {1 - result: count for result, count in counts.items()})
 
@@ -56,11 +57,11 @@ class Ratings:
     def _count(self, name: str, counts: Mapping[float, int]) -> None:
         for result, count in counts.items():
             self._players[name][_COUNTS[result]] += count
-        if _learns(name):
+        if _is_training(name):
             (recent := self._recent[name]).append((counts.get(1.0, 0), sum(counts.values())))
             while sum(games for _, games in recent) - recent[0][1] >= _WINDOW:
                 recent.popleft()
 
 
-def _learns(name: str) -> bool:
+def _is_training(name: str) -> bool:
     return name.startswith("policy")

@@ -8,16 +8,17 @@ from asyncrl.config.plain_values import comparable
 from asyncrl.config.settings import EnvSettings
 from asyncrl.core.user_code import same_env
 
-_TASK = ("env_kwargs", *(name for name in specs(EnvSettings) if name.startswith("atari_")))
-_EVALUATION = ("eval_deterministic", "eval_max_episode_steps", "eval_opponent")
+_TASK_SETTINGS = ("env_kwargs", *(name for name in specs(EnvSettings) if name.startswith("atari_")))
+_EVALUATION_SETTINGS = ("eval_deterministic", "eval_max_episode_steps", "eval_opponent")
 
 
 def task_change(old: Mapping[str, Any], new: Mapping[str, Any]) -> str | None:
     """The first setting that makes `new` another task."""
     if not same_env(old["env"], new["env"]):
         return "env"
-    old, new = ({**own, "env_kwargs": own["env_kwargs"] | {"open_ports": None}} for own in (old, new))  # Doom's duel
-    return _first_change(old, new, _TASK)
+    # A Doom duel's `open_ports` does not change the task.
+    old, new = ({**run, "env_kwargs": run["env_kwargs"] | {"open_ports": None}} for run in (old, new))
+    return _first_change(old, new, _TASK_SETTINGS)
 
 
 def changes_rewards(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
@@ -25,11 +26,11 @@ def changes_rewards(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
 
 
 def scoring_change(old: Mapping[str, Any], new: Mapping[str, Any]) -> str | None:
-    """The first setting that makes the best score of `old` no measure for `new`."""
+    """The first setting that makes the scores of `new` not comparable with the best score of `old`."""
     evaluates = bool(new["eval_every_steps"])
     if evaluates != bool(old["eval_every_steps"]):
         return "eval_every_steps"
-    return task_change(old, new) or _first_change(old, new, _EVALUATION if evaluates else ())
+    return task_change(old, new) or _first_change(old, new, _EVALUATION_SETTINGS if evaluates else ())
 
 
 def _first_change(old: Mapping[str, Any], new: Mapping[str, Any], names: tuple[str, ...]) -> str | None:

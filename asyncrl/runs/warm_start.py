@@ -16,7 +16,7 @@ from asyncrl.runs.record import recorded_settings
 
 
 def network_settings(source: Checkpoint, spec: AlgorithmSpec) -> dict[str, Any]:
-    """The source's settings that a new run of `spec` takes over, unless the user gives others."""
+    """The source's settings that a new run of `spec` inherits, unless the user overrides them."""
     saved = recorded_settings(source["config"])
     names = list(specs(ModelSettings))
     if spec.is_q_learner and spec.name == saved["algo"]:
@@ -28,11 +28,11 @@ def network_settings(source: Checkpoint, spec: AlgorithmSpec) -> dict[str, Any]:
 
 
 def fitting_weights(model: nn.Module, source: Checkpoint) -> dict[str, Tensor]:
-    """Those of the layers whose every tensor is in the source, with the same shape."""
-    theirs: Mapping[str, Tensor] = source["model"]
-    own = model.state_dict()
-    misfits = {_layer(name) for name, x in own.items() if name not in theirs or theirs[name].shape != x.shape}
-    return {name: theirs[name] for name in own if _layer(name) not in misfits}
+    """The source's weights for each layer of `model` whose tensors it all has, with the same shapes."""
+    saved: Mapping[str, Tensor] = source["model"]
+    current = model.state_dict()
+    mismatched = {_layer(name) for name, x in current.items() if name not in saved or saved[name].shape != x.shape}
+    return {name: saved[name] for name in current if _layer(name) not in mismatched}
 
 
 def describe_fit(model: nn.Module, source: Checkpoint, path: str) -> str:

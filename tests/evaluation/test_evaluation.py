@@ -18,7 +18,7 @@ def train(**settings):
     return asyncrl.run(**QUICK | {"experiment": "run", "eval_episodes": 3} | settings)
 
 
-def table():
+def read_scores():
     return [{k: float(v) if v else None for k, v in row.items()} for row in csv.DictReader((RUN / "scores.csv").open())]
 
 
@@ -30,15 +30,15 @@ def test_each_row_has_its_step_and_the_best_checkpoint_is_the_one_that_scored_be
             super().__init__()
             with (tmp_path / "evaluations").open("a") as tally:
                 tally.write("." * (env_index == 4))
-            self.pay = -abs((tmp_path / "evaluations").stat().st_size - 2)
+            self.reward = -abs((tmp_path / "evaluations").stat().st_size - 2)
 
         def step(self, action):
             obs, _, *rest = super().step(action)
-            return obs, self.pay, *rest
+            return obs, self.reward, *rest
 
     settings = {"algo": "ppo", "num_epochs": 4, "eval_every_steps": 128, "train_for_steps": 600, "eval_episodes": 1}
     summary = train(env=BestTheSecondTime, **settings).summary
-    rows = table()
+    rows = read_scores()
     assert [row["steps"] for row in rows] == [128, 256, 384, 512, summary["steps"]]
     assert [row["updates"] for row in rows[:2]] == [16, 32]
     assert all(row["mean_loss"] and row["mean_value"] and row["elapsed"] > 0 for row in rows)
@@ -71,7 +71,7 @@ def test_training_goes_on_through_a_long_evaluation_which_skips_the_next_and_say
             return super().step(action)
 
     summary = train(env=WaitsForTraining, serial_mode=False, eval_every_steps=100, train_for_steps=1000).summary
-    steps = [row["steps"] for row in table()]
+    steps = [row["steps"] for row in read_scores()]
     assert steps[0] < 200 and steps[1] > 600 and steps[-1] == summary["steps"]
     assert "Skipping the evaluation at 2" in capsys.readouterr().out
 
@@ -79,7 +79,7 @@ def test_training_goes_on_through_a_long_evaluation_which_skips_the_next_and_say
 def test_a_budget_of_frames_plays_whole_episodes_and_a_cap_ends_endless_ones():
     budget = {"eval_frames": 20, "eval_episodes": "auto"}
     train(env=Counter, env_kwargs={"length": 7}, eval_every_steps=64, **budget, train_for_steps=64)
-    assert [(row["eval_episodes"], row["mean"], row["capped"]) for row in table()] == [(3, 7, 0)]
+    assert [(row["eval_episodes"], row["mean"], row["capped"]) for row in read_scores()] == [(3, 7, 0)]
     scores = asyncrl.evaluate_run(RUN, env=Counter, frames=14, max_episode_steps=5)
     assert (scores["scores"], scores["capped"], scores["frames"]) == ([5, 5, 5], 3, 15)
 
@@ -104,12 +104,12 @@ def test_identical_episodes_are_not_passed_off_as_a_sample(capsys):
     assert (varied["distinct"], varied["warning"]) == (5, None)
 
 
-def test_a_resume_keeps_the_table_up_to_its_checkpoint():
+def test_a_resume_keeps_the_scores_up_to_its_checkpoint():
     train(env="toy_discrete", eval_every_steps=64, train_for_steps=128)
     with (RUN / "scores.csv").open("a") as file:
         file.write("999,1,2\n")
     asyncrl.run(experiment="run", train_for_steps=256)
-    assert [row["steps"] for row in table()] == [64, 128, 192, 256]
+    assert [row["steps"] for row in read_scores()] == [64, 128, 192, 256]
 
 
 def test_a_failed_evaluation_does_not_end_the_run(capsys):
@@ -127,4 +127,4 @@ def test_videos_are_recorded_or_refused_before_the_run_starts():
     assert not RUN.exists()
     steps = train(env="CartPole-v1", eval_every_steps=500, eval_video=True, train_for_steps=64).summary["steps"]
     assert len(read_video(RUN / f"videos/step_{steps:012d}.mp4")[0]) > 5
-    assert table()[0]["eval_episodes"] == 3
+    assert read_scores()[0]["eval_episodes"] == 3

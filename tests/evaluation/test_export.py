@@ -34,8 +34,8 @@ def named(stem, leaves, value):
     ("env_name", "settings"), CASES, ids=lambda x: x.rpartition(":")[2] if isinstance(x, str) else x.get("algo")
 )
 def test_the_graph_plays_as_the_policy_does(env_name, settings):
-    own = {name: value for name, value in QUICK.items() if name != "batch_size" or settings.get("algo") != "r2d2"}
-    run = asyncrl.run(**own | settings, env=env_name, train_for_steps=200).run_dir
+    quick = {name: value for name, value in QUICK.items() if name != "batch_size" or settings.get("algo") != "r2d2"}
+    run = asyncrl.run(**quick | settings, env=env_name, train_for_steps=200).run_dir
     assert in_process("export", run, "--out", "deep/policy.onnx") == 0
     session, policy = onnxruntime.InferenceSession("deep/policy.onnx"), asyncrl.load_policy(run)
     shapes, outputs = {x.name: x.shape for x in session.get_inputs()}, [x.name for x in session.get_outputs()]
@@ -43,25 +43,25 @@ def test_the_graph_plays_as_the_policy_does(env_name, settings):
     assert b"site-packages" not in Path("deep/policy.onnx").read_bytes()
     with asyncrl.make_env(run if env_name.startswith("atari") else env_name) as env:
         for seed in range(2):
-            (obs, info), reward, state, over = env.reset(seed=seed), 0.0, None, False
+            (obs, info), reward, state, done = env.reset(seed=seed), 0.0, None, False
             carried = np.zeros((1, shapes["state"][1]), np.float32) if "state" in shapes else None
-            while not over:
+            while not done:
                 mask = spaces.find_mask(obs, info)
                 offered = named("obs", spaces.obs_leaves, obs) | {"state": carried, "reward": np.float32([reward])}
                 offered["action_mask"] = None if mask is None else spaces.read_mask(mask)[None]
-                rows = 1 + seed  # any batch size will do
-                results = session.run(None, {name: offered[name].repeat(rows, 0) for name in shapes})
+                batch_size = 1 + seed  # any batch size will do
+                results = session.run(None, {name: offered[name].repeat(batch_size, 0) for name in shapes})
                 got = {name: x[-1:] for name, x in zip(outputs, results, strict=True)}
                 assert got["value"][0] == pytest.approx(policy.value(obs, state, reward, mask), abs=1e-3, rel=1e-3)
                 action, state = policy.act(obs, state, True, reward, mask)
                 for name, expected in named("action", spaces.action_leaves, action).items():
                     np.testing.assert_allclose(got[name], expected, atol=1e-4)
                 obs, reward, terminated, truncated, info = env.step(action)
-                carried, over = got.get("next_state"), terminated or truncated
+                carried, done = got.get("next_state"), terminated or truncated
 
 
 @FULL
-def test_an_encoder_that_suits_only_a_fixed_batch_is_exported_for_one_row(capsys):
+def test_an_encoder_that_needs_a_fixed_batch_is_exported_with_batch_size_1(capsys):
     class Counting(nn.Module):
         def forward(self, obs):
             return obs.reshape(len(obs), 4)
@@ -74,5 +74,5 @@ def test_an_encoder_that_suits_only_a_fixed_batch_is_exported_for_one_row(capsys
 
 def test_a_wrong_target_or_run_is_refused(capsys):
     assert [in_process("export", "run", "--out", "policy.pt"), in_process("export", "run")] == [2, 2]
-    said = capsys.readouterr().err
-    assert "must end in .onnx" in said and "There is no run" in said and not list(Path().iterdir())
+    stderr = capsys.readouterr().err
+    assert "must end in .onnx" in stderr and "There is no run" in stderr and not list(Path().iterdir())

@@ -19,14 +19,14 @@ def optimiser(model, **settings):
     return make_optimizer(model, make_config(**{"optimizer": "soap", "max_grad_norm": 0} | settings))
 
 
-def literal_steps(gradients, most, every, beta1=0.9, beta2=0.999, eps=1e-6):
+def literal_steps(gradients, max_side, every, beta1=0.9, beta2=0.999, eps=1e-6):
     """Each step's direction, with the first moment kept unrotated as in the paper."""
     shape = gradients[0].shape
     first, second = np.zeros(shape), np.zeros(shape)
     covariances, axes = [np.zeros((n, n)) for n in shape], [np.eye(n) for n in shape]
     for t, g in enumerate(gradients, 1):
         for side, c in enumerate(covariances):
-            if c.any() and len(c) <= most and (t % every == 0 or t in (2, 4, 8, 16)):
+            if c.any() and len(c) <= max_side and (t % every == 0 or t in (2, 4, 8, 16)):
                 order = np.argsort(-np.diag(axes[side].T @ c @ axes[side]))
                 second, axes[side] = second.take(order, side), np.linalg.qr(c @ axes[side][:, order])[0]
         if t < 20 or t % max(every // 10, 1) == 0:
@@ -63,16 +63,16 @@ def step(layer, optimizer, gradient):
 
 
 @pytest.mark.parametrize("layer", LAYERS)
-@pytest.mark.parametrize(("most", "every"), [(4, 20), (4, 3), (3, 20), (1, 20)])
-def test_it_is_the_literal_formula_and_skips_a_nan(layer, most, every):
+@pytest.mark.parametrize(("max_side", "every"), [(4, 20), (4, 3), (3, 20), (1, 20)])
+def test_soap_matches_the_literal_formula_and_skips_a_nan(layer, max_side, every):
     model = LAYERS[layer]()
-    optimizer = optimiser(model, soap_max_side=most, soap_refresh_every=every, adam_beta2=0.999, adam_eps=1e-6)
-    for g, expected in zip(gradients(45), literal_steps(gradients(45), most, every), strict=True):
+    optimizer = optimiser(model, soap_max_side=max_side, soap_refresh_every=every, adam_beta2=0.999, adam_eps=1e-6)
+    for g, expected in zip(gradients(45), literal_steps(gradients(45), max_side, every), strict=True):
         assert not step(model, optimizer, g * math.nan).any()
         np.testing.assert_allclose(step(model, optimizer, g), expected, atol=2e-3)
 
 
-def test_saved_state_goes_on_in_another_memory_layout():
+def test_saved_state_loads_into_another_memory_layout():
     old, new = LAYERS["convolution"](), LAYERS["channels_last"]()
     saved, loaded = optimiser(old), optimiser(new)
     for g in gradients(45)[:30]:
@@ -92,7 +92,7 @@ def test_idle_units_and_extreme_gradients_leave_the_axes_orthogonal(scale):
     torch.testing.assert_close(axes.T @ axes, torch.eye(4))
 
 
-def test_it_fits_correlated_inputs_far_closer_than_adam():
+def test_soap_fits_correlated_inputs_far_closer_than_adam():
     random = torch.Generator().manual_seed(0)
     mixing = torch.linalg.qr(torch.randn(16, 16, generator=random)).Q * torch.logspace(0, -1.5, 16)[:, None]
     inputs, truth = torch.randn(300, 64, 16, generator=random) @ mixing, torch.randn(4, 16, generator=random) / 4
@@ -109,11 +109,11 @@ def test_it_fits_correlated_inputs_far_closer_than_adam():
     assert error("soap") < error("adam") / 2
 
 
-def replica(shared, founder, steps, start=None):
+def replica(shared, initializes, steps, start=None):
     """Every gradient is the same, so the order of the replicas' steps cannot matter."""
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    model, communicator = nn.Linear(128, 128), HogwildCommunicator(shared.arrays, shared.locked, founder)
+    model, communicator = nn.Linear(128, 128), HogwildCommunicator(shared.arrays, shared.locked, initializes)
     communicator.join(model, optimizer := optimiser(model, soap_refresh_every=2))
     gradient = torch.randn_like(optimizer.gradient)
     if start:

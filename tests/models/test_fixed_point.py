@@ -25,8 +25,8 @@ from asyncrl.system.threads import torch_threads
 
 pytestmark = pytest.mark.skipif(why_unavailable() is not None, reason=str(why_unavailable()))
 
-OF_A_LAYER, OF_A_NETWORK, OF_A_RELU_GRADIENT = 2e-3, 5e-3, 0.08
-"""Errors over lengths, as docs/performance.md states them. Rounding switches a few ReLUs near 0 on or off."""
+LAYER_TOLERANCE, NETWORK_TOLERANCE, RELU_GRADIENT_TOLERANCE = 2e-3, 5e-3, 0.08
+"""Relative L2 errors, as docs/performance.md states them. Rounding switches a few ReLUs near 0 on or off."""
 
 
 def error(rounded, exact):
@@ -39,15 +39,15 @@ def with_gradients(function, inputs):
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 16, 16), (7, 48, 32), (301, 2304, 48)])
-def test_a_dense_product_and_its_gradients(activation, rows, inputs, outputs):
-    x, matrix, bias = torch.randn(rows, inputs), torch.randn(inputs, outputs) / inputs**0.5, torch.randn(outputs)
+@pytest.mark.parametrize(("batch", "inputs", "outputs"), [(1, 16, 16), (7, 48, 32), (301, 2304, 48)])
+def test_a_dense_matmul_and_its_gradients(activation, batch, inputs, outputs):
+    x, matrix, bias = torch.randn(batch, inputs), torch.randn(inputs, outputs) / inputs**0.5, torch.randn(outputs)
     leaves = [leaf.requires_grad_() for leaf in (x, matrix, bias)]
     y, *gradients = with_gradients(lambda: Int16Matmul(matrix, bias, activation)(x), leaves)
-    assert error(y, activation()(x @ matrix + bias)) < OF_A_LAYER
-    slope = (lambda sums: sums * (y > 0)) if activation is nn.ReLU else activation()
-    _, *exact = with_gradients(lambda: slope(x @ matrix + bias), leaves)
-    assert max(map(error, gradients, exact)) < OF_A_LAYER
+    assert error(y, activation()(x @ matrix + bias)) < LAYER_TOLERANCE
+    activate = (lambda sums: sums * (y > 0)) if activation is nn.ReLU else activation()
+    _, *exact = with_gradients(lambda: activate(x @ matrix + bias), leaves)
+    assert max(map(error, gradients, exact)) < LAYER_TOLERANCE
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -55,72 +55,81 @@ def test_a_dense_product_and_its_gradients(activation, rows, inputs, outputs):
 def test_convolutions_and_their_gradients(count, planar, threads):
     layers = [nn.Conv2d(3, 16, 8, 4), nn.ELU(), nn.Conv2d(16, 32, 4, 2), nn.Tanh(), nn.Conv2d(32, 16, 3), nn.ELU()]
     plain, pixels = nn.Sequential(*layers), torch.randint(256, (count, 3, 41, 59), dtype=torch.uint8)
-    assert int16_convnet.fits(layers, (3, 41, 59), planar)
+    assert int16_convnet.is_supported(layers, (3, 41, 59), planar)
 
     def rounded():
         x = int16_convnet.flat_pixels(pixels, planar)
-        for product in int16_convnet.products(layers, (3, 41, 59), planar, Preprocessing(64, 48)):
-            x = product(x)
+        for matmul in int16_convnet.matmuls(layers, (3, 41, 59), planar, Preprocessing(64, 48)):
+            x = matmul(x)
         return x
 
     weights = list(plain.parameters())
     exact = with_gradients(lambda: plain((pixels - 64.0) / 48).permute(0, 2, 3, 1).flatten(1), weights)
     with torch_threads(threads):
-        assert max(map(error, with_gradients(rounded, weights), exact)) < OF_A_NETWORK
+        assert max(map(error, with_gradients(rounded, weights), exact)) < NETWORK_TOLERANCE
 
 
 @pytest.mark.parametrize("size", [1e-12, 1.0, 1e12])
 @pytest.mark.parametrize("pattern", ["equal", "one"])
 def test_operands_that_point_the_same_way_do_not_overflow(pattern, size):
-    taps = fixed_point.MOST_SUMMED
+    taps = fixed_point.MAX_SUM_TERMS
     line = torch.ones(taps) if pattern == "equal" else functional.one_hot(torch.tensor(5), taps).float()
     x, matrix = size * line.repeat(300, 1), line[:, None].repeat(1, 16)
-    product, of_y = Int16Matmul(matrix, torch.zeros(16)), torch.ones(300, 16)
-    of_x, of_matrix, _ = product.backward(x, None, of_y, to_x=True)
-    for rounded, exact in ((product(x), x @ matrix), (of_x, of_y @ matrix.t()), (of_matrix, x.t() @ of_y)):
-        assert error(rounded.double(), exact.double()) < OF_A_LAYER
+    matmul, grad_y = Int16Matmul(matrix, torch.zeros(16)), torch.ones(300, 16)
+    grad_x, grad_matrix, _ = matmul.backward(x, None, grad_y, needs_grad_x=True)
+    for rounded, exact in ((matmul(x), x @ matrix), (grad_x, grad_y @ matrix.t()), (grad_matrix, x.t() @ grad_y)):
+        assert error(rounded.double(), exact.double()) < LAYER_TOLERANCE
     white = torch.full((2, taps), 255, dtype=torch.uint8)
-    assert error(product(white), white.float() @ matrix) < OF_A_LAYER
+    assert error(matmul(white), white.float() @ matrix) < LAYER_TOLERANCE
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_nan_is_not_rounded_away_and_zeros_stay_zeros(activation):
     x, matrix = torch.randn(3, 32), torch.randn(32, 16)
     x[0, 3], x[1] = np.nan, 0
-    product = Int16Matmul(matrix, torch.zeros(16), activation)
-    y = product(x)
+    matmul = Int16Matmul(matrix, torch.zeros(16), activation)
+    y = matmul(x)
     assert y[0].isnan().all() and not y[1].any() and y[2].isfinite().all()
     for bad in (np.nan, np.inf):
-        of_y = torch.zeros(1, 16).index_fill_(1, y[2].argmax(), bad)
-        assert not any(gradient.isfinite().all() for gradient in product.backward(x[2:], y[2:], of_y, to_x=True))
+        grad_y = torch.zeros(1, 16).index_fill_(1, y[2].argmax(), bad)
+        assert not any(
+            gradient.isfinite().all() for gradient in matmul.backward(x[2:], y[2:], grad_y, needs_grad_x=True)
+        )
 
 
 @pytest.mark.parametrize(
     ("observations", "settings", "tolerance"),
     [
-        (Box(0, 255, (72, 128, 3), np.uint8), {"nonlinearity": "elu", "use_rnn": True}, OF_A_NETWORK),
-        (Box(0, 255, (4, 42, 42), np.uint8), {"use_rnn": True, "rnn_type": "lstm"}, OF_A_RELU_GRADIENT),
-        (Box(0, 255, (4, 42, 42), np.uint8), {"nonlinearity": "elu", "motion_gain": 6}, OF_A_NETWORK),
+        (Box(0, 255, (72, 128, 3), np.uint8), {"nonlinearity": "elu", "use_rnn": True}, NETWORK_TOLERANCE),
+        (Box(0, 255, (4, 42, 42), np.uint8), {"use_rnn": True, "rnn_type": "lstm"}, RELU_GRADIENT_TOLERANCE),
+        (Box(0, 255, (4, 42, 42), np.uint8), {"nonlinearity": "elu", "motion_gain": 6}, NETWORK_TOLERANCE),
         (
             Box(0, 255, (72, 128, 3), np.uint8),
             {"nonlinearity": "elu", "color_gain": 4, "patch_mean_gain": 0.1},
-            OF_A_NETWORK,
+            NETWORK_TOLERANCE,
         ),
-        (Box(0, 255, (2, 20, 20, 3), np.uint8), {"layer_norm": True, "nonlinearity": "tanh"}, OF_A_NETWORK),
-        (Box(-1, 1, (5,)), {"nonlinearity": "tanh", "use_rnn": True, "use_prev_action_reward": True}, OF_A_NETWORK),
+        (Box(0, 255, (2, 20, 20, 3), np.uint8), {"layer_norm": True, "nonlinearity": "tanh"}, NETWORK_TOLERANCE),
+        (
+            Box(-1, 1, (5,)),
+            {"nonlinearity": "tanh", "use_rnn": True, "use_prev_action_reward": True},
+            NETWORK_TOLERANCE,
+        ),
     ],
 )
 def test_a_whole_network_acts_and_learns_as_in_fp32(observations, settings, tolerance):
     algorithm = make_algorithm(make_config("pixels", **settings), Spaces(observations, Discrete(3)))
     model = algorithm.build_model()
-    rows = {name: torch.from_numpy(x) for name, x in random_trajectory(algorithm, model, 7).items()}
-    state, results = rows.pop(STATE), []
+    timesteps = {name: torch.from_numpy(x) for name, x in random_trajectory(algorithm, model, 7).items()}
+    state, results = timesteps.pop(STATE), []
     for precision in ("int16", "fp32"):
-        own = copy.deepcopy(model).place("cpu", precision, trainable=True)
-        acting = copy.deepcopy(model).place("cpu", precision, trainable=False)(rows, state)
-        _, *gradients = with_gradients(lambda: torch.cat([x.flatten() for x in own(rows, state)]), [*own.parameters()])  # noqa: B023
+        trained = copy.deepcopy(model).place("cpu", precision, trainable=True)
+        acting = copy.deepcopy(model).place("cpu", precision, trainable=False)(timesteps, state)
+        _, *gradients = with_gradients(
+            lambda: torch.cat([x.flatten() for x in trained(timesteps, state)]),  # noqa: B023
+            [*trained.parameters()],
+        )
         results.append((acting, gradients))
-    assert 0 < max(map(error, results[0][0], results[1][0])) < OF_A_NETWORK
+    assert 0 < max(map(error, results[0][0], results[1][0])) < NETWORK_TOLERANCE
     assert 0 < max(map(error, results[0][1], results[1][1])) < tolerance
 
 
@@ -129,21 +138,21 @@ def test_an_actor_rounds_its_weights_again_when_they_change():
         make_config("pixels", use_rnn=True), Spaces(Box(0, 255, (40, 40), np.uint8), Discrete(3))
     )
     actor, other = algorithm.build_model().place("cpu", "int16", trainable=False), algorithm.build_model()
-    rows = {name: torch.from_numpy(x) for name, x in random_trajectory(algorithm, actor, 2).items()}
+    timesteps = {name: torch.from_numpy(x) for name, x in random_trajectory(algorithm, actor, 2).items()}
     actor.load_state_dict(other.state_dict())
-    assert error(actor(rows, rows[STATE])[1], other(rows, rows[STATE])[1]) < OF_A_NETWORK
+    assert error(actor(timesteps, timesteps[STATE])[1], other(timesteps, timesteps[STATE])[1]) < NETWORK_TOLERANCE
 
 
 def test_auto_is_int16_for_images_and_for_many_envs():
     avx2 = Hardware(2, "cpu", bf16=False, int16=True)
-    chosen = [make_config(kind, avx2, num_envs=n).precision for kind in ("atari", "discrete") for n in (32, 256)]
+    chosen = [make_config(family, avx2, num_envs=n).precision for family in ("atari", "discrete") for n in (32, 256)]
     assert chosen == ["int16", "int16", "fp32", "int16"]
 
 
 def test_with_bf16_too_auto_is_int16_only_where_it_covers_the_network():
     both = Hardware(2, "cpu", bf16=True, int16=True)
     cases = {}, {"algo": "dqn"}, {"learner_threads": 2}, {"encoder_conv_architecture": "resnet_impala"}
-    assert [make_config("atari", both, **own).precision for own in cases] == ["int16", "bf16", "bf16", "bf16"]
+    assert [make_config("atari", both, **case).precision for case in cases] == ["int16", "bf16", "bf16", "bf16"]
 
 
 @pytest.mark.parametrize("lacking", [["avx512_vnni"], ["avx512bw", "avx512_vnni"]], ids=["avx512", "avx2"])

@@ -23,7 +23,7 @@ from asyncrl.models.layers import convolution, dense
 from asyncrl.models.normalizer import Normalizer
 from asyncrl.ops.statistics import explained_variance
 
-total = Communicator().all_reduce
+all_reduce = Communicator().all_reduce
 
 
 def assert_same_function(ours, theirs, our_weights, their_weights):
@@ -33,9 +33,9 @@ def assert_same_function(ours, theirs, our_weights, their_weights):
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize(("kind", "cell_kind"), [(GRU, nn.GRUCell), (LSTM, nn.LSTMCell)])
-def test_cores_match_torchs_cells_and_clear_on_first_rows(kind, cell_kind):
-    core, cell = kind(3, 4), cell_kind(3, 4)
+@pytest.mark.parametrize(("core_class", "cell_class"), [(GRU, nn.GRUCell), (LSTM, nn.LSTMCell)])
+def test_cores_match_torchs_cells_and_reset_on_first_timesteps(core_class, cell_class):
+    core, cell = core_class(3, 4), cell_class(3, 4)
     ours = [core.from_input.weight, core.from_state.weight, core.from_input.bias, core.from_state.bias]
     theirs = [cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh]
     for a, b in zip(ours, theirs, strict=True):
@@ -47,7 +47,7 @@ def test_cores_match_torchs_cells_and_clear_on_first_rows(kind, cell_kind):
     expected, state = [], start
     for t in range(7):
         state = torch.where(first[t, :, None], 0, state)
-        state = cell(x[t], state) if kind is GRU else torch.cat(cell(x[t], state.chunk(2, -1)), -1)
+        state = cell(x[t], state) if core_class is GRU else torch.cat(cell(x[t], state.chunk(2, -1)), -1)
         expected.append(state[:, :4])
     results = torch.cat((*outputs, last), -1), torch.cat((*expected, state), -1)
     assert_same_function(*results, [x, start, *ours], [x, start, *theirs])
@@ -128,11 +128,13 @@ def test_every_leaf_and_the_previous_step_reach_the_model():
     spaces = Spaces(Nested.observation_space, Nested.action_space)
     algorithm = Appo(make_config("pixels", rollout=2, use_prev_action_reward=True), spaces)
     model = algorithm.build_model()
-    rows = {name: torch.from_numpy(x) for name, x in random_trajectory(algorithm, model, 4).items()}
-    state = rows.pop("state")
-    rows["prev_action"], rows["prev_reward"] = rows["action"], rows["reward"]
+    timesteps = {name: torch.from_numpy(x) for name, x in random_trajectory(algorithm, model, 4).items()}
+    state = timesteps.pop("state")
+    timesteps["prev_action"], timesteps["prev_reward"] = timesteps["action"], timesteps["reward"]
     for name in (*(leaf.name for leaf in spaces.obs_leaves), "prev_action", "prev_reward"):
-        assert not torch.equal(model(rows | {name: rows[name].flip(0, 1)}, state)[1], model(rows, state)[1]), name
+        assert not torch.equal(
+            model(timesteps | {name: timesteps[name].flip(0, 1)}, state)[1], model(timesteps, state)[1]
+        ), name
 
 
 def test_a_bf16_actor_stays_close_to_fp32():
@@ -168,8 +170,8 @@ def test_samples_follow_the_distribution():
     make = DistributionMaker(Spaces(Discrete(2), Tuple([MultiDiscrete([2, 3]), Box(-1, 1, (1,))])))
     parameters = torch.tensor([0.9, 0.1, 0.2, 0.3, 0.5, math.exp(3), 2]).log()
     samples = make(parameters.expand(40_000, -1), None).sample(torch.Generator().manual_seed(0))
-    shares = torch.cat([samples[:, i].long().bincount() for i in range(2)]) / 40_000
-    torch.testing.assert_close(shares, parameters[:5].exp(), atol=0.01, rtol=0)
+    frequencies = torch.cat([samples[:, i].long().bincount() for i in range(2)]) / 40_000
+    torch.testing.assert_close(frequencies, parameters[:5].exp(), atol=0.01, rtol=0)
     assert (samples[:, 2].mean(), samples[:, 2].std()) == pytest.approx((3, 2), abs=0.05)
 
 
@@ -183,11 +185,11 @@ def test_masks_apply_to_samples_probabilities_and_entropy():
     assert policy.symmetric_kl_from_uniform().abs().max() < 1e-6
 
 
-def test_the_normalizer_keeps_the_statistics_of_all_valid_rows():
+def test_the_normalizer_keeps_the_statistics_of_all_valid_timesteps():
     normalizer, seen = Normalizer((3,)), []
-    for shift, share in ((100, 0.0), (1000, 0.7), (1003, 0.3), (0, 0.0), (990, 1.0)):
-        x, valid = torch.randn(6, 5, 3) + shift, torch.rand(6, 5) < share
-        normalizer.update(x, valid, total)
+    for shift, valid_fraction in ((100, 0.0), (1000, 0.7), (1003, 0.3), (0, 0.0), (990, 1.0)):
+        x, valid = torch.randn(6, 5, 3) + shift, torch.rand(6, 5) < valid_fraction
+        normalizer.update(x, valid, all_reduce)
         seen.append(x[valid].double())
     seen = torch.cat(seen)
     torch.testing.assert_close(normalizer.mean, seen.mean(0))
@@ -198,7 +200,7 @@ def test_the_normalizer_keeps_the_statistics_of_all_valid_rows():
 
 def test_explained_variance():
     targets, valid = torch.tensor([[0.0, 2.0, 4.0, 99.0]]), torch.tensor([[True, True, True, False]])
-    assert explained_variance(targets / 2, targets, valid, total) == pytest.approx(0.75)
+    assert explained_variance(targets / 2, targets, valid, all_reduce) == pytest.approx(0.75)
 
 
 @pytest.mark.parametrize("max_grad_norm", [0, 0.5])

@@ -25,29 +25,34 @@ from asyncrl.replay.layout import Layout
 from asyncrl.replay.replay import Items, Replay
 from asyncrl.replay.sum_tree import SumTree
 
-COLUMNS = {"obs": FieldSpec((3, 2), "int64"), "action": FieldSpec((1,)), "reward": FieldSpec()}
-COLUMNS |= dict.fromkeys(("first", "valid", "terminated"), FieldSpec((), "bool"))
+FIELDS = {"obs": FieldSpec((3, 2), "int64"), "action": FieldSpec((1,)), "reward": FieldSpec()}
+FIELDS |= dict.fromkeys(("first", "valid", "terminated"), FieldSpec((), "bool"))
 
 
 def make(alpha=1.0, **sizes):
     plain = {"inputs": ("obs", "first"), "stacked": "obs", "state_size": 1, "capacity": 64, "envs": 2, "rollout": 4}
-    return Replay(Layout(COLUMNS, **plain | sizes), gamma=0.5, alpha=alpha, seed=0)
+    return Replay(Layout(FIELDS, **plain | sizes), gamma=0.5, alpha=alpha, seed=0)
 
 
-def stack(env, row):
-    """Each frame is [env, its row], counted from 1. Those from before the stream are blank."""
-    return [[env + 1, at + 1] if at >= 0 else [0, 0] for at in (row - 2, row - 1, row)]
+def stack(env, timestep):
+    """Each frame is [env, its timestep], counted from 1. Those from before the stream are blank."""
+    return [[env + 1, at + 1] if at >= 0 else [0, 0] for at in (timestep - 2, timestep - 1, timestep)]
 
 
 def feed(replay, envs=(0, 1), rollouts=1, **changes):
-    """Episodes never end. A row's reward and state are its number."""
+    """Episodes never end. A timestep's reward and state are its number."""
     rollout = replay.layout.rollout
     padding = -(-replay.layout.burn_in // rollout) * rollout
     for _ in range(rollouts):
-        rows = replay.store.end[list(envs)] - padding + np.arange(rollout + 1)[:, None]
-        obs = np.array([[stack(env, row) for env, row in zip(envs, line, strict=True)] for line in rows])
-        flags = {"first": rows == 0, "valid": rows >= 0, "terminated": rows < 0}
-        numbers = {"action": rows[..., None], "reward": rows, "state": rows[0, :, None], "env": np.array([envs])}
+        timesteps = replay.store.end[list(envs)] - padding + np.arange(rollout + 1)[:, None]
+        obs = np.array([[stack(env, timestep) for env, timestep in zip(envs, line, strict=True)] for line in timesteps])
+        flags = {"first": timesteps == 0, "valid": timesteps >= 0, "terminated": timesteps < 0}
+        numbers = {
+            "action": timesteps[..., None],
+            "reward": timesteps,
+            "state": timesteps[0, :, None],
+            "env": np.array([envs]),
+        }
         replay.add({"obs": obs, **flags, **numbers} | changes)
 
 
@@ -61,11 +66,11 @@ def test_the_tree_finds_what_a_running_sum_does_and_never_an_empty_leaf(weights)
     tree.set(np.arange(len(weights)), 7.0)
     tree.set(np.arange(len(weights)), weights)
     sums = weights.cumsum()
-    shares = np.concatenate(([0, 1, 1 + 1e-9], sums / sums[-1], np.random.default_rng(0).random(50)))
-    found = tree.find(shares)
+    fractions = np.concatenate(([0, 1, 1 + 1e-9], sums / sums[-1], np.random.default_rng(0).random(50)))
+    found = tree.find(fractions)
     assert (weights[found] > 0).all()
-    assert ((sums - weights)[found] <= (shares + 1e-8) * sums[-1]).all()
-    assert (sums[found] >= (shares - 1e-8) * sums[-1]).all()
+    assert ((sums - weights)[found] <= (fractions + 1e-8) * sums[-1]).all()
+    assert (sums[found] >= (fractions - 1e-8) * sums[-1]).all()
 
 
 def test_items_are_drawn_and_weighted_by_priority_to_the_power_alpha_once():
@@ -90,28 +95,30 @@ def test_items_are_drawn_and_weighted_by_priority_to_the_power_alpha_once():
 def test_every_sample_is_whole_and_every_step_is_in_one(rollout, strides, overlap, burn_in, n_step, turns):
     sizes = {"rollout": rollout, "stride": strides * rollout, "burn_in": burn_in, "n_step": n_step, "recurrent": True}
     sizes["length"] = length = sizes["stride"] + overlap
-    replay = make(**sizes, capacity=make(**sizes).layout.least_capacity)
+    replay = make(**sizes, capacity=make(**sizes).layout.min_capacity)
     padding, trained = -(-burn_in // rollout) * rollout, set()
     for envs in [*turns, *[(0, 1)] * 20]:
         feed(replay, envs)
         if not replay.tree.total:
             continue
-        items, rows, steps = replay.sample(100, 1)
+        items, timesteps, steps = replay.sample(100, 1)
         for b, (env, start) in enumerate(zip(items.envs, starts(replay, items) - padding, strict=True)):
-            real = [stack(env, row) for row in range(max(start, 0), start + replay.layout.window)]
-            assert rows["obs"][max(-start, 0) :, b].tolist() == real
+            real = [stack(env, timestep) for timestep in range(max(start, 0), start + replay.layout.window)]
+            assert timesteps["obs"][max(-start, 0) :, b].tolist() == real
             assert steps["state"][b] == max(start, 0)
             assert steps["valid"][:, b].tolist() == [start + burn_in + t >= 0 for t in range(length)]
-            trained |= {(env, row) for row in steps["action"][steps["valid"][:, b], b, 0]}
-    assert trained == {(env, row) for env in (0, 1) for row in range(1 + int(max(r for e, r in trained if e == env)))}
+            trained |= {(env, timestep) for timestep in steps["action"][steps["valid"][:, b], b, 0]}
+    assert trained == {
+        (env, timestep) for env in (0, 1) for timestep in range(1 + int(max(r for e, r in trained if e == env)))
+    }
 
 
-def test_a_transition_is_its_first_row_and_the_one_n_steps_on():
+def test_a_transition_is_its_first_timestep_and_the_one_n_steps_on():
     replay = make(n_step=3, state_size=0)
     feed(replay, rollouts=30)
-    items, rows, steps = replay.sample(500, 1)
+    items, timesteps, steps = replay.sample(500, 1)
     assert set(items.numbers) == set(range(120 - 32 + 2, 120 - 3))
-    assert rows["obs"].tolist() == [
+    assert timesteps["obs"].tolist() == [
         [stack(*item) for item in zip(items.envs, items.numbers + n, strict=True)] for n in (0, 3)
     ]
     assert steps["reward"][0] == pytest.approx(1.75 * items.numbers + 1)
@@ -139,19 +146,19 @@ def test_a_late_or_nan_priority_changes_nothing():
     replay.reprioritize(early, np.full(20, 50.0))
     replay.reprioritize(replay.sample(2, 1).items, np.array([np.nan, np.inf]))
     assert (replay.tree.leaves == before).all()
-    assert replay.top_priority == 1
+    assert replay.max_priority == 1
 
 
 def test_no_return_runs_into_the_episodes_of_a_new_worker():
     replay = make(n_step=3, stacked=None)
     feed(replay, envs=[0])
     feed(replay, envs=[0], first=np.arange(5)[:, None] == 0)
-    items, rows, steps = replay.sample(100, 1)
-    assert dict(zip(items.numbers, rows["obs"][1, :, -1, 1] - 1, strict=True)) == {0: 3, 1: 3, 2: 3, 4: 7}
+    items, timesteps, steps = replay.sample(100, 1)
+    assert dict(zip(items.numbers, timesteps["obs"][1, :, -1, 1] - 1, strict=True)) == {0: 3, 1: 3, 2: 3, 4: 7}
     assert dict(zip(items.numbers, steps["reward"][0], strict=True)) == {0: 1, 1: 2, 2: 2, 4: 8}
 
 
-def test_uses_are_counted_as_items_are_dropped():
+def test_uses_are_counted_as_items_are_evicted():
     replay = make(stacked=None, envs=1, capacity=12)
     feed(replay, envs=[0])
     replay.reprioritize(replay.held(), np.array([5.0, 1, 0]))
@@ -161,16 +168,16 @@ def test_uses_are_counted_as_items_are_dropped():
     assert (replay.metrics()["replay_age_mean"], replay.metrics()["replay_never_sampled"]) == (0, None)
     assert replay.metrics()["replay_not_yet_sampled"] == 0.5
     feed(replay, envs=[0], rollouts=2)
-    figures = replay.metrics()
-    assert {name: x for name, x in figures.items() if "/" in name and x} == {
+    metrics = replay.metrics()
+    assert {name: x for name, x in metrics.items() if "/" in name and x} == {
         "replay_uses/0": 2,
         "replay_uses/1": 1,
         "replay_uses/4-7": 1,
     }
-    assert (figures["replay_never_sampled"], figures["replay_size"]) == (0.5, 12)
+    assert (metrics["replay_never_sampled"], metrics["replay_size"]) == (0.5, 12)
 
 
-def test_the_age_is_the_steps_since_an_item_became_whole():
+def test_the_age_is_the_steps_since_an_item_was_inserted():
     replay = make()
     feed(replay, envs=[0])
     first = replay.held()
@@ -197,19 +204,19 @@ def test_stacks_from_real_envs_come_back_exactly_though_each_frame_is_kept_once(
     env_spec = find_env_spec(env, kwargs, settings)
     spaces, random = probe(env_spec).spaces, np.random.default_rng(0)
     assert spaces.stacked
-    columns = step_fields(spaces)
-    x = {name: np.zeros((401, 2, *column.shape), column.dtype) for name, column in columns.items()}
-    rows = [{name: column[t] for name, column in x.items()} for t in range(401)]
+    fields = step_fields(spaces)
+    x = {name: np.zeros((401, 2, *field.shape), field.dtype) for name, field in fields.items()}
+    timesteps = [{name: field[t] for name, field in x.items()} for t in range(401)]
     group = make_env_batch(env_spec, spaces, range(2), 0, pytest.fail)
-    group.reset(rows[0])
-    for row, next_row in itertools.pairwise(rows):
-        row["action"][:] = spaces.random_actions(random, 2)
-        group.step(row, next_row)
+    group.reset(timesteps[0])
+    for timestep, next_timestep in itertools.pairwise(timesteps):
+        timestep["action"][:] = spaces.random_actions(random, 2)
+        group.step(timestep, next_timestep)
     group.close()
     assert x["first"].sum() > 10 and x["episode_length"].any()
-    replay = Replay(Layout(columns, ("obs",), "obs", 0, capacity=800, envs=2, rollout=4), 1, 0, 0)
+    replay = Replay(Layout(fields, ("obs",), "obs", 0, capacity=800, envs=2, rollout=4), 1, 0, 0)
     for t in range(0, 400, 4):
-        replay.add({name: column[t : t + 5] for name, column in x.items()})
+        replay.add({name: field[t : t + 5] for name, field in x.items()})
     assert replay.store.rings["obs"].nbytes * spaces.obs_leaves[0].shape[0] == x["obs"][:400].nbytes
     assert np.array_equal(replay.store.read(("obs",), np.arange(2), np.arange(400)[:, None])["obs"], x["obs"][:400])
 
@@ -221,7 +228,7 @@ def test_the_size_that_is_checked_is_the_size_that_is_allocated():
         replay.store.states,
         *replay.tree._levels,
         replay.usage.uses,
-        replay.usage.born,
+        replay.usage.inserted_at,
     )
     assert 0.98 < sum(array.nbytes for array in arrays) / replay.layout.nbytes <= 1
 
@@ -238,15 +245,15 @@ def restored(replay, **changes):
 
 
 def contents(replay):
-    """For each item: its rows, state, priority and uses."""
+    """For each item: its timesteps, state, priority and uses."""
     items = replay.held()
-    rows = replay.store.read(
-        tuple(COLUMNS), items.envs, starts(replay, items) + np.arange(replay.layout.window)[:, None]
+    timesteps = replay.store.read(
+        tuple(FIELDS), items.envs, starts(replay, items) + np.arange(replay.layout.window)[:, None]
     )
     states, leaves = replay.store.state_before(items.envs, starts(replay, items)), replay.leaves(items)
     return {
         item: (
-            [x[:, b].tolist() for x in rows.values()],
+            [x[:, b].tolist() for x in timesteps.values()],
             states[b].item(),
             replay.tree.leaves[leaf],
             replay.usage.uses[leaf],
@@ -277,7 +284,7 @@ def test_saves_write_only_what_is_new_and_restore_everything(sizes):
         assert len(segments()) <= 13
         again, archive = restored(replay)
         assert contents(again) == contents(replay)
-        assert (again.steps, again.top_priority) == (replay.steps, replay.top_priority)
+        assert (again.steps, again.max_priority) == (replay.steps, replay.max_priority)
         assert (again.usage.histogram == replay.usage.histogram).all()
         replay = again
 
@@ -303,7 +310,7 @@ def test_the_capacity_may_change_on_a_restore(capacity):
 
 
 @pytest.mark.parametrize("overwritten", [3, 8])
-def test_rows_that_are_overwritten_during_a_save_are_left_out(overwritten):
+def test_timesteps_that_are_overwritten_during_a_save_are_left_out(overwritten):
     replay = make()
     feed(replay, rollouts=8)
     before, write = contents(replay), Archive(Path("replay")).begin_save(replay)
@@ -314,7 +321,7 @@ def test_rows_that_are_overwritten_during_a_save_are_left_out(overwritten):
     }
 
 
-def test_a_save_that_fails_leaves_the_one_before_and_takes_no_room(monkeypatch):
+def test_a_failed_save_keeps_the_previous_one_and_leaves_no_files(monkeypatch):
     replay, archive = make(), Archive(Path("replay"))
     feed(replay, rollouts=8)
     save(archive, replay)

@@ -133,8 +133,8 @@ def test_weights_that_stop_arriving_end_the_run(monkeypatch):
 
 
 def test_a_gpu_that_is_out_of_memory_names_the_flags_to_lower():
-    said = describe_failure(torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"))
-    assert "The GPU is out of memory. Lower --batch_size" in said
+    message = describe_failure(torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"))
+    assert "The GPU is out of memory. Lower --batch_size" in message
     with pytest.raises(RuntimeError) as caught:
         torch.empty(2**60, dtype=torch.uint8)
     assert "The machine is out of memory" in describe_failure(caught.value)

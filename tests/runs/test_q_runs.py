@@ -111,15 +111,15 @@ def test_each_of_rainbows_six_parts_switches_off_alone():
     off = {"double_q": False, "dueling": False, "n_step": 1, "prioritized": False, "noisy": False}
     off["distributional"] = None
     whole = make_config(algo="rainbow")
-    for part, value in off.items():
-        c = make_config(algo="rainbow", **{part: value or False})
-        assert [name for name in off if getattr(c, name) != getattr(whole, name)] == [part]
-        assert (c.epsilon_start, c.epsilon_final) == ((1, 0.01) if part == "noisy" else (0, 0))
+    for component, value in off.items():
+        c = make_config(algo="rainbow", **{component: value or False})
+        assert [name for name in off if getattr(c, name) != getattr(whole, name)] == [component]
+        assert (c.epsilon_start, c.epsilon_final) == ((1, 0.01) if component == "noisy" else (0, 0))
 
 
 def test_a_runs_config_with_another_algo_gives_that_algorithm():
     run = asyncrl.run(**QUICK, env="CartPole-v1", train_for_steps=32).run_dir
-    for algo, own in (
+    for algo, expected in (
         ("dqn", (False, 1, 1)),
         ("rainbow", (True, 3, 0)),
         ("pqn", (False, 1, 1)),
@@ -127,7 +127,7 @@ def test_a_runs_config_with_another_algo_gives_that_algorithm():
     ):
         run = asyncrl.run(run / "config.json", algo=algo).run_dir
         config = read_json(run / "config.json")
-        assert (config["noisy"], config["n_step"], config["epsilon_start"], config["num_envs"]) == (*own, 4)
+        assert (config["noisy"], config["n_step"], config["epsilon_start"], config["num_envs"]) == (*expected, 4)
 
 
 class ManyHeads(Counter):
@@ -218,8 +218,8 @@ def test_every_algorithm_runs_with_a_core_n_steps_priorities_and_nested_observat
     class Discrete(Nested):
         action_space = gymnasium.spaces.MultiDiscrete([2, 3], start=[1, -1])
 
-    parts = {"use_rnn": True, "n_step": 3, "prioritized": True, "rnn_size": 8, "replay_capacity": 200}
-    summary = train(algo=algo, env=Discrete, **parts, replay_start=0, train_for_steps=150)
+    components = {"use_rnn": True, "n_step": 3, "prioritized": True, "rnn_size": 8, "replay_capacity": 200}
+    summary = train(algo=algo, env=Discrete, **components, replay_start=0, train_for_steps=150)
     assert (summary["score_mean"], summary["restarts"], summary["skipped_updates"]) == (5, 0, 0)
     assert summary["updates"] > 1
 
@@ -312,5 +312,5 @@ def test_evaluation_and_bench_work_for_a_q_learner():
     assert summary["eval_score_mean"] == 3
     assert read_json(RUN / "config.json")["eval_epsilon"] == 0.5
     timed = command("bench", *flags(algo="dqn", env="toy_discrete", seconds=0.5, serial_mode=True), "--json")
-    figures = json.loads(timed.stdout)
-    assert min(figures["train_fps"], figures["sample_fps"], figures["microseconds_per_step"]["learner"]) > 0
+    timings = json.loads(timed.stdout)
+    assert min(timings["train_fps"], timings["sample_fps"], timings["microseconds_per_step"]["learner"]) > 0

@@ -94,8 +94,8 @@ def test_a_project_folder_can_be_moved(how, capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(how(tmp_path / "old", tmp_path / "new"))
     assert "already finished" not in capsys.readouterr().out
     train(algo="dqn", env="env.py:Quiz", train_for_steps=352)
-    said = capsys.readouterr().out
-    assert f"Restored the replay, with {size} steps" in said and "afresh" not in said
+    output = capsys.readouterr().out
+    assert f"Restored the replay, with {size} steps" in output and "afresh" not in output
     assert not list(RUN.glob("checkpoints/best_until*"))
 
 

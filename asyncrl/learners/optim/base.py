@@ -1,4 +1,4 @@
-"""What every optimiser shares: flat buffers, clipping and saved state."""
+"""The optimisers' base class: flat buffers, gradient clipping and saved state."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from asyncrl.config.settings import LearningSettings
 
-LEAST_SQUARE = 1e-30  # keeps the statistic of an idle weight from decaying into denormals, which are very slow
+MIN_SQUARE = 1e-30  # keeps the statistic of an idle weight from decaying into denormals, which are very slow
 
 
 class Optimizer(ABC):
@@ -38,11 +38,11 @@ class Optimizer(ABC):
     def step(self, learning_rate: float, weights: Tensor | None = None) -> Tensor:
         """Clip, apply and clear the gradient, and return its norm. If that is not finite, nothing else changes.
 
-        It is applied to `weights`, if given, in place of the model's own.
+        The step is applied to `weights`, if given, instead of the model's parameters.
         """
         norm = self.gradient.dot(self.gradient).sqrt()
-        if most := self.settings.max_grad_norm:
-            self.gradient.mul_((most / (norm + 1e-6)).clamp(max=1))
+        if max_norm := self.settings.max_grad_norm:
+            self.gradient.mul_((max_norm / (norm + 1e-6)).clamp(max=1))
         self._apply(self.weights if weights is None else weights, learning_rate, norm.isfinite())
         self.gradient.zero_()
         return norm
@@ -55,12 +55,12 @@ class Optimizer(ABC):
         return {key: self._views(x) if key in self.MOMENTS else x for key, x in self.statistics.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for key, own in self.state_dict().items():
+        for key, statistic in self.state_dict().items():
             if key in self.MOMENTS:
-                for name, view in own.items():
+                for name, view in statistic.items():
                     view.copy_(state[key][name])
             else:
-                own.copy_(state[key])
+                statistic.copy_(state[key])
 
     def _finite_gradient(self, finite: Tensor) -> Tensor:
         return self.gradient.nan_to_num_(0, 0, 0).mul_(finite)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from asyncrl.learners.optim.base import LEAST_SQUARE, Optimizer
+from asyncrl.learners.optim.base import MIN_SQUARE, Optimizer
 
 
 class Adam(Optimizer):
@@ -34,42 +34,42 @@ class Adam(Optimizer):
 
 
 class RAdam(Optimizer):
-    """Adam that is plain momentum until its second moment can be trusted (Liu et al. 2020)."""
+    """Rectified Adam, which uses plain momentum until the second moment is reliable (Liu et al. 2020)."""
 
     MOMENTS = ("first", "second")
 
     def _apply(self, weights: Tensor, learning_rate: float, finite: Tensor) -> None:
         s, first, second = self.settings, self.statistics["first"], self.statistics["second"]
-        gradient, on = self._finite_gradient(finite), finite.float()
-        first.lerp_(gradient, (1 - s.adam_beta1) * on)
-        second.lerp_(gradient.square_().clamp_(min=LEAST_SQUARE), (1 - s.adam_beta2) * on)
-        steps = self.statistics["steps"].add_(on).clamp(min=1)
-        trust = -torch.expm1(steps * math.log(max(s.adam_beta2, 1e-30)))
-        most = 2 / (1 - s.adam_beta2) - 1
-        rho = most - 2 * steps * (1 - trust) / trust
-        rectified = ((rho - 4) * (rho - 2) * most / ((most - 4) * (most - 2) * rho) * trust).sqrt()
+        gradient, enabled = self._finite_gradient(finite), finite.float()
+        first.lerp_(gradient, (1 - s.adam_beta1) * enabled)
+        second.lerp_(gradient.square_().clamp_(min=MIN_SQUARE), (1 - s.adam_beta2) * enabled)
+        steps = self.statistics["steps"].add_(enabled).clamp(min=1)
+        bias_correction = -torch.expm1(steps * math.log(max(s.adam_beta2, 1e-30)))
+        rho_inf = 2 / (1 - s.adam_beta2) - 1
+        rho = rho_inf - 2 * steps * (1 - bias_correction) / bias_correction
+        rectified = ((rho - 4) * (rho - 2) * rho_inf / ((rho_inf - 4) * (rho_inf - 2) * rho) * bias_correction).sqrt()
         scale = torch.where(rho > 5, rectified / second.sqrt().add_(s.adam_eps), 1)
-        weights.addcmul_(first, scale.mul_(on / (1 - s.adam_beta1**steps)), value=-learning_rate)
+        weights.addcmul_(first, scale.mul_(enabled / (1 - s.adam_beta1**steps)), value=-learning_rate)
 
 
 class RmsProp(Optimizer):
-    """With epsilon inside the square root (Mnih et al. 2016). torch's has it outside."""
+    """RMSProp with epsilon inside the square root (Mnih et al. 2016). torch's has it outside."""
 
     MOMENTS: tuple[str, ...] = ("second",)
 
     def _apply(self, weights: Tensor, learning_rate: float, finite: Tensor) -> None:
         s, second = self.settings, self.statistics["second"]
-        gradient, share = self._finite_gradient(finite), (1 - s.rmsprop_decay) * finite.float()
-        scratch = gradient.square().clamp_(min=LEAST_SQUARE)
-        spread = second.lerp_(scratch, share)
+        gradient, weight = self._finite_gradient(finite), (1 - s.rmsprop_decay) * finite.float()
+        scratch = gradient.square().clamp_(min=MIN_SQUARE)
+        variance = second.lerp_(scratch, weight)
         if "first" in self.MOMENTS:
-            first = self.statistics["first"].lerp_(gradient, share)
-            spread = torch.addcmul(second, first, first, value=-1, out=scratch).clamp_(min=0)
-        weights.addcmul_(gradient, torch.add(spread, s.rmsprop_eps, out=scratch).rsqrt_(), value=-learning_rate)
+            first = self.statistics["first"].lerp_(gradient, weight)
+            variance = torch.addcmul(second, first, first, value=-1, out=scratch).clamp_(min=0)
+        weights.addcmul_(gradient, torch.add(variance, s.rmsprop_eps, out=scratch).rsqrt_(), value=-learning_rate)
         self.statistics["steps"].add_(finite)
 
 
 class CenteredRmsProp(RmsProp):
-    """It divides by the gradient's standard deviation (Graves 2013)."""
+    """RMSProp that divides by the gradient's standard deviation (Graves 2013)."""
 
     MOMENTS = ("first", "second")

@@ -1,7 +1,7 @@
 """SOAP (Vyas et al. 2024): Adam, run for each weight matrix along the principal axes of its recent gradients.
 
 A layer's inputs are strongly correlated, so most of its gradient lies along a few directions. Adam scales each weight,
-and cannot take a long step along a faint direction that is a mix of weights. In these axes it can.
+and cannot take a long step along a weak direction that mixes weights. In the rotated axes it can.
 """
 
 import functools
@@ -10,17 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from asyncrl.config.settings import LearningSettings
-from asyncrl.learners.optim.base import LEAST_SQUARE, Optimizer
+from asyncrl.learners.optim.base import MIN_SQUARE, Optimizer
 
 _DECAY = 0.98
-_RIDGE = 1e-7  # as a share of the trace: without it, the axes of idle units would be made of rounding errors
-_OBSERVED = 10  # gradients between refreshes: a covariance costs as much as a rotation
-_EARLY = 20
-"""In the first updates the axes change fastest, so every gradient is observed and they are turned more often."""
+_RIDGE = 1e-7  # as a fraction of the trace: without it, the axes of idle units would be made of rounding errors
+_COVARIANCE_UPDATES = 10  # between refreshes of the axes: a covariance update costs as much as a rotation
+_WARMUP_STEPS = 20
+"""The axes change fastest at first, so these steps all update the covariances, and refresh the axes more often."""
 
 
-class _Matrix:
-    """One weight's parts of the flat tensors, and the covariance and axes of each side that is rotated.
+class _RotatedWeight:
+    """One weight's views of the flat tensors, and the covariance and axes of each side that is rotated.
 
     Side 0 is the layer's outputs, and side 1 all its other dimensions.
     """
@@ -32,29 +32,29 @@ class _Matrix:
     def rotate(self, x: Tensor, back: bool = False) -> None:
         rotated = x.flatten(1)
         for side, (_, axes) in self._sides.items():
-            turn = axes.T if back else axes
-            rotated = rotated @ turn if side else turn.T @ rotated
+            rotation = axes.T if back else axes
+            rotated = rotated @ rotation if side else rotation.T @ rotated
         x.copy_(rotated.view_as(x))
 
-    def observe(self) -> None:
+    def update_covariances(self) -> None:
         for side, (covariance, _) in self._sides.items():
             g = self.gradient.flatten(1).T if side else self.gradient.flatten(1)
             covariance.addmm_(g, g.T, beta=_DECAY, alpha=1 - _DECAY)
 
-    def turn_axes(self) -> None:
+    def refresh_axes(self) -> None:
         """One step of orthogonal iteration, strongest axis first. The moments follow their axes.
 
         The slow part works on copies, since the statistics may be shared with processes that outlive this one.
         """
-        first, second, turned = self.first.clone(), self.second.flatten(1), []
+        first, second, refreshed = self.first.clone(), self.second.flatten(1), []
         self.rotate(first, back=True)
         for side, (covariance, axes) in self._sides.items():
-            covariance.masked_fill_(covariance.abs() < LEAST_SQUARE, 0)
-            image = (covariance / covariance.trace().clamp(min=LEAST_SQUARE)) @ axes
+            covariance.masked_fill_(covariance.abs() < MIN_SQUARE, 0)
+            image = (covariance / covariance.trace().clamp(min=MIN_SQUARE)) @ axes
             order = (image * axes).sum(0).argsort(descending=True, stable=True)
             second = second.index_select(side, order)
-            turned.append((axes, torch.linalg.qr(image.add_(axes, alpha=_RIDGE)[:, order]).Q))
-        for axes, new in turned:
+            refreshed.append((axes, torch.linalg.qr(image.add_(axes, alpha=_RIDGE)[:, order]).Q))
+        for axes, new in refreshed:
             axes.copy_(new)
         self.rotate(first)
         self.first.copy_(first)
@@ -77,14 +77,14 @@ class Soap(Optimizer):
                     self.statistics[f"axes {side} {name}"] = torch.eye(size, device=self.weights.device)
 
     @functools.cached_property
-    def _matrices(self) -> list[_Matrix]:
-        """Made at the first step, since a team may first move the statistics into shared memory."""
-        own = self.statistics
-        views = [self._views(x) for x in (self.gradient, own["first"], own["second"])]
+    def _matrices(self) -> list[_RotatedWeight]:
+        """Built at the first step, since the Hogwild communicator may first move the statistics into shared memory."""
+        statistics = self.statistics
+        views = [self._views(x) for x in (self.gradient, statistics["first"], statistics["second"])]
         return [
-            _Matrix(
+            _RotatedWeight(
                 [view[name] for view in views],
-                {side: (own[f"covariance {side} {name}"], own[f"axes {side} {name}"]) for side in sides},
+                {side: (statistics[f"covariance {side} {name}"], statistics[f"axes {side} {name}"]) for side in sides},
             )
             for name, sides in self._rotated.items()
         ]
@@ -94,17 +94,17 @@ class Soap(Optimizer):
             return
         s, first, second = self.settings, self.statistics["first"], self.statistics["second"]
         steps = int(self.statistics["steps"].add_(1))
-        early = steps < _EARLY
+        warming_up = steps < _WARMUP_STEPS
         for matrix in self._matrices:
-            if steps % s.soap_refresh_every == 0 or (early and steps.bit_count() == 1):
-                matrix.turn_axes()
-            if early or steps % max(s.soap_refresh_every // _OBSERVED, 1) == 0:
-                matrix.observe()
+            if steps % s.soap_refresh_every == 0 or (warming_up and steps.bit_count() == 1):
+                matrix.refresh_axes()
+            if warming_up or steps % max(s.soap_refresh_every // _COVARIANCE_UPDATES, 1) == 0:
+                matrix.update_covariances()
             matrix.rotate(matrix.gradient)
         first.lerp_(self.gradient, 1 - s.adam_beta1)
-        second.lerp_(self.gradient.square_().clamp_(min=LEAST_SQUARE), 1 - s.adam_beta2)
-        spread = torch.div(second, 1 - s.adam_beta2**steps, out=self.gradient).sqrt_().add_(s.adam_eps)
-        direction = torch.div(first, spread, out=self.gradient)
+        second.lerp_(self.gradient.square_().clamp_(min=MIN_SQUARE), 1 - s.adam_beta2)
+        std = torch.div(second, 1 - s.adam_beta2**steps, out=self.gradient).sqrt_().add_(s.adam_eps)
+        direction = torch.div(first, std, out=self.gradient)
         for matrix in self._matrices:
             matrix.rotate(matrix.gradient, back=True)
         weights.add_(direction, alpha=-learning_rate / (1 - s.adam_beta1**steps))

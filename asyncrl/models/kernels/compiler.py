@@ -22,18 +22,18 @@ _COMPILE_SEC = 60
 
 
 class Unavailable(RuntimeError):
-    """The message says why."""
+    """The int16 kernels cannot be compiled or loaded on this machine."""
 
 
 def why_unavailable() -> str | None:
-    found = _load()
-    return found if isinstance(found, str) else None
+    loaded = _load()
+    return loaded if isinstance(loaded, str) else None
 
 
 def library() -> ctypes.CDLL:
-    if isinstance(found := _load(), str):
-        raise Unavailable(f"--precision=int16 cannot run here: {found}.")
-    return found
+    if isinstance(loaded := _load(), str):
+        raise Unavailable(f"--precision=int16 cannot run here: {loaded}.")
+    return loaded
 
 
 @functools.cache
@@ -54,12 +54,12 @@ def _load() -> ctypes.CDLL | str:
         with tempfile.TemporaryDirectory(prefix="asyncrl-") as scratch:
             return _compile(command, Path(scratch) / name)
     except (OSError, subprocess.SubprocessError) as error:
-        said = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip().partition("\n")[0]
-        return f"it needs a C compiler with OpenMP, such as gcc, as `cc` or in CC ({said or error})"
+        first_error_line = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip().partition("\n")[0]
+        return f"it needs a C compiler with OpenMP, such as gcc, as `cc` or in CC ({first_error_line or error})"
 
 
 def _compile(command: list[str], path: Path) -> ctypes.CDLL:
-    """Other runs may be doing the same, so the file appears only once it is whole."""
+    """Compile and load the library. The file is replaced atomically, since other runs may be compiling it too."""
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         built, env = Path(scratch) / path.name, os.environ | {"TMPDIR": scratch}
         subprocess.run([*command, _SOURCE, "-o", built], capture_output=True, check=True, timeout=_COMPILE_SEC, env=env)

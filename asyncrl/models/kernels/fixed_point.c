@@ -1,7 +1,7 @@
 /* Convolutions and dense layers in 16-bit fixed point, for CPUs with AVX2 or AVX-512. fixed_point.py is the interface.
  *
  * AVX2 multiplies twice as many 16-bit integers a cycle as floats. Inputs and results are floats. Each operand is
- * scaled by its own length before it is rounded, so by Cauchy-Schwarz no 32-bit sum can overflow. NaN and infinity
+ * scaled by its L2 norm before it is rounded, so by Cauchy-Schwarz no 32-bit sum can overflow. NaN and infinity
  * reach the result through the scales.
  *
  * A layer takes `items` of `size` values: images, or rows. At each of its `positions` it multiplies the values at
@@ -16,9 +16,9 @@
 #include <string.h>
 
 enum { PANEL = 16 };
-enum { LINEAR, RELU, ELU, TANH, ADD }; /* What is done with a product. ADD adds it to what is there. */
-static const float SHORT_LENGTH = 32000, LONG_LENGTH = 65000; /* Their product, with rounding, is under 2^31. */
-static const float LEAST_SQUARES = 1e-30f;
+enum { LINEAR, RELU, ELU, TANH, ADD }; /* The epilogue of a matmul. ADD accumulates into the output. */
+static const float SHORT_NORM = 32000, LONG_NORM = 65000; /* Their product, with rounding, is under 2^31. */
+static const float MIN_SQUARES = 1e-30f;
 
 typedef struct {
     int64_t items, size, channels, positions, taps, outputs, pixels, activation, threads;
@@ -45,14 +45,14 @@ typedef struct {
     float *values;
     const int32_t *rows, *columns;
     const float *bias;
-    int64_t finish;
+    int64_t epilogue;
 } Result;
 
-static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-static int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+static int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
+static int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
 
-/* A tile is the sums of TILE rows by up to SPAN panels, as [panel, row, 16]. They are whole, so every CPU gets the same.
- * Left to itself, the compiler would reorder the products and run out of registers. */
+/* A tile is the sums of TILE rows by up to SPAN panels, as [panel, row, 16]. They are integers, so all CPUs agree.
+ * Without inline assembly, the compiler would reorder the products and run out of registers. */
 #ifdef __AVX512BW__
 enum { TILE = 8, SPAN = 2 };
 #define EACH_ROW(DO) DO(0) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6) DO(7)
@@ -118,7 +118,7 @@ __attribute__((noinline)) static void tile(const int16_t *const *rows, const int
 }
 #endif
 
-/* For x up to 0. It is 2^n exp(f), with |f| at most ln(2) / 2, where five terms leave an error of 3e-6. */
+/* exp(x) for x <= 0, as 2^n exp(f), with |f| at max64 ln(2) / 2, where five terms leave an error of 3e-6. */
 static inline __m256 exponential(__m256 x) {
     __m256 low = _mm256_max_ps(_mm256_set1_ps(-30), x);
     __m256i n = _mm256_cvtps_epi32(low * (float)M_LOG2E);
@@ -127,7 +127,7 @@ static inline __m256 exponential(__m256 x) {
     return _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(series), _mm256_slli_epi32(n, 23)));
 }
 
-/* A minimum or maximum keeps a NaN only in its second place. */
+/* The min and max instructions propagate a NaN only from their second operand. */
 static inline __m256 activate(__m256 x, int64_t activation) {
     const __m256 zero = _mm256_setzero_ps(), sign = _mm256_set1_ps(-0.f);
     if (activation == RELU) return _mm256_max_ps(zero, x);
@@ -142,7 +142,7 @@ static void multiply(Left a, Right b, Result out) {
         for (int64_t i = 0; i < a.row_count; i += TILE) {
             const int16_t *rows[TILE];
             __m256i sums[2 * TILE * SPAN] __attribute__((aligned(64)));
-            const int64_t count = least(TILE, a.row_count - i), panels = least(SPAN, (b.width - first) / PANEL);
+            const int64_t count = min64(TILE, a.row_count - i), panels = min64(SPAN, (b.width - first) / PANEL);
             for (int r = 0; r < TILE; r++) rows[r] = a.values + a.rows[i + (r < count ? r : 0)];
             tile(rows, a.pairs, a.pair_count, b.values + first * a.pair_count, panels, sums);
             for (int64_t p = 0; p < panels; p++) {
@@ -152,16 +152,16 @@ static void multiply(Left a, Right b, Result out) {
                     for (int half = 0; half < PANEL; half += 8) {
                         float *to = corner + out.rows[i + r] + half;
                         __m256 scale = _mm256_loadu_ps(b.scales + j + half) * a.scales[i + r];
-                        __m256 base = _mm256_loadu_ps(out.finish == ADD ? to : out.bias + j + half);
+                        __m256 base = _mm256_loadu_ps(out.epilogue == ADD ? to : out.bias + j + half);
                         __m256 x = _mm256_cvtepi32_ps(sums[2 * (p * TILE + r) + half / 8]) * scale + base;
-                        _mm256_storeu_ps(to, activate(x, out.finish));
+                        _mm256_storeu_ps(to, activate(x, out.epilogue));
                     }
             }
         }
 }
 
-/* Round a multiple of 16 values on one scale, which is the result. */
-static float round_together(const float *x, int64_t count, int16_t *out) {
+/* Quantise a multiple of 16 values with one shared scale, and return that scale. */
+static float quantize(const float *x, int64_t count, int16_t *out) {
     __m256 squares[2] = {0}, peaks = {0};
     for (int64_t i = 0; i < count; i += PANEL) {
         __m256 a = _mm256_loadu_ps(x + i), b = _mm256_loadu_ps(x + i + 8);
@@ -171,8 +171,8 @@ static float round_together(const float *x, int64_t count, int16_t *out) {
     }
     float sum = 0, peak = 0;
     for (int i = 0; i < 8; i++) sum += squares[0][i] + squares[1][i], peak = peaks[i] > peak ? peaks[i] : peak;
-    float by_length = sqrtf(sum + LEAST_SQUARES) / LONG_LENGTH, by_peak = sqrtf(peak) / SHORT_LENGTH;
-    float scale = by_peak > by_length ? by_peak : by_length, inverse = 1 / scale;
+    float by_norm = sqrtf(sum + MIN_SQUARES) / LONG_NORM, by_peak = sqrtf(peak) / SHORT_NORM;
+    float scale = by_peak > by_norm ? by_peak : by_norm, inverse = 1 / scale;
     for (int64_t i = 0; i < count; i += PANEL) {
         __m256i a = _mm256_cvtps_epi32(_mm256_loadu_ps(x + i) * inverse);
         __m256i b = _mm256_cvtps_epi32(_mm256_loadu_ps(x + i + 8) * inverse);
@@ -181,15 +181,15 @@ static float round_together(const float *x, int64_t count, int16_t *out) {
     return scale;
 }
 
-/* Round x [items, height, width] with a scale for each column, and interleave each even item with the next one.
- * The steps say where the pairs of items, the rows and the panels go. */
-static void round_in_pairs(const float *x, int64_t items, int64_t height, int64_t width, int32_t *out, int64_t pair_step,
+/* Quantise x [items, height, width] with a scale for each column, and interleave each even item with the next one.
+ * The steps are the output strides of the item pairs, the rows and the panels. */
+static void quantize_pairs(const float *x, int64_t items, int64_t height, int64_t width, int32_t *out, int64_t pair_step,
                            int64_t row_step, int64_t panel_step, float *restrict scales) {
     float inverses[width];
-    for (int64_t j = 0; j < width; j++) scales[j] = LEAST_SQUARES;
+    for (int64_t j = 0; j < width; j++) scales[j] = MIN_SQUARES;
     for (int64_t i = 0; i < items * height; i++)
         for (int64_t j = 0; j < width; j++) scales[j] += x[i * width + j] * x[i * width + j];
-    for (int64_t j = 0; j < width; j++) inverses[j] = 1 / (scales[j] = sqrtf(scales[j]) / SHORT_LENGTH);
+    for (int64_t j = 0; j < width; j++) inverses[j] = 1 / (scales[j] = sqrtf(scales[j]) / SHORT_NORM);
     for (int64_t item = 0; item < items; item += 2)
         for (int64_t i = 0; i < height; i++) {
             const float *even = x + (item * height + i) * width, *odd = even + height * width;
@@ -203,17 +203,17 @@ static void round_in_pairs(const float *x, int64_t items, int64_t height, int64_
         }
 }
 
-/* Make a right operand of a [height, width] matrix. */
+/* Pack a [height, width] matrix as a right operand. */
 void pack(const float *matrix, int64_t height, int64_t width, int32_t *out, float *scales) {
-    round_in_pairs(matrix, height, 1, width, out, PANEL, 0, height / 2 * PANEL, scales);
+    quantize_pairs(matrix, height, 1, width, out, PANEL, 0, height / 2 * PANEL, scales);
 }
 
-/* How many items to take at a time: enough to fill the tiles, and few enough to stay in cache. A dense layer takes more,
+/* How many items to reserve at a time: enough to fill the tiles, and few enough to stay in cache. A dense layer takes more,
  * since each group is a pass over all its weights. */
 static int64_t group_size(const Layer *l, int64_t rows_wanted, int64_t multiple) {
-    int64_t items = least((rows_wanted + l->positions - 1) / l->positions, (l->positions == 1 ? 1 << 19 : 1 << 17) / l->size);
-    items = least(items, (l->items + l->threads - 1) / l->threads);
-    return most((items + multiple - 1) / multiple, 1) * multiple;
+    int64_t items = min64((rows_wanted + l->positions - 1) / l->positions, (l->positions == 1 ? 1 << 19 : 1 << 17) / l->size);
+    items = min64(items, (l->items + l->threads - 1) / l->threads);
+    return max64((items + multiple - 1) / multiple, 1) * multiple;
 }
 
 /* For each position of each item, item * step + the position's offset. */
@@ -226,46 +226,46 @@ static void fill_steps(int32_t *to, int64_t count, int64_t step) {
     for (int64_t i = 0; i < count; i++) to[i] = i * step;
 }
 
-/* One block of memory for a thread's tables and operands. A first pass with no block finds its size. */
+/* A bump allocator for a thread's index arrays and operands. A first pass with no block measures the size. */
 typedef struct {
     char *block;
     int64_t used;
-} Room;
+} Arena;
 
-static void *take(Room *room, int64_t words) {
-    room->used += (4 * words + 63) / 64 * 64;
-    return room->block ? room->block + room->used - (4 * words + 63) / 64 * 64 : NULL;
+static void *reserve(Arena *arena, int64_t words) {
+    arena->used += (4 * words + 63) / 64 * 64;
+    return arena->block ? arena->block + arena->used - (4 * words + 63) / 64 * 64 : NULL;
 }
 
-static int allocate(Room *room) {
-    if (room->block) return 0;
-    *room = (Room){aligned_alloc(64, room->used), 0};
-    return room->block != NULL;
+static int allocate(Arena *arena) {
+    if (arena->block) return 0;
+    *arena = (Arena){aligned_alloc(64, arena->used), 0};
+    return arena->block != NULL;
 }
 
-/* y [items, positions, outputs]. The result is not 0 if memory ran out. */
+/* Write y [items, positions, outputs]. Returns nonzero if memory ran out. */
 int forward(const Layer *l, const void *x, const int32_t *matrix, const float *matrix_scales, const float *bias, float *y) {
     const int64_t group = group_size(l, 96, l->positions == 1 ? TILE : 1), height = group * l->positions;
     int failed = 0;
 #pragma omp parallel num_threads(l->threads) reduction(| : failed)
     {
-        Room room = {0};
+        Arena arena = {0};
         int16_t *rounded;
         int32_t *rows, *pairs, *y_rows;
         float *scales;
         do {
-            rounded = take(&room, group * l->size / 2 + 1);
-            rows = take(&room, height), y_rows = take(&room, height), scales = take(&room, height);
-            pairs = take(&room, l->taps / 2);
-        } while (allocate(&room));
-        if (!(failed = !room.block)) {
+            rounded = reserve(&arena, group * l->size / 2 + 1);
+            rows = reserve(&arena, height), y_rows = reserve(&arena, height), scales = reserve(&arena, height);
+            pairs = reserve(&arena, l->taps / 2);
+        } while (allocate(&arena));
+        if (!(failed = !arena.block)) {
             fill_rows(rows, group, l->size, l, 1);
             fill_steps(y_rows, height, l->outputs);
             for (int64_t j = 0; j < l->taps / 2; j++) pairs[j] = l->columns[2 * j];
         }
 #pragma omp for schedule(static)
         for (int64_t first = 0; first < l->items; first += group) {
-            const int64_t items = least(group, l->items - first), size = l->size;
+            const int64_t items = min64(group, l->items - first), size = l->size;
             if (failed) continue;
             for (int64_t i = 0; i < items; i++) {
                 int16_t *restrict to = rounded + i * size;
@@ -273,63 +273,65 @@ int forward(const Layer *l, const void *x, const int32_t *matrix, const float *m
                 if (l->pixels)
                     for (int64_t j = 0; j < size; j++) to[j] = ((const uint8_t *)x)[(first + i) * size + j];
                 else
-                    scale = round_together((const float *)x + (first + i) * size, size, to);
+                    scale = quantize((const float *)x + (first + i) * size, size, to);
                 for (int64_t p = 0; p < l->positions; p++) scales[i * l->positions + p] = scale;
             }
             multiply((Left){rounded, rows, pairs, scales, items * l->positions, l->taps / 2},
                      (Right){matrix, matrix_scales, l->outputs},
                      (Result){y + first * l->positions * l->outputs, y_rows, NULL, bias, l->activation});
         }
-        free(room.block);
+        free(arena.block);
     }
     return failed;
 }
 
-/* The gradient before the activation, whose slope follows from its output. Its column sums go to `of_bias`. */
-static void through_activation(const Layer *l, int64_t height, const float *restrict of_y, const float *restrict y,
-                               float *restrict out, float *restrict of_bias) {
+/* The gradient before the activation, whose derivative follows from its output. Its column sums go to `grad_bias`. */
+static void activation_backward(const Layer *l, int64_t height, const float *restrict grad_y, const float *restrict y,
+                                float *restrict out, float *restrict grad_bias) {
     const int64_t width = l->outputs, activation = l->activation;
     for (int64_t i = 0; i < height * width; i += width)
         for (int64_t j = 0; j < width; j += 8) {
-            __m256 g = _mm256_loadu_ps(of_y + i + j), zero = _mm256_setzero_ps();
+            __m256 g = _mm256_loadu_ps(grad_y + i + j), zero = _mm256_setzero_ps();
             if (activation == RELU) g = _mm256_and_ps(g, _mm256_cmp_ps(_mm256_loadu_ps(y + i + j), zero, _CMP_NLE_UQ));
             if (activation == ELU) g *= _mm256_min_ps(zero, _mm256_loadu_ps(y + i + j)) + 1;
             if (activation == TANH) g *= 1 - _mm256_loadu_ps(y + i + j) * _mm256_loadu_ps(y + i + j);
             _mm256_storeu_ps(out + i + j, g);
-            _mm256_storeu_ps(of_bias + j, _mm256_loadu_ps(of_bias + j) + g);
+            _mm256_storeu_ps(grad_bias + j, _mm256_loadu_ps(grad_bias + j) + g);
         }
 }
 
 static void interleave_pixels(const uint8_t *restrict x, int64_t items, int64_t size, int32_t *restrict out, int64_t step) {
     for (int64_t i = 0; i < items; i += 2, out += step) {
-        const uint8_t *even = x + i * size, *odd = i + 1 < items ? even + size : even; /* Then its gradient is 0. */
+        /* A missing odd item has gradient 0, so any values will do. */
+        const uint8_t *even = x + i * size, *odd = i + 1 < items ? even + size : even;
         for (int64_t j = 0; j < size; j++) out[j] = even[j] | odd[j] << 16;
     }
 }
 
-/* Each thread adds to its own [taps + 1, outputs] of `of_weights`, whose last row is the bias's.
- * `of_x` is written if it is not null. It needs the transposed matrix, and taps in runs of 16. */
-int backward(const Layer *l, const void *x, const float *y, const float *of_y, const int32_t *transposed,
-             const float *transposed_scales, float *of_weights, float *of_x) {
+/* Each thread adds to its own [taps + 1, outputs] of `grad_weights`, whose last row is the bias's.
+ * `grad_x` is written if it is not null. That needs the transposed matrix, and taps in runs of 16. */
+int backward(const Layer *l, const void *x, const float *y, const float *grad_y, const int32_t *transposed,
+             const float *transposed_scales, float *grad_weights, float *grad_x) {
     const int64_t group = group_size(l, 256, 2), height = group * l->positions, size = l->size, width = l->outputs;
-    const int64_t per_item = l->positions * width, pair_step = size + PANEL; /* A power of 2 would crowd the cache. */
+    const int64_t per_item = l->positions * width, pair_step = size + PANEL; /* A power of 2 would cause cache conflicts. */
     int failed = 0;
 #pragma omp parallel num_threads(l->threads) reduction(| : failed)
     {
-        float *own = of_weights + omp_get_thread_num() * (l->taps + 1) * width;
-        Room room = {0};
+        float *thread_grad = grad_weights + omp_get_thread_num() * (l->taps + 1) * width;
+        Arena arena = {0};
         int16_t *g_rounded;
         int32_t *x_paired, *g_paired, *taps, *x_pairs, *weight_rows, *g_rows, *g_pairs, *x_rows;
         float *g, *x_scales, *tap_scales, *g_scales, *row_scales;
         do {
-            x_paired = take(&room, group / 2 * pair_step), x_pairs = take(&room, height / 2);
-            g = take(&room, height * width), g_paired = take(&room, height * width / 2);
-            g_rounded = take(&room, height * width / 2), g_pairs = take(&room, width / 2), g_scales = take(&room, width);
-            taps = take(&room, l->taps), weight_rows = take(&room, l->taps), tap_scales = take(&room, l->taps);
-            g_rows = take(&room, height), x_rows = take(&room, height), row_scales = take(&room, height);
-            x_scales = take(&room, l->channels);
-        } while (allocate(&room));
-        if (!(failed = !room.block)) {
+            x_paired = reserve(&arena, group / 2 * pair_step), x_pairs = reserve(&arena, height / 2);
+            g = reserve(&arena, height * width), g_paired = reserve(&arena, height * width / 2);
+            g_rounded = reserve(&arena, height * width / 2), g_pairs = reserve(&arena, width / 2);
+            g_scales = reserve(&arena, width);
+            taps = reserve(&arena, l->taps), weight_rows = reserve(&arena, l->taps), tap_scales = reserve(&arena, l->taps);
+            g_rows = reserve(&arena, height), x_rows = reserve(&arena, height), row_scales = reserve(&arena, height);
+            x_scales = reserve(&arena, l->channels);
+        } while (allocate(&arena));
+        if (!(failed = !arena.block)) {
             for (int64_t k = 0; k < l->taps; k++) taps[k] = 2 * l->columns[k], tap_scales[k] = 1;
             fill_rows(x_pairs, group / 2, pair_step, l, 2);
             fill_rows(x_rows, group, size, l, 1);
@@ -339,31 +341,31 @@ int backward(const Layer *l, const void *x, const float *y, const float *of_y, c
         }
 #pragma omp for schedule(static)
         for (int64_t first = 0; first < l->items; first += group) {
-            const int64_t items = least(group, l->items - first), pairs = (items + 1) / 2 * l->positions;
+            const int64_t items = min64(group, l->items - first), pairs = (items + 1) / 2 * l->positions;
             if (failed) continue;
-            through_activation(l, items * l->positions, of_y + first * per_item, y ? y + first * per_item : y, g,
-                               own + l->taps * width);
-            round_in_pairs(g, items, l->positions, width, g_paired, l->positions * PANEL, PANEL, pairs * PANEL, g_scales);
+            activation_backward(l, items * l->positions, grad_y + first * per_item, y ? y + first * per_item : y, g,
+                               thread_grad + l->taps * width);
+            quantize_pairs(g, items, l->positions, width, g_paired, l->positions * PANEL, PANEL, pairs * PANEL, g_scales);
             if (l->pixels) {
                 interleave_pixels((const uint8_t *)x + first * size, items, size, x_paired, pair_step);
             } else {
-                round_in_pairs((const float *)x + first * size, items, size / l->channels, l->channels, x_paired,
+                quantize_pairs((const float *)x + first * size, items, size / l->channels, l->channels, x_paired,
                                pair_step, l->channels, PANEL, x_scales);
                 for (int64_t k = 0; k < l->taps; k += l->channels) memcpy(tap_scales + k, x_scales, 4 * l->channels);
             }
             multiply((Left){(const int16_t *)x_paired, taps, x_pairs, tap_scales, l->taps, pairs},
-                     (Right){g_paired, g_scales, width}, (Result){own, weight_rows, NULL, NULL, ADD});
-            if (!of_x) continue;
+                     (Right){g_paired, g_scales, width}, (Result){thread_grad, weight_rows, NULL, NULL, ADD});
+            if (!grad_x) continue;
             for (int64_t i = 0; i < items; i++) {
-                float scale = round_together(g + i * per_item, per_item, g_rounded + i * per_item);
+                float scale = quantize(g + i * per_item, per_item, g_rounded + i * per_item);
                 for (int64_t p = 0; p < l->positions; p++) row_scales[i * l->positions + p] = scale;
             }
-            memset(of_x + first * size, 0, 4 * items * size);
+            memset(grad_x + first * size, 0, 4 * items * size);
             multiply((Left){g_rounded, g_rows, g_pairs, row_scales, items * l->positions, width / 2},
                      (Right){transposed, transposed_scales, l->taps},
-                     (Result){of_x + first * size, x_rows, l->columns, NULL, ADD});
+                     (Result){grad_x + first * size, x_rows, l->columns, NULL, ADD});
         }
-        free(room.block);
+        free(arena.block);
     }
     return failed;
 }

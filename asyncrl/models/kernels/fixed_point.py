@@ -1,6 +1,6 @@
-"""Products in 16-bit fixed point: `--precision int16`. fixed_point.c has the method.
+"""Matmuls in 16-bit fixed point: `--precision int16`. fixed_point.c describes the method.
 
-Weights, activations and gradients stay fp32. Only the operands of a product are rounded.
+Weights, activations and gradients stay fp32. Only the operands of a matmul are quantised.
 """
 
 import ctypes
@@ -20,8 +20,8 @@ T = TypeVar("T")
 PANEL = 16
 """Widths are multiples of this."""
 ACTIVATIONS: tuple[type[nn.Module], ...] = (nn.Identity, nn.ReLU, nn.ELU, nn.Tanh)
-MOST_SUMMED, MOST_VALUES = 2**14, 2**20
-"""Terms of one sum, and values of one image. The proof that nothing overflows needs these bounds."""
+MAX_SUM_TERMS, MAX_IMAGE_VALUES = 2**14, 2**20
+"""Limits on the terms of one sum and the values of one image. The proof that nothing overflows needs these bounds."""
 
 
 class _Layer(ctypes.Structure):
@@ -34,7 +34,7 @@ class _Layer(ctypes.Structure):
 
 @dataclass(frozen=True)
 class Patches:
-    """Of `size` values, those at `rows[position] + columns[tap]` are multiplied by the matrix. Both are int32."""
+    """int32 im2col offsets. Of an input's `size` values, the matmul reads those at `rows[position] + columns[tap]`."""
 
     size: int
     channels: int
@@ -43,26 +43,26 @@ class Patches:
 
 
 @functools.cache
-def _whole_rows(size: int) -> Patches:
+def _dense_patches(size: int) -> Patches:
     return Patches(size, size, torch.zeros(1, dtype=torch.int32), torch.arange(size, dtype=torch.int32))
 
 
 class Int16Matmul:
-    """`activation(x @ matrix + bias)`, with the matrix [taps, outputs] rounded once however often it is used."""
+    """`activation(x @ matrix + bias)`, with the matrix [taps, outputs] quantised once however often it is used."""
 
     def __init__(
         self, matrix: Tensor, bias: Tensor, activation: type[nn.Module] = nn.Identity, patches: Patches | None = None
     ) -> None:
         self._matrix, self._bias = matrix, bias.contiguous()
-        self._activation, self._patches = ACTIVATIONS.index(activation), patches or _whole_rows(len(matrix))
+        self._activation, self._patches = ACTIVATIONS.index(activation), patches or _dense_patches(len(matrix))
         p = self._patches
         self._shape = p.size, p.channels, len(p.rows), *matrix.shape
-        self._tables, self._width = (p.rows.data_ptr(), p.columns.data_ptr()), len(p.rows) * len(bias)
+        self._offsets, self._width = (p.rows.data_ptr(), p.columns.data_ptr()), len(p.rows) * len(bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        """[N, size], as floats or uint8, to [N, positions * outputs]."""
+        """Map [N, size], as floats or uint8, to [N, positions * outputs]."""
         if torch.is_grad_enabled() and (self._matrix.requires_grad or x.requires_grad):
-            return _Differentiable.apply(x.contiguous(), self._matrix, self._bias, self)
+            return _Int16MatmulFunction.apply(x.contiguous(), self._matrix, self._bias, self)
         return self.forward(x.contiguous())
 
     def forward(self, x: Tensor) -> Tensor:
@@ -70,13 +70,17 @@ class Int16Matmul:
         _call("forward", self._layer(x), x, *self._packed, self._bias, y)
         return y
 
-    def backward(self, x: Tensor, y: Tensor | None, of_y: Tensor, to_x: bool) -> tuple[Tensor | None, Tensor, Tensor]:
-        """The gradients of x if it is wanted, of the matrix and of the bias. Only an activation needs y."""
+    def backward(
+        self, x: Tensor, y: Tensor | None, grad_y: Tensor, needs_grad_x: bool
+    ) -> tuple[Tensor | None, Tensor, Tensor]:
+        """The gradients of x (if `needs_grad_x`), the matrix and the bias. Only an activation needs y."""
         layer = self._layer(x)
-        of_x, shares = torch.empty_like(x) if to_x else None, torch.zeros(layer.threads, layer.taps + 1, layer.outputs)
-        _call("backward", layer, x, y, of_y.contiguous(), *(self._transposed if to_x else (None, None)), shares, of_x)
-        total = shares.sum(0) if len(shares) > 1 else shares[0]
-        return of_x, total[:-1], total[-1]
+        grad_x = torch.empty_like(x) if needs_grad_x else None
+        per_thread = torch.zeros(layer.threads, layer.taps + 1, layer.outputs)
+        transposed = self._transposed if needs_grad_x else (None, None)
+        _call("backward", layer, x, y, grad_y.contiguous(), *transposed, per_thread, grad_x)
+        summed = per_thread.sum(0) if len(per_thread) > 1 else per_thread[0]
+        return grad_x, summed[:-1], summed[-1]
 
     @functools.cached_property
     def _packed(self) -> tuple[Tensor, Tensor]:
@@ -90,40 +94,40 @@ class Int16Matmul:
         (items, size), pixels = x.shape, x.dtype is torch.uint8
         assert x.is_cpu and x.is_contiguous() and size == self._shape[0] and (pixels or x.dtype is torch.float32)
         threads = max(min(torch.get_num_threads(), items // 2), 1)
-        return _Layer(items, *self._shape, pixels, self._activation, threads, *self._tables)
+        return _Layer(items, *self._shape, pixels, self._activation, threads, *self._offsets)
 
 
-class _Differentiable(torch.autograd.Function):
+class _Int16MatmulFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, matrix: Tensor, bias: Tensor, product: Int16Matmul) -> Tensor:
-        y, ctx.product = product.forward(x), product
-        ctx.save_for_backward(x, y if product._activation else None)
+    def forward(ctx: Any, x: Tensor, matrix: Tensor, bias: Tensor, matmul: Int16Matmul) -> Tensor:
+        y, ctx.matmul = matmul.forward(x), matmul
+        ctx.save_for_backward(x, y if matmul._activation else None)
         return y
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, of_y: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
         x, y = ctx.saved_tensors
-        return *ctx.product.backward(x, y, of_y, ctx.needs_input_grad[0]), None
+        return *ctx.matmul.backward(x, y, grad_y, ctx.needs_input_grad[0]), None
 
 
 class QuantizedWeights(Generic[T]):
-    """What a layer makes of its weights. That of a `frozen` layer, which only acts, is kept until they change.
+    """A layer's quantised weights. For a `frozen` (inference-only) layer, they are cached until the weights change.
 
-    An optimiser writes to trained weights in ways that torch's version counters do not see.
+    A trained layer's are rebuilt on each call, because the optimiser's writes bypass torch's version counters.
     """
 
     def __init__(self, frozen: bool) -> None:
         self.frozen = frozen
-        self._kept: tuple[list[int], T] | None = None
+        self._cache: tuple[list[int], T] | None = None
 
-    def of(self, weights: list[Tensor], make: Callable[[], T]) -> T:
+    def get(self, weights: list[Tensor], make: Callable[[], T]) -> T:
         if not self.frozen:
             return make()
         versions = [weight._version for weight in weights]
-        if not self._kept or self._kept[0] != versions:
-            self._kept = versions, make()
-        return self._kept[1]
+        if not self._cache or self._cache[0] != versions:
+            self._cache = versions, make()
+        return self._cache[1]
 
 
 def _pack(matrix: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,52 +1,57 @@
-"""A plain stack of convolutions on pixels, as fixed-point products."""
+"""A plain stack of convolutions on pixels, as int16 matmuls."""
 
 import functools
 
 import torch
 from torch import Tensor, nn
 
-from asyncrl.models.kernels.fixed_point import ACTIVATIONS, MOST_SUMMED, MOST_VALUES, PANEL, Int16Matmul, Patches
+from asyncrl.models.kernels.fixed_point import ACTIVATIONS, MAX_IMAGE_VALUES, MAX_SUM_TERMS, PANEL, Int16Matmul, Patches
 from asyncrl.models.pixels import Preprocessing
 
 
-def fits(layers: list[nn.Module], shape: tuple[int, int, int], planar: bool) -> bool:
-    """`shape` is an image's channels, height and width. `planar` says that each channel is stored apart."""
+def is_supported(layers: list[nn.Module], shape: tuple[int, int, int], planar: bool) -> bool:
+    """Whether the kernels support these layers. `shape` is [C, H, W], and `planar` means channels-first storage."""
     channels, height, width = shape
-    if len(layers) % 2 or channels * height * width > MOST_VALUES:
+    if len(layers) % 2 or channels * height * width > MAX_IMAGE_VALUES:
         return False
     for layer, activation in zip(layers[::2], layers[1::2], strict=True):
         if not (isinstance(layer, nn.Conv2d) and layer.padding == (0, 0) and type(activation) in ACTIVATIONS):
             return False
-        height, width = _sides(layer, height, width)
-        run, planar = layer.kernel_size[1] * (1 if planar else layer.in_channels), False
-        too_long = max(height * width, layer.weight[0].numel()) > MOST_SUMMED
-        if run % 2 or layer.out_channels % PANEL or too_long or layer.out_channels * height * width > MOST_VALUES:
+        height, width = _output_size(layer, height, width)
+        contiguous_taps, planar = layer.kernel_size[1] * (1 if planar else layer.in_channels), False
+        too_long = max(height * width, layer.weight[0].numel()) > MAX_SUM_TERMS
+        if (
+            contiguous_taps % 2
+            or layer.out_channels % PANEL
+            or too_long
+            or layer.out_channels * height * width > MAX_IMAGE_VALUES
+        ):
             return False
     return True
 
 
-def products(
-    layers: list[nn.Module], shape: tuple[int, int, int], planar: bool, preparation: Preprocessing
+def matmuls(
+    layers: list[nn.Module], shape: tuple[int, int, int], planar: bool, preprocessing: Preprocessing
 ) -> list[Int16Matmul]:
-    """One for each convolution with its activation. The first takes flat pixels, and all give channels-last."""
-    made, (_, height, width) = list[Int16Matmul](), shape
+    """One matmul for each convolution and its activation. The first takes flat pixels, and all output channels-last."""
+    result, (_, height, width) = list[Int16Matmul](), shape
     for layer, activation in zip(layers[::2], layers[1::2], strict=True):
         assert isinstance(layer, nn.Conv2d) and layer.bias is not None
-        weight = layer.weight if made else preparation.fold_into(layer.weight)
+        weight = layer.weight if result else preprocessing.fold_into(layer.weight)
         matrix, bias = (weight if planar else weight.permute(0, 2, 3, 1)).flatten(1).t(), layer.bias
-        if not made:  # pixels go in as the whole numbers that they are
-            bias = bias - preparation.mean * matrix.sum(0)
+        if not result:  # pixels enter as raw integers, so the centring moves into the bias
+            bias = bias - preprocessing.mean * matrix.sum(0)
         patches = _patches(layer.in_channels, height, width, layer.kernel_size[0], layer.stride[0], planar)
-        made.append(Int16Matmul(matrix, bias, type(activation), patches))
-        (height, width), planar = _sides(layer, height, width), False
-    return made
+        result.append(Int16Matmul(matrix, bias, type(activation), patches))
+        (height, width), planar = _output_size(layer, height, width), False
+    return result
 
 
 def flat_pixels(images: Tensor, planar: bool) -> Tensor:
     return (images if planar else images.permute(0, 2, 3, 1)).flatten(1)
 
 
-def _sides(layer: nn.Conv2d, height: int, width: int) -> tuple[int, int]:
+def _output_size(layer: nn.Conv2d, height: int, width: int) -> tuple[int, int]:
     kernel, stride = layer.kernel_size[0], layer.stride[0]
     return (height - kernel) // stride + 1, (width - kernel) // stride + 1
 

@@ -1,7 +1,7 @@
 """A dense layer that is fast when its weights far outnumber a batch's activations.
 
 Autograd would write each gradient to a new matrix and then add that to the old one. For a small batch, the memory
-traffic takes several times as long as the arithmetic. Here the product is added where the gradient already lies.
+traffic takes several times as long as the arithmetic. Here the matmul accumulates into the existing gradient.
 """
 
 from typing import Any
@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-WIDE = 2**17
-"""The fewest weights for which it pays."""
+_MIN_WEIGHTS = 2**17
+"""The minimum number of weights for which accumulating in place is faster."""
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """Where `weight.grad` exists, a backward pass adds to it directly, so `torch.autograd.grad` would not see it."""
-    in_place = weight.numel() >= WIDE and weight.grad is not None and x.is_cpu and torch.is_grad_enabled()
+    in_place = weight.numel() >= _MIN_WEIGHTS and weight.grad is not None and x.is_cpu and torch.is_grad_enabled()
     if in_place and not torch.is_autocast_enabled("cpu"):
         return _AddsInPlace.apply(x, weight, bias)
     return functional.linear(x, weight, bias)
