@@ -39,7 +39,7 @@ __all__ = [
 ]
 
 # Loaded on first use, so that `--help` and workers that only step envs never import torch.
-_HOMES = {
+_MODULES = {
     "Algorithm": "models.custom_algorithm",
     "Callback": "runner.callbacks",
     "Config": "config.settings",
@@ -60,9 +60,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'asyncrl' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"asyncrl.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"asyncrl.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

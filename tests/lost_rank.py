@@ -1,6 +1,6 @@
-"""A job in which rank 1 dies in the middle of an update, and rank 0's device then never answers.
+"""A job in which rank 1 dies in the middle of an update, and rank 0's device then never responds.
 
-Each rank runs it, with the device and how rank 0 meets the loss. On a CPU, the device's silence is simulated.
+Each rank runs it, with the device and whether rank 0 then hangs or raises. On a CPU, the blocked device is simulated.
 """
 
 import os
@@ -17,8 +17,8 @@ FATAL_UPDATE = 20
 
 
 def main(device, loss):
-    host_copy._LEAST_PERIOD_SEC, host_copy._MOST_TIME_SHARE, host_copy._STUCK_SEC = 0.0, 1e9, 1.0
-    join, apply, updates = (
+    host_copy._MIN_PERIOD_SEC, host_copy._MAX_TIME_FRACTION, host_copy._STUCK_SEC = 0.0, 1e9, 1.0
+    join, step, updates = (
         distributed.DistributedCommunicator.join,
         distributed.DistributedCommunicator.step,
         iter(range(1, 10**9)),
@@ -31,7 +31,7 @@ def main(device, loss):
         communicator.can_block_device = True
         join(communicator, *arguments)
 
-    def apply_or_die(communicator, optimizer, learning_rate):
+    def step_or_die(communicator, optimizer, learning_rate):
         if next(updates) == FATAL_UPDATE:
             if os.environ["RANK"] == "1":
                 os._exit(1)
@@ -41,9 +41,9 @@ def main(device, loss):
                 optimizer.weights.fill_(7)
                 if loss == "hangs":
                     hang()
-        return apply(communicator, optimizer, learning_rate)
+        return step(communicator, optimizer, learning_rate)
 
-    distributed.DistributedCommunicator.join, distributed.DistributedCommunicator.step = join_as_on_a_gpu, apply_or_die
+    distributed.DistributedCommunicator.join, distributed.DistributedCommunicator.step = join_as_on_a_gpu, step_or_die
     settings = {"env": "toy_discrete", "num_envs": 4, "rollout": 8, "batch_size": 32, "serial_mode": True}
     asyncrl.run(**settings, device=device, experiment="run", train_for_steps="1M")
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from asyncrl.api.training import ConfigSource, gather_settings, refuse_import_by_a_worker
+from asyncrl.api.training import ConfigSource, exit_if_imported_by_worker, gather_settings
 from asyncrl.core.errors import RunError, SettingsError
 from asyncrl.core.trajectory import STATE
 from asyncrl.learners.communicator import Communicator
@@ -31,7 +31,7 @@ _POLL_SEC = 0.002
 
 
 class Sampler:
-    """Batches for a learner of your own. It takes what `run` takes, and keeps no files.
+    """Collects batches for your own training loop. Takes the same settings as `run`, and writes no files.
 
         async with asyncrl.Sampler(env="CartPole-v1") as sampler:
             async for batch in sampler:
@@ -41,7 +41,7 @@ class Sampler:
     """
 
     def __init__(self, config: ConfigSource = None, **settings: Any) -> None:
-        refuse_import_by_a_worker()
+        exit_if_imported_by_worker()
         self._plan = plan = make_plan(gather_settings(config, settings), None)
         self.config = c = plan.config
         if (
@@ -52,16 +52,16 @@ class Sampler:
             or c.num_policies > 1
         ):
             raise SettingsError(
-                "A Sampler takes neither a3c nor eval_every_steps, and its batch_size is a multiple of its rollout. "
-                "It serves one policy, with no pool."
+                "A Sampler needs a batch_size that is a multiple of rollout. It does not support a3c, "
+                "eval_every_steps, several policies or an opponent pool."
             )
         self.model = starting_model(plan.first.algorithm, None).place(c.device, c.precision, trainable=True)
         self._batcher = Batcher(c.batch_size // c.rollout, self.model.device)
         self._batches = 0
         leaves = plan.first.algorithm.spaces.obs_leaves
         self._remainders = {leaf.name: f"remainder/{leaf.name}" for leaf in leaves if leaf.dtype == "float64"}
-        """For each float64 observation, the column with what rounding it to float32 takes away."""
-        self._held: contextlib.AsyncExitStack | None = None
+        """For each float64 observation, the field that holds its float32 rounding error."""
+        self._exit_stack: contextlib.AsyncExitStack | None = None
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -70,7 +70,7 @@ class Sampler:
 
     @float32_default()
     def evaluate(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """What `model` now makes of a batch, as [T + 1, B, ...] with gradients."""
+        """The current `model`'s outputs on a batch, as [T + 1, B, ...] with gradients."""
         exact = {name: batch[name].double() + batch[key] for name, key in self._remainders.items() if key in batch}
         return self._plan.first.algorithm.evaluate_actions(self.model, {**batch, **exact}, batch[STATE])
 
@@ -78,27 +78,27 @@ class Sampler:
         async with contextlib.AsyncExitStack() as stack:
             folder = RunFolder(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="asyncrl-sampler-"))))
             learner, *others = wire(self._plan, folder)
-            links = learner.handles
-            self._weight_sync = WeightSync(self.model, links.weights)
+            handles = learner.handles
+            self._weight_sync = WeightSync(self.model, handles.weights)
             self._weight_sync.publish(self._batches)
-            self._receiver = TrajectoryReceiver(links.slots, links.rollout_workers, not self.config.async_rl)
+            self._receiver = TrajectoryReceiver(handles.slots, handles.rollout_workers, not self.config.async_rl)
             stack.callback(self._receiver.close)
             self._stop = StopRequest()
             self._workers = asyncio.create_task(execute(self._plan, folder, Display(), self._stop, lambda *_: others))
             stack.push_async_callback(self._end)
-            self._held = stack.pop_all()
+            self._exit_stack = stack.pop_all()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        held, self._held = self._held, None
-        if held:
-            await held.aclose()
+        stack, self._exit_stack = self._exit_stack, None
+        if stack:
+            await stack.aclose()
 
     async def __aiter__(self) -> AsyncIterator[dict[str, Tensor]]:
         progress, clock = self._plan.first.progress, asyncio.get_running_loop().time
         last = clock()
         while not progress.reached():
-            if not self._held:
+            if not self._exit_stack:
                 raise RunError("A Sampler gives batches only within `async with`.")
             if isinstance(self.model, QNetwork):
                 self.model.epsilon.fill_(epsilon_at(self.config, progress.steps))
@@ -109,18 +109,22 @@ class Sampler:
                     self._workers.result()
                     raise RunError("The Sampler's workers have stopped.")
                 if self._receiver.wait(0):
-                    self._receiver.deliver(self._batcher.free_capacity, self._take)
+                    self._receiver.deliver(self._batcher.free_capacity, self._receive)
                 else:
                     await asyncio.sleep(0 if self.config.serial_mode else _POLL_SEC)
             batch, now = self._batcher.full.popleft(), clock()
-            progress.seconds, last = progress.seconds + (now - last) * bool(self._batches), now
+            if self._batches:  # the wait for the first batch is start-up time
+                progress.seconds += now - last
+            last = now
             self._batches += 1
             self.model.inputs.update_statistics(batch.steps, batch.steps["valid"], Communicator().all_reduce)
-            rows = as_float32(batch.timesteps, {"reward", "prev_reward", "value", *self._remainders})
-            rows |= {key: (batch.timesteps[name] - rows[name]).float() for name, key in self._remainders.items()}
-            yield rows | {STATE: batch.state}
+            timesteps = as_float32(batch.timesteps, {"reward", "prev_reward", "value", *self._remainders})
+            timesteps |= {
+                key: (batch.timesteps[name] - timesteps[name]).float() for name, key in self._remainders.items()
+            }
+            yield timesteps | {STATE: batch.state}
 
-    def _take(self, trajectory: Trajectory) -> None:
+    def _receive(self, trajectory: Trajectory) -> None:
         self._plan.first.progress.add(trajectory)
         self._batcher.add(trajectory)
 

@@ -65,28 +65,30 @@ async def run_async(config: ConfigSource = None, *, callbacks: Sequence[Callback
 def gather_settings(config: ConfigSource, settings: Mapping[str, Any]) -> Given:
     load_plugin(vars(config) if isinstance(config, Config) else {})
     load_plugin(settings)
-    winning = coerce(Config, settings)
+    overrides = coerce(Config, settings)
     if isinstance(config, Config):
         values = coerce(Config, chosen(config))
-        whole = values.keys() == specs(Config).keys()  # a run's own Config, which is like its config.json
-        base = Given(values, recorded=values if whole else ())
+        complete = values.keys() == specs(Config).keys()  # a run's own Config, which is like its config.json
+        base = Given(values, recorded=values if complete else ())
     elif isinstance(config, str | PathLike):
-        base = read_settings_file(Path(config).expanduser(), winning)
+        base = read_settings_file(Path(config).expanduser(), overrides)
     elif config is None:
         base = Given({})
     else:
         raise SettingsError("config must be an asyncrl.Config or the path of a file. Pass a dict as run(**settings).")
-    return Given(later_wins(base, winning), base.recorded - winning.keys(), from_file=base.from_file - winning.keys())
+    return Given(
+        later_wins(base, overrides), base.recorded - overrides.keys(), from_file=base.from_file - overrides.keys()
+    )
 
 
-def refuse_import_by_a_worker() -> None:
+def exit_if_imported_by_worker() -> None:
     process = multiprocessing.current_process()
     if getattr(process, "_inheriting", False) and process.name.startswith("asyncrl "):
         sys.exit(NO_MAIN_GUARD)
 
 
 async def _train(given: Mapping[str, Any], stop: StopRequest, callbacks: Sequence[Callback]) -> Result:
-    refuse_import_by_a_worker()
+    exit_if_imported_by_worker()
     callbacks = check_callbacks(callbacks)
     with importing_torch():  # only now, since a refused setting need not wait for it
         from asyncrl.runner.launch import train

@@ -1,1 +1,1 @@
-"""What the commands share. Private: the public names are in `asyncrl`."""
+"""The commands, and the code that they share. Private: the public names are in `asyncrl`."""

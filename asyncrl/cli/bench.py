@@ -28,23 +28,23 @@ def _bench(flags: dict[str, Any]) -> None:
     from asyncrl.runner.executors.forking import importing_torch
 
     with output(flags, _describe) as show:
-        own = take_flags(flags, _BenchFlags)
+        options = take_flags(flags, _BenchFlags)
         typed = dict(flags)
         given = gather_settings(flags.pop("config", None), flags)
         with importing_torch(), log.routed_to(partial(log.to_stderr, minimum=logging.INFO)):
             from asyncrl.experiments.bench.bottleneck import bench
             from asyncrl.experiments.bench.tuning import tune
 
-            result = tune(given, own.tune_seconds) if own.tune else bench(given, own.seconds)
-        if own.tune:
-            words = (f"--{name}={value}" for name, value in (typed | result["settings"]).items())
-            result["command"] = shlex.join(["asyncrl", "train", *words])
+            result = tune(given, options.tune_seconds) if options.tune else bench(given, options.seconds)
+        if options.tune:
+            arguments = (f"--{name}={value}" for name, value in (typed | result["settings"]).items())
+            result["command"] = shlex.join(["asyncrl", "train", *arguments])
         show(result)
 
 
 def _describe(r: dict[str, Any]) -> str:
     if "command" in r:
-        gain = f"{r['train_fps'] / r['untuned_fps']:.2f} times the FPS" if r["settings"] else "no change paid"
+        gain = f"{r['train_fps'] / r['untuned_fps']:.2f} times the FPS" if r["settings"] else "no change helped"
         return f"The fastest of {len(r['trials'])} trials, at {r['train_fps']:,.0f} FPS ({gain}):\n  {r['command']}"
     costs = ", ".join(f"{stage} {micros:,.1f}" for stage, micros in r["microseconds_per_step"].items())
     return (

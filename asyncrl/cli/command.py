@@ -13,7 +13,11 @@ from asyncrl.cli.flags import format_help, refuse_unknown, split_arguments
 from asyncrl.core.errors import NeedsEnv, RunError, SettingsError, Stopped
 from asyncrl.system.descriptors import fill_standard_streams
 
-_WANTED = {"RUN": "a run's folder", "FILE": "a sweep file", "RUN_OR_DIR...": "runs, or folders that hold them"}
+_REQUIRED_ARGUMENTS = {
+    "RUN": "a run's folder",
+    "FILE": "a sweep file",
+    "RUN_OR_DIR...": "runs, or folders that hold them",
+}
 
 
 @dataclass(frozen=True)
@@ -22,13 +26,15 @@ class Command:
     about: str
     groups: Sequence[type]
     action: Callable[..., None]
-    """Called with the flags, as text, after the words that it takes."""
+    """Called with the positional arguments, if any, and then the flags as text."""
     takes: Literal["", "RUN", "[RUN]", "FILE", "RUN_OR_DIR..."] = ""
 
     def main(self, arguments: Sequence[str] | None = None) -> int:
         fill_standard_streams()
         arguments = sys.argv[1:] if arguments is None else arguments
-        usage = f"asyncrl {self.name}{f' {self.takes}'.rstrip()}{' [flags]' * bool(self.groups)}"
+        usage = f"asyncrl {self.name} {self.takes}".rstrip()
+        if self.groups:
+            usage += " [flags]"
         if "--help" in arguments or "-h" in arguments:
             print(format_help(usage, self.about, self.groups))
             return 0
@@ -36,14 +42,16 @@ class Command:
             sys.path.append(str(Path.cwd()))
         signal.signal(signal.SIGTERM, _terminate)
         try:
-            words, flags = split_arguments(arguments, self.groups)
-            most, many = int(bool(self.takes)), self.takes.endswith("...")
-            if len(words) > most and not many:
-                raise SettingsError(f"Unexpected {words[most]!r}. Flags look like --name value. Usage: {usage}")
-            if not words and self.takes in _WANTED:
-                raise SettingsError(f"Name {_WANTED[self.takes]}. Usage: {usage}")
+            positionals, flags = split_arguments(arguments, self.groups)
+            max_count, variadic = 1 if self.takes else 0, self.takes.endswith("...")
+            if len(positionals) > max_count and not variadic:
+                raise SettingsError(
+                    f"Unexpected {positionals[max_count]!r}. Flags look like --name value. Usage: {usage}"
+                )
+            if not positionals and self.takes in _REQUIRED_ARGUMENTS:
+                raise SettingsError(f"Name {_REQUIRED_ARGUMENTS[self.takes]}. Usage: {usage}")
             refuse_unknown(flags, self.groups)
-            self.action(*([words] if many or self.takes == "[RUN]" else words), flags)
+            self.action(*([positionals] if variadic or self.takes == "[RUN]" else positionals), flags)
         except NeedsEnv as error:
             command = shlex.join(["asyncrl", self.name, *arguments, "--env", error.env])
             print(f"asyncrl {self.name}: {error.cause} If you trust it, run:\n  {command}", file=sys.stderr)
@@ -59,7 +67,7 @@ class Command:
 
 
 def _flush_or_drop_output() -> None:
-    """Python would otherwise try again as it exits, and replace the status with 120."""
+    """Flush stdout, or discard it if that fails. Python would otherwise retry at exit, and exit with status 120."""
     try:
         if sys.stdout:
             sys.stdout.flush()

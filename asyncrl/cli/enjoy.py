@@ -22,35 +22,35 @@ _RENAMED = {
 }
 
 
-def _enjoy(words: list[str], flags: dict[str, Any]) -> None:
-    theirs = take_flags(flags, SampleFactoryEnjoyFlags)
-    run = _find_run(words, theirs)
+def _enjoy(positionals: list[str], flags: dict[str, Any]) -> None:
+    sf_flags = take_flags(flags, SampleFactoryEnjoyFlags)
+    run = _find_run(positionals, sf_flags)
     load_plugin(flags)
     given = coerce(EnjoySettings, flags)
-    for name, ours in _RENAMED.items():
-        value = getattr(theirs, name)
-        if value is not None and given.setdefault(ours, value) != value:
-            raise SettingsError(f"--{name} and --{ours} are one setting. Keep one.")
+    for name, asyncrl_name in _RENAMED.items():
+        value = getattr(sf_flags, name)
+        if value is not None and given.setdefault(asyncrl_name, value) != value:
+            raise SettingsError(f"--{name} and --{asyncrl_name} are one setting. Keep one.")
     from asyncrl.evaluation.watching import watch
     from asyncrl.runs.folder import RunFolder
     from asyncrl.runs.lookup import run_of
 
     folder = RunFolder(run_of(Path(run).expanduser()))
-    if theirs.algo and theirs.algo.lower() != (algo := folder.read_record()["algo"]):
-        raise SettingsError(f"{run} was trained with {algo}, not {theirs.algo}. Leave out --algo.")
-    if theirs.save_video:
+    if sf_flags.algo and sf_flags.algo.lower() != (algo := folder.read_record()["algo"]):
+        raise SettingsError(f"{run} was trained with {algo}, not {sf_flags.algo}. Leave out --algo.")
+    if sf_flags.save_video:
         given.setdefault("video", str(folder.path / "replay.mp4"))
-    if theirs.no_render and not given.get("video"):
+    if sf_flags.no_render and not given.get("video"):
         print(describe_scores(asyncrl.evaluate_run(run, **given)))
     else:
         watch(run, build(EnjoySettings, given))
 
 
-def _find_run(words: list[str], flags: SampleFactoryEnjoyFlags) -> str:
-    if words and (flags.experiment or flags.train_dir):
-        raise SettingsError(f"{words[0]} already names the run. Leave out --experiment and --train_dir.")
-    if words:
-        return words[0]
+def _find_run(positionals: list[str], flags: SampleFactoryEnjoyFlags) -> str:
+    if positionals and (flags.experiment or flags.train_dir):
+        raise SettingsError(f"{positionals[0]} already names the run. Leave out --experiment and --train_dir.")
+    if positionals:
+        return positionals[0]
     if not flags.experiment:
         raise SettingsError("Name a run's folder, or give --experiment. Usage: asyncrl enjoy RUN [flags]")
     return str(Path(flags.train_dir or defaults(Config)["train_dir"]) / flags.experiment)

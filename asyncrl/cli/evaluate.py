@@ -18,8 +18,8 @@ def _evaluate(run: str, flags: dict[str, Any]) -> None:
 
 
 def describe_scores(result: dict[str, Any]) -> str:
-    figures = "  ".join(f"{name} {result[name]:.5g}" for name in ("mean", "median", "stdev", "min", "max"))
-    lines = [f"{result['env']} after {result['steps']:,} steps, {result['episodes']} episodes", figures]
+    statistics = "  ".join(f"{name} {result[name]:.5g}" for name in ("mean", "median", "stdev", "min", "max"))
+    lines = [f"{result['env']} after {result['steps']:,} steps, {result['episodes']} episodes", statistics]
     if "win_rate" in result:
         lines.append("won {win_rate:.1%}  drew {draw_rate:.1%}  lost {loss_rate:.1%}".format(**result))
     if protocol := result.get("protocol"):

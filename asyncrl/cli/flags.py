@@ -11,9 +11,9 @@ from asyncrl.core.errors import SettingsError, refuse
 
 
 def split_arguments(arguments: Sequence[str], groups: Sequence[type]) -> tuple[list[str], dict[str, Any]]:
-    """The words that belong to no flag, and each flag's value, still as text."""
+    """The positional arguments, and each flag's value, still as text."""
     known = {name: spec for group in groups for name, spec in specs(group).items()}
-    words, flags, rest = [], dict[str, Any](), list(arguments)
+    positionals, flags, rest = [], dict[str, Any](), list(arguments)
 
     def next_is_value() -> bool:
         return bool(rest) and not rest[0].startswith("--")
@@ -21,7 +21,7 @@ def split_arguments(arguments: Sequence[str], groups: Sequence[type]) -> tuple[l
     while rest:
         argument = rest.pop(0)
         if not argument.startswith("--"):
-            words.append(argument)
+            positionals.append(argument)
             continue
         key, equals, text = argument[2:].partition("=")
         spec, values = known.get(canonical(key)), [text] if equals else []
@@ -36,7 +36,7 @@ def split_arguments(arguments: Sequence[str], groups: Sequence[type]) -> tuple[l
             raise SettingsError(f"--{key} needs a value. {spec.help}")
         flags.pop(key, None)  # so that the last mention wins, however it is spelt
         flags[key] = " ".join(values)
-    return words, flags
+    return positionals, flags
 
 
 def refuse_unknown(flags: dict[str, Any], groups: Sequence[type]) -> None:

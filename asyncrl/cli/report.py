@@ -8,11 +8,11 @@ from asyncrl.config.command_settings import ReportSettings
 from asyncrl.config.fields import build
 
 
-def _report(places: list[str], flags: dict[str, Any]) -> None:
+def _report(paths: list[str], flags: dict[str, Any]) -> None:
     settings = build(ReportSettings, flags)
     from asyncrl.experiments.reports.writing import write_report
 
-    write_report([Path(place).expanduser() for place in places], settings)
+    write_report([Path(path).expanduser() for path in paths], settings)
 
 
 COMMAND = Command(

@@ -24,7 +24,7 @@ COMMAND = Command(
     "sweep",
     "Run a grid of settings and seeds, each trial in TRAIN_DIR/EXPERIMENT/, and resume it when run again. FILE is "
     "YAML settings with grid_search, seeds and variants, or one of RLlib's experiment files. The experiment is named "
-    "after it by default. train's flags win over it in every trial.",
+    "after the file by default. train's flags override the file in every trial.",
     (SweepSettings, *GROUPS),
     _sweep,
     takes="FILE",

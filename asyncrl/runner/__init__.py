@@ -1,1 +1,1 @@
-"""Planning, placing, watching and stopping a run. Private: the public names are in `asyncrl`."""
+"""Planning, launching, supervising and stopping a run. Private: the public names are in `asyncrl`."""

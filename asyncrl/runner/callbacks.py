@@ -36,13 +36,13 @@ class Callback:
         """Before any worker starts, also at a resume."""
 
     def on_metrics(self, run: RunHandle, metrics: dict[str, Any]) -> Mapping[str, float | None] | None:
-        """About twice a second, for each policy. Numbers that it returns join the metrics, as `custom/NAME`."""
+        """About twice a second, for each policy. Returned numbers are added to the metrics as `custom/NAME`."""
 
     def on_evaluation(self, run: RunHandle, scores: dict[str, Any]) -> None:
         """After each evaluation during training."""
 
     def on_end(self, run: RunHandle, summary: dict[str, Any]) -> None:
-        """However the run ended, once it has saved. The summary is empty if training never began."""
+        """After the final save, however the run ended. The summary is empty if training never began."""
 
 
 def check_callbacks(callbacks: Any) -> list[Callback]:
@@ -52,7 +52,7 @@ def check_callbacks(callbacks: Any) -> list[Callback]:
 
 
 class Callbacks:
-    """One that raises ends the run, which still saves, and is not called again."""
+    """Calls a run's callbacks. A callback that raises is not called again, and the run saves and ends."""
 
     def __init__(self, callbacks: Sequence[Callback], run: RunHandle) -> None:
         self.failure: RunError | None = None

@@ -1,4 +1,4 @@
-"""Checks of the machine and the task, made before any worker starts."""
+"""Checks of the machine and the env, made before any worker starts."""
 
 import dataclasses
 import logging
@@ -32,8 +32,8 @@ def find_hardware(device: str) -> Hardware:
     bf16 = device == "cpu" and machine.cpu_has_bf16()
     if device.startswith("cuda"):
         if int(device.partition(":")[2] or 0) >= gpus:
-            found = f"only {gpus} GPUs, counted from 0" if gpus else "no GPU"
-            raise SettingsError(f"--device={device}: PyTorch {torch.__version__} finds {found}. Use --device=auto.")
+            available = f"only {gpus} GPUs, counted from 0" if gpus else "no GPU"
+            raise SettingsError(f"--device={device}: PyTorch {torch.__version__} finds {available}. Use --device=auto.")
         bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
     elif device == "mps" and not torch.backends.mps.is_available():
         raise SettingsError("--device=mps: PyTorch finds no Apple GPU. Use --device=auto.")
@@ -42,14 +42,14 @@ def find_hardware(device: str) -> Hardware:
 
 
 def with_usable_precision(config: Config) -> Config:
-    if config.precision == "int16" and (why := why_unavailable() if config.device == "cpu" else "it is for CPUs"):
-        logger.warning(f"Using precision=fp32, not the faster int16: {why}.")
+    if config.precision == "int16" and (reason := why_unavailable() if config.device == "cpu" else "it is for CPUs"):
+        logger.warning(f"Using precision=fp32, not the faster int16: {reason}.")
         return dataclasses.replace(config, precision="fp32")
     return config
 
 
 def check_env_spec(config: Config, env_spec: EnvSpec, spaces: list[Spaces]) -> None:
-    if config.exploration_loss == "symmetric_kl" and not all(own.action_choices for own in spaces):
+    if config.exploration_loss == "symmetric_kl" and not all(each.action_choices for each in spaces):
         raise SettingsError("--exploration_loss=symmetric_kl needs discrete actions. Use entropy.")
     if config.env_frameskip not in (None, env_spec.frame_skip):
         raise SettingsError(f"{env_spec.name} has a frame skip of {env_spec.frame_skip}. Leave out --env_frameskip.")
@@ -58,10 +58,10 @@ def check_env_spec(config: Config, env_spec: EnvSpec, spaces: list[Spaces]) -> N
     if config.eval_video:
         check_renders(env_spec)
     parts = plugins.parts_of(config.algo, config.encoder).values()
-    travellers = {env_spec.name: env_spec} | {name: part for own in parts for name, part in own.items()}
-    for name, traveller in travellers.items() if not config.serial_mode else ():
+    to_pickle = {env_spec.name: env_spec} | {name: part for by_name in parts for name, part in by_name.items()}
+    for name, value in to_pickle.items() if not config.serial_mode else ():
         try:
-            cloudpickle.dumps(traveller)
+            cloudpickle.dumps(value)
         except Exception as error:
             raise SettingsError(
                 f"{name} cannot be sent to the workers: {error}. "
@@ -69,11 +69,11 @@ def check_env_spec(config: Config, env_spec: EnvSpec, spaces: list[Spaces]) -> N
             ) from None
 
 
-def check_opponent(config: Config, env_spec: EnvSpec, found: Probe) -> None:
+def check_opponent(config: Config, env_spec: EnvSpec, env_probe: Probe) -> None:
     check_has_opponents(env_spec, config.eval_opponent, "--eval_opponent")
     if config.eval_opponent:
-        agent_policies = policy_of_each(config.policy_mapping, found.agents)
-        open_opponents(config.eval_opponent, agent_policies, found.agents, by_policy=bool(config.policy_mapping))
+        agent_policies = policy_of_each(config.policy_mapping, env_probe.agents)
+        open_opponents(config.eval_opponent, agent_policies, env_probe.agents, by_policy=bool(config.policy_mapping))
 
 
 def check_ranks(config: Config, rank: Rank | None) -> None:

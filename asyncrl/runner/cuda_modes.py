@@ -1,4 +1,4 @@
-"""PyTorch's process-wide switches for CUDA: results that repeat, and fp32 that is not TF32."""
+"""PyTorch's process-wide CUDA flags: deterministic kernels, and fp32 without TF32."""
 
 import os
 from collections.abc import Iterator
@@ -12,28 +12,28 @@ from asyncrl.system.threads import environment
 
 
 def needs_cuda_modes(config: Config) -> bool:
-    return config.device.startswith("cuda") and (_repeats(config) or config.precision == "fp32")
+    return config.device.startswith("cuda") and (_is_reproducible(config) or config.precision == "fp32")
 
 
 @contextmanager
 def cuda_modes(config: Config) -> Iterator[None]:
-    """Set the switches that the run needs, and then put them back."""
+    """Set the flags that the run needs, and restore them on exit."""
     with ExitStack() as stack:
-        if _repeats(config):
+        if _is_reproducible(config):
             stack.enter_context(_deterministic())
         if config.precision == "fp32":
             stack.enter_context(_without_tf32())
         yield
 
 
-def _repeats(config: Config) -> bool:
+def _is_reproducible(config: Config) -> bool:
     return config.serial_mode or not config.async_rl
 
 
 @contextmanager
 def _deterministic() -> Iterator[None]:
     """An operation with no deterministic form, as a user's encoder may have, gets PyTorch's warning and still runs."""
-    before = torch.get_deterministic_debug_mode()
+    previous = torch.get_deterministic_debug_mode()
     with (
         environment({"CUBLAS_WORKSPACE_CONFIG": os.environ.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8")}),
         _attribute(torch.backends.cudnn, "deterministic", True),
@@ -41,11 +41,11 @@ def _deterministic() -> Iterator[None]:
         _attribute(torch.utils.deterministic, "fill_uninitialized_memory", False),
     ):
         # use_deterministic_algorithms would import the compiler, which takes seconds.
-        torch.set_deterministic_debug_mode(before or "warn")
+        torch.set_deterministic_debug_mode(previous or "warn")
         try:
             yield
         finally:
-            torch.set_deterministic_debug_mode(before)
+            torch.set_deterministic_debug_mode(previous)
 
 
 @contextmanager
@@ -64,9 +64,9 @@ def _without_tf32() -> Iterator[None]:
 
 @contextmanager
 def _attribute(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
+    previous = getattr(owner, name)
     setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(owner, name, before)
+        setattr(owner, name, previous)

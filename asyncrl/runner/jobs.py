@@ -1,4 +1,4 @@
-"""A job: one component, what it shares with the others, and the process that it should get."""
+"""A job: one component, the handles that it shares with the others, and the options of its process."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
@@ -32,7 +32,7 @@ class Job(Generic[Handles]):
     contexts: Sequence[ContextFactory] = ()
     """The component is built and run inside these."""
     restart: Callable[[], list["Job[Any]"]] | None = None
-    """After a fault, makes new jobs for the restart group: all that have this same function. None ends the run."""
+    """After a fault, makes new jobs for the restart group (all jobs with this function). If None, a fault is fatal."""
 
     def build(self, emit: Emit) -> Component:
         plugins.register_parts(self.user_parts)

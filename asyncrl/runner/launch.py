@@ -52,10 +52,10 @@ async def train(
         if existing and (limit := plan.reached()):
             _refuse_changes(given, plan.config, existing, limit)
             display.show(
-                f"This run has already finished: it reached {limit}={getattr(c, limit)}. Raise that limit to go on."
+                f"This run has already finished: it reached {limit}={getattr(c, limit)}. Raise that limit to continue."
             )
             display.show(f"Run folder: {existing.path}")
-            steps = sum(own.progress.steps for own in plan.policies)
+            steps = sum(policy.progress.steps for policy in plan.policies)
             with suppress(OSError, ValueError, KeyError):  # a kill may have come between the save and the summary
                 if (summary := json.loads(existing.summary.read_bytes()))["steps"] == steps:
                     return existing.path, summary
@@ -72,9 +72,9 @@ async def train(
         elif c.restart_behavior == "overwrite":
             folder.clear()
             plan.notes.append("Deleted the earlier run.")
-        for policy, own in enumerate(plan.policies):
-            if own.resume_from:
-                folder.of_policy(policy).checkpoints().set_aside_newer(own.resume_from)
+        for policy, policy_plan in enumerate(plan.policies):
+            if policy_plan.resume_from:
+                folder.of_policy(policy).checkpoints().set_aside_newer(policy_plan.resume_from)
         folder.tidy()
         share_plan(plan, folder)
         if c.with_wandb:
@@ -91,14 +91,14 @@ def dry_run(given: Mapping[str, Any]) -> Plan:
 
 def _find_folder(given: Mapping[str, Any]) -> tuple[RunFolder | None, RunFolder | None, RunFolder | None]:
     """The folder that the settings name, the same if it is already used, and the same if it is to be resumed."""
-    place = defaults(Config) | {name: given[name] for name in PLACE_SETTINGS if given.get(name, AUTO) is not AUTO}
-    folder = RunFolder.named(place["train_dir"], place["experiment"]) if place["experiment"] else None
+    location = defaults(Config) | {name: given[name] for name in PLACE_SETTINGS if given.get(name, AUTO) is not AUTO}
+    folder = RunFolder.named(location["train_dir"], location["experiment"]) if location["experiment"] else None
     existing = folder if folder and folder.is_used() else None
-    return folder, existing, existing if place["restart_behavior"] == "resume" else None
+    return folder, existing, existing if location["restart_behavior"] == "resume" else None
 
 
 def _refuse_changes(given: Mapping[str, Any], config: Config, finished: RunFolder, limit: str) -> None:
-    """A finished run trains no further, so new settings for its training would come to nothing."""
+    """A finished run trains no further, so new settings for its training would have no effect."""
     saved, now = recorded_settings(finished.read_record()), vars(config)
     unimportant = {*specs(RunSettings), *specs(MachineSettings)} - {"algo_kwargs", "seed", "num_envs"}
     changed = [
@@ -112,7 +112,7 @@ def _refuse_changes(given: Mapping[str, Any], config: Config, finished: RunFolde
         flags = " and ".join(f"--{name}" for name in dict.fromkeys(changed))
         raise SettingsError(
             f"{finished.path} has already reached {limit}={now[limit]}, so the new {flags} would never be used. "
-            f"Raise --{limit} to go on from it, or give another --experiment to start afresh."
+            f"Raise --{limit} to continue it, or give another --experiment to start a new run."
         )
 
 

@@ -46,7 +46,7 @@ class Plan:
     env_spec: EnvSpec
     env_family: EnvFamily
     auto: list[str]
-    """The settings that the user left to us."""
+    """The settings that the user left to be chosen automatically."""
     policies: list[PolicyPlan]
     agent_policies: list[AgentPolicies]
     notes: list[str]
@@ -55,9 +55,9 @@ class Plan:
     """Where each setting's value came from."""
     costs: EnvCosts
     shaping: dict[str, float]
-    """The constants of the env's reward."""
+    """The env's reward shaping constants."""
     nbytes: int
-    """Roughly the memory that it takes."""
+    """An estimate of the run's memory use."""
     rank: Rank | None
     review: Review
     run_id: str | None
@@ -68,36 +68,36 @@ class Plan:
 
     @property
     def has_rivals(self) -> bool:
-        """Whether different players meet in a game."""
-        return any(len(set(table)) > 1 for table in self.agent_policies)
+        """Whether different policies, or a policy and its past versions, play in one env."""
+        return any(len(set(policies)) > 1 for policies in self.agent_policies)
 
     @property
-    def writes(self) -> bool:
+    def writes_files(self) -> bool:
         return not (self.rank and self.rank.index)
 
     def reached(self) -> str | None:
-        """The limit at which the run already stands."""
-        return limit_of_all([own.progress.reached() for own in self.policies])
+        """The limit that the run has already reached, if any."""
+        return limit_of_all([policy.progress.reached() for policy in self.policies])
 
     def record(self, folder: RunFolder) -> Record:
         config = dataclasses.replace(self.config, experiment=self.config.experiment or folder.path.name)
         return make_record(config, self.auto, self.env_spec.source, self.run_id)
 
 
-Basis = Callable[[Hardware, EnvCosts], tuple[Hardware, EnvCosts]]
+AdjustResources = Callable[[Hardware, EnvCosts], tuple[Hardware, EnvCosts]]
 
 
 def make_plan(
     given: Mapping[str, Any],
     resumed: RunFolder | None,
-    basis: Basis = lambda *found: found,
+    adjust_resources: AdjustResources = lambda *measured: measured,
     rank: Rank | None = None,
     lead: Record | None = None,
 ) -> Plan:
-    """`given` is the user's typed settings. `resumed` is the folder to go on with, if any.
+    """`given` is the user's typed settings. `resumed` is the folder to resume, if any.
 
-    `basis` turns the machine and the env's costs, as found, into those that the settings are chosen for.
-    Another rank takes rank 0's record as its `lead`, just as a resume takes the saved one.
+    `adjust_resources` maps the measured hardware and env costs to those that the settings are chosen for.
+    Other ranks take their settings from rank 0's record, just as a resume takes them from the saved one.
     """
     given = Given.of(given)
     record = resumed.read_record() if resumed else lead
@@ -123,7 +123,7 @@ def make_plan(
         from_env |= env_spec.protocol.settings()
     agent_spaces = list(found.agents.values()) or [found.spaces]
     env = EnvTraits(_env_family(env_spec, agent_spaces), agent_spaces)
-    review = review_settings(given, saved, kept, from_env, env, *basis(hardware, found.costs))
+    review = review_settings(given, saved, kept, from_env, env, *adjust_resources(hardware, found.costs))
 
     with log.captured() as notes:
         config = with_usable_precision(review.config)
@@ -182,7 +182,7 @@ def _plan_policies(
 
 
 def _earlier_settings(record: Record, given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those in the record, and those of them that still hold."""
+    """The recorded settings, and the subset that a resume keeps."""
     if isinstance(env := given.get("env"), str) and env.rpartition(":")[0].endswith(".py"):
         user_code.load(env.rpartition(":")[0])  # it may register the run's encoder
     saved = recorded_settings(record)
@@ -194,21 +194,21 @@ def _earlier_settings(record: Record, given: Mapping[str, Any]) -> tuple[dict[st
 
 def _probe_env(settings: Mapping[str, Any], env_was_given: bool) -> tuple[EnvSpec, Probe]:
     watchdog = Watchdog((defaults(Config) | dict(settings))["stall_timeout_sec"])
-    watchdog.patience.name = "The first env"
+    watchdog.detector.name = "The first env"
     with closing(watchdog), watchdog.watching(starting=True):
         env_spec = _find_env(settings, env_was_given)
         check_shm(env_spec, 1)
         found = probe(env_spec, trial=True)
     wanted = settings.get("native_vector_env", AUTO)
     if wanted is True and not (env_spec.native or found.vector_width):
+        qualifier = " that takes --env_kwargs" if env_spec.kwargs else ""
         raise SettingsError(
-            f"{env_spec.name} has no native vector env{' that takes --env_kwargs' * bool(env_spec.kwargs)}. "
+            f"{env_spec.name} has no native vector env{qualifier}. "
             "Leave out --native_vector_env, or return a vector env from a factory."
         )
     native = env_spec.native if wanted else None
-    return dataclasses.replace(
-        env_spec, vector_width=found.vector_width, agents=tuple(found.agents), native=native
-    ), found
+    env_spec = dataclasses.replace(env_spec, vector_width=found.vector_width, agents=tuple(found.agents), native=native)
+    return env_spec, found
 
 
 def _find_env(settings: Mapping[str, Any], env_was_given: bool) -> EnvSpec:
@@ -227,9 +227,9 @@ def _find_env(settings: Mapping[str, Any], env_was_given: bool) -> EnvSpec:
 def _env_family(env_spec: EnvSpec, spaces: list[Spaces]) -> EnvFamily:
     if env_spec.source == "doom" or env_spec.source == "atari":
         return env_spec.source
-    if any(own.has_images for own in spaces):
+    if any(each.has_images for each in spaces):
         return "pixels"
-    return "continuous" if any(own.continuous_size for own in spaces) else "discrete"
+    return "continuous" if any(each.continuous_size for each in spaces) else "discrete"
 
 
 def _log_env_notes(c: Config, found: Probe, env_spec: EnvSpec, hardware: Hardware) -> None:
@@ -237,7 +237,7 @@ def _log_env_notes(c: Config, found: Probe, env_spec: EnvSpec, hardware: Hardwar
     if any(spaces.masked for spaces in (found.spaces, *found.agents.values())):
         logger.info("Found an action mask. Only legal actions are taken, and policy.act needs the mask too.")
     if found.normalizes_rewards:
-        logger.info("A wrapper normalises this env's rewards. Scores are the env's own returns, from below it.")
+        logger.info("A wrapper normalises this env's rewards. Scores are the returns before that wrapper.")
     if c.num_envs * costs.nbytes > hardware.free_bytes and not env_spec.env_bytes:
         logger.info(  # not a refusal, since the first env's cost includes its imports
             f"One env took {costs.nbytes / 2**20:,.0f} MiB, and {hardware.free_bytes / 2**20:,.0f} MiB is free. "

@@ -1,4 +1,4 @@
-"""The part of a plan that is one policy's own."""
+"""The per-policy part of a plan."""
 
 import dataclasses
 import logging
@@ -39,7 +39,7 @@ class PolicyPlan:
     state_size: int
     parameters: int
     progress: Progress
-    """Where it starts from."""
+    """The policy's counters at the start."""
     resume_from: Path | None
 
 
@@ -52,15 +52,18 @@ def plan_policy(
     env_spec: EnvSpec,
     resumed: RunFolder | None,
 ) -> PolicyPlan:
-    own, label = for_policy(config, policy, agents), f"Policy {policy}: " if config.num_policies > 1 else ""
+    policy_config = for_policy(config, policy, agents)
+    label = f"Policy {policy}: " if config.num_policies > 1 else ""
     if config.init_from and config.policy_mapping and RunFolder(Path(config.init_from)).of_policy(policy).path.is_dir():
-        own = dataclasses.replace(own, init_from=str(RunFolder(Path(config.init_from)).of_policy(policy).path))
-    # Doom's and Atari's numbers are small, and MPS has no float64.
+        policy_config = dataclasses.replace(
+            policy_config, init_from=str(RunFolder(Path(config.init_from)).of_policy(policy).path)
+        )
+    # Doom's and Atari's values are small, and MPS has no float64.
     float64 = env_spec.source not in ("doom", "atari") and config.device != "mps"
     spaces = spaces.encoded(float64, config.center_one_sided_actions)
-    algorithm = make_algorithm(own, spaces)
+    algorithm = make_algorithm(policy_config, spaces)
     model, progress = algorithm.empty_model(), Progress(config, env_spec.frame_skip)
-    columns = step_fields(spaces, config.info_keys) | algorithm.fields(model)
+    fields = step_fields(spaces, config.info_keys) | algorithm.fields(model)
     latest = resumed.of_policy(policy).checkpoints().read_latest() if resumed else None
     if latest:
         _check_fits(config, spaces, latest[1])
@@ -68,15 +71,15 @@ def plan_policy(
         logger.info(f"{label}Resuming from {latest[0].name}, at {progress.steps:,} steps.")
         if setting := task_change(recorded_settings(latest[1]["config"]), vars(config)):
             progress.forget_scores()
-            logger.info(f"{label}With another {setting} it is another task, so its scores start afresh.")
+            logger.info(f"{label}A different {setting} changes the task, so the scores start afresh.")
     else:
-        if own.init_from:
-            logger.info(label + describe_fit(model, open_checkpoint(own.init_from)[1], own.init_from))
+        if source := policy_config.init_from:
+            logger.info(label + describe_fit(model, open_checkpoint(source)[1], source))
         if resumed:
             logger.info(f"{label}This run has no checkpoint yet, so it starts from step 0.")
     shared = hogwild_layout(algorithm) if algorithm.hogwild else weights_layout(model)
     sizes = model.state_size, sum(p.numel() for p in model.parameters())
-    return PolicyPlan(algorithm, columns, shared, *sizes, progress, latest[0] if latest else None)
+    return PolicyPlan(algorithm, fields, shared, *sizes, progress, latest[0] if latest else None)
 
 
 def check_same_policies(given: Mapping[str, Any], saved: Mapping[str, Any]) -> None:

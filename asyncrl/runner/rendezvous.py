@@ -1,4 +1,4 @@
-"""How the runners of a job's ranks talk: a few JSON messages, through torchrun's store."""
+"""JSON messages between the main processes of a job's ranks, through torchrun's store."""
 
 import dataclasses
 import json
@@ -17,39 +17,38 @@ from asyncrl.system.core_claims import CoreClaim
 from asyncrl.system.ranks import JOINING_SEC, Rank
 from asyncrl.system.threads import environment
 
-_POLL_SEC, _FAREWELL_SEC = 0.02, 5.0
+_POLL_SEC, _LEAVE_TIMEOUT_SEC = 0.02, 5.0
 
 
 class Rendezvous:
-    """Each rank ends by saying `end`, with an `error` if it did not end well."""
+    """Posts and waits for messages. Each rank's last message is `end`, which has an `error` if the rank failed."""
 
     def __init__(self, rank: Rank) -> None:
         self.rank = rank
-        with self._in_contact():
+        with self._explaining_store_errors():
             self._store = rank.open_store(serve=rank.hosts_store)
-            self.rank = dataclasses.replace(rank, token=self._learn_token() if rank.index else self._give_token())
+            self.rank = dataclasses.replace(rank, token=self._receive_token() if rank.index else self._send_token())
 
     def post(self, subject: str, **message: Any) -> None:
-        with suppress(RuntimeError):  # if the store is gone, the next `hear` says so
+        with suppress(RuntimeError):  # if the store is gone, the next `wait_for` raises
             self._store.set(self._key(subject, self.rank.index), json.dumps(message))
 
     def wait_for(self, subject: str, rank: int) -> dict[str, Any]:
-        """What that rank says on the subject, or its `end`, if that comes first. Its failure is raised here."""
+        """The rank's message on `subject`, or its `end` message if that comes first. Raises if that rank failed."""
         keys = self._key(subject, rank), self._key("end", rank)
-        with self._in_contact():
-            while not (said := [key for key in keys if self._store.check([key])]):
+        with self._explaining_store_errors():
+            while not (posted := [key for key in keys if self._store.check([key])]):
                 time.sleep(_POLL_SEC)
-            message = json.loads(self._store.get(said[0]))
+            message = json.loads(self._store.get(posted[0]))
         if "error" in message:
-            raise (SettingsError if message["refused"] else RunError)(
-                f"The job ends with rank {rank}. {message['error']}"
-            )
+            raise (SettingsError if message["refused"] else RunError)(f"Rank {rank} ended the job. {message['error']}")
         return message
 
     def leave(self) -> None:
-        """A store that rank 0 serves must outlast the others' last questions."""
+        """Disconnect. If rank 0 serves the store, it first waits for the other ranks to finish their reads."""
         self.post("gone")
-        keys, deadline = [self._key("gone", rank) for rank in range(self.rank.count)], time.monotonic() + _FAREWELL_SEC
+        keys = [self._key("gone", rank) for rank in range(self.rank.count)]
+        deadline = time.monotonic() + _LEAVE_TIMEOUT_SEC
         while self.rank.hosts_store and not self._store.check(keys) and time.monotonic() < deadline:
             time.sleep(_POLL_SEC)
         del self._store
@@ -57,8 +56,8 @@ class Rendezvous:
     def _key(self, subject: str, rank: int) -> str:
         return f"{self.rank.token}/{subject}/{rank}"
 
-    def _give_token(self) -> str:
-        """The store outlives a restart, so a greeting in it may be that of a rank which is dead."""
+    def _send_token(self) -> str:
+        """Give each rank a new key prefix. The store outlives a restart, so a greeting may be from a dead rank."""
         token = f"asyncrl/{uuid.uuid4().hex}"
 
         def answered(rank: int) -> bool:
@@ -67,17 +66,17 @@ class Rendezvous:
             return self._store.check([f"{token}/joined/{rank}"])
 
         for rank in range(1, self.rank.count):
-            self._wait_for(rank, answered)
+            self._wait_until_joined(rank, answered)
         return token
 
-    def _learn_token(self) -> str:
-        self._store.set(f"asyncrl/greeting/{self.rank.index}", letterbox := f"asyncrl/{uuid.uuid4().hex}")
-        self._wait_for(0, lambda _: self._store.check([letterbox]))
-        token = self._store.get(letterbox).decode()
+    def _receive_token(self) -> str:
+        self._store.set(f"asyncrl/greeting/{self.rank.index}", reply_key := f"asyncrl/{uuid.uuid4().hex}")
+        self._wait_until_joined(0, lambda _: self._store.check([reply_key]))
+        token = self._store.get(reply_key).decode()
         self._store.set(f"{token}/joined/{self.rank.index}", "")
         return token
 
-    def _wait_for(self, rank: int, has_joined: Callable[[int], bool]) -> None:
+    def _wait_until_joined(self, rank: int, has_joined: Callable[[int], bool]) -> None:
         deadline = time.monotonic() + JOINING_SEC
         while not has_joined(rank):
             if time.monotonic() > deadline:
@@ -87,7 +86,7 @@ class Rendezvous:
             time.sleep(_POLL_SEC)
 
     @contextmanager
-    def _in_contact(self) -> Iterator[None]:
+    def _explaining_store_errors(self) -> Iterator[None]:
         try:
             yield
         except (torch.distributed.DistError, OSError) as error:
@@ -98,9 +97,9 @@ class Rendezvous:
 
 
 @contextmanager
-def own_share(rank: Rank, wants_gpu: bool) -> Iterator[None]:
-    """Within, this process and all that it starts see only this rank's cores and GPU."""
-    gpus, variables = torch.cuda.device_count() * wants_gpu, {}
+def rank_resources(rank: Rank, wants_gpu: bool) -> Iterator[None]:
+    """Restrict this process and its children to this rank's cores and GPU."""
+    gpus, variables = torch.cuda.device_count() if wants_gpu else 0, {}
     if 0 < gpus < rank.local_count:
         raise SettingsError(
             f"This machine has {rank.local_count} ranks and {gpus} GPUs. Lower --nproc-per-node, or give --device cpu."
@@ -111,7 +110,7 @@ def own_share(rank: Rank, wants_gpu: bool) -> Iterator[None]:
     allowed, usable = machine.allowed_cores(), machine.usable_cores()
     cores = rank.share_of(allowed, usable) if rank.local_count > 1 else None
     with ExitStack() as stack:
-        if cores and usable < len(allowed):  # under a quota, every job's shares would be of the first cores
+        if cores and usable < len(allowed):  # under a quota, every job would otherwise take the first cores
             claim = CoreClaim(allowed, len(cores))
             stack.callback(claim.release)
             cores = claim.cores

@@ -26,7 +26,7 @@ def check_layers(config: Config) -> None:
     """Refuse layers that are far too large, before building them takes all the memory."""
     layers = ("encoder_conv_mlp_layers", "encoder_mlp_layers", "q_head_layers")
     weights = {name: sum(a * b for a, b in itertools.pairwise(getattr(config, name))) for name in layers}
-    weights["rnn_size"] = 3 * config.rnn_size**2 * (config.use_rnn or config.match_rnn_parameters)
+    weights["rnn_size"] = 3 * config.rnn_size**2 if config.use_rnn or config.match_rnn_parameters else 0
     name, available = max(weights, key=weights.__getitem__), machine.available_memory()
     if (needed := 4 * weights[name] * (1 + (_LEARNER_COPIES if config.device == "cpu" else 2))) > available:
         raise SettingsError(
@@ -36,58 +36,64 @@ def check_layers(config: Config) -> None:
 
 
 def check_resources(
-    c: Config, env_spec: EnvSpec, policies: list[PolicyPlan], resumed: RunFolder | None, sharers: int
+    c: Config, env_spec: EnvSpec, policies: list[PolicyPlan], resumed: RunFolder | None, local_ranks: int
 ) -> int:
-    """Refuse a run whose main allocations cannot fit, or give their bytes. A user's env is not counted.
+    """Refuse a run whose main allocations cannot fit, or else return their size in bytes. A user's env is not counted.
 
-    `sharers` is the number of ranks on this machine.
+    `local_ranks` is the number of ranks on this machine.
     """
-    models = [own.algorithm.empty_model() for own in policies]
+    models = [policy.algorithm.empty_model() for policy in policies]
     needs = sum(
-        (Counter(_needs(own, model, env_spec)) for own, model in zip(policies, models, strict=True)), Counter[str]()
+        (Counter(_memory_needs(policy, model, env_spec)) for policy, model in zip(policies, models, strict=True)),
+        Counter[str](),
     )
     if not c.serial_mode:
-        central = (c.inference == "central") * c.policy_workers_per_policy
+        central = c.policy_workers_per_policy if c.inference == "central" else 0
         workers = c.num_workers * _PROCESS_BYTES["plain" if central else "torch"]
         needs["processes (lower --num_workers)"] = workers + c.num_policies * (1 + central) * _PROCESS_BYTES["torch"]
-    needed, available = needs.total(), machine.available_memory() // sharers
+    needed, available = needs.total(), machine.available_memory() // local_ranks
     if needed > available:
         [(largest, size)] = needs.most_common(1)
-        raise SettingsError(
+        message = (
             f"This run needs about {needed / 2**30:,.1f} GiB of memory, and {available / 2**30:,.1f} GiB is free. "
             f"The largest part, {size / 2**30:,.1f} GiB, is {largest}."
-            + f" That is for {c.num_policies} policies." * (c.num_policies > 1)
-            + f" That is for each of this machine's {sharers} ranks." * (sharers > 1)
         )
+        if c.num_policies > 1:
+            message += f" That is for {c.num_policies} policies."
+        if local_ranks > 1:
+            message += f" That is for each of this machine's {local_ranks} ranks."
+        raise SettingsError(message)
     # A new run has no folder yet, but will be on the same disk as this one.
     folder = resumed or RunFolder.named(c.train_dir, c.experiment or "new")
-    for i, (own, model) in enumerate(zip(policies, models, strict=True)):
-        own.algorithm.check_resources(
+    for i, (policy, model) in enumerate(zip(policies, models, strict=True)):
+        policy.algorithm.check_resources(
             model, (available - needed) // len(policies), folder.of_policy(i).replay, bool(resumed)
         )
-    return needed + sum(own.algorithm.data_bytes(model) for own, model in zip(policies, models, strict=True))
+    return needed + sum(policy.algorithm.data_bytes(model) for policy, model in zip(policies, models, strict=True))
 
 
-def _needs(policy: PolicyPlan, model: Model, env_spec: EnvSpec) -> dict[str, int]:
+def _memory_needs(policy: PolicyPlan, model: Model, env_spec: EnvSpec) -> dict[str, int]:
     algorithm, c = policy.algorithm, policy.algorithm.config
-    row = sum(column.nbytes for column in policy.fields.values())
+    timestep_bytes = sum(field.nbytes for field in policy.fields.values())
     actors = c.num_workers if c.inference == "local" else c.policy_workers_per_policy
     on_host = c.device == "cpu"
     learners = c.num_workers if algorithm.hogwild else 1
     batch = min(c.batch_size, algorithm.max_timesteps())
+    env_bytes = env_spec.env_bytes + SLOTS_PER_GROUP * (c.rollout + 1) * timestep_bytes
+    if on_host:
+        batch_bytes = algorithm.max_timesteps() * timestep_bytes + 4 * batch * model.floats_per_timestep()
+    else:
+        batch_bytes = batch * timestep_bytes
+    copies = learners * (_LEARNER_COPIES if on_host else 2) + actors
     return {
-        "envs and their trajectories (lower --num_envs or --rollout)": c.num_envs
-        * (env_spec.env_bytes + SLOTS_PER_GROUP * (c.rollout + 1) * row),
-        "batches (lower --batch_size or --circular_buffer_size)": learners
-        * (algorithm.max_timesteps() * row + 4 * batch * model.floats_per_timestep() if on_host else batch * row),
-        "copies of the network (use smaller layers)": 4
-        * policy.parameters
-        * (learners * (_LEARNER_COPIES if on_host else 2) + actors),
+        "envs and their trajectories (lower --num_envs or --rollout)": c.num_envs * env_bytes,
+        "batches (lower --batch_size or --circular_buffer_size)": learners * batch_bytes,
+        "copies of the network (use smaller layers)": 4 * policy.parameters * copies,
     }
 
 
 def check_shm(env_spec: EnvSpec, envs: int) -> None:
-    """An engine that finds no room in /dev/shm dies of a bus error. asyncrl's own memory is not there."""
+    """Refuse a /dev/shm that is too small: an engine would die of a bus error. asyncrl's buffers do not use it."""
     if env_spec.shm_bytes and (shm := Path("/dev/shm")).is_dir():
         needed, free = envs * env_spec.shm_bytes, shutil.disk_usage(shm).free
         if needed > free:
@@ -101,7 +107,8 @@ def check_shm(env_spec: EnvSpec, envs: int) -> None:
 def check_open_files(config: Config) -> None:
     """Raise the limit on open files if the workers need it, and refuse the run if that is not allowed."""
     workers = config.num_workers + config.num_policies * (config.policy_workers_per_policy + 2)
-    links = config.num_workers * (config.num_policies - 1 + (config.self_play == "pool"))
+    receivers = config.num_policies + 1 if config.self_play == "pool" else config.num_policies
+    links = config.num_workers * (receivers - 1)
     needed = psutil.Process().num_fds() + _OTHER_FILES + _FILES_PER_WORKER * workers + 2 * links
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft == resource.RLIM_INFINITY or needed <= soft:

@@ -13,7 +13,7 @@ from asyncrl.runner.executors.serial import SerialExecutor
 from asyncrl.runner.jobs import Job
 from asyncrl.runner.monitoring.reporter import Reporter
 from asyncrl.runner.plan import Plan
-from asyncrl.runner.restarts import Faults
+from asyncrl.runner.restarts import FaultTracker
 from asyncrl.runs.progress import limit_of_all
 from asyncrl.system.heartbeat import clock
 from asyncrl.system.signals import StopRequest
@@ -25,25 +25,25 @@ logger = logging.getLogger(__name__)
 class Supervisor:
     def __init__(self, plan: Plan, jobs: list[Job], reporter: Reporter, stop: StopRequest) -> None:
         c, self._reporter, self._stop = plan.config, reporter, stop
-        self._faults = Faults(c.max_restarts_per_hour)
+        self._faults = FaultTracker(c.max_restarts_per_hour)
         self._failure: RunError | None = None
         self._reached_by: list[str | None] = [None] * c.num_policies
         self._unsaved = set(range(c.num_policies))
-        self._begun = False
+        self._training = False
         self._executor: Executor
         if c.serial_mode:
-            self._executor = SerialExecutor(jobs, self._on_event, stop, self._cut_short, c.stall_timeout_sec)
+            self._executor = SerialExecutor(jobs, self._on_event, stop, self._aborted, c.stall_timeout_sec)
         else:
-            serves = plan.rank and plan.rank.hosts_store  # from a thread
-            fork = partial(may_fork, plan.env_spec.source in ("doom", "atari", "toy") and not (c.plugin or serves))
+            hosts_store = plan.rank and plan.rank.hosts_store  # the store's server is a thread
+            fork = partial(may_fork, plan.env_spec.source in ("doom", "atari", "toy") and not (c.plugin or hosts_store))
             self._executor = ProcessExecutor(jobs, self._on_event, fork, c.stall_timeout_sec)
 
     async def run(self) -> None:
-        """Raises RunError if the run failed. However it ends, even by cancellation, it saves and cleans up first."""
+        """Run to the end, then save and clean up, even if cancelled. Raises RunError if the run failed."""
         try:
             while not self._ending():
-                self._announce(clock.read())
-                if self._stop.save and self._begun:
+                self._report_faults(clock.read())
+                if self._stop.save and self._training:
                     self._stop.save = False
                     self._executor.save()
                 await self._executor.work()
@@ -55,8 +55,8 @@ class Supervisor:
             # A signal that is sent to every process may be noticed in a worker first.
             signalled = self._stop.signal is not None
             if not signalled:
-                self._announce(math.inf)
-            failure = None if signalled and not (self._unsaved and self._begun) else self._failure
+                self._report_faults(math.inf)
+            failure = None if signalled and not (self._unsaved and self._training) else self._failure
             failure = failure or self._reporter.callbacks.failure
             outcome = self._reached() or ("failed" if failure else "stopped")
             self._reporter.finish(outcome, saved=not self._unsaved, failure=failure)
@@ -64,9 +64,9 @@ class Supervisor:
             raise failure
 
     def _ending(self) -> bool:
-        return bool(self._reached() or self._stop.enough or self._cut_short())
+        return bool(self._reached() or self._stop.enough or self._aborted())
 
-    def _cut_short(self) -> bool:
+    def _aborted(self) -> bool:
         return bool(self._failure or self._stop.signal)
 
     def _reached(self) -> str | None:
@@ -77,13 +77,14 @@ class Supervisor:
             case Started():
                 logger.debug(f"{name} is process {event.pid}.")
             case Ready():
-                self._begun = True
+                self._training = True
                 self._reporter.begin()
             case Report():
                 self._reporter.report(event.values)
                 policy = event.values["policy"]
                 self._reached_by[policy] = event.reached or self._reached_by[policy]
-                self._unsaved -= {policy} if event.final else set()
+                if event.final:
+                    self._unsaved.discard(policy)
             case Games():
                 self._reporter.games(event)
             case Busy():
@@ -93,19 +94,19 @@ class Supervisor:
             case Evaluated():
                 self._reporter.evaluated(event)
             case Fault() if not self._failure:
-                if verdict := self._faults.add(name, event, clock.read()):
-                    self._fail(verdict)
+                if message := self._faults.add(name, event, clock.read()):
+                    self._fail(message)
             case Healthy():
                 self._faults.recover(name, clock.read())
             case Failed():
                 self._fail(f"{name} failed. {event.cause}", event.error)
 
-    def _announce(self, now: float) -> None:
-        for name, news in self._faults.take_settled(now):
-            if isinstance(news, Fault):
-                self._reporter.restart(name, news)
+    def _report_faults(self, now: float) -> None:
+        for name, event in self._faults.take_confirmed(now):
+            if isinstance(event, Fault):
+                self._reporter.restart(name, event)
             else:
-                logger.debug(f"{name} has recovered, {news:.1f} s after its fault.")
+                logger.debug(f"{name} has recovered, {event:.1f} s after its fault.")
 
     def _fail(self, message: str, cause: BaseException | None = None) -> None:
         if self._failure is None:

@@ -13,20 +13,21 @@ from asyncrl.runner.callbacks import Callback
 from asyncrl.runner.launch import execute, train
 from asyncrl.runner.monitoring.display import FaultsOnly
 from asyncrl.runner.plan import Plan, make_plan
-from asyncrl.runner.rendezvous import Rendezvous, own_share
+from asyncrl.runner.rendezvous import Rendezvous, rank_resources
 from asyncrl.runs.folder import RunFolder
 from asyncrl.system.ranks import Rank
 from asyncrl.system.signals import StopRequest
 
 Outcome = tuple[Path, dict[str, Any]]
 _RESTART_COUNTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
-_LEFT_TO_RANK_0: dict[str, Any] = {
+_DISABLED_ON_OTHER_RANKS: dict[str, Any] = {
     "init_from": None,
     "eval_every_steps": None,
     "eval_opponent": None,
     "eval_video": False,
+    "with_wandb": False,
+    "save_replay_every_sec": 0.0,
 }
-_LEFT_TO_RANK_0 |= {"with_wandb": False, "save_replay_every_sec": 0.0}
 
 
 async def train_as(rank: Rank, given: Mapping[str, Any], stop: StopRequest, callbacks: Sequence[Callback]) -> Outcome:
@@ -37,11 +38,12 @@ async def train_as(rank: Rank, given: Mapping[str, Any], stop: StopRequest, call
             rendezvous = Rendezvous(rank)
         stack.callback(rendezvous.leave)
         try:
-            stack.enter_context(own_share(rank, wants_gpu=given.get("device") != "cpu"))
-            path, summary = await (_follow if rank.index else _lead)(rendezvous, given, stop, callbacks)
+            stack.enter_context(rank_resources(rank, wants_gpu=given.get("device") != "cpu"))
+            train_rank = _train_other_rank if rank.index else _train_rank_0
+            path, summary = await train_rank(rendezvous, given, stop, callbacks)
             stop.raise_if_signalled()
         except BaseException as error:
-            text = str(error) if isinstance(error, Exception) else "It was told to stop."
+            text = str(error) if isinstance(error, Exception) else "It received a stop signal."
             rendezvous.post("end", error=text, refused=isinstance(error, SettingsError))
             raise
         rendezvous.post("end", path=str(path), summary=summary)
@@ -50,7 +52,7 @@ async def train_as(rank: Rank, given: Mapping[str, Any], stop: StopRequest, call
         return Path(ends[0]["path"]), ends[0]["summary"]
 
 
-async def _lead(
+async def _train_rank_0(
     rendezvous: Rendezvous, given: Mapping[str, Any], stop: StopRequest, callbacks: Sequence[Callback]
 ) -> Outcome:
     def share_plan(plan: Plan, folder: RunFolder) -> None:
@@ -61,12 +63,12 @@ async def _lead(
             for other in range(1, rendezvous.rank.count):
                 rendezvous.wait_for("plan", other)
 
-    if any(os.environ.get(name, "0") != "0" for name in _RESTART_COUNTS):  # what is there is now this job's own work
+    if any(os.environ.get(name, "0") != "0" for name in _RESTART_COUNTS):  # the folder now holds this job's progress
         given = Given.of(given).changed({"restart_behavior": "resume"})
     return await train(given, stop, callbacks, rendezvous.rank, share_plan)
 
 
-async def _follow(
+async def _train_other_rank(
     rendezvous: Rendezvous, given: Mapping[str, Any], stop: StopRequest, callbacks: Sequence[Callback]
 ) -> Outcome:
     with stop.interrupting():
@@ -74,8 +76,9 @@ async def _follow(
         if "summary" in message:  # the run had already finished
             return Path(message["path"]), message["summary"]
         seed = derive_seed(message["record"]["seed"], "rank", rendezvous.rank.index)
-        own = {name: given[name] for name in ("env", "plugin") if name in given}
-        plan = make_plan(own, None, rank=rendezvous.rank, lead=message["record"] | _LEFT_TO_RANK_0 | {"seed": seed})
+        local = {name: given[name] for name in ("env", "plugin") if name in given}
+        record = message["record"] | _DISABLED_ON_OTHER_RANKS | {"seed": seed}
+        plan = make_plan(local, None, rank=rendezvous.rank, lead=record)
     plan.first.progress.load_state_dict(message["progress"])
     rendezvous.post("plan")
     folder = RunFolder(Path(message["path"]))

@@ -32,7 +32,7 @@ from asyncrl.workers.evaluator import EvaluatorSpec
 from asyncrl.workers.inference import ActorSpec, InferenceHandles, InferenceSpec, LocalRolloutHandles, LocalRolloutSpec
 from asyncrl.workers.learner.hogwild import HogwildRolloutSpec
 from asyncrl.workers.learner.job import LearnerHandles, LearnerSpec
-from asyncrl.workers.learner.pbt import PbtHandles, SearchSpace, make_score_table
+from asyncrl.workers.learner.pbt import PbtHandles, SearchSpace, make_shared_scores
 from asyncrl.workers.opponent_pool import PoolSpec
 from asyncrl.workers.rollout import CentralRolloutHandles, CentralRolloutSpec, PolicyChannel, SamplingSpec
 
@@ -72,14 +72,14 @@ class _RestartGroup:
 
 
 class _PolicyResources:
-    """What outlives a restart, for one policy: its slots, its weights and both ends of each link to its learner."""
+    """One policy's slots, weights and both ends of each link to its learner. These outlive a restart."""
 
     def __init__(self, policy: int, plan: PolicyPlan, shards: list[list[EnvShard]]) -> None:
         c, self.algorithm = plan.algorithm.config, plan.algorithm
         groups = [
             (worker, group)
-            for worker, its_shards in enumerate(shards)
-            for shard in its_shards
+            for worker, worker_shards in enumerate(shards)
+            for shard in worker_shards
             for group in shard.parts
             if group.policy == policy
         ]
@@ -92,7 +92,7 @@ class _PolicyResources:
 
     def learner_handles(self, pbt_scores: SharedArrays | None = None) -> LearnerHandles:
         pbt = PbtHandles(pbt_scores, self.shaping) if pbt_scores and self.shaping else None
-        links = [learners_end for learners_end, _ in self.links.values()]
+        links = [learner_end for learner_end, _ in self.links.values()]
         return LearnerHandles(self.slots, links, self.weights, self.evaluation_link[0], pbt)
 
     def channel(self, worker: int) -> PolicyChannel:
@@ -112,7 +112,7 @@ class _Wiring:
         self._shards = shard_envs(c, plan.agent_policies, plan.env_spec.vector_width or 1, first_env)
         plans = [*plan.policies, _pool_plan(plan)] if c.self_play == "pool" else plan.policies
         self._policies = [_PolicyResources(policy, each, self._shards) for policy, each in enumerate(plans)]
-        self._pbt_scores = make_score_table(c.num_policies) if c.with_pbt else None
+        self._pbt_scores = make_shared_scores(c.num_policies) if c.with_pbt else None
         allowed, usable = machine.allowed_cores(), machine.usable_cores()
         self._claim = CoreClaim(allowed, c.num_workers if pins_workers(c, allowed, usable) else 0)
         claimed_first = self._claim.cores + [core for core in allowed if core not in self._claim.cores]
@@ -130,7 +130,7 @@ class _Wiring:
             policy=policy,
             frame_skip=plan.env_spec.frame_skip,
             record=plan.record(self._folder),
-            checkpoints=checkpoints if plan.writes else NoCheckpoints(checkpoints.folder),
+            checkpoints=checkpoints if plan.writes_files else NoCheckpoints(checkpoints.folder),
             replay_folder=folder.replay,
             resume_from=plan.policies[policy].resume_from,
             rank=plan.rank,
@@ -151,7 +151,7 @@ class _Wiring:
 
     def evaluator(self, policy: int, restarts: int) -> Jobs:
         plan, c = self._plan, self._config
-        # Its env's index follows those of the training envs, since an env may take a port or a folder from it.
+        # The evaluation env's index follows the training envs', since an env may derive a port or a folder from it.
         env_index = c.num_envs * (plan.rank.count if plan.rank else 1) // (plan.env_spec.vector_width or 1) + policy
         spec = EvaluatorSpec(c, plan.env_spec, self._folder, env_index, restarted=restarts > 0)
         link = self._policies[policy].evaluation_link[1]
@@ -167,22 +167,20 @@ class _Wiring:
 
     def central_sampling(self, restarts: int) -> Jobs:
         requests = [make_queue(len(resources.worker_of_group)) for resources in self._policies]
-        answers = [make_queue(sum(len(shard.parts) for shard in shards)) for shards in self._shards]
+        responses = [make_queue(sum(len(shard.parts) for shard in shards)) for shards in self._shards]
         jobs: Jobs = []
         for policy, resources in enumerate(self._policies):
-            answers_by_group = [answers[worker] for worker in resources.worker_of_group]
+            responses_by_group = [responses[worker] for worker in resources.worker_of_group]
             assert isinstance(resources.weights, Weights)
-            handles = InferenceHandles(resources.slots, resources.weights, requests[policy], answers_by_group)
+            handles = InferenceHandles(resources.slots, resources.weights, requests[policy], responses_by_group)
             process = ProcessOptions(self._other_cores)
             for i in range(self._config.policy_workers_per_policy):
-                name, spec = (
-                    self._name(f"inference {i}", policy),
-                    InferenceSpec(policy, self._actor(policy, i, restarts)),
-                )
+                name = self._name(f"inference {i}", policy)
+                spec = InferenceSpec(policy, self._actor(policy, i, restarts))
                 jobs.append(Job(name, spec, handles, process, self._user_parts, self._device_contexts))
         for worker, process in enumerate(self._rollout_processes):
-            its_requests = {policy: requests[policy] for policy in self._served_by(worker)}
-            queues = CentralRolloutHandles(self._channels(worker), self._broadcast, its_requests, answers[worker])
+            worker_requests = {policy: requests[policy] for policy in self._served_by(worker)}
+            queues = CentralRolloutHandles(self._channels(worker), self._broadcast, worker_requests, responses[worker])
             jobs.append(Job(f"rollout {worker}", CentralRolloutSpec(self._sampling(worker, restarts)), queues, process))
         return jobs
 

@@ -1,8 +1,8 @@
-"""Whole trajectories from a group whose envs sometimes wait while another is shown its final observation.
+"""Builds full trajectories for a group whose envs sometimes wait while another env returns its final observation.
 
-The rows in which an env only waited are taken out of its column, so they cut no trace and its recurrent state never
-sees an observation twice. The columns then fill at different rates, and what one is ahead by starts its next
-trajectory. An env that would fall more than `_MOST_AHEAD` rows behind keeps its row of waiting, as an invalid one.
+The timesteps in which an env only waited are dropped from its trajectory, so they cut no trace and its recurrent state
+never sees an observation twice. The envs' trajectories then fill at different rates, and an env's surplus starts its
+next trajectory. An env that would fall more than `_MAX_AHEAD` timesteps behind keeps the timestep, as an invalid one.
 """
 
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ import numpy as np
 from asyncrl.core.trajectory import STATE
 from asyncrl.envs.batch.step_writer import Row
 
-_MOST_AHEAD = 8
+_MAX_AHEAD = 8
 
 
 class Compactor:
@@ -20,36 +20,36 @@ class Compactor:
 
     def __init__(self, trajectory: Mapping[str, np.ndarray], live_state: np.ndarray) -> None:
         self._rollout, self._live_state, self._state = len(trajectory["valid"]) - 1, live_state, live_state.copy()
-        self._most_ahead = min(_MOST_AHEAD, self._rollout)
+        self._max_ahead = min(_MAX_AHEAD, self._rollout)
         shapes = {name: x if name == STATE else x[0] for name, x in trajectory.items()}
-        length = self._rollout + self._most_ahead + 1
-        self._rows = {name: np.zeros((length, *x.shape), x.dtype) for name, x in shapes.items()}
+        length = self._rollout + self._max_ahead + 1
+        self._buffers = {name: np.zeros((length, *x.shape), x.dtype) for name, x in shapes.items()}
         self._envs, self._counts = np.arange(len(live_state)), np.zeros(len(live_state), int)
 
     @property
     def full(self) -> bool:
         return bool(self._counts.min() >= self._rollout)
 
-    def add(self, row: Row, waited: np.ndarray) -> None:
-        """Take the row that was just acted on."""
-        self._write(row)
+    def add(self, timestep: Row, waited: np.ndarray) -> None:
+        """Append the timestep that was just acted on."""
+        self._write(timestep)
         self._counts += ~waited
         if waited.any():
             behind = self._counts.max() - self._counts
-            # Between two episodes, an invalid row does no harm.
-            kept = waited & (behind > np.where(row["first"], 0, self._most_ahead))
+            # Between two episodes, an invalid timestep does no harm.
+            kept = waited & (behind > np.where(timestep["first"], 0, self._max_ahead))
             self._counts += kept
             self._live_state[waited & ~kept] = self._state[waited & ~kept]
         self._state[:] = self._live_state
 
     def move_to(self, trajectory: Mapping[str, np.ndarray], next_inputs: Row) -> None:
-        """Fill a slot. `next_inputs` is what the envs show now, which ends each column that is not ahead."""
+        """Fill a slot. `next_inputs` has the current observations, which end each trajectory with no surplus."""
         self._write(next_inputs)
-        for name, rows in self._rows.items():
-            trajectory[name][:] = rows[0] if name == STATE else rows[: self._rollout + 1]
-            rows[: -self._rollout] = rows[self._rollout :]
+        for name, buffer in self._buffers.items():
+            trajectory[name][:] = buffer[0] if name == STATE else buffer[: self._rollout + 1]
+            buffer[: -self._rollout] = buffer[self._rollout :]
         self._counts -= self._rollout
 
-    def _write(self, row: Row) -> None:
-        for name, values in (*row.items(), (STATE, self._state)):
-            self._rows[name][self._counts, self._envs] = values
+    def _write(self, timestep: Row) -> None:
+        for name, values in (*timestep.items(), (STATE, self._state)):
+            self._buffers[name][self._counts, self._envs] = values

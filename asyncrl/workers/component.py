@@ -1,4 +1,4 @@
-"""What a component is, and what it tells the runner."""
+"""The interface of a component, and the messages that it sends to the main process."""
 
 import time
 from abc import ABC, abstractmethod
@@ -22,7 +22,7 @@ class Report:
 
 @dataclass(frozen=True)
 class Busy:
-    """How long each stage of one worker was at work, out of `elapsed` seconds."""
+    """How long each stage of one worker was busy, out of `elapsed` seconds."""
 
     seconds: dict[str, float]
     elapsed: float
@@ -38,7 +38,7 @@ class Fault:
 
 @dataclass(frozen=True)
 class Healthy:
-    """A worker has done a whole piece of work, the first since it started or had a fault."""
+    """A worker has completed its first trajectory or evaluation since it started or had a fault."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Evaluated:
 
 @dataclass(frozen=True)
 class Games:
-    """How often one player has got 1, 0.5 or 0 against another, since the last such message."""
+    """Game counts since the last such message, by player, opponent and result (1, 0.5 or 0)."""
 
     results: Mapping[tuple[str, str, float], int]
 
@@ -91,7 +91,7 @@ class Component(ABC):
         """Called after the last step, unless this component failed."""
 
     def close(self) -> None:  # noqa: B027
-        """Release what is held, whatever happened."""
+        """Release resources. Always called, also after a failure."""
 
 
 Handles = TypeVar("Handles")
@@ -105,7 +105,7 @@ class ComponentSpec(ABC, Generic[Handles]):
 
 
 class StageTimer:
-    """Adds up the time that a worker spends in each stage, and reports it now and then."""
+    """Adds up the time that a worker spends in each stage, and reports it periodically."""
 
     def __init__(self, emit: Emit) -> None:
         self._emit = emit

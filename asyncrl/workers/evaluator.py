@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class EvaluatorSpec(ComponentSpec[Connection]):
-    """Its handle is the link to the learner."""
+    """The evaluator's handle is its connection to the learner."""
 
     config: Config
     env_spec: EnvSpec
@@ -37,7 +37,7 @@ class EvaluatorSpec(ComponentSpec[Connection]):
 
 
 class Evaluator(Component):
-    """A step is one episode. For each checkpoint the learner gets a summary with its `steps`, or None if it failed."""
+    """Plays one episode per `step`. Answers each checkpoint with a summary that has its `steps`, or None on failure."""
 
     def __init__(self, spec: EvaluatorSpec, learner: Connection, emit: Emit) -> None:
         self._config, self._env_spec, self._run, self._env_index = spec.config, spec.env_spec, spec.run, spec.env_index
@@ -59,7 +59,7 @@ class Evaluator(Component):
             return
         except StopIteration:
             summary = summarize(self._episodes, self._env_spec, self._config.eval_deterministic)
-            del summary["scores"]  # they could fill the pipe, which in serial mode nobody would empty
+            del summary["scores"]  # they could fill the pipe, which would deadlock serial mode
             self._learner.send(summary | {"steps": self._steps})
             self._emit(Healthy())
         except (RunError, SettingsError, OSError) as error:

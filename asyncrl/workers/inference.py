@@ -1,4 +1,4 @@
-"""Inference: chooses actions for rows that are waiting in the slots."""
+"""Inference: chooses actions for the timesteps that are waiting in the slots."""
 
 import time
 from collections.abc import Mapping
@@ -26,7 +26,10 @@ from asyncrl.workers.forward import EagerForward, GraphedForward
 from asyncrl.workers.rollout import LocalInference, PolicyChannel, RolloutWorker, SamplingSpec
 from asyncrl.workers.weight_sync import WeightSync
 
-_FEW_GROUPS, _SHARE_OF_A_TURN, _MOST_GATHERING_SEC = 8, 0.1, 0.02
+_SMALL_BATCH_DIVISOR = 8
+"""A batch with fewer requests than the number of groups divided by this waits for more."""
+_WAIT_FRACTION, _MAX_WAIT_SEC = 0.1, 0.02
+"""That wait, as a fraction of the time since the group's last request, and its limit."""
 
 
 class WeightSource(Protocol):
@@ -45,10 +48,10 @@ def acting_precision(config: Config, device: str) -> str:
 class ActorSpec:
     algorithm: BaseAlgorithm[Any]
     seed: int
-    """Of the actions."""
+    """For sampling actions."""
 
     def build(self, device: str, weights: Weights, slots: Slots, timer: StageTimer) -> "Actor":
-        """With a copy of the policy that follows the learner's published weights."""
+        """An actor whose copy of the policy follows the learner's published weights."""
         precision = acting_precision(self.algorithm.config, device)
         model = self.algorithm.empty_model().place(device, precision, trainable=False)
         return Actor(self.algorithm, model, WeightSync(model, weights), self.seed, slots, timer)
@@ -75,92 +78,95 @@ class Actor:
             # A graph would replay whatever a user's Python did on its first call.
             built_in = algorithm.config.spec.objective != "custom" and not algorithm.config.encoder
             self._forward = GraphedForward(self._act, device, self._generator, built_in)
-        self.joins_requests = algorithm.config.async_rl
+        self.batches_requests = algorithm.config.async_rl
         self._inputs = [*input_fields(algorithm.spaces), STATE]
-        self._rows: dict[int, list[dict[str, np.ndarray]]] = {}
+        self._timesteps: dict[int, list[dict[str, np.ndarray]]] = {}
 
     def act(self, requests: list[Request]) -> None:
-        """Fill in the requests' rows, and advance their groups' state."""
+        """Write the policy's outputs into the requested timesteps, and advance their groups' recurrent state."""
         started = time.perf_counter()
         self._source.fetch()
-        if self.joins_requests:
-            self._act_together(requests)
-        else:  # neither a row's batch nor its noise may depend on which process met it, or when
+        if self.batches_requests:
+            self._act_on_batch(requests)
+        else:  # neither a timestep's batch nor its noise may depend on which process serves it, or when
             for slot, t in requests:
                 self._generator.manual_seed(hash((self._seed, slot, self._slots.generation(slot), t)))
-                self._act_together([Request(slot, t)])
+                self._act_on_batch([Request(slot, t)])
         self._timer.add("inference", started)
 
-    def _act_together(self, requests: list[Request]) -> None:
-        rows = [self._rows_of(slot)[t % (self._slots.rollout + 1)] for slot, t in requests]
+    def _act_on_batch(self, requests: list[Request]) -> None:
+        timesteps = [self._timesteps_of(slot)[t % (self._slots.rollout + 1)] for slot, t in requests]
         with torch.inference_mode(), float32_default():
-            columns = self._forward({name: [row[name] for row in rows] for name in self._inputs})
-        if self._algorithm.spaces.continuous_size and not np.isfinite(columns["action"]).all():
+            outputs = self._forward({name: [timestep[name] for timestep in timesteps] for name in self._inputs})
+        if self._algorithm.spaces.continuous_size and not np.isfinite(outputs["action"]).all():
             raise RunError(
-                "The network gave an action that is NaN or infinite, which no env was given. "
+                "The network gave an action that is NaN or infinite, and it was not sent to the env. "
                 "Lower --learning_rate, or scale down very large observations."
             )
         start = 0
-        for row in rows:
-            own = slice(start, start := start + len(row[STATE]))
-            for name, values in columns.items():
-                row[name][:] = values[own]
-            row["policy_version"][:] = self._source.version
+        for timestep in timesteps:
+            span = slice(start, start := start + len(timestep[STATE]))
+            for name, values in outputs.items():
+                timestep[name][:] = values[span]
+            timestep["policy_version"][:] = self._source.version
 
     def _act(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        rows = {name: x.unsqueeze(0) for name, x in inputs.items() if name != STATE}
-        outputs, state = self._algorithm.act(self._model, rows, inputs[STATE], self._generator)
+        timesteps = {name: x.unsqueeze(0) for name, x in inputs.items() if name != STATE}
+        outputs, state = self._algorithm.act(self._model, timesteps, inputs[STATE], self._generator)
         return {name: x.squeeze(0) for name, x in outputs.items()} | {STATE: state}
 
-    def _rows_of(self, slot: int) -> list[dict[str, np.ndarray]]:
-        if slot not in self._rows:
+    def _timesteps_of(self, slot: int) -> list[dict[str, np.ndarray]]:
+        if slot not in self._timesteps:
             state = {STATE: self._slots.live_state(Slots.group_of(slot))}
-            self._rows[slot] = [row | state for row in self._slots.rows(slot)]
-        return self._rows[slot]
+            self._timesteps[slot] = [timestep | state for timestep in self._slots.rows(slot)]
+        return self._timesteps[slot]
 
 
 class InferenceWorker(Component):
-    """Central inference: batches whatever requests are waiting. `answers` is the queue of each group's worker."""
+    """Central inference: batches whatever requests are waiting. `responses` is the queue of each group's worker."""
 
     def __init__(
         self,
         policy: int,
         actor: Actor,
         requests: Queue,
-        answers: list[Queue],
+        responses: list[Queue],
         rollout: int,
         timer: StageTimer,
         emit: Emit,
     ) -> None:
         self._policy = policy
-        self._actor, self._requests, self._answers, self._timer = actor, requests, answers, timer
-        self._last_row, self._emit, self._proven = rollout - 1, emit, False
-        self._asked_at: dict[int, float] = {}
+        self._actor, self._requests, self._responses, self._timer = actor, requests, responses, timer
+        self._last_t, self._emit, self._reported_healthy = rollout - 1, emit, False
+        self._requested_at: dict[int, float] = {}
 
     def step(self, timeout: float) -> None:
         if requests := self._requests.take_all(timeout):
-            if pause := self._time_to_gather(requests):
+            if pause := self._batching_delay(requests):
                 time.sleep(pause)
                 requests += self._requests.take_all(0)
-            self._asked_at |= dict.fromkeys((Slots.group_of(slot) for slot, _ in requests), time.perf_counter())
+            self._requested_at |= dict.fromkeys((Slots.group_of(slot) for slot, _ in requests), time.perf_counter())
             self._actor.act(requests)
             for slot, _ in requests:
-                self._answers[Slots.group_of(slot)].put((self._policy, slot))
-            if not self._proven and any(t == self._last_row for _, t in requests):
-                self._proven = True
+                self._responses[Slots.group_of(slot)].put((self._policy, slot))
+            if not self._reported_healthy and any(t == self._last_t for _, t in requests):
+                self._reported_healthy = True
                 self._emit(Healthy())
 
     def finish(self) -> None:
         self._timer.flush()
 
-    def _time_to_gather(self, requests: list[Request]) -> float:
-        """With many groups, each would get a pass of its own. A worker has its other group to step meanwhile."""
+    def _batching_delay(self, requests: list[Request]) -> float:
+        """Seconds to wait for more requests, so that many groups do not each get a forward pass of their own.
+
+        The wait costs little, since a rollout worker has its other group to step meanwhile.
+        """
         slot, t = requests[0]
-        few = self._actor.joins_requests and len(requests) < len(self._answers) // _FEW_GROUPS
-        if not few or t == 0:  # before row 0 it may have been idle
+        small = self._actor.batches_requests and len(requests) < len(self._responses) // _SMALL_BATCH_DIVISOR
+        if not small or t == 0:  # before timestep 0 the group may have been idle
             return 0.0
         now = time.perf_counter()
-        return min((now - self._asked_at.get(Slots.group_of(slot), now)) * _SHARE_OF_A_TURN, _MOST_GATHERING_SEC)
+        return min((now - self._requested_at.get(Slots.group_of(slot), now)) * _WAIT_FRACTION, _MAX_WAIT_SEC)
 
 
 @dataclass(frozen=True)
@@ -168,7 +174,7 @@ class InferenceHandles:
     slots: Slots
     weights: Weights
     requests: Queue
-    answers: list[Queue]
+    responses: list[Queue]
 
 
 @dataclass(frozen=True)
@@ -179,7 +185,7 @@ class InferenceSpec(ComponentSpec[InferenceHandles]):
     def build(self, handles: InferenceHandles, emit: Emit) -> InferenceWorker:
         timer, slots = StageTimer(emit), handles.slots
         actor = self.actor.build(self.actor.algorithm.config.device, handles.weights, slots, timer)
-        return InferenceWorker(self.policy, actor, handles.requests, handles.answers, slots.rollout, timer, emit)
+        return InferenceWorker(self.policy, actor, handles.requests, handles.responses, slots.rollout, timer, emit)
 
 
 @dataclass(frozen=True)

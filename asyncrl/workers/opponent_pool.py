@@ -1,4 +1,4 @@
-"""The pool of a policy's past versions. It stands where a learner would, and publishes one of them after another."""
+"""The pool of a policy's past versions. It takes a learner's place, and publishes one past version after another."""
 
 import contextlib
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from asyncrl.workers.learner.worker import starting_model
 from asyncrl.workers.receiver import Trajectory, TrajectoryReceiver
 from asyncrl.workers.weight_sync import WeightSync
 
-_LEAST_STEPS_EACH = 4096  # with very short games, reading checkpoints would be most of the work
+_MIN_STEPS_PER_VERSION = 4096  # with very short games, reading checkpoints would be most of the work
 
 
 @dataclass(frozen=True)
@@ -45,14 +45,14 @@ class OpponentPool(Component):
         self._weight_sync.publish(steps)
         self._receiver = TrajectoryReceiver(handles.slots, handles.rollout_workers, not c.async_rl)
         self._random = np.random.default_rng(derive_seed(c.seed, "opponents", steps))
-        self._agents, self._least_steps = c.num_envs, min(_LEAST_STEPS_EACH, c.pool_every_steps)
-        self._draw()
+        self._agents, self._min_steps = c.num_envs, min(_MIN_STEPS_PER_VERSION, c.pool_every_steps)
+        self._sample_opponent()
 
     def step(self, timeout: float) -> None:
         if self._receiver.wait(timeout):
             self._receiver.deliver(self._agents, self._count)
-            if self._episodes >= self._agents and self._steps >= self._least_steps and not self._receiver.midway:
-                self._draw()
+            if self._episodes >= self._agents and self._steps >= self._min_steps and not self._receiver.midway:
+                self._sample_opponent()
 
     def close(self) -> None:
         self._receiver.close()
@@ -61,10 +61,10 @@ class OpponentPool(Component):
         self._steps += int(np.count_nonzero(trajectory["valid"][:-1]))
         self._episodes += int(np.count_nonzero(trajectory["episode_length"][:-1]))
 
-    def _draw(self) -> None:
+    def _sample_opponent(self) -> None:
         self._steps = self._episodes = 0
         if paths := self._checkpoints.past_versions():
-            with contextlib.suppress(SettingsError):  # it has just left the pool, so the last one plays on
+            with contextlib.suppress(SettingsError):  # that version was just deleted, so the current one stays
                 past = read_checkpoint(paths[int(self._random.integers(len(paths)))])
                 self._model.load_state_dict(past["model"])
                 self._weight_sync.publish(past["progress"]["steps"])

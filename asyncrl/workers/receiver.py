@@ -1,4 +1,4 @@
-"""How full slots reach the learner, and when they go back."""
+"""Receives full slots from the rollout workers, and returns them once they are consumed."""
 
 import selectors
 import sys
@@ -18,43 +18,44 @@ Trajectory = dict[str, np.ndarray]
 class TrajectoryReceiver:
     """Hands out trajectories no faster than they are asked for, so the learner never holds a second copy of a slot.
 
-    In `synchronous`, a round is one slot from every group. It is handed out in the order of the groups, not of their
-    arrival, and goes back only when more is asked for, by which time the learner has published its new weights.
+    If `synchronous`, a round is one slot from every group. Its slots are handed out in group order, not arrival order,
+    and are released only when more is asked for, by which time the learner has published its new weights.
     """
 
     def __init__(
         self,
         slots: Slots,
-        samplers: list[Connection],
+        rollout_workers: list[Connection],
         synchronous: bool,
-        on_other: Callable[[Any], None] = lambda _: None,
+        on_message: Callable[[Any], None] = lambda _: None,
     ) -> None:
-        self._slots, self._samplers, self._synchronous = slots, samplers, synchronous
-        self._on_other = on_other
+        self._slots, self._rollout_workers, self._synchronous = slots, rollout_workers, synchronous
+        self._on_message = on_message
         self._selector = selectors.DefaultSelector()
-        for index, sampler in enumerate(samplers):
-            self._selector.register(sampler, selectors.EVENT_READ, index)
+        for index, connection in enumerate(rollout_workers):
+            self._selector.register(connection, selectors.EVENT_READ, index)
         self._waiting: deque[tuple[SlotHandle, Connection]] = deque()
-        self._spent: list[tuple[SlotHandle, Connection]] = []
+        self._consumed: list[tuple[SlotHandle, Connection]] = []
         self._taken = 0
 
     @property
     def midway(self) -> bool:
         """Whether part of a slot, or of a round, has been handed out and the rest has not."""
-        return bool(self._taken or (self._spent and self._waiting))
+        return bool(self._taken or (self._consumed and self._waiting))
 
     def wait(self, timeout: float) -> bool:
         """Whether there is something to hand out."""
         if self.midway:
             return True
-        self._give_back()
+        self._release_slots()
         needed = self._slots.groups if self._synchronous else 1
-        for index in sorted(key.data for key, _ in self._selector.select(timeout * (len(self._waiting) < needed))):
-            message = self._samplers[index].recv()
+        readable = self._selector.select(timeout if len(self._waiting) < needed else 0)
+        for index in sorted(key.data for key, _ in readable):
+            message = self._rollout_workers[index].recv()
             if not isinstance(message, SlotHandle):
-                self._on_other(message)
+                self._on_message(message)
             elif self._slots.accept(message):
-                self._waiting.append((message, self._samplers[index]))
+                self._waiting.append((message, self._rollout_workers[index]))
         if self._synchronous:
             self._waiting = deque(sorted(self._waiting, key=lambda entry: entry[0].slot))
         return len(self._waiting) >= needed
@@ -67,9 +68,9 @@ class TrajectoryReceiver:
         take(agents_of(trajectory, span))
         self._taken = span.stop % width
         if not self._taken:
-            self._spent.append(self._waiting.popleft())
+            self._consumed.append(self._waiting.popleft())
             if not self._synchronous:
-                self._give_back()
+                self._release_slots()
 
     def discard(self, timeout: float) -> None:
         if self.wait(timeout):
@@ -78,7 +79,7 @@ class TrajectoryReceiver:
     def close(self) -> None:
         self._selector.close()
 
-    def _give_back(self) -> None:
-        for handle, sampler in self._spent:
-            sampler.send(self._slots.release(handle))
-        self._spent.clear()
+    def _release_slots(self) -> None:
+        for handle, connection in self._consumed:
+            connection.send(self._slots.release(handle))
+        self._consumed.clear()

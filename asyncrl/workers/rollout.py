@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 class LearnerLink(Protocol):
-    """Takes full slots and gives back free ones."""
+    """A rollout worker's connection to a learner: sends full slots and receives free ones."""
 
     def send(self, handle: SlotHandle, /) -> None: ...
 
@@ -39,23 +39,23 @@ class LearnerLink(Protocol):
 
 
 class InferenceClient(Protocol):
-    def ask(self, policy: int, request: Request) -> None: ...
+    def request(self, policy: int, request: Request) -> None: ...
 
-    def answered(self, timeout: float) -> list[tuple[int, int]]:
+    def take_responses(self, timeout: float) -> list[tuple[int, int]]:
         """The policy and slot of each request that now has its actions written in."""
 
 
 class CentralInference:
-    """Asks each policy's inference processes. While one group waits for them, the worker steps its other one."""
+    """Sends requests to inference workers. While one group waits for them, the rollout worker steps its other one."""
 
-    def __init__(self, requests: Mapping[int, Queue], answers: Queue) -> None:
-        self._requests, self._answers = requests, answers
+    def __init__(self, requests: Mapping[int, Queue], responses: Queue) -> None:
+        self._requests, self._responses = requests, responses
 
-    def ask(self, policy: int, request: Request) -> None:
+    def request(self, policy: int, request: Request) -> None:
         self._requests[policy].put(tuple(request))
 
-    def answered(self, timeout: float) -> list[tuple[int, int]]:
-        return self._answers.take_all(timeout)
+    def take_responses(self, timeout: float) -> list[tuple[int, int]]:
+        return self._responses.take_all(timeout)
 
 
 class LocalInference:
@@ -65,19 +65,19 @@ class LocalInference:
         self._acts = acts
         self._requests: dict[int, list[Request]] = {}
 
-    def ask(self, policy: int, request: Request) -> None:
+    def request(self, policy: int, request: Request) -> None:
         self._requests.setdefault(policy, []).append(request)
 
-    def answered(self, timeout: float) -> list[tuple[int, int]]:
-        asked, self._requests = self._requests, {}
-        for policy, requests in asked.items():
+    def take_responses(self, timeout: float) -> list[tuple[int, int]]:
+        pending, self._requests = self._requests, {}
+        for policy, requests in pending.items():
             self._acts[policy](requests)
-        return [(policy, request.slot) for policy, requests in asked.items() for request in requests]
+        return [(policy, request.slot) for policy, requests in pending.items() for request in requests]
 
 
 @dataclass(frozen=True)
 class PolicyChannel:
-    """What joins a worker to one policy. Its learner posts the reward `shaping`, if that can change."""
+    """A rollout worker's link to one policy. The learner posts the reward `shaping`, if that can change."""
 
     slots: Slots
     learner: LearnerLink
@@ -103,7 +103,7 @@ class CentralRolloutHandles:
     channels: Mapping[int, PolicyChannel]
     broadcast: Broadcast
     requests: Mapping[int, Queue]
-    answers: Queue
+    responses: Queue
 
 
 @dataclass(frozen=True)
@@ -113,17 +113,19 @@ class CentralRolloutSpec(ComponentSpec[CentralRolloutHandles]):
     sampling: SamplingSpec
 
     def build(self, handles: CentralRolloutHandles, emit: Emit) -> Component:
-        inference = CentralInference(handles.requests, handles.answers)
+        inference = CentralInference(handles.requests, handles.responses)
         return RolloutWorker(self.sampling, handles.channels, handles.broadcast, inference, StageTimer(emit), emit)
 
 
 @dataclass
-class _Part:
+class _SlotWriter:
+    """Fills the slots of one policy's agents in a group of envs."""
+
     policy: int
     channel: PolicyChannel
     free: deque[int]
     next_inputs: Row
-    """Row 0 of the next trajectory."""
+    """Timestep 0 of the next trajectory."""
     slot: int = -1
     shaping_seen: int = -1
 
@@ -131,19 +133,19 @@ class _Part:
 @dataclass
 class _Group:
     envs: EnvBatch
-    parts: list[_Part]
-    rows: list[tuple[Row, ...]] = field(default_factory=list)
-    """For each step, a row of each part. Empty between trajectories."""
+    writers: list[_SlotWriter]
+    timesteps: list[tuple[Row, ...]] = field(default_factory=list)
+    """For each time index, every policy's timestep. Empty between trajectories."""
     t: int = 0
-    unanswered: int = 0
+    pending_requests: int = 0
     faults_at_start: int = 0
-    bulletin_seen: int = -1
+    broadcast_seen: int = -1
     compactor: Compactor | None = None
-    """Where envs can wait. The slot's rows then serve in turn, for as many steps as it takes to fill this."""
+    """Set if envs can wait. The slot's timesteps are then a ring buffer, until the compactor is full."""
 
 
 class RolloutWorker(Component):
-    """`channels` are by policy. A group steps once every policy that plays in it has acted."""
+    """Steps each group of envs once every policy that plays in it has acted. `channels` are by policy."""
 
     def __init__(
         self,
@@ -157,57 +159,59 @@ class RolloutWorker(Component):
         shards, spaces, seed, synchronous = spec.shards, spec.spaces, spec.seed, spec.synchronous
         self._channels, self._broadcast, self._inference = channels, broadcast, inference
         self._timer, self._emit = timer, emit
-        self._faults, self._proven = 0, False
-        self._rows: dict[tuple[int, int], list[Row]] = {}
+        self._faults, self._reported_healthy = 0, False
+        self._timesteps: dict[tuple[int, int], list[Row]] = {}
         self._groups: list[_Group] = []
-        self._places: dict[tuple[int, int], tuple[_Group, _Part]] = {}
+        self._groups_by_policy: dict[tuple[int, int], tuple[_Group, _SlotWriter]] = {}
         """By policy, and the group's number among that policy's."""
         for channel in channels.values():
             drain(channel.learner)
         self._first_env = shards[0].envs.start
-        # In lock step, the order in which groups are stepped must not decide what their envs draw.
+        # In synchronous mode, the order in which groups are stepped must not decide what their envs draw.
         self._group_seed = seed if synchronous and len(shards) > 1 else None
         emit(Unclosed(range(self._first_env, shards[-1].envs.stop)))
         try:
             for shard in shards:
                 seed_globals(derive_seed(seed, "building envs", shard.envs.start))
-                parts = [
-                    _Part(
+                writers = [
+                    _SlotWriter(
                         policy,
                         channels[policy],
                         deque(channels[policy].slots.reclaim(number, 1 if synchronous else SLOTS_PER_GROUP)),
-                        empty_timestep(input_fields(spaces[policy]), len(columns)),
+                        empty_timestep(input_fields(spaces[policy]), len(agents)),
                     )
-                    for policy, number, columns in shard.parts
+                    for policy, number, agents in shard.parts
                 ]
                 envs = open_shard(
-                    spec.env_spec, [spaces[p.policy] for p in parts], shard, seed, self._on_fault, spec.reward_scale
+                    spec.env_spec, [spaces[w.policy] for w in writers], shard, seed, self._on_fault, spec.reward_scale
                 )
-                self._groups.append(group := _Group(envs, parts))
-                self._places |= {key[:2]: (group, part) for key, part in zip(shard.parts, parts, strict=True)}
-                self._read_bulletins(group)
+                self._groups.append(group := _Group(envs, writers))
+                self._groups_by_policy |= {
+                    key[:2]: (group, writer) for key, writer in zip(shard.parts, writers, strict=True)
+                }
+                self._poll_broadcasts(group)
                 if envs.waited is not None:
-                    slots, number = parts[0].channel.slots, shard.parts[0][1]
+                    slots, number = writers[0].channel.slots, shard.parts[0][1]
                     group.compactor = Compactor(slots.trajectory(number * SLOTS_PER_GROUP), slots.live_state(number))
                 seed_globals(derive_seed(seed, "stepping envs", shard.envs.start))  # an env may have imported torch
-                envs.reset_parts([part.next_inputs for part in parts])
+                envs.reset_parts([writer.next_inputs for writer in writers])
         except BaseException:
             self.close()
             raise
 
     def step(self, timeout: float) -> None:
-        idle = [group for group in self._groups if not group.rows]
+        idle = [group for group in self._groups if not group.timesteps]
         if idle:
-            stuck = len(idle) == len(self._groups) and not any(map(_may_begin, idle))
-            self._take_back_slots(timeout if stuck else 0)
+            blocked = len(idle) == len(self._groups) and not any(map(_may_begin, idle))
+            self._receive_free_slots(timeout if blocked else 0)
             for group in filter(_may_begin, idle):
                 self._begin_trajectory(group)
-            if not any(group.rows for group in self._groups):
+            if not any(group.timesteps for group in self._groups):
                 return
-        for policy, slot in self._inference.answered(timeout):
-            group, _ = self._places[policy, Slots.group_of(slot)]
-            group.unanswered -= 1
-            if not group.unanswered:
+        for policy, slot in self._inference.take_responses(timeout):
+            group, _ = self._groups_by_policy[policy, Slots.group_of(slot)]
+            group.pending_requests -= 1
+            if not group.pending_requests:
                 self._advance(group)
 
     def finish(self) -> None:
@@ -219,83 +223,85 @@ class RolloutWorker(Component):
         self._on_closed(range(self._first_env, self._first_env), None)  # those that were never built
 
     def _on_closed(self, envs: range, error: str | None) -> None:
-        with contextlib.suppress(OSError):  # the runner may be gone
+        with contextlib.suppress(OSError):  # the main process may be gone
             if error:
                 logger.warning(f"Closing env {envs[0]} failed: {error}")
             self._emit(Unclosed(range(self._first_env, envs.start)))
 
-    def _take_back_slots(self, timeout: float) -> None:
+    def _receive_free_slots(self, timeout: float) -> None:
         if timeout:
             links: list[Any] = [channel.learner for channel in self._channels.values()]
             wait(links, timeout)
         for policy, channel in self._channels.items():
             while channel.learner.poll(0):
                 if not channel.slots.is_void(handle := channel.learner.recv()):
-                    self._places[policy, Slots.group_of(handle.slot)][1].free.append(handle.slot)
+                    self._groups_by_policy[policy, Slots.group_of(handle.slot)][1].free.append(handle.slot)
 
-    def _read_bulletins(self, group: _Group) -> None:
-        group.bulletin_seen, attributes = self._broadcast.poll(group.bulletin_seen)
+    def _poll_broadcasts(self, group: _Group) -> None:
+        group.broadcast_seen, attributes = self._broadcast.poll(group.broadcast_seen)
         if attributes:
             group.envs.set_attributes(attributes)
-        for number, part in enumerate(group.parts):
-            if part.channel.shaping:
-                part.shaping_seen, shaping = part.channel.shaping.poll(part.shaping_seen)
+        for number, writer in enumerate(group.writers):
+            if writer.channel.shaping:
+                writer.shaping_seen, shaping = writer.channel.shaping.poll(writer.shaping_seen)
                 if shaping:
                     group.envs.set_shaping(number, shaping)
 
     def _begin_trajectory(self, group: _Group) -> None:
-        self._read_bulletins(group)
-        for part in group.parts:
-            slots, part.slot = part.channel.slots, part.free.popleft()
-            if (key := (part.policy, part.slot)) not in self._rows:
-                self._rows[key] = slots.rows(part.slot)
-            for name, values in part.next_inputs.items():
-                self._rows[key][0][name][:] = values
-            slots.trajectory(part.slot)[STATE][:] = slots.live_state(Slots.group_of(part.slot))
-        group.rows = list(zip(*(self._rows[part.policy, part.slot] for part in group.parts), strict=True))
+        self._poll_broadcasts(group)
+        for writer in group.writers:
+            slots, writer.slot = writer.channel.slots, writer.free.popleft()
+            if (key := (writer.policy, writer.slot)) not in self._timesteps:
+                self._timesteps[key] = slots.rows(writer.slot)
+            for name, values in writer.next_inputs.items():
+                self._timesteps[key][0][name][:] = values
+            slots.trajectory(writer.slot)[STATE][:] = slots.live_state(Slots.group_of(writer.slot))
+        by_policy = [self._timesteps[writer.policy, writer.slot] for writer in group.writers]
+        group.timesteps = list(zip(*by_policy, strict=True))
         group.t, group.faults_at_start = 0, self._faults
-        self._ask(group)
+        self._request_actions(group)
 
-    def _ask(self, group: _Group) -> None:
-        group.unanswered = len(group.parts)
-        for part in group.parts:
-            self._inference.ask(part.policy, Request(part.slot, group.t))
+    def _request_actions(self, group: _Group) -> None:
+        group.pending_requests = len(group.writers)
+        for writer in group.writers:
+            self._inference.request(writer.policy, Request(writer.slot, group.t))
 
     def _advance(self, group: _Group) -> None:
         started = time.perf_counter()
         if self._group_seed is not None:
-            part = group.parts[0]
-            turn = part.policy, part.slot, part.channel.slots.generation(part.slot), group.t
+            writer = group.writers[0]
+            turn = writer.policy, writer.slot, writer.channel.slots.generation(writer.slot), group.t
             seed_globals(hash((self._group_seed, *turn)) % 2**32)
-        rows, last_rows = group.rows[group.t % len(group.rows)], group.rows[(group.t + 1) % len(group.rows)]
-        group.envs.step_parts(rows, last_rows)
+        length = len(group.timesteps)
+        timesteps, next_timesteps = group.timesteps[group.t % length], group.timesteps[(group.t + 1) % length]
+        group.envs.step_parts(timesteps, next_timesteps)
         group.t += 1
         if group.compactor:
             assert group.envs.waited is not None
-            group.compactor.add(rows[0], group.envs.waited)
+            group.compactor.add(timesteps[0], group.envs.waited)
         self._timer.add("env", started)
-        if not (group.compactor.full if group.compactor else group.t == len(group.rows) - 1):
-            self._ask(group)
+        if not (group.compactor.full if group.compactor else group.t == length - 1):
+            self._request_actions(group)
             return
-        group.rows = []
+        group.timesteps = []
         if group.compactor:
-            [part] = group.parts
-            last_rows = ({name: last_rows[0][name].copy() for name in part.next_inputs},)
-            group.compactor.move_to(part.channel.slots.trajectory(part.slot), last_rows[0])
+            [writer] = group.writers
+            next_timesteps = ({name: next_timesteps[0][name].copy() for name in writer.next_inputs},)
+            group.compactor.move_to(writer.channel.slots.trajectory(writer.slot), next_timesteps[0])
         if results := group.envs.take_results():
             self._emit(Games(results))
-        for part, last in zip(group.parts, last_rows, strict=True):
-            # The learner only reads a slot, so its last row stays as it is until this group writes there again.
-            part.next_inputs = {name: last[name] for name in part.next_inputs}
-            part.channel.learner.send(part.channel.slots.submit(part.slot))
-        if not self._proven and self._faults == group.faults_at_start:
-            self._proven = True
+        for writer, last in zip(group.writers, next_timesteps, strict=True):
+            # The learner only reads a slot, so its last timestep is unchanged until this group writes there again.
+            writer.next_inputs = {name: last[name] for name in writer.next_inputs}
+            writer.channel.learner.send(writer.channel.slots.submit(writer.slot))
+        if not self._reported_healthy and self._faults == group.faults_at_start:
+            self._reported_healthy = True
             self._emit(Healthy())
 
     def _on_fault(self, text: str) -> None:
-        self._faults, self._proven = self._faults + 1, False
+        self._faults, self._reported_healthy = self._faults + 1, False
         self._emit(Fault(text))
 
 
 def _may_begin(group: _Group) -> bool:
-    return all(part.free for part in group.parts)
+    return all(writer.free for writer in group.writers)

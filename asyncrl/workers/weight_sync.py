@@ -15,52 +15,52 @@ def weights_layout(model: nn.Module) -> dict[str, FieldSpec]:
 
 
 class WeightSync:
-    """Ties one model to the shared weights. Every process lays a tensor out alike, so each copy is a straight one.
+    """Syncs one model with the shared weights. All processes use the same tensor layouts, so each copy is flat.
 
-    A GPU's weights are `staged` in pinned memory, so that nobody holds the lock while waiting for the device.
+    A GPU's weights are `staged` in pinned memory, so that no process holds the lock while waiting for the device.
     """
 
     def __init__(self, model: nn.Module, weights: Weights, staged: bool | None = None) -> None:
         self.version = -1
         self._weights, self._device = weights, next(model.parameters()).device
         tensors = model.state_dict()
-        self._own = [x.as_strided((x.numel(),), (1,)) for x in tensors.values()]
+        self._local = [x.as_strided((x.numel(),), (1,)) for x in tensors.values()]
         self._shared = [torch.from_numpy(weights[name]) for name in tensors]
-        self._host = self._own
+        self._host = self._local
         if self._device.type == "cuda" if staged is None else staged:
             self._host = [host_tensor(x.shape, x.dtype, self._device) for x in self._shared]
-        self._under_way: tuple[int, CudaEvent] | None = None
+        self._pending: tuple[int, CudaEvent] | None = None
 
     def publish(self, version: int, wait: bool = True) -> None:
-        """Without `wait`, staged weights go out in a later `settle`."""
-        self.settle(wait=True)
-        _copy_all(self._host, self._own)
-        self._under_way = version, CudaEvent(self._device)
-        if wait or self._host is self._own:
-            self.settle(wait=True)
+        """Write the model's weights to shared memory. Without `wait`, a later `flush` writes staged weights."""
+        self.flush(wait=True)
+        _copy_all(self._host, self._local)
+        self._pending = version, CudaEvent(self._device)
+        if wait or self._host is self._local:
+            self.flush(wait=True)
 
-    def settle(self, wait: bool = False) -> bool:
-        """Finish publishing, if the device is ready. The result is whether nothing is left to do."""
-        if self._under_way and (wait or self._under_way[1].reached()):
-            (version, mark), self._under_way = self._under_way, None
-            mark.wait()
+    def flush(self, wait: bool = False) -> bool:
+        """Finish publishing, if the device is ready. Returns whether nothing is left to publish."""
+        if self._pending and (wait or self._pending[1].reached()):
+            (version, event), self._pending = self._pending, None
+            event.wait()
             with self._weights.writing(version):
                 _copy_all(self._shared, self._host)
-        return not self._under_way
+        return not self._pending
 
     def fetch(self) -> None:
         """Take newer weights, if there are any and the learner is not writing them just now."""
         if self._weights.version == self.version:
             return
-        with self._weights.reading(wait=self.version < 0) as free:
-            if not free:
+        with self._weights.reading(wait=self.version < 0) as acquired:
+            if not acquired:
                 return
             _copy_all(self._host, self._shared)
             self.version = self._weights.version
-        _copy_all(self._own, self._host)  # the forward pass that follows waits for this
+        _copy_all(self._local, self._host)  # the forward pass that follows waits for this
 
 
-def _copy_all(to: list[Tensor], source: list[Tensor]) -> None:
-    if to is not source:
-        for pair in zip(to, source, strict=True):
+def _copy_all(target: list[Tensor], source: list[Tensor]) -> None:
+    if target is not source:
+        for pair in zip(target, source, strict=True):
             copy(*pair)

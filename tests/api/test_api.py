@@ -61,7 +61,7 @@ def test_a_missing_main_guard_is_named(text):
     assert len(list(Path("train_dir").iterdir())) == 1
 
 
-def test_a_factory_that_cannot_travel_is_refused():
+def test_a_factory_that_cannot_be_pickled_is_refused():
     lock = threading.Lock()
     with pytest.raises(asyncrl.SettingsError, match="cannot be sent to the workers"):
         asyncrl.run(env=lambda: lock and user_envs.Counter())
@@ -88,11 +88,11 @@ def test_cancelling_run_async_saves_and_stops():
 
     async def cancel():
         settings = QUICK | {"env": "toy_discrete", "serial_mode": False, "num_workers": 1, "train_for_steps": "1B"}
-        env_spec = asyncio.create_task(asyncrl.run_async(**settings, experiment="run"))
-        while not env_spec.done() and not (log.exists() and "First update" in log.read_text()):
+        task = asyncio.create_task(asyncrl.run_async(**settings, experiment="run"))
+        while not task.done() and not (log.exists() and "First update" in log.read_text()):
             await asyncio.sleep(0.05)
-        env_spec.cancel()
-        await env_spec
+        task.cancel()
+        await task
 
     with pytest.raises(asyncio.CancelledError):
         asyncio.run(cancel())
@@ -127,7 +127,7 @@ def test_make_env_takes_a_name_or_a_run_but_never_runs_a_runs_own_code():
     assert asyncrl.make_env(run_dir).unwrapped.g == 3
     with asyncrl.make_env("doom_battle") as env:
         assert env.reset(seed=0)[0]["screen"].shape == (72, 128, 3)
-    own = asyncrl.run(**QUICK, env=user_envs.Counter, train_for_steps=32).run_dir
+    custom_run = asyncrl.run(**QUICK, env=user_envs.Counter, train_for_steps=32).run_dir
     for opens in (asyncrl.make_env, asyncrl.evaluate_run):
         with pytest.raises(asyncrl.SettingsError, match="code of its own"):
-            opens(own)
+            opens(custom_run)

@@ -1,4 +1,4 @@
-"""Own envs, encoders and algorithms, callbacks, warm starts and the sampler."""
+"""Custom envs, encoders and algorithms, callbacks, warm starts and the sampler."""
 
 import asyncio
 import runpy
@@ -45,11 +45,11 @@ def test_an_encoder_gets_floats_nested_as_the_space_is():
     asyncrl.register_encoder("looking", lambda space: Looking())
     space = Dict(pair=Tuple((Discrete(3, start=1), Box(-9, 9, (2, 5)))), picture=Box(0, 255, (16, 20, 3), np.uint8))
     algorithm = make_algorithm(make_config("pixels", encoder="looking", rollout=1), Spaces(space, Discrete(2)))
-    rows, obs = random_trajectory(algorithm, algorithm.build_model(), 4), seen[-1]
-    assert obs["pair"][0].argmax(1).tolist() == (rows["obs['pair'][0]"][-1] - 1).tolist()
-    np.testing.assert_allclose(obs["pair"][1], rows["obs['pair'][1]"][-1].clip(-5, 5), atol=1e-4)
+    timesteps, obs = random_trajectory(algorithm, algorithm.build_model(), 4), seen[-1]
+    assert obs["pair"][0].argmax(1).tolist() == (timesteps["obs['pair'][0]"][-1] - 1).tolist()
+    np.testing.assert_allclose(obs["pair"][1], timesteps["obs['pair'][1]"][-1].clip(-5, 5), atol=1e-4)
     np.testing.assert_allclose(
-        obs["picture"], (rows["obs['picture']"][-1].transpose(0, 3, 1, 2) - 64.0) / 48, atol=1e-5
+        obs["picture"], (timesteps["obs['picture']"][-1].transpose(0, 3, 1, 2) - 64.0) / 48, atol=1e-5
     )
 
 
@@ -95,7 +95,7 @@ def test_a_plugin_reaches_every_worker_and_is_never_imported_for_a_run_that_only
         for name in ("own_encoder.py", OWN_ALGORITHM)
     )
     Path("mine.py").write_text("".join(parts) + "open('imported', 'w').close()\n")
-    own = {
+    custom = {
         "plugin": "mine.py",
         "env": "two_lamps",
         "encoder": "gated",
@@ -103,7 +103,7 @@ def test_a_plugin_reaches_every_worker_and_is_never_imported_for_a_run_that_only
         "encoder_kwargs": {"size": 7},
     }
     settings = PROCESSES | {"num_workers": 1, "inference": "central", "eval_every_steps": 10**6, "train_for_steps": 300}
-    done = command("train", *flags(**own, **settings, experiment="run"))
+    done = command("train", *flags(**custom, **settings, experiment="run"))
     assert done.returncode == 0 and "Evaluation at" in done.stdout, done.stderr
     assert load("train_dir/run")["model"]["head.logits.weight"].shape == (2, 7)
     assert read_lines("train_dir/run")[-1]["algo/entropy"] > 0
@@ -118,7 +118,7 @@ def test_a_plugin_reaches_every_worker_and_is_never_imported_for_a_run_that_only
     assert [in_process(*line.split(), "--plugin", "mine.py") for line in (*lines[:2], resume)] == [0, 0, 0]
 
 
-def test_an_own_algorithm_learns_and_is_told_of_a_wrong_loss():
+def test_a_custom_algorithm_learns_and_is_told_of_a_wrong_loss():
     one_step = runpy.run_path(str(OWN_ALGORITHM))["OneStep"]
     run = asyncrl.run(**QUICK, algo="one_step", env="toy_discrete", gamma=0.5, learning_rate=1e-2, train_for_steps=4000)
     assert asyncrl.evaluate_run(run.run_dir, deterministic=True)["mean"] == 1

@@ -76,8 +76,8 @@ def test_the_env_gets_one_value_in_training_resuming_evaluating_repeating_and_on
 
 def test_a_sweeps_trial_gets_the_files_value_and_is_then_known_as_finished(capsys):
     settings = "".join(f"{name}: {value}\n" for name, value in QUICK.items())
-    own = f"env: '{__file__}:Noting'\ntrain_for_steps: 32\nenv_kwargs: {{table: {{1: .nan, a: .inf}}}}"
-    Path("grid.yaml").write_text(settings + own)
+    env_settings = f"env: '{__file__}:Noting'\ntrain_for_steps: 32\nenv_kwargs: {{table: {{1: .nan, a: .inf}}}}"
+    Path("grid.yaml").write_text(settings + env_settings)
     assert in_process("sweep", "grid.yaml") == in_process("sweep", "grid.yaml") == 0
     assert seen() == {"{'table': {1: nan, 'a': inf}}"}
     assert "1 of them finished" in capsys.readouterr().out

@@ -159,12 +159,12 @@ def test_enjoy_says_why_it_cannot_and_keeps_an_earlier_video(runs, env, argument
 def test_bench_finds_a_slow_env_and_keeps_no_files():
     settings = {"env": f"{USER_ENVS}:Slow", "num_workers": 1, "num_envs": 2, "rollout": 4, "batch_size": 8}
     result = command("bench", *flags(**settings, num_epochs=1, seconds=0.5, device="cpu"), "--json")
-    figures = json.loads(result.stdout)
-    assert figures["bottleneck"] == "env"
-    # A step sleeps for 50 ms, so one worker cannot pass 20 a second, but for the lumps in which frames are counted.
-    assert all(0 < figures[name] < 40 for name in ("env_fps", "sample_fps", "train_fps"))
-    assert figures["ceiling_fps"] > 0
-    assert figures["microseconds_per_step"]["env"] >= 50_000
+    measured = json.loads(result.stdout)
+    assert measured["bottleneck"] == "env"
+    # A step sleeps for 50 ms, so one worker cannot pass 20 a second, except that frames are counted in bursts.
+    assert all(0 < measured[name] < 40 for name in ("env_fps", "sample_fps", "train_fps"))
+    assert measured["ceiling_fps"] > 0
+    assert measured["microseconds_per_step"]["env"] >= 50_000
     assert not list(Path().iterdir())
 
 

@@ -14,7 +14,7 @@ from helpers import PROCESSES, make_config, wait_until
 
 from asyncrl.runner.placement import worker_niceness
 from asyncrl.runner.plan import make_plan
-from asyncrl.runner.rendezvous import own_share
+from asyncrl.runner.rendezvous import rank_resources
 from asyncrl.runner.wiring import wire
 from asyncrl.runs.folder import RunFolder
 from asyncrl.system import core_claims, machine, thread_count
@@ -59,7 +59,7 @@ def test_with_too_few_free_cores_the_least_used_are_shared():
 
 def test_a_killed_run_frees_its_cores():
     program = (
-        f"import sys; from asyncrl import core_claims as c; c._PREFIX = {core_claims._PREFIX!r}\n"
+        f"import sys; from asyncrl.system import core_claims as c; c._PREFIX = {core_claims._PREFIX!r}\n"
         "claim = c.CoreClaim([0, 1], 1); print(flush=True); sys.stdin.read()"
     )
     with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
@@ -73,7 +73,7 @@ def test_two_jobs_under_a_quota_give_their_ranks_different_cores(sixteen_cores, 
     pinned, rank = [], Rank(0, 2, 0, 2, "", 0, False)
     monkeypatch.setattr(machine, "usable_cores", lambda: 4)
     monkeypatch.setattr(machine, "pin", pinned.append)
-    with own_share(rank, wants_gpu=False), own_share(rank, wants_gpu=False):
+    with rank_resources(rank, wants_gpu=False), rank_resources(rank, wants_gpu=False):
         assert pinned == [[0, 1], [2, 3]]
 
 
@@ -111,10 +111,10 @@ def test_a_learner_drops_the_threads_that_wait_for_a_core_and_tries_them_again(m
 
 
 def test_only_an_asynchronous_learner_changes_its_thread_count(monkeypatch):
-    """Another kind must repeat from its seed."""
+    """A synchronous or serial run must be reproducible from its seed."""
     made = []
     monkeypatch.setattr(
-        "asyncrl.runner.wiring.ThreadCount", lambda most: made.append(most) or thread_count.ThreadCount(most)
+        "asyncrl.runner.wiring.ThreadCount", lambda maximum: made.append(maximum) or thread_count.ThreadCount(maximum)
     )
     for settings in ({"algo": "ppo"}, {"serial_mode": True, "num_workers": 1}):
         jobs_of(learner_threads=2, **settings)

@@ -21,8 +21,8 @@ LISTENING = """
 import ipaddress, json, os, psutil
 
 def listening():
-    own = [c for c in psutil.net_connections() if c.status in ("LISTEN", "NONE") and not c.raddr]
-    found = [ipaddress.ip_address(c.laddr.ip) for c in own]
+    sockets = [c for c in psutil.net_connections() if c.status in ("LISTEN", "NONE") and not c.raddr]
+    found = [ipaddress.ip_address(c.laddr.ip) for c in sockets]
     return sorted({str(getattr(x, "ipv4_mapped", None) or x) for x in found})
 """
 DUEL = """

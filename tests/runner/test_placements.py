@@ -59,9 +59,9 @@ def test_every_algorithm_resumes_and_gives_the_same_greedy_actions_in_a_new_proc
     np.save("observations.npy", observations)
     actions = {}
     for algo in ALGORITHMS:
-        own = {"env": "CartPole-v1"} if algo in Q_ALGORITHMS else {"env": "Pendulum-v1"}
-        own |= {"replay_ratio": 1} if algo in REPLAY_ALGORITHMS else {}
-        before = asyncrl.run(**QUICK, **own, algo=algo, use_rnn=True, experiment=algo, train_for_steps=200)
+        extra = {"env": "CartPole-v1"} if algo in Q_ALGORITHMS else {"env": "Pendulum-v1"}
+        extra |= {"replay_ratio": 1} if algo in REPLAY_ALGORITHMS else {}
+        before = asyncrl.run(**QUICK, **extra, algo=algo, use_rnn=True, experiment=algo, train_for_steps=200)
         after = asyncrl.run(experiment=algo, train_for_steps=400)
         assert load(after.run_dir)["learner"]["optimizer"]["steps"] == after.summary["updates"]
         assert after.summary["updates"] > before.summary["updates"] > 0
@@ -117,8 +117,8 @@ def test_nested_spaces_with_several_inference_workers_and_an_odd_env_count():
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_masked_actions_are_never_taken(algo):
-    own = {"replay_ratio": 1} if algo in REPLAY_ALGORITHMS else {}
-    result = asyncrl.run(**QUICK, **own, algo=algo, env=f"{USER_ENVS}:Masked", train_for_steps=500)
+    extra = {"replay_ratio": 1} if algo in REPLAY_ALGORITHMS else {}
+    result = asyncrl.run(**QUICK, **extra, algo=algo, env=f"{USER_ENVS}:Masked", train_for_steps=500)
     assert (result.summary["score_mean"], result.summary["restarts"]) == (3, 0)
     assert asyncrl.evaluate_run(result.run_dir, env=f"{USER_ENVS}:Masked", episodes=20)["mean"] == 3
 

@@ -53,7 +53,7 @@ def updated(tmp_path_factory):
 
 def test_two_ranks_keep_identical_weights_which_are_those_of_one_learner_on_the_joined_batch(updated):
     for algo in rank_updates.CASES:
-        first, second = (own[algo] for own in updated)
+        first, second = (result[algo] for result in updated)
         torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
         assert sum(first["counts"]) >= 2, algo
 
@@ -153,18 +153,18 @@ def test_the_slurm_example_trains_on_two_machines():
     slurm = {"SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "a,b", "SLURM_GPUS_ON_NODE": "1"}
     path = f"{Path('bin').absolute()}:{Path(sys.executable).parent}:{os.environ['PATH']}"
     line = ["bash", ROOT / "examples/slurm.sh", "--env=CartPole-v1", "--train_for_steps=5K", "--device=cpu"]
-    own = {"PATH": path, "GLOO_SOCKET_IFNAME": "lo", "PET_LOCAL_ADDR": "127.0.0.1"}
-    subprocess.run([*on_loopback_alone(), *line], env=os.environ | slurm | own, check=True, timeout=200)
+    variables = {"PATH": path, "GLOO_SOCKET_IFNAME": "lo", "PET_LOCAL_ADDR": "127.0.0.1"}
+    subprocess.run([*on_loopback_alone(), *line], env=os.environ | slurm | variables, check=True, timeout=200)
     assert len(read_json("train_dir/job_7/summary.json")["steps_by_rank"]) == 2
 
 
 @pytest.mark.parametrize(
-    ("usable", "local_count", "shares"),
+    ("usable", "local_count", "expected"),
     [(4, 2, [[4, 5], [6, 7]]), (2, 2, [[4], [5]]), (4, 5, [[4], [5], [6], [7], [4]])],
 )
-def test_ranks_split_the_cores_of_their_machine(usable, local_count, shares):
+def test_ranks_split_the_cores_of_their_machine(usable, local_count, expected):
     ranks = [Rank(i, 8, i, local_count, "", 0, False) for i in range(local_count)]
-    assert [rank.share_of([4, 5, 6, 7], usable) for rank in ranks] == shares
+    assert [rank.share_of([4, 5, 6, 7], usable) for rank in ranks] == expected
 
 
 def test_ranks_share_the_memory_and_the_steps_that_fill_their_replays():

@@ -8,9 +8,10 @@ import pytest
 from helpers import PROCESSES, QUICK, USER_ENVS, Training, flags, load, read_json
 
 import asyncrl
-from asyncrl.runner.executors.base import SETTLE_SEC
+from asyncrl.core import log
+from asyncrl.runner.executors.base import SIGNAL_DELAY_SEC
 from asyncrl.runner.executors.stalls import StallDetector
-from asyncrl.runner.restarts import Faults
+from asyncrl.runner.restarts import FaultTracker
 from asyncrl.system import heartbeat
 from asyncrl.workers.component import Fault
 
@@ -19,12 +20,12 @@ REPLAY = {"replay_start": 100, "replay_ratio": 1}
 PLACEMENTS = {
     "local": {"inference": "local"},
     "central": {"inference": "central", "use_rnn": True},
-    "lock step": {"algo": "ppo", "num_epochs": 1},
+    "synchronous": {"algo": "ppo", "num_epochs": 1},
     "hogwild": {"algo": "a3c"},
     "replay": {"algo": "r2d2", **REPLAY},
 }
 MORE = {
-    "central lock step": {"algo": "ppo", "inference": "central", "policy_workers_per_policy": 2},
+    "central synchronous": {"algo": "ppo", "inference": "central", "policy_workers_per_policy": 2},
     "central replay": {"algo": "apex", "inference": "central", **REPLAY},
     "frame stacks": {"algo": "dqn", "env": "atari_pong", "replay_capacity": 5000, **REPLAY},
     **{algo: {"algo": algo} for algo in ("impala", "a2c", "pqn")},
@@ -65,7 +66,7 @@ def test_a_killed_engine_and_a_frozen_one_are_both_survived():
         training.wait_for_updates(2)
         assert training.stop()["restarts"] == 2
     assert "Rebuilding an env. In rollout 0" in training.output
-    assert re.search(r'Restarting rollout 1\. It was stuck(.*\n)+.*doom\.py", line \d+ in step', training.log)
+    assert re.search(r'Restarting rollout 1\. It was stuck(.*\n)+.*doom/env\.py", line \d+ in step', training.log)
 
 
 @pytest.mark.parametrize(
@@ -155,27 +156,27 @@ def test_a_breakpoint_is_not_a_stall(tmp_path):
 
 
 def test_faults_count_within_an_hour_and_in_a_row_for_each_worker():
-    daily = Faults(most_per_hour=1)
+    daily = FaultTracker(max_per_hour=1)
     for day in range(100):
         assert daily.add("rollout 0", Fault("crash"), day * 86_400) is None
         daily.recover("rollout 0", day * 86_400 + 1)
-    faults = Faults(most_per_hour=9)
+    faults = FaultTracker(max_per_hour=9)
     assert not any(faults.add(f"rollout {i % 2}", Fault(f"cause {i}"), i) for i in range(8))
     assert faults.add("rollout 1", Fault("last"), 8).endswith("The first time: cause 1")
     assert faults.add("rollout 2", Fault("other"), 9).endswith("=9. The first, in rollout 0: cause 0")
-    assert len(faults.take_settled(9)) == 9
-    assert faults.take_settled(9 + SETTLE_SEC) == [("rollout 2", Fault("other"))]
+    assert len(faults.take_confirmed(9)) == 9
+    assert faults.take_confirmed(9 + SIGNAL_DELAY_SEC) == [("rollout 2", Fault("other"))]
 
 
-@pytest.mark.parametrize(("timeout", "lost"), [(300, True), (0, False)])
-def test_a_start_of_minutes_and_a_step_of_20_seconds_are_only_slow(timeout, lost, monkeypatch):
+@pytest.mark.parametrize(("timeout", "stuck"), [(300, True), (0, False)])
+def test_a_start_of_minutes_and_a_step_of_20_seconds_are_only_slow(timeout, stuck, monkeypatch):
     monkeypatch.setattr(heartbeat.clock, "read", lambda: 0.0)  # from a real time, sums of seconds would be rounded
-    said = []
-    patience = StallDetector("rollout 0", timeout, said.append)
-    assert not any(patience.lost(t // 100, t, starting=True) for t in range(500))
-    assert not any(patience.lost(t // 20, t) for t in range(500, 1000))
-    assert [text.split(".")[0] for text in said] == [
+    detector = StallDetector("rollout 0", timeout)
+    with log.captured() as warnings:
+        assert not any(detector.check(t // 100, t, starting=True) for t in range(500))
+        assert not any(detector.check(t // 20, t) for t in range(500, 1000))
+    assert [text.split(".")[0] for text in warnings] == [
         "rollout 0 is slow: its start has taken 30 s",
         "rollout 0 is slow: a step has taken 10 s",
     ]
-    assert patience.lost(49, 1281) == lost
+    assert detector.check(49, 1281) == stuck

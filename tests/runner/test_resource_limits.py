@@ -21,7 +21,8 @@ can_mount = pytest.mark.skipif(
 
 
 def after(commands, unshared=False):
-    return [*["unshare", "-rm"] * unshared, "sh", "-ec", f'{commands}; exec "$@"', "sh"]
+    prefix = ["unshare", "-rm"] if unshared else []
+    return [*prefix, "sh", "-ec", f'{commands}; exec "$@"', "sh"]
 
 
 @pytest.mark.full
@@ -45,7 +46,7 @@ def test_doom_trains_with_64_mb_of_shm_and_with_home_and_the_working_directory_r
     ],
     ids=["small shm", "no shm", "full disk"],
 )
-def test_too_little_room_is_refused_with_the_fix(mount, message):
+def test_too_little_space_is_refused_with_the_fix(mount, message):
     Path("train_dir").mkdir()
     with Training(after(f"mount -t tmpfs {mount}", unshared=True), **DOOM | {"num_envs": 32}) as training:
         assert training.finish() == 2, training.output

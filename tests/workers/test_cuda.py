@@ -16,6 +16,7 @@ from test_gpu_transfers import acting, build, groups
 
 import asyncrl
 from asyncrl.config.context import Hardware
+from asyncrl.core import log
 from asyncrl.core.trajectory import STATE
 from asyncrl.learners.learner import Learner
 from asyncrl.runner import wiring
@@ -104,7 +105,7 @@ def test_fp32_keeps_all_of_its_bits(device, request):
         assert (result - (1 + 2**-12)).abs().max() < 2**-16
 
 
-def switches():
+def cuda_flags():
     cudnn = torch.backends.cudnn
     return {
         "deterministic": (torch.are_deterministic_algorithms_enabled(), cudnn.deterministic, not cudnn.benchmark),
@@ -127,25 +128,25 @@ def test_a_gpu_gets_the_switches_that_its_run_needs(settings, repeats, exact):
     assert needs_cuda_modes(config) == (repeats or exact)
     assert not needs_cuda_modes(make_config("pixels", **settings))
     with cuda_modes(config):
-        during = switches()
+        during = cuda_flags()
     assert (all(during["deterministic"]), during["precision"] == ["ieee"] * 3) == (repeats, exact)
 
 
 @on_each_device
 def test_the_switches_hold_for_each_update_and_the_caller_keeps_its_own(device, monkeypatch):
     seen, update = [], Learner.update
-    monkeypatch.setattr(Learner, "update", lambda *given: seen.append(switches()) or update(*given))
+    monkeypatch.setattr(Learner, "update", lambda *given: seen.append(cuda_flags()) or update(*given))
     if device == "cpu":
         monkeypatch.setattr(wiring, "needs_cuda_modes", lambda _: True)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
-    before = switches()
+    before = cuda_flags()
     asyncrl.run(
         **QUICK | {"device": device}, env="toy_image", precision="fp32", inference="central", train_for_steps=100
     )
     expected = {"deterministic": (True, True, True), "workspace": ":4096:8", "precision": ["ieee"] * 3}
     assert seen and all(during == expected for during in seen)
-    assert switches() == before
+    assert cuda_flags() == before
 
 
 @pytest.mark.full
@@ -177,17 +178,18 @@ def saved_late():
 @on_each_device
 def test_padded_batches_of_any_size_give_the_plain_results_and_fresh_noise(device):
     algorithm, model = build()
-    trajectory, notices, generator = random_trajectory(algorithm, model, 9), [], torch.Generator(device)
+    trajectory, generator = random_trajectory(algorithm, model, 9), torch.Generator(device)
     direct, placed = EagerForward(acting(algorithm, model, None)), copy.deepcopy(model).to(device)
-    staged = GraphedForward(acting(algorithm, placed, generator), torch.device(device), generator, notices.append)
+    staged = GraphedForward(acting(algorithm, placed, generator), torch.device(device), generator)
     for t, widths in enumerate([[3], [4, 3], [1], [2, 3], [4, 5], [3]]):
-        for own in (model, placed):  # a recorded graph must see new weights
-            own.value_head.bias.add_(1)
-        expected, got = direct(groups(trajectory, t, widths)), staged(groups(trajectory, t, widths))
+        for each in (model, placed):  # a captured graph must see new weights
+            each.value_head.bias.add_(1)
+        with log.captured() as warnings:
+            expected, got = direct(groups(trajectory, t, widths)), staged(groups(trajectory, t, widths))
+        assert not warnings
         for name in ("value", "distribution", STATE):
             np.testing.assert_allclose(got[name], expected[name], atol=1e-5 if device == "cpu" else 1e-2)
     assert len({staged(groups(trajectory, 0, [9]))["action"].tobytes() for _ in range(5)}) > 1
-    assert not notices
 
 
 @on_each_device
@@ -204,7 +206,7 @@ def test_staged_weights_go_out_whole_and_in_order(device):
         reader.fetch()
         assert reader.version == version
         torch.testing.assert_close(follower.state_dict(), expected, rtol=0, atol=0)
-        assert writer.settle(wait=True)
+        assert writer.flush(wait=True)
 
 
 @on_each_device

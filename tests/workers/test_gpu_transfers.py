@@ -28,13 +28,13 @@ def acting(algorithm, model, generator):
 
 
 def groups(trajectory, t, widths):
-    row = {name: trajectory[name][t] for name in input_fields(SPACES)} | {STATE: trajectory[STATE]}
-    return {name: np.split(x, np.cumsum(widths))[:-1] for name, x in row.items()}
+    timestep = {name: trajectory[name][t] for name in input_fields(SPACES)} | {STATE: trajectory[STATE]}
+    return {name: np.split(x, np.cumsum(widths))[:-1] for name, x in timestep.items()}
 
 
 @pytest.mark.parametrize("algo", ["appo", "r2d2", "rainbow", "iqn", "dqn"])
 def test_acting_has_no_cpu_tensor_and_never_waits_for_the_device(algo):
-    """A graph could not record either. On the meta device, both raise."""
+    """A graph could not capture either. On the meta device, both raise."""
     algorithm, model = build(algo)
     parts = groups(random_trajectory(algorithm, model, 2), 0, [2])
     inputs = {name: torch.from_numpy(x).to("meta") for name, [x] in parts.items()}

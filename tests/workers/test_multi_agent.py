@@ -24,28 +24,30 @@ from asyncrl.runs.ratings import Ratings
 ECHO = f"{ROOT}/tests/user_games.py:Echo"
 CYCLES = f"{ROOT}/examples/light_cycles.py:LightCycles"
 LEARNS = {"learning_rate": 0.01, "train_for_steps": 3000}
-TWO_KINDS = {"env": ECHO, "env_kwargs": {"signs": [3, 5, 3]}, "policy_mapping": {"caller_1": 1, "caller_*": 0}}
+TWO_POLICIES = {"env": ECHO, "env_kwargs": {"signs": [3, 5, 3]}, "policy_mapping": {"caller_1": 1, "caller_*": 0}}
 
 
 def roll_out(steps, **kwargs):
-    """For each column of one game's trajectory, a list for each agent. Also the faults."""
+    """For each field of one game's trajectory, a list for each agent. Also the faults."""
     env_spec, faults = find_env_spec(Shifts, kwargs, {}), []
     found = probe(env_spec)
     env_spec, count = dataclasses.replace(env_spec, agents=tuple(found.agents)), len(found.agents)
-    share = EnvShard(range(1), (PolicyGroup(0, 0, range(count)),), ((0,) * count,))
-    group = open_shard(env_spec, [found.spaces], share, 0, faults.append)
-    rows = [empty_timestep(step_fields(found.spaces), count) for _ in range(steps + 1)]
-    for row in rows:  # slots hold whatever was there before
-        for values in row.values():
+    shard = EnvShard(range(1), (PolicyGroup(0, 0, range(count)),), ((0,) * count,))
+    group = open_shard(env_spec, [found.spaces], shard, 0, faults.append)
+    timesteps = [empty_timestep(step_fields(found.spaces), count) for _ in range(steps + 1)]
+    for timestep in timesteps:  # slots hold whatever was there before
+        for values in timestep.values():
             values[:] = 1
-    group.reset_parts(rows[:1])
+    group.reset_parts(timesteps[:1])
     for t in range(steps):
-        group.step_parts(rows[t : t + 1], rows[t + 1 : t + 2])
+        group.step_parts(timesteps[t : t + 1], timesteps[t + 1 : t + 2])
     group.close()
-    return {name: np.stack([row[name] for row in rows[:-1]], 1).squeeze().tolist() for name in rows[0]}, faults
+    return {
+        name: np.stack([timestep[name] for timestep in timesteps[:-1]], 1).squeeze().tolist() for name in timesteps[0]
+    }, faults
 
 
-def test_an_agent_has_valid_rows_only_while_it_is_present():
+def test_an_agent_has_valid_timesteps_only_while_it_is_present():
     x, faults = roll_out(6)
     assert not faults
     assert x["valid"] == [[1, 1, 0, 0, 1, 1], [0, 1, 1, 1, 0, 1]]
@@ -73,8 +75,8 @@ def test_a_broken_game_drops_that_step_of_every_agent_and_is_rebuilt():
 
 @pytest.mark.parametrize("algo", ["appo", "ppo", "a3c", "dqn", "r2d2", "pqn"])
 def test_absent_agents_cost_no_steps(algo):
-    own = {"replay_start": 64, "replay_ratio": 1} if algo in ("dqn", "r2d2") else {}
-    summary = asyncrl.run(**QUICK, **own, algo=algo, env=Shifts, use_rnn=True, train_for_steps=800).summary
+    extra = {"replay_start": 64, "replay_ratio": 1} if algo in ("dqn", "r2d2") else {}
+    summary = asyncrl.run(**QUICK, **extra, algo=algo, env=Shifts, use_rnn=True, train_for_steps=800).summary
     assert summary["updates"] and not summary["restarts"]
     assert summary["steps"] / summary["episodes"] == pytest.approx(2.5, abs=0.06)
     assert summary["score_mean"] == pytest.approx(4, abs=0.3)
@@ -82,8 +84,8 @@ def test_absent_agents_cost_no_steps(algo):
 
 @pytest.mark.parametrize("algo", ["appo", "dqn"])
 def test_a_shared_policy_learns_and_keeps_to_each_agents_mask(algo):
-    own = {"replay_start": 200, "replay_ratio": 4, "train_for_steps": 1500} if algo == "dqn" else {}
-    result = asyncrl.run(**QUICK | LEARNS | own, algo=algo, env=Echo, env_kwargs={"masked": True})
+    extra = {"replay_start": 200, "replay_ratio": 4, "train_for_steps": 1500} if algo == "dqn" else {}
+    result = asyncrl.run(**QUICK | LEARNS | extra, algo=algo, env=Echo, env_kwargs={"masked": True})
     assert result.summary["restarts"] == 0
     assert asyncrl.evaluate_run(result.run_dir, env=Echo, deterministic=True)["mean"] == 1
 
@@ -96,13 +98,13 @@ def test_a_shared_policy_learns_and_keeps_to_each_agents_mask(algo):
         pytest.param(PROCESSES | {"serial_mode": False, "inference": "local"}, marks=pytest.mark.full),
         pytest.param(PROCESSES | {"serial_mode": False, "algo": "ppo"}, marks=pytest.mark.full),
     ],
-    ids=["serial", "central", "local", "lock step"],
+    ids=["serial", "central", "local", "synchronous"],
 )
 def test_mapped_policies_with_different_spaces_each_learn_and_are_saved(placement):
-    result = asyncrl.run(**QUICK | LEARNS | TWO_KINDS | placement)
+    result = asyncrl.run(**QUICK | LEARNS | TWO_POLICIES | placement)
     each = result.summary["policies"]
-    assert min(own["steps"] for own in each) >= 3000
-    assert result.summary["steps"] == sum(own["steps"] for own in each)
+    assert min(values["steps"] for values in each) >= 3000
+    assert result.summary["steps"] == sum(values["steps"] for values in each)
     assert {line["policy"] for line in read_lines(result.run_dir)} == {0, 1}
     for policy, signs in enumerate((3, 5)):
         assert asyncrl.load_policy(result.run_dir, policy=policy).action_space.n == signs
@@ -110,7 +112,7 @@ def test_mapped_policies_with_different_spaces_each_learn_and_are_saved(placemen
 
 
 def test_several_policies_resume_are_evaluated_exported_and_reported(capsys):
-    settings = QUICK | TWO_KINDS | {"experiment": "run", "eval_every_steps": 300, "eval_episodes": 3}
+    settings = QUICK | TWO_POLICIES | {"experiment": "run", "eval_every_steps": 300, "eval_episodes": 3}
     before = asyncrl.run(**settings, train_for_steps=300).summary["policies"]
     after = asyncrl.run(experiment="run", env=ECHO, train_for_steps=600).summary["policies"]
     for folder, old, new in zip(("train_dir/run", "train_dir/run/policies/1"), before, after, strict=True):
@@ -125,8 +127,8 @@ def test_several_policies_resume_are_evaluated_exported_and_reported(capsys):
 
 def test_policies_of_a_one_agent_env_share_its_envs_and_differ():
     result = asyncrl.run(**QUICK, env="CartPole-v1", num_policies=2, train_for_steps=320)
-    assert [own["steps"] // 32 for own in result.summary["policies"]] == [10, 10]
-    first, second = (load(result.run_dir / own)["model"]["action_head.weight"] for own in (".", "policies/1"))
+    assert [values["steps"] // 32 for values in result.summary["policies"]] == [10, 10]
+    first, second = (load(result.run_dir / path)["model"]["action_head.weight"] for path in (".", "policies/1"))
     assert not torch.equal(first, second)
 
 
@@ -225,7 +227,7 @@ def test_a_shared_policy_beats_random_play_on_simple_spread():
         ({"env": "toy_discrete", "eval_every_steps": 10, "eval_opponent": "random"}, "no opponent"),
         ({"self_play": "pool", "num_policies": 2}, "is for one policy"),
         ({"algo": "a3c", "num_policies": 2}, "Use --algo impala"),
-        (TWO_KINDS | {"eval_every_steps": 10, "eval_opponent": "randon"}, "no run at randon"),
+        (TWO_POLICIES | {"eval_every_steps": 10, "eval_opponent": "randon"}, "no run at randon"),
         ({"pool_size": 3}, "Add --self_play=pool"),
         ({"pbt_mutation_rate": 1}, "Add --with_pbt"),
         ({"with_pbt": True, "num_policies": 1}, "needs a population"),

@@ -1,4 +1,4 @@
-"""The components together, turn by turn, with the trajectories that reach the learner laid open."""
+"""The components together, turn by turn, with the trajectories that reach the learner recorded."""
 
 import contextlib
 import copy
@@ -33,11 +33,11 @@ class Pipeline:
         self.plan = make_plan(coerce(Config, QUICK | settings), None)
         jobs = wire(self.plan, RunFolder(Path()))
         built = [job.build(self.messages.append) for job in jobs]
-        self.learner, *self.samplers = (stack.enter_context(contextlib.closing(c)) for c in built)
+        self.learner, *self.rollout_workers = (stack.enter_context(contextlib.closing(c)) for c in built)
 
     def run(self, turns, learner=True):
         for _ in range(turns):
-            for component in [self.learner] * learner + self.samplers:
+            for component in [self.learner, *self.rollout_workers] if learner else self.rollout_workers:
                 component.step(0)
 
     def report(self):
@@ -73,12 +73,14 @@ def test_the_learner_computes_what_the_actors_did_and_state_carries_on(pipeline,
     starts = np.concatenate([x[STATE] for x in p.trajectories])
     carried = 0
     for x in p.trajectories:
-        rows = {name: torch.from_numpy(v[:-1]) for name, v in x.items() if name != STATE}
+        timesteps = {name: torch.from_numpy(v[:-1]) for name, v in x.items() if name != STATE}
         with torch.no_grad():
-            parameters, values, after = model(rows, torch.from_numpy(x[STATE]))
-        torch.testing.assert_close(values, rows["value"].float())
-        torch.testing.assert_close(model.distribution(parameters, None).log_prob(rows["action"]), rows["log_prob"])
-        carried += sum(np.abs(starts - own).max(axis=1).min() < 1e-5 for own in after.numpy())
+            parameters, values, after = model(timesteps, torch.from_numpy(x[STATE]))
+        torch.testing.assert_close(values, timesteps["value"].float())
+        torch.testing.assert_close(
+            model.distribution(parameters, None).log_prob(timesteps["action"]), timesteps["log_prob"]
+        )
+        carried += sum(np.abs(starts - state).max(axis=1).min() < 1e-5 for state in after.numpy())
     assert carried >= len(starts) - 7 > 50  # all but each env's last
 
 
@@ -92,7 +94,7 @@ def test_trajectories_join_up_and_every_step_is_counted_and_trained_on_once(pipe
         for name in ("obs", "first", "prev_action", "prev_reward"):
             np.testing.assert_array_equal(before[name][-1], after[name][0])
     values = p.report()
-    # 48 rows of 4 envs: 8 episodes each, of 5 steps and a final observation.
+    # 48 timesteps of 4 envs: 8 episodes each, of 5 steps and a final observation.
     assert (values["steps"], values["trained_steps"], values["episodes"], values["updates"]) == (160, 160, 32, 6)
     assert values["score_mean"] == 5
 
@@ -112,15 +114,15 @@ def test_sampling_waits_for_a_slow_learner_so_lag_is_bounded(pipeline, inference
 
 @pytest.mark.parametrize("algo", ["ppo", "a2c", "impala"])
 @pytest.mark.parametrize("inference", ["local", "central"])
-def test_in_lock_step_every_step_is_acted_by_the_newest_weights_whoever_finishes_first(pipeline, algo, inference):
+def test_in_synchronous_mode_every_step_uses_the_newest_weights_in_any_worker_order(pipeline, algo, inference):
     settings = {"env": "CartPole-v1", "num_workers": 2, "num_envs": 6, "batch_size": 48, "async_rl": False}
     runs = []
     for reverse in (False, True):
         p = pipeline(algo=algo, inference=inference, **settings)
         if reverse:
-            p.samplers.reverse()
+            p.rollout_workers.reverse()
         while p.learner.learner.updates < 12:
-            p.run(30 * reverse, learner=False)
+            p.run(30 if reverse else 0, learner=False)
             p.run(1)
         runs.append(list(p.trajectories))
         versions = np.concatenate([x["policy_version"][:-1] for x in runs[-1]], axis=1)
@@ -136,7 +138,7 @@ def test_a_wide_slot_reaches_the_learner_a_batch_at_a_time(pipeline):
 
 def test_a3c_replicas_apply_their_own_gradients_to_shared_weights_and_statistics(pipeline):
     p = pipeline(algo="a3c", env="CartPole-v1", num_workers=2, num_envs=3, native_vector_env=False)
-    first, second = p.samplers
+    first, second = p.rollout_workers
 
     def saved():
         contents = copy.deepcopy(p.learner.checkpoint())
@@ -146,9 +148,8 @@ def test_a3c_replicas_apply_their_own_gradients_to_shared_weights_and_statistics
     for _ in range(8):
         second.step(0)
     after_one, statistics = saved()
-    assert not torch.equal(
-        start["value_head.weight"], after_one["value_head.weight"]
-    )  # with no step of the learner worker
+    # The learner worker has not taken a step.
+    assert not torch.equal(start["value_head.weight"], after_one["value_head.weight"])
     assert (statistics["steps"], after_one["returns.count"]) == (1, 16)
     for _ in range(8):
         first.step(0)
@@ -156,7 +157,7 @@ def test_a3c_replicas_apply_their_own_gradients_to_shared_weights_and_statistics
     torch.testing.assert_close(replica.value_head.weight, after_one["value_head.weight"], rtol=0, atol=0)
     after_two, statistics = saved()
     assert (statistics["steps"], after_two["returns.count"]) == (2, 24)
-    p.samplers.clear()
+    p.rollout_workers.clear()
     p.run(6)
     values = p.report()
     assert (values["updates"], values["steps"], values["trained_steps"]) == (2, 24, 24)

@@ -1,4 +1,4 @@
-"""What the supervisor asks of a placement."""
+"""The interface of an executor, and the events that it sends to the supervisor."""
 
 import traceback
 from collections.abc import Callable
@@ -8,8 +8,8 @@ from typing import Protocol
 from asyncrl.core.errors import RunError, SettingsError
 from asyncrl.workers.component import Message
 
-SETTLE_SEC = 0.5
-"""A signal to every process may end an engine or a worker this long before the runner hears it. That is no fault."""
+SIGNAL_DELAY_SEC = 0.5
+"""A signal to all processes may end an engine or worker this long before it reaches the main process: not a fault."""
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cublas_status_alloc_failed")
 
 
@@ -20,7 +20,7 @@ class Started:
 
 @dataclass(frozen=True)
 class Ready:
-    """From a worker: it is built. From a crew: all are, and training begins."""
+    """From a worker: its component is built. From an executor: all components are built, and training begins."""
 
 
 @dataclass(frozen=True)
@@ -32,29 +32,29 @@ class Failed:
 
 Event = Message | Started | Ready | Failed
 OnEvent = Callable[[str, Event], None]
-"""Takes a job's name and what it said."""
+"""Takes a job's name and an event from that job."""
 
 
 class Executor(Protocol):
-    """The components of a run, placed somewhere. What they say goes to an `OnEvent`."""
+    """Runs the components of a run, and passes their messages to an `OnEvent`."""
 
     async def work(self) -> None:
-        """Let the run go on for a moment. The first calls start it."""
+        """Advance the run for a short time. The first calls start the components."""
 
     def save(self) -> None:
-        """Have the learner save, and go on."""
+        """Ask the learner to save and keep training."""
 
     async def stop(self, forced: Callable[[], bool]) -> None:
-        """Have the learner save, unless `forced`, and end everything."""
+        """Ask the learner to save, unless `forced`, and stop every component."""
 
 
 def describe_failure(error: BaseException) -> str:
-    """Our own errors explain themselves. Any other needs its traceback."""
+    """The message of an asyncrl error, or the traceback of any other."""
     if isinstance(error, RunError | SettingsError):
         return str(error)
-    text, said = "".join(traceback.format_exception(error)).rstrip(), str(error).lower()
-    if isinstance(error, MemoryError) or any(words in said for words in _OUT_OF_MEMORY):
-        where = "The GPU" if any(name in said for name in ("cuda", "cublas", "mps")) else "The machine"
+    text, message = "".join(traceback.format_exception(error)).rstrip(), str(error).lower()
+    if isinstance(error, MemoryError) or any(phrase in message for phrase in _OUT_OF_MEMORY):
+        where = "The GPU" if any(name in message for name in ("cuda", "cublas", "mps")) else "The machine"
         text += (
             f"\n{where} is out of memory. Lower --batch_size, --circular_buffer_size, --num_envs or "
             "--policy_workers_per_policy, or use smaller layers."

@@ -1,4 +1,4 @@
-"""Telling slow from stuck."""
+"""Stall detection: telling a slow worker from a stuck one by its heartbeats."""
 
 import contextvars
 import logging
@@ -16,36 +16,35 @@ from asyncrl.system import heartbeat
 
 logger = logging.getLogger(__name__)
 
-_SLOW_STEP_SEC, _SLOW_START_SEC, _REPORT_EVERY_SEC = 10.0, 30.0, 600.0
-_LOOK_EVERY_SEC, _LAST_CHANCE_SEC = 0.2, 5.0
+_SLOW_STEP_SEC, _SLOW_START_SEC, _WARN_EVERY_SEC = 10.0, 30.0, 600.0
+_POLL_SEC, _INTERRUPT_TIMEOUT_SEC = 0.2, 5.0
 _DEBUGGERS = ("bdb", "pdb", "pydevd", "_pydev", "debugpy")
 
 
 class StallDetector:
-    """Follows the beats of one worker, and says when it is slow. A `timeout` of 0 never runs out."""
+    """Follows the heartbeats of one worker. A `timeout` of 0 means no limit."""
 
     def __init__(self, name: str, timeout: float) -> None:
         self.name, self._timeout = name, timeout
-        self.since = self._born = heartbeat.clock.read()
-        """The time of the last beat."""
-        self._beats, self._said_at = 0, -_REPORT_EVERY_SEC
+        self.since = self._created_at = heartbeat.clock.read()
+        """The time of the last heartbeat."""
+        self._beats, self._warned_at = 0, -_WARN_EVERY_SEC
 
-    def lost(self, beats: int, now: float, starting: bool = False) -> bool:
+    def check(self, beats: int, now: float, starting: bool = False) -> bool:
+        """Warn if the worker is slow, and return whether it is stuck."""
         if beats != self._beats:
             self._beats, self.since = beats, now
-        quiet, waited = now - self.since, now - (self._born if starting else self.since)
+        quiet, waited = now - self.since, now - (self._created_at if starting else self.since)
         slow = waited >= (_SLOW_START_SEC if starting else _SLOW_STEP_SEC) or 0 < self._timeout / 2 <= quiet
-        if slow and now - self._said_at >= _REPORT_EVERY_SEC:
-            self._said_at = now
-            limit = f" It counts as stuck if one call takes --stall_timeout_sec={self._timeout:g}." * (
-                self._timeout > 0
-            )
-            logger.warning(
-                f"{self.name} is slow: {'its start' if starting else 'a step'} has taken {waited:.0f} s.{limit}"
-            )
+        if slow and now - self._warned_at >= _WARN_EVERY_SEC:
+            self._warned_at = now
+            message = f"{self.name} is slow: {'its start' if starting else 'a step'} has taken {waited:.0f} s."
+            if self._timeout > 0:
+                message += f" It counts as stuck if one call takes --stall_timeout_sec={self._timeout:g}."
+            logger.warning(message)
         return 0 < self._timeout <= quiet
 
-    def verdict(self) -> str:
+    def describe_timeout(self) -> str:
         return f"It was stuck in one call for longer than --stall_timeout_sec={self._timeout:g}."
 
 
@@ -58,13 +57,13 @@ class Abandoned(BaseException):
 
 
 class Watchdog:
-    """Watches work that runs in the runner's own process, and so cannot be killed. Close it before any fork.
+    """Watches work that runs in the main process, and so cannot be killed. Close it before any fork.
 
-    While `hurry` is true, the work is abandoned.
+    When `should_abandon` returns true, `Abandoned` is raised in the watched call.
     """
 
-    def __init__(self, timeout: float, hurry: Callable[[], bool] = lambda: False) -> None:
-        self.patience, self._hurry = StallDetector("", timeout), hurry
+    def __init__(self, timeout: float, should_abandon: Callable[[], bool] = lambda: False) -> None:
+        self.detector, self._should_abandon = StallDetector("", timeout), should_abandon
         self._watched: threading.Thread | None = None
         self._starting = False
         self._stuck_at: int | None = None
@@ -94,29 +93,30 @@ class Watchdog:
 
     def _watch(self) -> None:
         tried: tuple[int, float] | None = None
-        while not self._closed.wait(_LOOK_EVERY_SEC):
+        while not self._closed.wait(_POLL_SEC):
             now, thread, beats = heartbeat.clock.read(), self._watched, heartbeat.beats()
             frame = sys._current_frames().get(thread.ident or 0) if thread else None
             modules = (str(f.f_globals.get("__name__")) for f, _ in traceback.walk_stack(frame))
             if not frame or any(name.startswith(_DEBUGGERS) for name in modules):
-                self.patience.since = now
+                self.detector.since = now
                 continue
-            lost = self.patience.lost(beats, now, self._starting)
-            if not ((lost or self._hurry()) and thread and thread.ident and thread is threading.main_thread()):
+            stuck = self.detector.check(beats, now, self._starting)
+            interrupt = stuck or self._should_abandon()
+            if not (interrupt and thread and thread.ident and thread is threading.main_thread()):
                 continue
-            if not (lost and tried and tried[0] == beats):
-                tried, self._stuck_at = ((beats, now), beats) if lost else (None, None)
+            if not (stuck and tried and tried[0] == beats):
+                tried, self._stuck_at = ((beats, now), beats) if stuck else (None, None)
                 signal.pthread_kill(thread.ident, STACK_SIGNAL)
-            elif now - tried[1] >= _LAST_CHANCE_SEC:
+            elif now - tried[1] >= _INTERRUPT_TIMEOUT_SEC:
                 logger.error(
-                    f"{self.patience.name} failed. It is stuck in a call that cannot be interrupted, so the program "
+                    f"{self.detector.name} failed. It is stuck in a call that cannot be interrupted, so the program "
                     f"ends here, with no new checkpoint. It is at:\n{''.join(traceback.format_stack(frame)).rstrip()}"
                 )
                 os._exit(1)
 
     def _interrupt(self, *_: Any) -> None:
         stuck = self._stuck_at == heartbeat.beats()
-        if self._watched and (stuck or self._hurry()):
+        if self._watched and (stuck or self._should_abandon()):
             heartbeat.beat()
-            self.patience.since = heartbeat.clock.read()
-            raise Stuck(self.patience.verdict()) if stuck else Abandoned
+            self.detector.since = heartbeat.clock.read()
+            raise Stuck(self.detector.describe_timeout()) if stuck else Abandoned

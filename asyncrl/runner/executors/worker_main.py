@@ -1,7 +1,7 @@
-"""The life of a worker process.
+"""The entry point of a worker process.
 
-It leads a process group of its own. So the terminal's Ctrl-C reaches only the runner, which stops the workers
-in order, and one kill ends a worker together with every engine that it started.
+Each worker leads its own process group. So the terminal's Ctrl-C reaches only the main process, which stops the
+workers in order, and one kill ends a worker together with every engine that it started.
 """
 
 import contextlib
@@ -58,7 +58,7 @@ def main(
     handles: Any,
     control: Connection,
     worker_status: WorkerStatus,
-    runner_pid: int,
+    parent_pid: int,
     start_method: str | None,
 ) -> None:
     """The run's signals are blocked on entry. An env's own processes get the `start_method` of the user's program."""
@@ -66,15 +66,15 @@ def main(
     multiprocessing.set_start_method(start_method, force=True)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     gc.freeze()  # a collection would copy every page of objects that a fork shares
-    with open(os.devnull, "rb") as nothing:  # noqa: PTH123
-        os.dup2(nothing.fileno(), 0)
-    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__  # a fork would otherwise draw the runner's live panel
+    with open(os.devnull, "rb") as devnull:  # noqa: PTH123
+        os.dup2(devnull.fileno(), 0)
+    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__  # a fork would otherwise draw the parent's live panel
     log.reset_handlers()
     worker_status.adopt()
     if process.cores:
         machine.pin(process.cores)
     machine.keep_freed_memory()
-    threading.Thread(target=_follow_the_runner, args=(runner_pid, process.saves), daemon=True).start()
+    threading.Thread(target=_watch_parent, args=(parent_pid, process.saves), daemon=True).start()
     requests = _Requests()
     for number in STOP_SIGNALS:
         if signal.getsignal(number) is not signal.SIG_IGN or number == signal.SIGTERM:
@@ -92,7 +92,7 @@ def main(
             control.send(Failed(describe_failure(error)))
         sys.exit(1)
     finally:
-        if os.getppid() != runner_pid:
+        if os.getppid() != parent_pid:
             os.killpg(0, signal.SIGKILL)
         end_background_work()
 
@@ -104,7 +104,7 @@ def _work(
     job = dataclasses.replace(pickle.loads(pickled_job["pickle"].data), handles=handles)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(process.threads)
-        torch.set_flush_denormal(process.saves)  # Adam's moments decay into them; a user's env may rely on them
+        torch.set_flush_denormal(process.saves)  # Adam's moments decay to denormals; a user's env may need them
     requests.interrupts = not process.saves
     if requests.stop:
         return
@@ -113,7 +113,7 @@ def _work(
     try:
         machine.lower_group_priority(process.niceness)  # only now, so that a restart need not yield to the learner
         control.send(Ready())
-        while not control.poll(_WAIT_SEC):  # for the word that all are ready
+        while not control.poll(_WAIT_SEC):  # until all workers are ready
             heartbeat.beat()
             if requests.stop:
                 return
@@ -135,11 +135,11 @@ def _work(
         component.close()
 
 
-def _follow_the_runner(runner_pid: int, saves: bool) -> None:
-    """Pause while the runner is stopped, as by Ctrl-Z, and end when it is gone."""
-    while os.getppid() == runner_pid:
+def _watch_parent(parent_pid: int, saves: bool) -> None:
+    """Pause while the main process is stopped, as by Ctrl-Z, and exit when it is gone."""
+    while os.getppid() == parent_pid:
         heartbeat.clock.read()
-        heartbeat.clock.held = machine.is_stopped(runner_pid)
+        heartbeat.clock.held = machine.is_stopped(parent_pid)
         time.sleep(2 * _WAIT_SEC)
     if saves:  # the folder's lock is gone, and another run may already be using it
         os.killpg(0, signal.SIGKILL)

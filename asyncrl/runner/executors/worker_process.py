@@ -1,4 +1,4 @@
-"""One worker process, as the runner sees it."""
+"""One worker process, as the main process sees it."""
 
 import asyncio
 import contextlib
@@ -31,21 +31,25 @@ _DUMP_SEC = 0.3
 
 class WorkerProcess:
     def __init__(
-        self, job: Job[Any], fork: bool, patience: StallDetector, on_event: Callable[["WorkerProcess", Event], None]
+        self,
+        job: Job[Any],
+        fork: bool,
+        stall_detector: StallDetector,
+        on_event: Callable[["WorkerProcess", Event], None],
     ) -> None:
-        self.job, self.patience, self._on_event = job, patience, on_event
+        self.job, self.stall_detector, self._on_event = job, stall_detector, on_event
         self.ready = False
-        self.excused = False
-        """Its end is expected: it has said why, or was told to make way."""
+        self.exit_expected = False
+        """The worker has reported why it exits, or was terminated for a restart."""
         self.unclosed = range(0)
-        """The envs that it has not closed."""
+        """The envs that the worker has not closed."""
         self.worker_status = WorkerStatus()
         context: Any = multiprocessing.get_context("fork" if fork else "spawn")
-        self._control, childs_end = context.Pipe()
+        self._control, child_end = context.Pipe()
         start_method = multiprocessing.get_start_method(allow_none=True)
-        arguments = job.process, _pickled(job), job.handles, childs_end, self.worker_status, os.getpid(), start_method
+        arguments = job.process, _pickled(job), job.handles, child_end, self.worker_status, os.getpid(), start_method
         self._process = context.Process(target=worker_main.main, args=arguments, name=f"asyncrl {job.name}")
-        with childs_end, _inheritance(job.process.threads, fork):
+        with child_end, _inherited_state(job.process.threads, fork):
             self._process.start()
         self.pid: int = self._process.pid
         asyncio.get_running_loop().add_reader(self._control.fileno(), self._read)
@@ -60,14 +64,14 @@ class WorkerProcess:
         return machine.is_stopped(self.pid)
 
     def begin(self) -> None:
-        with contextlib.suppress(OSError):  # it has just died, which is about to be noticed
+        with contextlib.suppress(OSError):  # the worker has just died, and the next poll will see that
             self._control.send(Ready())
 
     def send_signal(self, number: int) -> None:
         if self.status is None:
             os.kill(self.pid, number)
 
-    def ask_to_end(self) -> None:
+    def terminate(self) -> None:
         self.send_signal(signal.SIGTERM)
         self.send_signal(signal.SIGCONT)
 
@@ -76,7 +80,7 @@ class WorkerProcess:
             return "A signal from outside the run had stopped it."
         self.send_signal(STACK_SIGNAL)
         await asyncio.sleep(_DUMP_SEC)
-        return self._where().lstrip() or "It gave no stack."
+        return self._describe_stack().lstrip() or "It gave no stack."
 
     def describe_exit(self, status: int) -> str:
         if status == worker_main.NO_MAIN_GUARD:
@@ -87,11 +91,11 @@ class WorkerProcess:
         if status == -signal.SIGKILL:
             return "It was killed by SIGKILL. If that was not you, the system may have run out of memory."
         if status < 0:
-            return f"It was killed by signal {-status} ({signal.strsignal(-status)}).{self._where()}"
+            return f"It was killed by signal {-status} ({signal.strsignal(-status)}).{self._describe_stack()}"
         return f"It exited with status {status}." if status else "It exited, or a signal from outside told it to."
 
-    def bury(self) -> None:
-        """End it and all that it started, and hear its last words."""
+    def kill(self) -> None:
+        """Kill the process group, reap the worker and drain its pipe."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
         self._process.kill()  # in case it had no group of its own yet
@@ -101,7 +105,7 @@ class WorkerProcess:
         self._control.close()
         self._process.close()
 
-    def _where(self) -> str:
+    def _describe_stack(self) -> str:
         return "\n".join([" It was at:", *stack]) if (stack := self.worker_status.stack()) else ""
 
     def _read(self) -> None:
@@ -117,7 +121,7 @@ class WorkerProcess:
 
 
 def _pickled(job: Job[Any]) -> SharedArrays:
-    """Large arguments would fill the pipe to a spawned worker, and the runner would hang if it never read them."""
+    """Large arguments would fill the pipe to a spawned worker, and block the parent if it never read them."""
     data = cloudpickle.dumps(dataclasses.replace(job, handles=None, restart=None))
     shared = SharedArrays({"pickle": FieldSpec((len(data),), "uint8")})
     shared["pickle"].data[:] = data
@@ -125,10 +129,10 @@ def _pickled(job: Job[Any]) -> SharedArrays:
 
 
 @contextlib.contextmanager
-def _inheritance(threads: int, fork: bool) -> Iterator[None]:
-    """Set up what a process started within will inherit."""
+def _inherited_state(threads: int, fork: bool) -> Iterator[None]:
+    """Set up the signal mask and the environment that a new worker inherits."""
     if not fork:
-        with blocked_signals():  # the tracker outlives them this way, and starting it unblocks some
+        with blocked_signals():  # so that the tracker survives them; starting it unblocks some
             resource_tracker.ensure_running()
     # A script read from standard input names a file that does not exist, which the worker would try to import.
     main = vars(sys.modules["__main__"])

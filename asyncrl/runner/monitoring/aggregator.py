@@ -1,4 +1,4 @@
-"""The latest figures of each policy, and of the run as a whole."""
+"""The latest metrics of each policy, and of the run as a whole."""
 
 import math
 from collections import deque
@@ -19,7 +19,7 @@ class MetricsAggregator:
         self.steps_by_rank: dict[int, list[int]] = {}
         self._plan = plan
         self._values: dict[int, Values] = {}
-        self._arrivals = [deque([(own.progress.seconds, own.progress.frames)]) for own in plan.policies]
+        self._arrivals = [deque([(each.progress.seconds, each.progress.frames)]) for each in plan.policies]
 
     def __bool__(self) -> bool:
         return bool(self._values)
@@ -33,30 +33,30 @@ class MetricsAggregator:
         while len(arrivals) > 2 and arrivals[1][0] < values["seconds"] - _FPS_WINDOW_SEC:
             arrivals.popleft()
 
-    def of(self, policy: int) -> Values:
+    def of_policy(self, policy: int) -> Values:
         values, arrivals = self._values[policy], self._arrivals[policy]
         (start, first), (end, last) = arrivals[0], arrivals[-1]
-        # Frames come in lumps, so the rate is taken between arrivals, unless they have dried up.
+        # Frames arrive in bursts, so the rate is measured between arrivals, unless none has come for a whole window.
         if values["seconds"] - end > _FPS_WINDOW_SEC:
             end = values["seconds"]
         fps = (last - first) / (end - start) if end > start else 0.0
         games = self.ratings.of_policy(policy) if self._plan.has_rivals else {}
         return values | self._plan.env_spec.score_facts(values["score_mean"]) | {"fps": fps} | games
 
-    def of_each(self) -> list[Values]:
-        """Of those that have reported."""
-        return [self.of(policy) for policy in sorted(self._values)]
+    def per_policy(self) -> list[Values]:
+        """The metrics of each policy that has reported."""
+        return [self.of_policy(policy) for policy in sorted(self._values)]
 
     def overall(self) -> Values:
-        """The leader's figures with everyone's totals, and each one's own under `policies` if there are several."""
-        each = self.of_each()
+        """The best policy's metrics, with totals over all policies. If there are several, `policies` lists each."""
+        each = self.per_policy()
         if len(self._plan.policies) == 1:
             return each[0]
-        leader = each[0] if self._plan.config.policy_mapping else max(each, key=_strength)
-        progress = None if leader["progress"] is None else min(x["progress"] for x in each)
+        best = each[0] if self._plan.config.policy_mapping else max(each, key=_score)
+        progress = None if best["progress"] is None else min(x["progress"] for x in each)
         totals = {name: sum(x[name] for x in each) for name in _SUMMED}
-        return leader | totals | {"seconds": max(x["seconds"] for x in each), "progress": progress, "policies": each}
+        return best | totals | {"seconds": max(x["seconds"] for x in each), "progress": progress, "policies": each}
 
 
-def _strength(values: Mapping[str, Any]) -> float:
+def _score(values: Mapping[str, Any]) -> float:
     return -math.inf if values["score_mean"] is None else values["score_mean"]

@@ -1,4 +1,4 @@
-"""What a run says of itself as it starts."""
+"""The banner: the summary of a run that is printed at start-up."""
 
 import math
 from collections.abc import Iterator
@@ -17,23 +17,25 @@ def banner(plan: Plan) -> Iterator[str]:
     )
     yield f"Batch size {c.batch_size:,}, rollout {c.rollout:,}, optimiser {c.optimizer}, {_learning_rate(c)}."
     if plan.rank:
-        yield f"That is on each of {plan.rank.count} ranks. Every total and limit is of them all."
+        yield f"That is on each of {plan.rank.count} ranks. Totals and limits count all ranks together."
     if c.policy_mapping:
         for policy in range(c.num_policies):
             agents = (
                 str(agent)
-                for agent, own in zip(plan.env_spec.agents, plan.agent_policies[0], strict=True)
-                if own == policy
+                for agent, agent_policy in zip(plan.env_spec.agents, plan.agent_policies[0], strict=True)
+                if agent_policy == policy
             )
             yield f"Policy {policy} plays {', '.join(agents)}."
     elif c.num_policies > 1:
-        yield f"{c.num_policies} policies share those envs{', with population-based training' * c.with_pbt}."
+        pbt = ", with population-based training" if c.with_pbt else ""
+        yield f"{c.num_policies} policies share those envs{pbt}."
     elif len(plan.env_spec.agents) > 1:
-        yield f"{len(plan.env_spec.agents)} agents share one policy{', and meet its past versions' * plan.has_rivals}."
+        pool = ", and play against its past versions" if plan.has_rivals else ""
+        yield f"{len(plan.env_spec.agents)} agents share one policy{pool}."
     if protocol := plan.env_spec.protocol:
         yield "Protocol: " + ", ".join(f"{name} {value}" for name, value in protocol.describe().items()) + "."
     limits = [
-        f"{name}={value:,.12g}" + " (the default)" * (name in plan.auto)
+        f"{name}={value:,.12g}" + (" (the default)" if name in plan.auto else "")
         for name in LIMITS
         if (value := getattr(c, name)) is not None
     ]
@@ -59,8 +61,8 @@ def _learning_rate(c: Config) -> str:
 
 
 def seconds_to_first_update(plan: Plan) -> int:
-    """By the envs' steps alone, which are what can make it long."""
+    """An estimate from the env step time alone, which is what can make the wait long."""
     c, algorithm = plan.config, plan.first.algorithm
-    in_turn = c.num_envs if c.serial_mode else c.num_envs_per_worker
-    rounds = math.ceil(algorithm.steps_before_training() / (algorithm.config.num_envs * c.rollout))
-    return max(math.ceil(rounds * c.rollout * in_turn * plan.costs.step_seconds), 1)
+    sequential_envs = c.num_envs if c.serial_mode else c.num_envs_per_worker
+    rollouts = math.ceil(algorithm.steps_before_training() / (algorithm.config.num_envs * c.rollout))
+    return max(math.ceil(rollouts * c.rollout * sequential_envs * plan.costs.step_seconds), 1)

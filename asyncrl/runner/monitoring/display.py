@@ -16,14 +16,14 @@ from rich.text import Text
 Values = dict[str, Any]
 _CURVE_WIDTH = 40
 _MAX_CURVE_POINTS = 2000
-_ACTOR_CRITIC_FIGURES = {
+_ACTOR_CRITIC_METRICS = {
     "policy loss": "policy_loss",
     "value loss": "value_loss",
     "entropy": "entropy",
     "explained var": "explained_variance",
     "KL": "kl",
 }
-_Q_FIGURES = {
+_Q_METRICS = {
     "loss": "loss",
     "mean Q": "value_mean",
     "epsilon": "epsilon",
@@ -33,7 +33,7 @@ _Q_FIGURES = {
 
 
 class Display:
-    """Shows nothing."""
+    """The base display, which shows nothing."""
 
     def show(self, text: str) -> None:
         pass
@@ -48,7 +48,7 @@ class Display:
         """Called with the status line of every line of metrics."""
 
     def close(self) -> None:
-        """End any live part. `show` still works."""
+        """Stop the live panel, if any. `show` still works."""
 
 
 class PlainDisplay(Display):
@@ -75,14 +75,14 @@ class LiveDisplay(Display):
         self._live = Live(console=console, auto_refresh=False)
         self._scores: list[float] = []
         self._stride, self._seen = 1, 0
-        self._pace: deque[tuple[float, float]] = deque(maxlen=120)
+        self._recent_progress: deque[tuple[float, float]] = deque(maxlen=120)
 
     def show(self, text: str) -> None:
         with contextlib.suppress(OSError):
             self._console.print(Text(text), soft_wrap=True)
 
     def refresh(self, values: Values) -> None:
-        self._remember(values)
+        self._record(values)
         with contextlib.suppress(OSError):
             self._live.start()
             self._live.update(self._panel(values), refresh=True)
@@ -91,9 +91,9 @@ class LiveDisplay(Display):
         with contextlib.suppress(OSError):
             self._live.stop()
 
-    def _remember(self, values: Values) -> None:
+    def _record(self, values: Values) -> None:
         if values["progress"] is not None:
-            self._pace.append((values["seconds"], values["progress"]))
+            self._recent_progress.append((values["seconds"], values["progress"]))
         if values["score_mean"] is not None:
             if self._seen % self._stride == 0:
                 self._scores.append(values["score_mean"])
@@ -102,9 +102,9 @@ class LiveDisplay(Display):
                 self._scores, self._stride = self._scores[::2], 2 * self._stride
 
     def _time_left(self) -> str:
-        if not self._pace or self._pace[-1][1] <= self._pace[0][1]:
+        if not self._recent_progress or self._recent_progress[-1][1] <= self._recent_progress[0][1]:
             return "-"
-        (start, before), (end, done) = self._pace[0], self._pace[-1]
+        (start, before), (end, done) = self._recent_progress[0], self._recent_progress[-1]
         return duration((1 - done) * (end - start) / (done - before))
 
     def _panel(self, v: Values) -> Panel:
@@ -118,13 +118,13 @@ class LiveDisplay(Display):
         curve = sparkline(self._scores, _CURVE_WIDTH, ascii_only=self._console.options.ascii_only)
         score = Text.assemble(("score ", "dim"), (number(v["score_mean"]), "bold"), "  ", (curve, "green"))
 
-        figures = Table.grid(padding=(0, 2), expand=True)
+        metrics = Table.grid(padding=(0, 2), expand=True)
         for _ in range(3):
-            figures.add_column(style="dim", no_wrap=True)
-            figures.add_column(justify="right", no_wrap=True)
+            metrics.add_column(style="dim", no_wrap=True)
+            metrics.add_column(justify="right", no_wrap=True)
         columns = (
             {"FPS": "fps", "frames": "frames", "steps": "steps", "episodes": "episodes", "updates": "updates"},
-            _Q_FIGURES if "epsilon" in v else _ACTOR_CRITIC_FIGURES,
+            _Q_METRICS if "epsilon" in v else _ACTOR_CRITIC_METRICS,
             {
                 "policy lag": "policy_lag_mean",
                 "learning rate": "learning_rate",
@@ -134,22 +134,22 @@ class LiveDisplay(Display):
             },
         )
         for row in zip(*(column.items() for column in columns), strict=True):
-            figures.add_row(*(cell for label, key in row for cell in (label, number(v.get(key)))))
+            metrics.add_row(*(cell for label, key in row for cell in (label, number(v.get(key)))))
 
         busy = Table.grid(padding=(0, 1))
         cells: list[Any] = [Text("busy", "dim")]
         for stage in ("env", "inference", "learner"):
-            share = v[f"busy_{stage}"] or 0.0
-            cells += [f" {stage}", ProgressBar(1, share, width=8), f"{share:4.0%}"]
+            fraction = v[f"busy_{stage}"] or 0.0
+            cells += [f" {stage}", ProgressBar(1, fraction, width=8), f"{fraction:4.0%}"]
         busy.add_row(*cells)
-        rivals = [
+        policies = [
             Text(
-                f"policy {x['policy']}  {_figures(x, {'frames': 'frames', 'score': 'score_mean'})}",
+                f"policy {x['policy']}  {_format_metrics(x, {'frames': 'frames', 'score': 'score_mean'})}",
                 "" if x["policy"] == v["policy"] else "dim",
             )
             for x in v.get("policies", [v] if "rating" in v else [])
         ]
-        body = Group(progress, score, *rivals, "", figures, "", busy)
+        body = Group(progress, score, *policies, "", metrics, "", busy)
         return Panel(body, title=Text(self._title), title_align="left", width=min(self._console.width, 90))
 
 
@@ -161,17 +161,18 @@ def make_display(title: str) -> Display:
 
 def status_line(v: Values) -> str:
     done = "" if v["progress"] is None else f" {v['progress']:4.0%}"
-    own = (
+    algorithm_keys = (
         {"q": "value_mean", "epsilon": "epsilon"}
         if "epsilon" in v
         else {"entropy": "entropy", "explained_var": "explained_variance"}
     )
-    shown = {"frames": "frames", "fps": "fps", "score": "score_mean", "loss": "loss", **own, "lag": "policy_lag_mean"}
+    shown = {"frames": "frames", "fps": "fps", "score": "score_mean", "loss": "loss"}
+    shown |= algorithm_keys | {"lag": "policy_lag_mean"}
     busy = "/".join(f"{v[f'busy_{stage}'] or 0:.0%}" for stage in ("env", "inference", "learner"))
-    return f"{duration(v['seconds'])}{done}  {_figures(v, shown)}  busy env/inference/learner {busy}"
+    return f"{duration(v['seconds'])}{done}  {_format_metrics(v, shown)}  busy env/inference/learner {busy}"
 
 
-def _figures(v: Values, keys: dict[str, str]) -> str:
+def _format_metrics(v: Values, keys: dict[str, str]) -> str:
     games = {"wins": "win_rate", "rating": "rating"} if "rating" in v else {}
     return "  ".join(f"{label} {number(v.get(key))}" for label, key in (keys | games).items())
 

@@ -1,4 +1,4 @@
-"""Where the runner writes a run's settings, log, metrics and results."""
+"""Writes a run's settings, log, metrics and results to its folder."""
 
 import logging
 import time
@@ -20,7 +20,7 @@ _WARN_EVERY_SEC = 600.0
 
 
 class LogWriter:
-    """Keeps nothing, as on a rank that leaves the writing to rank 0."""
+    """Writes nothing. Ranks other than 0 use this base class."""
 
     def __init__(self) -> None:
         self.restarts, self.ratings = 0, Ratings()
@@ -42,11 +42,11 @@ class LogWriter:
 
 
 class FileLogWriter(LogWriter):
-    """Once it is open, a write that fails is only warned of."""
+    """Writes to the run's folder. Once the files are open, a failed write only logs a warning."""
 
     def __init__(self, plan: Plan, folder: RunFolder) -> None:
         self._folder, self._warned_at = folder, -float("inf")
-        self._rated, starts = plan.has_rivals, [own.progress for own in plan.policies]
+        self._rated, starts = plan.has_rivals, [policy.progress for policy in plan.policies]
         with folder.explained():
             self.ratings = Ratings(folder.ratings if any(start.steps for start in starts) else None)
             write_json(folder.config, plan.record(folder))

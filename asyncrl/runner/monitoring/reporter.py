@@ -1,4 +1,4 @@
-"""Turns what the components say into the run's metrics, log, summary and display."""
+"""Turns the components' messages into the run's metrics, log, summary and display."""
 
 import importlib.metadata
 import itertools
@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 _STAGES = ("env", "inference", "learner")
 _FIRST_RESOURCES_SEC, _RESOURCES_EVERY_SEC = 2.0, 10.0
 _BUSY_WINDOW = 5
-_LONGEST_SILENCE_SEC = 10.0
+_IDLE_WRITE_EVERY_SEC = 10.0
 _LIBRARIES = ("torch", "numpy", "gymnasium", "vizdoom", "ale-py")
 
 
@@ -39,7 +39,7 @@ class Reporter:
         self.callbacks = callbacks
         self.summary: dict[str, Any] = {}
         self._plan, self._folder, self._display = plan, folder, display
-        self._writer = FileLogWriter(plan, folder) if plan.writes else LogWriter()
+        self._writer = FileLogWriter(plan, folder) if plan.writes_files else LogWriter()
         self._restarts = self._writer.restarts
         self._aggregator = MetricsAggregator(plan, self._writer.ratings)
         self._busy: dict[str, deque[Busy]] = {}
@@ -70,8 +70,8 @@ class Reporter:
         if not self._updated and values["trained_steps"] > self._plan.policies[policy].progress.trained_steps:
             self._updated = True
             logger.info("First update done.")
-        self.callbacks.call("on_metrics", self._completed(self._aggregator.of(policy)))
-        self._display.refresh(self._completed(self._aggregator.overall()))
+        self.callbacks.call("on_metrics", self._with_run_metrics(self._aggregator.of_policy(policy)))
+        self._display.refresh(self._with_run_metrics(self._aggregator.overall()))
 
     def games(self, games: Games) -> None:
         self._aggregator.ratings.add(games.results)
@@ -93,9 +93,9 @@ class Reporter:
     def evaluated(self, result: Evaluated) -> None:
         s = result.scores
         self._writer.evaluation(result)
-        whose = f" of policy {result.training['policy']}" * (len(self._plan.policies) > 1)
+        of_policy = f" of policy {result.training['policy']}" if len(self._plan.policies) > 1 else ""
         logger.info(
-            f"Evaluation{whose} at {result.training['steps']:,} steps: "
+            f"Evaluation{of_policy} at {result.training['steps']:,} steps: "
             f"mean {s['mean']:.5g} over {s['episodes']} episodes"
             + (f", {s['win_rate']:.0%} of them won" if "win_rate" in s else "")
             + (f", {s['capped']} of them cut off at the cap." if s["capped"] else ".")
@@ -110,9 +110,10 @@ class Reporter:
         unread = self._resources["cpu_percent"] is None
         if now - self._measured_at >= (_FIRST_RESOURCES_SEC if unread else _RESOURCES_EVERY_SEC):
             self._resources, self._measured_at = self._meter.read(), now
-        # A little early, so that the gap stays within the interval though ticks come only now and then.
-        news = (steps := self._aggregator.overall()["steps"]) != self._written_steps
-        interval = self._plan.config.experiment_summaries_interval if news else _LONGEST_SILENCE_SEC
+        steps = self._aggregator.overall()["steps"]
+        advanced = steps != self._written_steps
+        interval = self._plan.config.experiment_summaries_interval if advanced else _IDLE_WRITE_EVERY_SEC
+        # A little early, so that the gap stays within the interval although ticks are irregular.
         if now - self._written_at >= 0.97 * interval:
             self._written_at, self._written_steps = now, steps
             self._write_lines()
@@ -133,42 +134,43 @@ class Reporter:
             elif unseen := [key for key in c.info_keys if values[f"info/{key}"] is None]:
                 logger.info(f"No episode's info had a number at {', '.join(map(repr, unseen))}. Check --info_keys.")
             if "replay_size" in values and not values["updates"]:
-                logger.info(f"No update was made: they begin at --replay_start={c.replay_start} steps.")
+                logger.info(f"No update was made: updates begin at --replay_start={c.replay_start} steps.")
             if c.num_policies > 1 and not c.policy_mapping:
-                logger.info(
-                    f"Policy {values['policy']} leads. It is the one that plays, unless --policy names another."
-                )
+                logger.info(f"Policy {values['policy']} scores best. It is loaded unless --policy names another.")
             reason = f"Reached {outcome}" if outcome in LIMITS else outcome.capitalize()
-            logger.info(f"{reason}. Saved at {values['steps']:,} steps{' in all' * (c.num_policies > 1)}.")
+            in_all = " in all" if c.num_policies > 1 else ""
+            logger.info(f"{reason}. Saved at {values['steps']:,} steps{in_all}.")
         logger.info(f"Run folder: {self._folder.path}")
 
     def close(self) -> None:
         self._writer.close()
 
-    def _completed(self, values: dict[str, Any]) -> dict[str, Any]:
-        """With the figures that no learner has."""
-        busy = {f"busy_{stage}": self._busy_share(stage) for stage in _STAGES}
+    def _with_run_metrics(self, values: dict[str, Any]) -> dict[str, Any]:
+        """A learner's `values`, plus the metrics that the main process measures."""
+        busy = {f"busy_{stage}": self._busy_fraction(stage) for stage in _STAGES}
         return values | {"restarts": self._restarts} | busy | self._resources | self.callbacks.metrics[values["policy"]]
 
-    def _busy_share(self, stage: str) -> float | None:
-        shares = [
+    def _busy_fraction(self, stage: str) -> float | None:
+        fractions = [
             sum(busy.seconds.get(stage, 0.0) for busy in recent) / sum(busy.elapsed for busy in recent)
             for recent in self._busy.values()
             if stage in recent[-1].seconds
         ]
-        return fmean(shares) if shares else None
+        return fmean(fractions) if fractions else None
 
     def _write_lines(self, final: bool = False) -> None:
-        lines = [self._completed(values) for values in self._aggregator.of_each()]
+        lines = [self._with_run_metrics(values) for values in self._aggregator.per_policy()]
         self._writer.metrics(lines, final)
         for values in lines:
-            logger.debug(text := f"policy {values['policy']}  " * (len(self._plan.policies) > 1) + status_line(values))
+            prefix = f"policy {values['policy']}  " if len(self._plan.policies) > 1 else ""
+            text = prefix + status_line(values)
+            logger.debug(text)
             self._display.show_status(text)
 
     def _write_summary(self, outcome: str) -> None:
-        values, device = self._completed(self._aggregator.overall()), self._plan.config.device
-        for own in (values, *values.get("policies", ())):
-            own["fps"] = own["frames"] / own["seconds"] if own["seconds"] else 0.0
+        values, device = self._with_run_metrics(self._aggregator.overall()), self._plan.config.device
+        for entry in (values, *values.get("policies", ())):
+            entry["fps"] = entry["frames"] / entry["seconds"] if entry["seconds"] else 0.0
         versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
         gpu = torch.cuda.get_device_name(device) if device.startswith("cuda") else None
         by_rank = itertools.zip_longest(*self._aggregator.steps_by_rank.values(), fillvalue=0)

@@ -1,4 +1,4 @@
-"""CPU and memory use of this process and all that it started, engines included."""
+"""CPU and memory use of this process and its descendants, engines included."""
 
 import contextlib
 import time
@@ -13,9 +13,9 @@ class ResourceMeter:
 
     def read(self) -> dict[str, float | None]:
         """`cpu_percent` is since the last read, with 100 for each busy core. Shared memory is counted once."""
-        own = psutil.Process()
+        current = psutil.Process()
         cpu_seconds, memory = {}, 0
-        for process in (own, *own.children(recursive=True)):
+        for process in (current, *current.children(recursive=True)):
             with contextlib.suppress(psutil.Error):
                 cpu_seconds[process] = sum(process.cpu_times()[:2])
                 info = process.memory_full_info()

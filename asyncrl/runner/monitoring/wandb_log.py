@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 def check_wandb() -> None:
     spec = importlib.util.find_spec("wandb")
-    if not (spec and spec.origin):  # its own folder of logs has the same name
+    if not (spec and spec.origin):  # wandb's log folder would be found as a namespace package
         raise SettingsError("--with_wandb needs a package: pip install wandb, or asyncrl's extra of that name.")
 
 
@@ -30,7 +30,7 @@ class Wandb(Callback):
 
     def on_start(self, run: RunHandle) -> None:
         c = run.config
-        with _surviving():
+        with _tolerating_errors():
             import wandb
 
             self._remote = wandb.init(
@@ -52,14 +52,14 @@ class Wandb(Callback):
         policy, interval = metrics["policy"], run.config.experiment_summaries_interval
         if self._remote and metrics["seconds"] - self._logged_at.get(policy, -math.inf) >= interval:
             self._logged_at[policy] = metrics["seconds"]
-            prefix = f"policy_{policy}/" * (run.config.num_policies > 1)
-            with _surviving():
+            prefix = f"policy_{policy}/" if run.config.num_policies > 1 else ""
+            with _tolerating_errors():
                 named = {prefix + name: value for name, value in metrics.items() if value is not None}
                 self._remote.log(named | {"frames": metrics["frames"]})
 
     def on_end(self, run: RunHandle, summary: dict[str, Any]) -> None:
         if self._remote:
-            with _surviving():
+            with _tolerating_errors():
                 self._remote.summary.update(summary)
                 self._remote.finish(exit_code=int(summary.get("outcome", "failed") == "failed"))
 
@@ -75,8 +75,8 @@ def _remote_id(run: RunHandle) -> str:
 
 
 @contextmanager
-def _surviving() -> Iterator[None]:
+def _tolerating_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        logger.warning(f"Weights & Biases failed, and training goes on: {error}")
+        logger.warning(f"Weights & Biases failed, and training continues: {error}")

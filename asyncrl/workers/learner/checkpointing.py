@@ -35,12 +35,12 @@ class CheckpointHook(Hook):
         self._best_outdated_by = self._read_best()
 
     def before_training(self) -> None:
-        """By now every worker has read the checkpoint that it resumes from, which may be the best."""
+        """Retire an outdated best.pt. This waits until now, since a worker may have been resuming from that file."""
         if (setting := self._best_outdated_by) and self.save():
             self._best_outdated_by = None
             with self.tolerating_disk_errors():
                 kept = self._checkpoints.retire_best(self._progress.steps)
-                logger.info(f"With another {setting}, scores do not compare. The best so far is now {kept.name}.")
+                logger.info(f"A different {setting} makes scores incomparable. The old best is now {kept.name}.")
 
     def after_training(self) -> None:
         c, progress = self._config, self._progress

@@ -1,4 +1,4 @@
-"""How a learner worker keeps in step with the other learners of its policy."""
+"""How a learner worker synchronises with the other learners of its policy."""
 
 import contextlib
 from collections.abc import Callable
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Coordinator:
-    """That of a single learner. `hogwild.py` and `ranks.py` have the others.
+    """The coordinator of a single learner. `hogwild.py` and `ranks.py` have the others.
 
     A `Communicator` reduces the tensors within an update. A coordinator decides when updates happen and the run ends.
     """
@@ -52,7 +52,7 @@ class Coordinator:
         raise TypeError(f"a rollout worker sent {message!r}")
 
     def stop_reason(self) -> str | None:
-        """At any limit but that on time, the steps that were collected are still trained on."""
+        """Why training ends now, if it does. At any limit but time, collected steps are trained on first."""
         reached = self.worker.progress.reached()
         return reached if reached == "train_for_seconds" or self.worker.idle else None
 

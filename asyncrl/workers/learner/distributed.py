@@ -33,10 +33,10 @@ class DistributedCommunicator(Communicator):
         self.can_block_device = config.device.startswith("cuda")
         """NCCL's collectives wait on the device, where one that a lost rank never joins blocks all later work."""
         backend = "cpu:gloo,cuda:nccl" if self.can_block_device else "gloo"
-        # The others' own watchdogs name the cause of a stall, so they go first.
+        # Longer than the stall timeout, so that the stalled rank's own watchdog reports the cause first.
         timeout = datetime.timedelta(seconds=max(2 * config.stall_timeout_sec or _NO_LIMIT_SEC, JOINING_SEC))
         with ExitStack() as stack, _detecting_lost_ranks():
-            stack.enter_context(environment(_interfaces(rank)))  # NCCL reads its own only in the first collective
+            stack.enter_context(environment(_interfaces(rank)))  # NCCL reads its variable only in the first collective
             store = distributed.PrefixStore(f"{rank.token}/learners", rank.open_store())
             distributed.init_process_group(
                 backend, store=store, rank=rank.index, world_size=rank.count, timeout=timeout
@@ -46,8 +46,8 @@ class DistributedCommunicator(Communicator):
     def join(self, model: nn.Module, optimizer: Optimizer) -> None:
         with _detecting_lost_ranks():
             for x in (optimizer.weights, *model.buffers()):
-                distributed.broadcast(whole := x.contiguous(), 0)
-                x.copy_(whole)
+                distributed.broadcast(contiguous := x.contiguous(), 0)
+                x.copy_(contiguous)
 
     def all_reduce(self, x: Tensor, largest: bool = False) -> Tensor:
         reduced = x.detach().clone(memory_format=torch.contiguous_format)
@@ -68,14 +68,14 @@ class DistributedCommunicator(Communicator):
         return norm
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """Every rank's x, in their order."""
-        everyone = x.new_zeros(self.size, *x.shape)
-        everyone[self._rank.index] = x
-        return self.all_reduce(everyone)
+        """Every rank's x, stacked in rank order."""
+        gathered = x.new_zeros(self.size, *x.shape)
+        gathered[self._rank.index] = x
+        return self.all_reduce(gathered)
 
-    def checkpoint_of_rank_0(self, own: Checkpoint | None) -> Checkpoint | None:
-        """The ranks need not share a file system."""
-        torch.save(own, file := io.BytesIO())
+    def checkpoint_of_rank_0(self, checkpoint: Checkpoint | None) -> Checkpoint | None:
+        """Broadcast rank 0's checkpoint, since the ranks need not share a file system."""
+        torch.save(checkpoint, file := io.BytesIO())
         data = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
         size = int(self.all_gather(torch.tensor(len(data)))[0])
         with _detecting_lost_ranks():

@@ -32,7 +32,7 @@ def hogwild_layout(algorithm: BaseAlgorithm[Any]) -> dict[str, FieldSpec]:
 class Replica:
     """Stands in for a rollout worker's link to the learner, and trains on each slot before passing it on.
 
-    It is also where the worker's actor gets its weights: they are copied once for each rollout.
+    The replica is also the actor's weight source: it copies the shared weights once for each rollout.
     """
 
     @training_defaults()
@@ -66,9 +66,8 @@ class Replica:
             heartbeat.beat()
             self._learner.updates = int(self._shared["version"])
             metrics = self._learner.update(float(self._shared["learning_rate"]))
-            self._shared["version"][...] += (
-                1  # a lost count only blurs the policy lag; the learner worker's count is exact
-            )
+            # Not atomic: a lost increment only blurs the policy lag. The learner worker's count is exact.
+            self._shared["version"][...] += 1
             self._link.send({name: float(value) for name, value in metrics.items()})
         self._stale = True
         self._link.send(handle)

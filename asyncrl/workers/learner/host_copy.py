@@ -1,4 +1,4 @@
-"""A recent checkpoint in host memory, for when the GPU no longer answers.
+"""A recent checkpoint in host memory, for when the GPU no longer responds.
 
 A collective that a lost rank never joins blocks the device, and with it every call that reads from the device.
 """
@@ -15,13 +15,13 @@ import torch
 from asyncrl.core.errors import RunError
 from asyncrl.runs.checkpoints import Checkpoint, Checkpoints
 
-_LEAST_PERIOD_SEC, _MOST_TIME_SHARE = 2.0, 0.005
+_MIN_PERIOD_SEC, _MAX_TIME_FRACTION = 2.0, 0.005
 _STUCK_SEC = 5.0
 """Well within the 30 s after which torchrun kills the ranks that are left."""
 
 
 class HostCopy:
-    """A thread saves the copy if the learner is stuck. If it was only slow, that is one more good checkpoint."""
+    """Holds the copy, which a thread saves if the learner is stuck. If it was only slow, the save is harmless."""
 
     def __init__(self, checkpoints: Checkpoints) -> None:
         self._checkpoints = checkpoints
@@ -38,7 +38,7 @@ class HostCopy:
         """Copy `contents` to the host. The longer that takes, the later the next copy is due."""
         started = time.monotonic()
         copied = _on_host(contents)
-        self._due_at = started + max((time.monotonic() - started) / _MOST_TIME_SHARE, _LEAST_PERIOD_SEC)
+        self._due_at = started + max((time.monotonic() - started) / _MAX_TIME_FRACTION, _MIN_PERIOD_SEC)
         return copied
 
     def keep(self, copied: Checkpoint) -> None:

@@ -39,12 +39,12 @@ class SearchSpace(NamedTuple):
 
 class PbtHandles(NamedTuple):
     scores: SharedArrays
-    """From `make_score_table`, and shared by the whole population."""
+    """From `make_shared_scores`, and shared by the whole population."""
     shaping: Broadcast
     """To this policy's envs."""
 
 
-def make_score_table(policies: int) -> SharedArrays:
+def make_shared_scores(policies: int) -> SharedArrays:
     return SharedArrays({"round": FieldSpec((policies,), "int64"), "score": FieldSpec((policies,), "float64")})
 
 
@@ -105,7 +105,7 @@ class PbtHook(Hook):
         self._apply()
 
     def _apply(self) -> None:
-        """Give the current values to the learner and the envs. A schedule of rates is scaled as the rate is."""
+        """Give the current values to the learner and the envs. An `lr_schedule` scales with the learning rate."""
         c = self._config
         changes: dict[str, Any] = {name: self._values[name] for name in self._space.settings}
         if not isinstance(c.lr_schedule, str) and c.learning_rate:

@@ -39,7 +39,7 @@ _MAX_STALE_TRAJECTORIES = 100
 
 
 def starting_model(algorithm: BaseAlgorithm[Any], saved: Checkpoint | None) -> Model:
-    """With the weights of the checkpoint, of `init_from`, or else new ones."""
+    """A model with the weights of the checkpoint, of `init_from`, or else newly initialised."""
     with seeded_globals(derive_seed(algorithm.config.seed, "weights")), float32_default():
         model = algorithm.empty_model() if saved else algorithm.build_model()
     if saved:
@@ -100,7 +100,7 @@ class LearnerWorker(Component):
 
     @property
     def config(self) -> Config:
-        """With any hyperparameters that PBT has mutated."""
+        """The settings, with any hyperparameters that PBT has mutated."""
         return self.learner.config
 
     @property
@@ -189,7 +189,7 @@ class LearnerWorker(Component):
         for hook in self.hooks:
             hook.before_training()
         self._tick()
-        if self._weight_sync and not self._weight_sync.settle():
+        if self._weight_sync and not self._weight_sync.flush():
             timeout = min(timeout, _TIMEOUT_WHILE_PUBLISHING_SEC)
         if coordinator.may_update():
             started = time.perf_counter()
