@@ -8,7 +8,7 @@ import sys
 from asyncrl.runner.executors.forking import importing_torch
 from asyncrl.system import machine
 
-LEAST_SHARE = 0.85
+MIN_FRACTION = 0.85
 
 
 def main() -> int:
@@ -23,8 +23,8 @@ def main() -> int:
     print(json.dumps(machine.describe_hardware()), "\n")
     print("| | microseconds: env, inference, learner | ceiling | local | central |\n|---|---|---|---|---|")
     for env in ("doom_battle", "atari_pong"):
-        work = {"env": env, "preset": "benchmark", "device": "cpu"}
-        local, central = (endless_plan(work | {"inference": place}) for place in ("local", "central"))
+        settings = {"env": env, "preset": "benchmark", "device": "cpu"}
+        local, central = (endless_plan(settings | {"inference": mode}) for mode in ("local", "central"))
         rounds = []
         for _ in range(args.rounds):  # the costs come between the two runs, so each is near them in time
             first, costs = time_run(local, args.seconds)[0], stage_costs(local, args.seconds)
@@ -32,11 +32,10 @@ def main() -> int:
             rounds.append((*micros, ceiling, first / ceiling, time_run(central, args.seconds)[0] / ceiling))
         *spent, ceilings, of_local, of_central = zip(*rounds, strict=True)
         cells = [", ".join(f"{statistics.median(x):.0f}" for x in spent), f"{statistics.median(ceilings):,.0f}"]
-        for shares in (of_local, of_central):
-            met &= (hit := statistics.median(shares) >= LEAST_SHARE)
-            cells.append(
-                f"{statistics.median(shares):.0%} ({min(shares):.0%} to {max(shares):.0%})" + ": MISSED" * (not hit)
-            )
+        for fractions in (of_local, of_central):
+            met &= (hit := statistics.median(fractions) >= MIN_FRACTION)
+            cell = f"{statistics.median(fractions):.0%} ({min(fractions):.0%} to {max(fractions):.0%})"
+            cells.append(cell if hit else f"{cell}: MISSED")
         print(f"| {env} | {' | '.join(cells)} |", flush=True)
     return 0 if met else 1
 

@@ -20,8 +20,8 @@ def write_runs(folder: Path) -> None:
     for i in range(RUNS):
         game, variant, seed = ("pong", "breakout", "qbert", "beam_rider", "space_invaders")[i % 5], i // 5 % 4, i // 20
         (run := folder / f"run_{i}").mkdir()
-        own = {"env": f"atari_{game}", "algo": ("impala", "ppo", "a2c", "appo")[variant], "seed": seed}
-        (run / "config.json").write_text(json.dumps(record | own))
+        changes = {"env": f"atari_{game}", "algo": ("impala", "ppo", "a2c", "appo")[variant], "seed": seed}
+        (run / "config.json").write_text(json.dumps(record | changes))
         with (run / "metrics.jsonl").open("w") as file:
             for t in range(LINES):
                 score = (1 + variant + seed / 4) * 10 ** (i % 5 / 2 - 1) * t**0.5 / 2

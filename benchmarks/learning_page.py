@@ -17,7 +17,7 @@ SWEEPS, RESULTS, PAGE = _ROOT / "benchmarks/sweeps", _ROOT / "docs/results", _RO
 RunData = dict[str, str]
 
 
-class Target(NamedTuple):
+class Thresholds(NamedTuple):
     title: str
     minutes: float
     """The wall-time limit for each run."""
@@ -34,35 +34,35 @@ class Target(NamedTuple):
 
 _FORMS, _MIN_SCORE_RATIO, _MIN_SPEEDUP = ("impact", "clipped"), 0.9, 2
 TARGETS = {
-    "doom_battle_15": Target("APPO on doom_battle, 15 minutes", 15, {"doom_battle": 17}),
+    "doom_battle_15": Thresholds("APPO on doom_battle, 15 minutes", 15, {"doom_battle": 17}),
     # 100 episodes, because there is one seed and a 30-episode mean can be off by two kills.
-    "doom_battle_60": Target(
+    "doom_battle_60": Thresholds(
         "APPO on doom_battle, one hour",
         60,
         {"doom_battle": 28},
         episodes=100,
         note="With the default settings the score levels off within the hour.",
     ),
-    "pong": Target("APPO on Pong", 25, {"atari_pong": 18}),
-    "half_cheetah": Target("APPO on HalfCheetah", 30, {"HalfCheetah-v5": 6000}),
-    "pong_impala": Target("IMPALA on Pong, with and without an LSTM", 45, {"impala": 15, "impala_lstm": 15}),
-    "pong_on_policy": Target("PPO, A2C and A3C on Pong", 45, {"ppo": 15, "a2c": 15, "a3c": 15}),
-    "pong_dqn": Target("DQN and Rainbow on Pong", 45, {"dqn": 15, "rainbow": 15}),
-    "pong_apex": Target("Ape-X and R2D2 on Pong", 45, {"apex": 15, "r2d2": 15}),
-    "pong_flicker": Target(
+    "pong": Thresholds("APPO on Pong", 25, {"atari_pong": 18}),
+    "half_cheetah": Thresholds("APPO on HalfCheetah", 30, {"HalfCheetah-v5": 6000}),
+    "pong_impala": Thresholds("IMPALA on Pong, with and without an LSTM", 45, {"impala": 15, "impala_lstm": 15}),
+    "pong_on_policy": Thresholds("PPO, A2C and A3C on Pong", 45, {"ppo": 15, "a2c": 15, "a3c": 15}),
+    "pong_dqn": Thresholds("DQN and Rainbow on Pong", 45, {"dqn": 15, "rainbow": 15}),
+    "pong_apex": Thresholds("Ape-X and R2D2 on Pong", 45, {"apex": 15, "r2d2": 15}),
+    "pong_flicker": Thresholds(
         "R2D2 on flickering Pong, with and without an LSTM",
         45,
         {},
         ("lstm", "feed_forward", 5),
         note="Half of the frames are blanked, so the task needs memory.",
     ),
-    "atari": Target(
+    "atari": Thresholds(
         "APPO on four more Atari games",
         20,
         {"atari_breakout": 30, "atari_beam_rider": 600, "atari_qbert": 1500, "atari_space_invaders": 400},
     ),
     # Random play scores 148 (Mnih et al. 2015).
-    "data_efficient": Target(
+    "data_efficient": Thresholds(
         "Rainbow and DQN after 100K steps",
         math.inf,
         {"rainbow": 149},
@@ -71,14 +71,14 @@ TARGETS = {
         "about 700 updates in 100K steps, so it is a weak baseline.",
     ),
     # In order: Gymnasium's threshold, half the maximum return, the human score (Wang et al. 2016), five net kills.
-    "untuned": Target(
+    "untuned": Thresholds(
         "APPO on held-out tasks",
         10,
         {"acrobot": -100, "double_pendulum": 4680, "boxing": 12, "defend_the_center": 5},
         note="These tasks were not used to choose the defaults. The Boxing score starts to rise only at about 2M "
         "frames, so the result of a 10-minute run depends strongly on CPU speed.",
     ),
-    "forms_doom_battle": Target(
+    "forms_doom_battle": Thresholds(
         "APPO's two forms and PPO on doom_battle",
         math.inf,
         {},
@@ -87,7 +87,7 @@ TARGETS = {
         "Asynchrony gains little on two cores, because synchronous PPO already keeps both busy: `cpu_percent` "
         "averages 193 for PPO and 197 for APPO.",
     ),
-    "forms_half_cheetah": Target("APPO's two forms and PPO on HalfCheetah", math.inf, {}, against_ppo=_FORMS),
+    "forms_half_cheetah": Thresholds("APPO's two forms and PPO on HalfCheetah", math.inf, {}, against_ppo=_FORMS),
 }
 _OUTCOMES = {True: "met", False: "missed"}
 _HEAD = """# Results

@@ -1,6 +1,6 @@
-"""What would cap a machine with many cores: workers of 8 envs that only sleep, central inference and a small MLP.
+"""Scaling to many cores, simulated by workers of 8 envs that only sleep, with central inference and a small MLP.
 
-Each worker could do 100 steps a second. The CPU time of each part, for one step, must not grow with their number.
+Each worker could do 100 steps a second. Each component's CPU time per step must not grow with the worker count.
 """
 
 import argparse
@@ -14,8 +14,8 @@ import gymnasium
 import numpy as np
 import psutil
 
-SLEEP_SEC, LEAST_SHARE, MIN_TRAINED_SHARE = 0.01, 0.85, 0.95
-PARTS = ("runner", "learner", "inference", "rollout")
+SLEEP_SEC, MIN_EFFICIENCY, MIN_TRAINED_FRACTION = 0.01, 0.85, 0.95
+COMPONENTS = ("runner", "learner", "inference", "rollout")
 
 
 class Sleeper(gymnasium.Env):
@@ -34,7 +34,7 @@ class Sleeper(gymnasium.Env):
 
 
 def measure(workers: int, seconds: float) -> tuple[float, float, list[float]]:
-    """Steps trained on a second, their share of those collected, and each part's CPU microseconds a step."""
+    """Steps trained on per second, their fraction of those collected, and each component's CPU microseconds a step."""
     from trainer import Trainer
 
     flags = f"--env {Path(__file__).resolve()}:Sleeper --num_workers {workers} --num_envs_per_worker 8 --device cpu "
@@ -45,7 +45,7 @@ def measure(workers: int, seconds: float) -> tuple[float, float, list[float]]:
 
         def spent() -> np.ndarray:
             times = {name: sum(psutil.Process(pid).cpu_times()[:2]) for name, pid in pids.items()}
-            return np.array([sum(x for name, x in times.items() if name.startswith(part)) for part in PARTS])
+            return np.array([sum(x for name, x in times.items() if name.startswith(role)) for role in COMPONENTS])
 
         time.sleep(5)
         skipped, before = len(trainer.metrics()), spent()
@@ -64,13 +64,13 @@ def main() -> int:
     parser.add_argument("--workers", type=int, nargs="+", default=[16, 64])
     args, met = parser.parse_args(), True
     print(json.dumps(machine.describe_hardware()), "\n")
-    print(f"| workers | steps a second | of the ideal | trained on | CPU microseconds: {', '.join(PARTS)} |")
+    print(f"| workers | steps a second | of the ideal | trained on | CPU microseconds: {', '.join(COMPONENTS)} |")
     print("|---|---|---|---|---|")
     for workers in args.workers:
         fps, trained, costs = measure(workers, args.seconds)
-        share = fps * SLEEP_SEC / workers
-        met &= (hit := share >= LEAST_SHARE and trained >= MIN_TRAINED_SHARE)
-        cells = f"{fps:,.0f} | {share:.1%}{': MISSED' * (not hit)} | {trained:.1%}"
+        efficiency = fps * SLEEP_SEC / workers
+        met &= (hit := efficiency >= MIN_EFFICIENCY and trained >= MIN_TRAINED_FRACTION)
+        cells = f"{fps:,.0f} | {efficiency:.1%}{'' if hit else ': MISSED'} | {trained:.1%}"
         print(f"| {workers} | {cells} | {', '.join(f'{x:.0f}' for x in costs)} |", flush=True)
     return 0 if met else 1
 

@@ -1,4 +1,4 @@
-"""Memory on Pong: that it stays flat in a long run, and what each added env costs. It exits 1 on a miss."""
+"""Memory on Pong: that it stays flat in a long run, and what each added env costs. Exits with 1 on a miss."""
 
 import argparse
 import signal
@@ -52,7 +52,7 @@ def is_flat(minutes: float) -> bool:
 def envs_cost_little() -> bool:
     emulator = emulator_bytes()
     plan = make_plan({"env": "atari_pong", "preset": "benchmark"}, None)
-    slots = SLOTS_PER_GROUP * (plan.config.rollout + 1) * sum(column.nbytes for column in plan.first.fields.values())
+    slots = SLOTS_PER_GROUP * (plan.config.rollout + 1) * sum(field.nbytes for field in plan.first.fields.values())
     # Long enough for every slot to have been filled.
     few, many = (max(memory_samples(f"--preset=benchmark --num_envs={n}", s)) for n, s in ((FEW, 20), (MANY, 50)))
     each = (many - few) / (MANY - FEW)

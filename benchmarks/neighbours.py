@@ -1,4 +1,4 @@
-"""A run's speed alone, beside a second run and beside a busy loop. It needs idle cores.
+"""A run's speed alone, beside a second run and beside a busy loop. Run this on an idle machine.
 
 With --baseline, another checkout of asyncrl is measured too. One workload on both takes about three minutes.
 """
@@ -27,7 +27,7 @@ WORKLOADS = {
     "ppo": "--env atari_pong --algo ppo --rollout 32",  # the same, and synchronous
 }
 COMMON = "--experiment run --device cpu --train_for_steps 1e12 --experiment_summaries_interval 0.5"
-LEAST_OF_BASELINE, LEAST_OF_FAIR_SHARE, WARM_UP_SEC = 0.97, 0.75, 3
+MIN_OF_BASELINE, MIN_OF_FAIR_SHARE, WARM_UP_SEC = 0.97, 0.75, 3
 
 
 @contextlib.contextmanager
@@ -43,7 +43,7 @@ def busy_loops(count: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def training(checkout: Path, flags: str) -> Iterator[Path]:
-    """The run's metrics file. It stays in this session, since Linux may apply priorities only within a session."""
+    """Start a run and yield its metrics file. It stays in this session: Linux may apply priorities only within one."""
     with tempfile.TemporaryDirectory() as folder:
         line = [sys.executable, "-m", "asyncrl.train", *flags.split(), *COMMON.split()]
         output, variables = Path(folder, "output.txt"), os.environ | {"PYTHONPATH": str(checkout)}
@@ -52,7 +52,7 @@ def training(checkout: Path, flags: str) -> Iterator[Path]:
         try:
             wait_until(lambda: "First update" in output.read_text() or process.poll() is not None, 120)
             if "First update" not in output.read_text():
-                raise RuntimeError(f"It did not train:\n{output.read_text()}")
+                raise RuntimeError(f"The run did not train:\n{output.read_text()}")
             yield Path(folder, "train_dir/run/metrics.jsonl")
         finally:
             process.terminate()
@@ -60,7 +60,7 @@ def training(checkout: Path, flags: str) -> Iterator[Path]:
 
 
 def fps(runs: list[Path], seconds: float) -> float:
-    """Their mean over the next seconds. A run that reports no progress in them counts as 0."""
+    """The runs' mean FPS over the next `seconds`. A run that reports no progress in that time counts as 0."""
     time.sleep(WARM_UP_SEC)
     seen = [len(read_metrics(run)) for run in runs]
     time.sleep(seconds)
@@ -72,7 +72,7 @@ def fps(runs: list[Path], seconds: float) -> float:
 
 
 def measure(checkout: Path, flags: str, seconds: float, loops: int) -> dict[str, float]:
-    """The neighbours arrive once the run is under way."""
+    """The run's FPS alone, and then with each neighbour, which starts once the run is training."""
     with training(checkout, flags) as first:
         rates = {"alone": fps([first], seconds)}
         with busy_loops(loops):
@@ -86,7 +86,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", choices=WORKLOADS, default="appo")
     parser.add_argument("--baseline", type=Path, help="the root of another checkout")
-    parser.add_argument("--seconds", type=float, default=20, help="of each measurement")
+    parser.add_argument("--seconds", type=float, default=20, help="length of each measurement")
     parser.add_argument("--loops", type=int, default=1, help="how many busy loops")
     args = parser.parse_args()
     if args.baseline and not (args.baseline / "asyncrl").is_dir():
@@ -106,11 +106,11 @@ def main() -> int:
 
     rates, cores = results["this"], machine.usable_cores()
     fair = {"second": 0.5, "busy": max(1 - args.loops / cores, cores / (cores + args.loops) / 2)}
-    missed = [case for case, share in fair.items() if rates[case] < LEAST_OF_FAIR_SHARE * share * rates["alone"]]
+    missed = [case for case, share in fair.items() if rates[case] < MIN_OF_FAIR_SHARE * share * rates["alone"]]
     if args.baseline:
         ratio = rates["alone"] / results["baseline"]["alone"]
         print(f"\nAlone, this checkout makes {ratio:.2f} of the baseline's FPS.")
-        if ratio < LEAST_OF_BASELINE:
+        if ratio < MIN_OF_BASELINE:
             missed.append("alone")
     if missed:
         print(f"\nMISSED: {', '.join(missed)}.")

@@ -1,6 +1,6 @@
-"""doom_battle kills at equal frames, with a fast arithmetic and with fp32.
+"""doom_battle kills at equal frames, with a fast precision and with fp32.
 
-The fast one may fall short by no more than the spread between fp32's seeds. Run it again to resume.
+The fast precision may fall short by no more than the spread between fp32's seeds. Repeat the command to resume.
 """
 
 import argparse
@@ -34,11 +34,13 @@ def main() -> int:
     runs = [[kills(args.train_dir, name, seed, args.frames) for name in names] for seed in args.seeds]
     print("| precision | kills, by seed | mean |\n|---|---|---|")
     scores = []
-    for column in zip(*runs, strict=True):
-        scores.append(own := [score for _, score in column])
-        print(f"| {column[0][0]} | {', '.join(f'{x:.1f}' for x in own)} | {statistics.fmean(own):.1f} |")
-    fast, plain = scores
-    met = statistics.fmean(plain) - statistics.fmean(fast) <= max(plain) - min(plain)
+    for results in zip(*runs, strict=True):
+        scores.append(seed_scores := [score for _, score in results])
+        print(
+            f"| {results[0][0]} | {', '.join(f'{x:.1f}' for x in seed_scores)} | {statistics.fmean(seed_scores):.1f} |"
+        )
+    fast, fp32 = scores
+    met = statistics.fmean(fp32) - statistics.fmean(fast) <= max(fp32) - min(fp32)
     print("No worse than the spread." if met else "MISSED")
     return 0 if met else 1
 

@@ -13,7 +13,7 @@ from watch import rate
 
 from asyncrl.system import machine
 
-LEAST_SHARE, WARM_UP_SEC = 0.85, 10
+MIN_EFFICIENCY, WARM_UP_SEC = 0.85, 10
 WORK = "--env atari_pong --preset benchmark --device cpu --train_for_steps 1e12 --experiment_summaries_interval 1"
 
 
@@ -35,11 +35,13 @@ def main() -> int:
     args = parser.parse_args()
     one, two = zip(*((fps(1, args.seconds), fps(2, args.seconds)) for _ in range(args.rounds)), strict=True)
     print(json.dumps(machine.describe_hardware()), "\n\n| ranks | FPS |\n|---|---|")
-    for ranks, own in enumerate((one, two), 1):
-        print(f"| {ranks} | {statistics.median(own):,.0f} ({min(own):,.0f} to {max(own):,.0f}) |")
-    share = statistics.median(two) / (2 * statistics.median(one))
-    print(f"\nTwo ranks make {share:.0%} of twice one rank's FPS{': MISSED' * (share < LEAST_SHARE)}.")
-    return int(share < LEAST_SHARE)
+    for ranks, rates in enumerate((one, two), 1):
+        print(f"| {ranks} | {statistics.median(rates):,.0f} ({min(rates):,.0f} to {max(rates):,.0f}) |")
+    efficiency = statistics.median(two) / (2 * statistics.median(one))
+    print(
+        f"\nTwo ranks make {efficiency:.0%} of twice one rank's FPS{': MISSED' if efficiency < MIN_EFFICIENCY else ''}."
+    )
+    return int(efficiency < MIN_EFFICIENCY)
 
 
 if __name__ == "__main__":

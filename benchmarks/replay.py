@@ -1,4 +1,4 @@
-"""The replay on Pong: its memory, its share of the learner's time, its saves, and what a recurrent core costs.
+"""The replay buffer on Pong: memory, fraction of the learner's time, saves, and the cost of a recurrent core.
 
 docs/performance.md has the method and the figures.
 """
@@ -30,31 +30,31 @@ from asyncrl.replay.archive import Archive
 from asyncrl.runner.checks import find_hardware
 from asyncrl.system import machine
 
-ENVS, PLAYED = 8, 100_000
-TASK = find_env_spec("atari_pong", {}, {})
-SPACES = probe(TASK).spaces
+ENVS, PLAYED_STEPS = 8, 100_000
+ENV_SPEC = find_env_spec("atari_pong", {}, {})
+SPACES = probe(ENV_SPEC).spaces
 Stream = dict[str, np.ndarray]
-Row = tuple[str, float, str, float]
+Measurement = tuple[str, float, str, float]
 """What was measured, the figure, "at least" or "at most", and the target."""
 
 
 def play() -> Stream:
     """100K steps of random play. Larger replays hold it several times over, each time from the start of a game."""
-    rows, random = PLAYED // ENVS + 1, np.random.default_rng(0)
-    columns = step_fields(SPACES) | {"q": FieldSpec(), "value": FieldSpec()}
-    stream = {name: np.zeros((rows, ENVS, *c.shape), c.dtype) for name, c in columns.items()}
-    group = make_env_batch(TASK, SPACES, range(ENVS), 0, sys.exit)
-    group.reset(row := {name: x[0] for name, x in stream.items()})
-    for t in range(1, rows):
-        row["action"][:] = SPACES.random_actions(random, ENVS)
-        group.step(row, row := {name: x[t] for name, x in stream.items()})
-    group.close()
+    length, random = PLAYED_STEPS // ENVS + 1, np.random.default_rng(0)
+    fields = step_fields(SPACES) | {"q": FieldSpec(), "value": FieldSpec()}
+    stream = {name: np.zeros((length, ENVS, *c.shape), c.dtype) for name, c in fields.items()}
+    envs = make_env_batch(ENV_SPEC, SPACES, range(ENVS), 0, sys.exit)
+    envs.reset(timestep := {name: x[0] for name, x in stream.items()})
+    for t in range(1, length):
+        timestep["action"][:] = SPACES.random_actions(random, ENVS)
+        envs.step(timestep, timestep := {name: x[t] for name, x in stream.items()})
+    envs.close()
     return stream
 
 
-def filled(stream: Stream, steps: int, **settings: object) -> Learner:
-    """With no thread, so that the replay's time shows."""
-    given = {"env": TASK.name, "preset": "benchmark", "serial_mode": True, "replay_capacity": steps, "seed": 0}
+def filled_learner(stream: Stream, steps: int, **settings: object) -> Learner:
+    """A learner with a full replay buffer. It has no prefetch thread, so that the buffer's time can be measured."""
+    given = {"env": ENV_SPEC.name, "preset": "benchmark", "serial_mode": True, "replay_capacity": steps, "seed": 0}
     c = resolve(coerce(Config, given | settings), {}, "atari", find_hardware("cpu"))
     algorithm = make_algorithm(c, SPACES)
     model = algorithm.build_model().place("cpu", c.precision, trainable=True)
@@ -72,7 +72,7 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def replay_share(learner: Learner) -> float:
+def replay_time_percent(learner: Learner) -> float:
     """The time in sampling and in setting priorities, as a percentage of the time in updates."""
     replay, spent = learner.source.replay, []
 
@@ -86,35 +86,36 @@ def replay_share(learner: Learner) -> float:
 
     learner.update(1e-4)
     replay.sample, replay.reprioritize = timed(replay.sample), timed(replay.reprioritize)
-    total = 0.0
-    while total < 4:
-        total += seconds(lambda: learner.update(1e-4))
+    elapsed = 0.0
+    while elapsed < 4:
+        elapsed += seconds(lambda: learner.update(1e-4))
     del replay.sample, replay.reprioritize
-    return 100 * sum(spent) / total
+    return 100 * sum(spent) / elapsed
 
 
-def measure(stream: Stream, rounds: int) -> Iterator[Row]:
+def measure(stream: Stream, rounds: int) -> Iterator[Measurement]:
     process = psutil.Process()
-    for steps in (1_000_000, PLAYED):  # the large one first, so that it reuses no freed memory
+    for steps in (1_000_000, PLAYED_STEPS):  # the large one first, so that it reuses no freed memory
         before = process.memory_info().rss
-        learner = filled(stream, steps, algo="dqn", prioritized=True)
+        learner = filled_learner(stream, steps, algo="dqn", prioritized=True)
         grown = process.memory_info().rss - before
-        yield f"prioritised DQN, {steps:,} steps: sampling and priorities, %", replay_share(learner), "at most", 10
+        percent = replay_time_percent(learner)
+        yield f"prioritised DQN, {steps:,} steps: sampling and priorities, %", percent, "at most", 10
         with tempfile.TemporaryDirectory() as folder:
             started = time.perf_counter()
             Archive(Path(folder)).begin_save(learner.source.replay)()
             took = time.perf_counter() - started
             size = sum(path.stat().st_size for path in Path(folder).iterdir())
-        if steps == PLAYED:
+        if steps == PLAYED_STEPS:
             yield f"saving {steps:,} steps, s", took, "at most", 10
             yield "memory over size on disk", learner.source.replay.layout.nbytes / size, "at least", 20
         else:
             yield f"memory for {steps:,} steps with the learner, GB", grown / 1e9, "at most", 7.5
         del learner
-        share = replay_share(filled(stream, steps, algo="r2d2", batch_size=640))
-        yield f"R2D2, {steps:,} steps: sampling and priorities, %", share, "at most", 10
+        percent = replay_time_percent(filled_learner(stream, steps, algo="r2d2", batch_size=640))
+        yield f"R2D2, {steps:,} steps: sampling and priorities, %", percent, "at most", 10
 
-    learners = [filled(stream, 20_000, algo=algo, batch_size=320) for algo in ("drqn", "double_dqn")]
+    learners = [filled_learner(stream, 20_000, algo=algo, batch_size=320) for algo in ("drqn", "double_dqn")]
     times = [[seconds(lambda x=x: x.update(1e-4)) for x in learners] for _ in range(10 * rounds + 1)][1:]
     ratio = statistics.median(drqn / double for drqn, double in times)
     yield "DRQN's update over Double DQN's, 320 trained steps each", ratio, "at most", 1.5
@@ -127,10 +128,10 @@ def main() -> int:
     machine.keep_freed_memory()
     torch.set_num_threads(machine.usable_cores())
     print(json.dumps(machine.describe_hardware()), "\n\n| measure | figure | target |\n|---|---|---|")
-    for name, figure, side, bound in measure(play(), rounds):
-        hit = figure >= bound if side == "at least" else figure <= bound
+    for name, value, side, bound in measure(play(), rounds):
+        hit = value >= bound if side == "at least" else value <= bound
         met &= hit
-        print(f"| {name} | {figure:.3g} | {side} {bound}{'' if hit else ': MISSED'} |", flush=True)
+        print(f"| {name} | {value:.3g} | {side} {bound}{'' if hit else ': MISSED'} |", flush=True)
     return 0 if met else 1
 
 

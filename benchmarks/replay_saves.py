@@ -11,7 +11,7 @@ from watch import rate, watch
 
 from asyncrl.system import machine
 
-MOST_LOST = 0.05
+MAX_SLOWDOWN = 0.05
 WORK = "--algo apex --env atari_pong --replay_start 2000 --train_dir . --experiment run"
 
 
@@ -32,7 +32,7 @@ def main() -> int:
     ratios = sorted(fps(args.every, args.seconds) / fps(0, args.seconds) for _ in range(args.rounds))
     print(json.dumps(machine.describe_hardware()))
     print(f"FPS with saves over FPS without: {statistics.median(ratios):.3f} ({ratios[0]:.3f} to {ratios[-1]:.3f})")
-    return 0 if statistics.median(ratios) > 1 - MOST_LOST else 1
+    return 0 if statistics.median(ratios) > 1 - MAX_SLOWDOWN else 1
 
 
 if __name__ == "__main__":

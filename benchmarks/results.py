@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from asyncrl.system import machine
 
-MIN_TRAINED_SHARE = 0.95
+MIN_TRAINED_FRACTION = 0.95
 _COLUMNS = {
     "fps": ("FPS", ",.0f"),
     "memory_gib": ("memory, GiB", ".2f"),
@@ -46,9 +46,9 @@ def report(results: dict[str, list[Measures]], targets: list[Target], stem: Path
     for name in results:
         ratio = median(first, "fps") / median(name, "fps")
         lines.append(f"| {name} | {' | '.join(cell(name, measure) for measure in _COLUMNS)} | {ratio:.2f} |")
-    share = min(run.get("trained_share", 1) for runs in results.values() for run in runs)
-    lines += ["", f"asyncrl did at least {share:.1%} of the training that its collected steps called for."]
-    met = share >= MIN_TRAINED_SHARE
+    fraction = min(run.get("trained_fraction", 1) for runs in results.values() for run in runs)
+    lines += ["", f"asyncrl did at least {fraction:.1%} of the training that its collected steps called for."]
+    met = fraction >= MIN_TRAINED_FRACTION
     for against, bound, measure, ours in targets:
         best = (max if measure == "fps" else min)(against, key=lambda name: median(name, measure))
         ratio = median(ours, measure) / median(best, measure)

@@ -1,6 +1,6 @@
 """asyncrl beside its peers, on the same network, envs, batch and passes over the data.
 
-They take turns, so that all meet the same machine. docs/performance.md has the method and the figures.
+The libraries take turns, so that all run under the same load. docs/performance.md has the method and the results.
 """
 
 import argparse
@@ -28,9 +28,9 @@ KEEP_FREED_MEMORY = dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESH
 
 class Peer(NamedTuple):
     package: str
-    """The name of its requirements in peers/."""
+    """The name of the peer's requirements file in peers/."""
     arguments: str
-    """For Python. A script is looked for in peers/."""
+    """Arguments for the Python interpreter. A script name is relative to peers/."""
     environment: Mapping[str, str] = {}
 
     def command(self, venvs: Path) -> list[str]:
@@ -66,15 +66,15 @@ def run_asyncrl(flags: list[str], folder: Path, seconds: float) -> Measures:
     work = "--preset benchmark --device cpu --train_for_steps 1e12 --train_dir . --experiment run"
     command = [sys.executable, "-m", "asyncrl.train", *work.split(), *flags]
     watched = watch(command, folder, lambda line: line.startswith("First update"), seconds)
-    # The last line is written while it stops.
+    # The last line is written during shutdown.
     lines = [json.loads(line) for line in (folder / "run" / "metrics.jsonl").read_text().splitlines()[:-1]]
     config = json.loads((folder / "run" / "config.json").read_text())
     # Like the peers' counters, this one has only frames that were trained on.
     reuse, start = (config["replay_ratio"], config["replay_start"]) if "replay_size" in lines[-1] else (1, 0)
     frames = [(x["seconds"], x["trained_steps"] / reuse * x["frames"] / max(x["steps"], 1)) for x in lines]
-    share = lines[-1]["trained_steps"] / reuse / (lines[-1]["steps"] - start)
+    fraction = lines[-1]["trained_steps"] / reuse / (lines[-1]["steps"] - start)
     print(f"  {config['precision']}, {config['inference']} inference", file=sys.stderr)
-    return measures(watched, frames, warm_at=WARM_UP_SEC) | {"trained_share": share}
+    return measures(watched, frames, warm_at=WARM_UP_SEC) | {"trained_fraction": fraction}
 
 
 def compare(about: str | None, ours: dict[str, str], peers: dict[str, Peer], targets: list[Target]) -> int:

@@ -18,7 +18,7 @@ from trainer import Trainer, wait_until
 
 from asyncrl.system import machine
 
-WARM_UP_MINUTES, MOST_CHANGE = 5, 0.05
+WARM_UP_MINUTES, MAX_CHANGE = 5, 0.05
 TURNS, TURN_SEC = 30, 4
 FLAGS = "--env doom_battle --seed 1"
 
@@ -30,7 +30,7 @@ def fps(before: dict, after: dict) -> float:
 def train_until(trainer: Trainer, seconds: float) -> dict:
     while not (lines := trainer.metrics()) or lines[-1]["seconds"] < seconds:
         if trainer.process.poll() is not None:
-            raise RuntimeError(f"It ended:\n{trainer.output()}")
+            raise RuntimeError(f"The run ended:\n{trainer.output()}")
         time.sleep(2)
     return lines[-1]
 
@@ -84,7 +84,7 @@ def main() -> int:
         changes[name] = max(means) / min(means)
         print(f"| {name} | {' | '.join(f'{x:.5g}' for x in means)} | {changes[name]:.3f} |")
     print(f"\nIn turns: {old:,.0f} FPS for the old run and {fresh:,.0f} for a fresh one, a ratio of {old / fresh:.3f}.")
-    met = max(changes["memory, MiB"], changes["open files"], old / fresh, fresh / old) <= 1 + MOST_CHANGE
+    met = max(changes["memory, MiB"], changes["open files"], old / fresh, fresh / old) <= 1 + MAX_CHANGE
     print("All are within 5%." if met else "MISSED")
     return 0 if met else 1
 

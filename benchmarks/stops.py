@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 from trainer import Trainer, wait_until
 
-LIMIT_SEC, LATEST_SEC, SHARE_IN_TRAINING = 10, 6, 0.6
+LIMIT_SEC, MAX_DELAY_SEC, FRACTION_IN_TRAINING = 10, 6, 0.6
 COMMON = "--env doom_basic --num_envs 4 --batch_size 64 --save_every_sec 0.3 --experiment_summaries_interval 0.3"
-FORMS = (
+MODES = (
     "--inference local",
     "--inference central",
     "--serial_mode",
@@ -29,27 +29,27 @@ FORMS = (
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL)
 
 
-class Outcome(NamedTuple):
+class StopResult(NamedTuple):
     phase: str
     seconds: float
     problem: str
 
 
-def trial(seed: int) -> Outcome:
-    chance = random.Random(seed)
-    flags, number, delay = f"{COMMON} {chance.choice(FORMS)}", chance.choice(SIGNALS), chance.uniform(0, LATEST_SEC)
-    whom = chance.choice(("runner", "group") if number == signal.SIGKILL else ("runner", "group", "everyone"))
+def trial(seed: int) -> StopResult:
+    rng = random.Random(seed)
+    flags, number, delay = f"{COMMON} {rng.choice(MODES)}", rng.choice(SIGNALS), rng.uniform(0, MAX_DELAY_SEC)
+    recipient = rng.choice(("runner", "group") if number == signal.SIGKILL else ("runner", "group", "everyone"))
     with tempfile.TemporaryDirectory() as name:
         with Trainer(folder := Path(name), flags) as first:
-            if chance.random() < SHARE_IN_TRAINING:
+            if rng.random() < FRACTION_IN_TRAINING:
                 wait_until(lambda: "Training." in first.output(), 120)
             time.sleep(delay)
             phase = "training" if "Training." in first.output() else "start-up"
-            targets = [p.pid for p in first.processes()] if whom == "everyone" else [first.process.pid]
+            targets = [p.pid for p in first.processes()] if recipient == "everyone" else [first.process.pid]
             sent = time.monotonic()
             for pid in targets:
                 with contextlib.suppress(ProcessLookupError):
-                    (os.killpg if whom == "group" else os.kill)(pid, number)
+                    (os.killpg if recipient == "group" else os.kill)(pid, number)
             gone = wait_until(lambda: first.process.poll() is not None and not first.leftovers(), LIMIT_SEC)
             seconds, output = time.monotonic() - sent, first.output()
             problem = "" if gone else f"left {first.leftovers()}"
@@ -57,9 +57,9 @@ def trial(seed: int) -> Outcome:
             if number != signal.SIGKILL and phase == "training" and (not saved or first.metrics()[-1]["restarts"]):
                 problem = problem or f"did not stop cleanly:\n{output}"
         problem = problem or resume(folder, flags)
-    what = f"{number.name} to {whom} in {phase}, with {flags.removeprefix(COMMON).strip()}"
+    what = f"{number.name} to {recipient} in {phase}, with {flags.removeprefix(COMMON).strip()}"
     print(f"{seed}: {what}: {problem or f'gone in {seconds:.1f} s, and resumed'}", file=sys.stderr)
-    return Outcome(phase, seconds, problem)
+    return StopResult(phase, seconds, problem)
 
 
 def resume(folder: Path, flags: str) -> str:

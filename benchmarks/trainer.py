@@ -1,4 +1,4 @@
-"""A train command to do harm to, and what it leaves behind."""
+"""A train subprocess for fault injection, and a check for the processes and files that it leaks."""
 
 import contextlib
 import os
@@ -25,7 +25,7 @@ def wait_until(condition: Callable[[], object], seconds: float) -> bool:
 
 
 class Trainer:
-    """A mark in its environment finds all its descendants, even orphans."""
+    """A train subprocess. A marker in its environment identifies all its descendants, even orphans."""
 
     def __init__(self, folder: Path, flags: str, launcher: Sequence[str] = ()) -> None:
         self.run, self._temp, self._output = folder / "run", folder / "temp", folder / "output.txt"
@@ -62,7 +62,7 @@ class Trainer:
     def wait_for_training(self) -> None:
         wait_until(lambda: "First update" in self.output() or self.process.poll() is not None, 300)
         if "First update" not in self.output():
-            raise RuntimeError(f"It did not train:\n{self.output()}")
+            raise RuntimeError(f"The run did not train:\n{self.output()}")
 
     def workers(self) -> dict[str, int]:
         return {name: int(pid) for name, pid in re.findall(r":\d\d (.*) is process (\d+)", self.log())}

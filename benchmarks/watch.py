@@ -1,4 +1,4 @@
-"""Runs a trainer for a while and watches it from outside, in the same way whichever it is."""
+"""Runs a trainer for a while and measures it from outside, in the same way for every library."""
 
 import contextlib
 import itertools
@@ -31,7 +31,7 @@ class Watched:
 
 
 def watch(command: list[str], folder: Path, is_first_update: Callable[[str], bool], seconds: float) -> Watched:
-    """Run `command` until `seconds` after its first update, then end it and all that it started."""
+    """Run `command` until `seconds` after its first update, then stop its whole process tree."""
     watched, updated = Watched(), threading.Event()
     started = time.monotonic()
     process = psutil.Popen(
@@ -65,7 +65,7 @@ def watch(command: list[str], folder: Path, is_first_update: Callable[[str], boo
             check_running()
             watched.memory_samples.append(sum(p.memory_full_info().pss for p in _tree(process)))
     finally:
-        _end(process)
+        _stop_tree(process)
     return watched
 
 
@@ -80,17 +80,17 @@ def _tree(process: psutil.Process) -> list[psutil.Process]:
     return [process, *process.children(recursive=True)]
 
 
-def _end(process: psutil.Popen) -> None:
-    """Sample Factory can leave engines, and their files in /dev/shm. Remove just those of this run."""
+def _stop_tree(process: psutil.Popen) -> None:
+    """Stop the process tree. Sample Factory can leak engines and their /dev/shm files, so remove this run's."""
     tree, files = [], set()
     with contextlib.suppress(psutil.Error):
         tree = _tree(process)
         files = {m.path for p in tree for m in p.memory_maps() if m.path.startswith("/dev/shm/ViZDoom")}
         process.send_signal(signal.SIGINT)
         process.wait(20)
-    for member in tree:
+    for descendant in tree:
         with contextlib.suppress(psutil.Error):
-            member.kill()
+            descendant.kill()
     psutil.wait_procs(tree, timeout=5)
     for file in files:
         Path(file).unlink(missing_ok=True)

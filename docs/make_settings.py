@@ -22,16 +22,17 @@ INTRO = """# Settings
 <!-- Written by `make docs`. Edit asyncrl/config/, asyncrl/algorithms/ or docs/make_settings.py, not this page. -->
 
 Each setting is a flag of `train`, `bench` and `sweep`, an entry in a `--config` file and a keyword of `asyncrl.run`.
-[Commands](commands.md#flags-and-files) has the syntax. Later wins: the base values below, the env family's
-defaults, the algorithm's for that family, a resumed run's saved settings, the file, the flags. A preset replaces the
-family's and the algorithm's defaults. `asyncrl train --dry_run` prints each value with its source.
+[Commands](commands.md#flags-and-files) has the syntax. Each of these overrides the ones before it: the base values
+below, the env family's defaults, the algorithm's defaults for that family, a resumed run's saved settings, the file,
+the flags. A preset replaces the family's and the algorithm's defaults.
+`asyncrl train --dry_run` prints each value with its source.
 """
 BY_FAMILY = """
 These replace the base values. An env's family is `doom` or `atari` if it is one of those built-in tasks, else `pixels`
 if it observes an image, else `continuous` if any action is a Box, else `discrete`. An empty cell changes nothing.
 
-Unless you give `batch_size` or a preset, an algorithm with no replay multiplies it by `num_envs // 32`, up to 8, so
-that more envs do not raise the policy lag. With images, at most 8 envs a worker count.
+Unless you give `batch_size` or a preset, an algorithm with no replay buffer multiplies it by `num_envs // 32`, up to 8,
+so that more envs do not raise the policy lag. With images, only the first 8 envs of each worker count towards this.
 """
 
 
@@ -57,7 +58,7 @@ def preset_table(columns: dict[str, Settings]) -> str:
 
 
 def algorithm_settings(preset: str | None, algo: str, family: EnvFamily, use_rnn: bool | None = None) -> Settings:
-    """Without the entries that every algorithm has for the family."""
+    """An algorithm's defaults, without the entries that every algorithm has for the family."""
     shared = {} if preset else ENV_FAMILY_DEFAULTS[family]
     settings = default_settings(preset, algo, family, use_rnn)
     return {name: value for name, value in settings.items() if name not in shared or value != shared[name]}
@@ -69,7 +70,7 @@ def preset_tables(preset: str | None) -> str:
 
 
 def actor_critic_tables(preset: str | None) -> str:
-    """What all have for each env family, then what each one adds."""
+    """The defaults that all actor-critics share for each env family, then what each one adds."""
     algos = [algo for algo, spec in ALGORITHMS.items() if not spec.is_q_learner]
     settings = {algo: {family: algorithm_settings(preset, algo, family) for family in ENV_FAMILIES} for algo in algos}
     common = {
@@ -98,10 +99,10 @@ def q_tables(preset: str | None) -> str:
         changes = {
             family: differences(dqn[family], algorithm_settings(preset, algo, family, use_rnn)) for family in families
         }
-        for change in dict.fromkeys(change for own in changes.values() for change in own):
+        for change in dict.fromkeys(change for entries in changes.values() for change in entries):
             where = [family for family in families if change in changes[family]]
             lists.setdefault("all" if where == families else ", ".join(where), []).append(change)
-        rows += [[title, where, ", ".join(own)] for where, own in lists.items()]
+        rows += [[title, where, ", ".join(entries)] for where, entries in lists.items()]
     same = all(s == dqn["atari"] for s in dqn.values())
     return (
         f"### `dqn`\n\n{preset_table({'value': dqn['atari']} if same else dqn)}\n"
@@ -110,8 +111,8 @@ def q_tables(preset: str | None) -> str:
 
 
 def differences(base: Settings, other: Settings) -> list[str]:
-    plain = defaults(Config)
-    pairs = ((name, value) for name, value in (plain | other).items() if value != (plain | base)[name])
+    base_values = defaults(Config)
+    pairs = ((name, value) for name, value in (base_values | other).items() if value != (base_values | base)[name])
     return [f"`{name}={format_value(value)}`" for name, value in pairs]
 
 

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 class AdvantageLearningSettings:
     """Advantage learning (al, pal, double_pal)"""
 
-    gap_weight: float = setting(0.9, "The weight of the action gap (alpha).", low=0, high=0.999999)
+    gap_weight: float = setting(
+        0.9, "Weight of the action gap in advantage learning's target (alpha).", low=0, high=0.999999
+    )
 
 
 def al_target(t: Transition, settings: AdvantageLearningSettings) -> "Tensor":

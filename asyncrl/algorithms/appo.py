@@ -18,14 +18,14 @@ if TYPE_CHECKING:
     from asyncrl.config.defaults import ResolvedSettings
     from asyncrl.config.settings import Config
 
-# An emulator's step costs more than training on it, so many small updates repay their time.
-_TWO_PASSES: Settings = {"batch_size": 256, "num_epochs": 2, "circular_buffer_size": 4}
-_FOUR_PASSES: Settings = {"circular_buffer_size": 2, "num_epochs": 4}
+# An emulator step costs more than training on it, so many small updates are worth their time.
+_TWO_EPOCHS: Settings = {"batch_size": 256, "num_epochs": 2, "circular_buffer_size": 4}
+_FOUR_EPOCHS: Settings = {"circular_buffer_size": 2, "num_epochs": 4}
 _TUNED = table(
-    doom=common.CLIPPED_ON_DOOM | _TWO_PASSES,
-    atari=_TWO_PASSES,
+    doom=common.CLIPPED_ON_DOOM | _TWO_EPOCHS,
+    atari=_TWO_EPOCHS,
     # With Adam, CartPole is solved and then lost again on some seeds.
-    discrete=_FOUR_PASSES | SOAP | {"learning_rate": 2e-3},
+    discrete=_FOUR_EPOCHS | SOAP | {"learning_rate": 2e-3},
     continuous=common.CLIPPED_ON_CONTINUOUS | {"rollout": 32, "circular_buffer_size": 4},
 )
 _WITH_RNN = table(discrete={"learning_rate": 1e-3, "adam_beta2": 0.999, "adam_eps": 1e-6})
@@ -100,8 +100,8 @@ class AppoSpec(AlgorithmSpec):
         if settings["appo_form"] == "impact":
             settings.fill("appo_form is impact", with_vtrace=True, kl_target=0.01)
             if reference:
-                passes = settings["circular_buffer_size"] * settings["num_epochs"]
-                settings.fill("circular_buffer_size times num_epochs", target_update_every=passes)
+                updates_per_cycle = settings["circular_buffer_size"] * settings["num_epochs"]
+                settings.fill("circular_buffer_size times num_epochs", target_update_every=updates_per_cycle)
 
     def notes(self, config: "Config", given: Mapping[str, Any]) -> Iterator[str]:
         """Where the given flags mean something else in Sample Factory."""

@@ -17,7 +17,7 @@ CUSTOM = AlgorithmSpec(
         "actor_critic_share_weights": Unused("it has one encoder and one core"),
         "pbt_optimize_gamma": Unused("only a built-in actor-critic's gamma mutates"),
     },
-    # Nothing is known of its loss, and Adam is the optimiser that depends least on the loss.
-    defaults={preset: merge(each, table({"optimizer": "adam"})) for preset, each in IMPALA.defaults.items()},
+    # Nothing is known about the user's loss, and Adam is the optimiser that depends least on the loss.
+    defaults={preset: merge(tables, table({"optimizer": "adam"})) for preset, tables in IMPALA.defaults.items()},
     rnn_defaults=IMPALA.rnn_defaults,
 )

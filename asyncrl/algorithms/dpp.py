@@ -17,8 +17,12 @@ if TYPE_CHECKING:
 class DppSettings:
     """Dynamic policy programming (dpp)"""
 
-    dpp_form: str = setting("softmax", "The soft maximum over actions.", choices=("softmax", "logsumexp", "greedy"))
-    dpp_eta: float = setting(1.0, "The inverse temperature.", low=1e-6, high=1e6)
+    dpp_form: str = setting(
+        "softmax",
+        "The operator with which dpp takes a soft maximum over actions.",
+        choices=("softmax", "logsumexp", "greedy"),
+    )
+    dpp_eta: float = setting(1.0, "Inverse temperature of dpp's soft maximum.", low=1e-6, high=1e6)
 
 
 def dpp_target(t: Transition, settings: DppSettings) -> "Tensor":

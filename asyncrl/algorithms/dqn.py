@@ -5,7 +5,7 @@ from asyncrl.algorithms.spec import AlgorithmSpec, Unused
 
 DQN = AlgorithmSpec(
     name="dqn",
-    help="Q-learning from a replay, against a target network",
+    help="Q-learning from a replay buffer, against a target network",
     implementation="asyncrl.learners.dqn:Dqn",
     objective="q_learning",
     data_source="replay",

@@ -25,6 +25,6 @@ SPECS = [
         defaults=replay.replay_defaults(
             _PUBLISHED, tuned=table(replay.TUNED_SEQUENCES), data_efficient=replay.DATA_EFFICIENT_SEQUENCES
         ),
-        rnn_defaults={},  # it keeps its sequences even without its core
+        rnn_defaults={},  # trains on sequences even with use_rnn off
     )
 ]

@@ -17,9 +17,13 @@ if TYPE_CHECKING:
 class MunchausenSettings:
     """Munchausen DQN (munchausen)"""
 
-    munchausen_tau: float = setting(0.03, "The temperature of the softmax policy.", low=1e-6, high=1e6)
-    munchausen_alpha: float = setting(0.9, "The weight of the log-policy in the reward.", low=0, high=1)
-    munchausen_clip: float = setting(-1.0, "The lower bound of tau times the log-policy.", high=0)
+    munchausen_tau: float = setting(0.03, "Temperature of Munchausen DQN's softmax policy.", low=1e-6, high=1e6)
+    munchausen_alpha: float = setting(
+        0.9, "Weight of the log-policy term that Munchausen DQN adds to the reward.", low=0, high=1
+    )
+    munchausen_clip: float = setting(
+        -1.0, "Lower bound on Munchausen DQN's log-policy term, which is tau times the log-probability.", high=0
+    )
 
 
 def munchausen_target(t: Transition, settings: MunchausenSettings) -> "Tensor":

@@ -53,6 +53,6 @@ SPECS = [
             benchmark=table(atari=_UNCLIPPED),
             data_efficient=replay.DATA_EFFICIENT_SEQUENCES,
         ),
-        rnn_defaults={},  # it keeps its sequences even without its core
+        rnn_defaults={},  # trains on sequences even with use_rnn off
     )
 ]

@@ -42,6 +42,6 @@ def algorithm_spec(name: str) -> AlgorithmSpec:
 
 
 def requested_spec(settings: Mapping[str, Any]) -> AlgorithmSpec:
-    """The spec for settings that are not yet resolved, and so may leave the algorithm open."""
+    """The spec for settings that are not yet resolved, and so may not name an algorithm."""
     name = settings.get("algo", AUTO)
     return algorithm_spec(DEFAULT_ALGORITHM if name is AUTO else name)

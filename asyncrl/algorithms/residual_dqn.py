@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class ResidualSettings:
     """Residual gradients (residual_dqn)"""
 
-    residual_grad_scale: float = setting(1.0, "Scales the gradient through the target.", low=0)
+    residual_grad_scale: float = setting(1.0, "Scale of the gradient that flows through residual_dqn's target.", low=0)
 
 
 def residual_target(t: Transition, settings: ResidualSettings) -> "Tensor":

@@ -1,4 +1,4 @@
-"""SARSA from a replay: DQN that bootstraps from an epsilon-greedy action."""
+"""SARSA from a replay buffer: DQN that bootstraps from an epsilon-greedy action."""
 
 from asyncrl.algorithms.dqn import DQN
 from asyncrl.algorithms.spec import Unused

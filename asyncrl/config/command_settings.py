@@ -1,48 +1,56 @@
-"""The settings of the commands that use a trained policy."""
+"""The settings of `evaluate`, `enjoy`, `export`, `sweep` and `report`."""
 
 from dataclasses import dataclass
 
 from asyncrl.config.fields import setting
 from asyncrl.config.settings import OPPONENT_HELP, PLUGIN_HELP, EnvLike, parse_env
 
-_POLICY_HELP = "Which of the run's policies. By default the one that leads a population, or else 0."
+_POLICY_HELP = "Index of the policy to load. By default, the best policy of a population, or else 0."
 
 
 @dataclass(frozen=True, kw_only=True)
 class PlaySettings:
     policy: int | None = setting(None, _POLICY_HELP, low=0)
     opponent: str | None = setting(None, OPPONENT_HELP)
-    checkpoint: str = setting("latest", "latest, best or a checkpoint file.")
-    env: EnvLike | None = setting(None, "The env. Needed if it is your own code; else the run's.", parse=parse_env)
+    checkpoint: str = setting("latest", "The checkpoint to load: latest, best or the path of a file.")
+    env: EnvLike | None = setting(
+        None, "The env to play. By default, the run's env. Required if that env is custom code.", parse=parse_env
+    )
     plugin: str | None = setting(None, PLUGIN_HELP)
-    seed: int = setting(0, "Seeds the episodes and the sampled actions.", low=0, high=2**63)
-    deterministic: bool = setting(False, "Take the most likely action, in place of sampling.")
-    max_episode_steps: int = setting(27_000, "Cut an episode off after this many steps, and flag it.", low=1)
+    seed: int = setting(0, "Random seed for the episodes and the sampled actions.", low=0, high=2**63)
+    deterministic: bool = setting(False, "Take the most likely action instead of sampling.")
+    max_episode_steps: int = setting(
+        27_000, "Truncate an episode after this many steps, and report it as capped.", low=1
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluateSettings(PlaySettings):
     """Scoring"""
 
-    episodes: int = setting(30, "How many episodes to play.", low=1)
-    frames: int | None = setting(None, "In place of a count, play whole episodes until this many frames.", low=1)
+    episodes: int = setting(30, "Number of episodes to play.", low=1)
+    frames: int | None = setting(
+        None, "Play whole episodes until this many frames have been played. Replaces episodes.", low=1
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class EnjoySettings(PlaySettings):
     """Watching"""
 
-    episodes: int | None = setting(None, "How many to play. A video has 1, and a window plays until closed.", low=1)
-    video: str | None = setting(None, "Record to this .mp4 or .gif file, in place of opening a window.")
+    episodes: int | None = setting(
+        None, "Number of episodes to play. By default, 1 for a video, or until the window is closed.", low=1
+    )
+    video: str | None = setting(None, "Record to this .mp4 or .gif file instead of opening a window.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportSettings:
     """Exporting"""
 
-    out: str = setting("policy.onnx", "The file to write.")
+    out: str = setting("policy.onnx", "The ONNX file to write.")
     policy: int | None = setting(None, _POLICY_HELP, low=0)
-    checkpoint: str = setting("latest", "latest, best or a checkpoint file.")
+    checkpoint: str = setting("latest", "The checkpoint to load: latest, best or the path of a file.")
     plugin: str | None = setting(None, PLUGIN_HELP)
 
 
@@ -50,9 +58,13 @@ class ExportSettings:
 class SweepSettings:
     """Sweeping"""
 
-    dry_run: bool = setting(False, "Check and list the trials, and start none.")
-    parallel: int | None = setting(None, "Trials at a time. By default one for each GPU, or else each core.", low=1)
-    cores_per_trial: int | None = setting(None, "By default an equal share of this machine's, or 2 on Ray.", low=1)
+    dry_run: bool = setting(False, "Check and list the trials without starting any.")
+    parallel: int | None = setting(
+        None, "Number of trials to run at a time. By default, one per GPU, or one per core without a GPU.", low=1
+    )
+    cores_per_trial: int | None = setting(
+        None, "CPU cores for each trial. By default, an equal part of this machine's cores, or 2 on Ray.", low=1
+    )
     executor: str = setting("local", "Run the trials on this machine, or on a Ray cluster.", choices=("local", "ray"))
 
 
@@ -60,5 +72,10 @@ class SweepSettings:
 class ReportSettings:
     """Reporting"""
 
-    out: str = setting("report.html", "A page (.html), the curves (.png) or the table of final scores (.csv).")
-    curves: bool = setting(False, "For a .csv: the curves' points, in place of the final scores.")
+    out: str = setting(
+        "report.html",
+        "The file to write: a full report (.html), the learning curves (.png) or the final scores (.csv).",
+    )
+    curves: bool = setting(
+        False, "Write the points of the learning curves to the .csv file, instead of the final scores."
+    )

@@ -8,7 +8,7 @@ from asyncrl.config.settings import Config
 
 
 def conflicts(config: Config, given: Mapping[str, Any], vector_width: int) -> list[str]:
-    """One message for each. `given` has the values that the user wrote."""
+    """One message for each conflict. `given` has the values that the user wrote."""
     c, problems = config, []
     if c.spec.is_q_learner and c.v_min >= c.v_max:
         problems.append(f"--v_min={c.v_min:g} must be below --v_max={c.v_max:g}.")
@@ -49,8 +49,8 @@ def _replay_conflicts(c: Config) -> Iterator[str]:
 
 def _size_conflicts(c: Config, given: Mapping[str, Any], width: int) -> Iterator[str]:
     if c.spec.data_source == "rollouts" and c.batch_size % c.rollout:
-        fitting = max(round(c.batch_size / c.rollout), 1) * c.rollout
-        yield f"--batch_size={c.batch_size} must be a multiple of --rollout={c.rollout}, such as {fitting}."
+        nearest_valid = max(round(c.batch_size / c.rollout), 1) * c.rollout
+        yield f"--batch_size={c.batch_size} must be a multiple of --rollout={c.rollout}, such as {nearest_valid}."
     if "num_envs" in given and not 0 <= c.num_envs - given["num_envs"] < width:
         yield (
             f"--num_envs={given['num_envs']} is not {c.num_workers} workers times "

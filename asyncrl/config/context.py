@@ -1,4 +1,4 @@
-"""What the choice of settings needs to know of the env and of the machine."""
+"""The facts about the env and the machine that automatic settings depend on."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -11,7 +11,7 @@ Settings = dict[str, Any]
 
 @dataclass(frozen=True)
 class Hardware:
-    """`bf16` is true if the device has it natively, and `int16` if fixed point is its fastest arithmetic."""
+    """`bf16` is true if the device supports it natively, and `int16` if fixed point is its fastest arithmetic."""
 
     cores: int
     device: str
@@ -23,10 +23,10 @@ class Hardware:
 
 @dataclass(frozen=True)
 class EnvCosts:
-    """Of one env, as measured. A factory that returns a vector env makes `width` at a time."""
+    """The measured costs of one env. A factory that returns a vector env makes `width` envs at a time."""
 
     width: int = 1
     step_seconds: float = 0.0
     nbytes: int = 0
     agents: int = 0
-    """Of a parallel env. Any other has 0."""
+    """The number of agents in a PettingZoo parallel env, or 0 for any other env."""

@@ -1,7 +1,7 @@
 """The layers of defaults, and a dict of settings that remembers where each value came from.
 
 Without a preset there are three layers: the base values in `settings.py`, the env family's, and the algorithm's for
-that family. A preset replaces the last two. What the user fixes wins over them all, and then the rules run.
+that family. A preset replaces the last two. The user's values override all layers, and then the rules run.
 """
 
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ ENV_FAMILY_DEFAULTS = table(
     {"policy_init_gain": 2**0.5},
     images={"pixel_mean": 64.0, "pixel_scale": 48.0, "nonlinearity": "relu", "rnn_size": 256},
     vectors={"lr_schedule": "linear_decay"},
-    # Most of a frame's variance is flashes and the shade of walls. Monsters and items are faint beside it.
+    # Most of a frame's variance is flashes and the shade of walls. Monsters and items are faint in comparison.
     doom={"pixel_scale": 32.0, "color_gain": 4.0, "patch_mean_gain": 0.1},
     atari={"motion_gain": 6.0},
 )
@@ -47,7 +47,7 @@ def default_settings(preset: str | None, algo: str, family: EnvFamily, use_rnn: 
 class ResolvedSettings(dict[str, Any]):
     """Every setting, starting from the layers of defaults. Rules change them through the methods below.
 
-    `given` is what the user wrote now. `fixed` adds what a resume `kept`, and what follows `from_env`.
+    `given` has the user's values. `fixed` adds those `kept` from a resumed run, and those the env implies (`from_env`).
     """
 
     def __init__(
@@ -93,5 +93,5 @@ class ResolvedSettings(dict[str, Any]):
 
 
 def has_horizon(settings: Mapping[str, Any]) -> bool:
-    """Whether the run has a limit from which a schedule can tell how far along it is."""
+    """Whether the run has a limit against which a schedule can measure its progress."""
     return any(settings[limit] for limit in LIMITS if limit != "stop_at_score")

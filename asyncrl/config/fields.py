@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Mapping
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
-from asyncrl.config.other_names import OUR_ALGORITHMS, our_settings
+from asyncrl.config.other_names import EQUIVALENT_ALGORITHMS, equivalent_settings
 from asyncrl.config.plain_values import decode, encode
 from asyncrl.core.errors import nearest, refuse
 
@@ -28,7 +28,7 @@ class _Auto(enum.Enum):
 T = typing.TypeVar("T")
 
 AUTO: Any = _Auto.AUTO
-"""The value of a setting that the user left to asyncrl."""
+"""The value of a setting that asyncrl chooses automatically."""
 
 BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _ALIASES = {"train_for_env_steps": "train_for_frames", "num_batches_per_epoch": "circular_buffer_size"}
@@ -40,8 +40,8 @@ class SettingSpec:
     default: Any
     help: str
     choices: tuple[str, ...] = ()
-    more_choices: Collection[str] = ()
-    """Those that users have registered by now."""
+    registered_choices: Collection[str] = ()
+    """A live view of the choices that users have registered."""
     low: float | None = None
     high: float | None = None
     parse: Callable[[Any], Any] | None = None
@@ -50,7 +50,7 @@ class SettingSpec:
 
 
 def setting(default: Any, help: str, **rules: Any) -> Any:
-    """Declare a dataclass field. It stays AUTO until resolved, so that what the user chose can be told apart."""
+    """Declare a dataclass field. It stays AUTO until resolved, which distinguishes the user's values from defaults."""
     return dataclasses.field(default=AUTO, metadata={"spec": SettingSpec(default, help, **rules)})
 
 
@@ -60,9 +60,9 @@ def specs(cls: type) -> Mapping[str, SettingSpec]:
     found = {}
     for field in dataclasses.fields(cls):
         union = typing.get_origin(field.type) in (types.UnionType, typing.Union)
-        kinds = typing.get_args(field.type) if union else (field.type,)
-        kind = typing.get_origin(kinds[0]) or kinds[0]
-        found[field.name] = dataclasses.replace(field.metadata["spec"], kind=kind, optional=type(None) in kinds)
+        members = typing.get_args(field.type) if union else (field.type,)
+        base = typing.get_origin(members[0]) or members[0]
+        found[field.name] = dataclasses.replace(field.metadata["spec"], kind=base, optional=type(None) in members)
     return types.MappingProxyType(found)
 
 
@@ -76,10 +76,10 @@ def canonical(name: str) -> str:
 
 
 def unknown_setting(key: str, known: Collection[str]) -> str:
-    if counterparts := our_settings(canonical(key)):
-        for ours in counterparts:
-            if ours in known:
-                return f"--{key} is another library's name. Here, use --{ours}, whose units --help gives."
+    if counterparts := equivalent_settings(canonical(key)):
+        for name in counterparts:
+            if name in known:
+                return f"--{key} is another library's name. Here, use --{name}, whose units --help gives."
         return f"--{key} is not a setting. --help lists them all."
     return f"--{key} is not a setting.{nearest(canonical(key), known, '--') or ' --help lists them all.'}"
 
@@ -101,7 +101,7 @@ def coerce(cls: type, raw: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def build(cls: type[T], raw: Mapping[str, Any]) -> T:
-    """An instance of `cls`, with its plain default for each setting that `raw` leaves open."""
+    """An instance of `cls`, with the base default for each setting that `raw` omits or sets to AUTO."""
     return cls(**defaults(cls) | {name: value for name, value in coerce(cls, raw).items() if value is not AUTO})
 
 
@@ -115,8 +115,8 @@ def _convert(spec: SettingSpec, value: Any) -> Any:
     if spec.parse:
         return spec.parse(value)
     if spec.choices:
-        if word not in (choices := (*spec.choices, *spec.more_choices)):
-            meant = OUR_ALGORITHMS.get(word or "", str(value))
+        if word not in (choices := (*spec.choices, *spec.registered_choices)):
+            meant = EQUIVALENT_ALGORITHMS.get(word or "", str(value))
             raise ValueError(f"choose from {', '.join(choices)}.{nearest(meant, choices)}")
         return word
     converted = _PARSERS[spec.kind](value)
@@ -187,7 +187,7 @@ def _parse_mapping(value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
         raise ValueError(f"must map names to values, such as '{example}'.")
     try:
-        mapping = decode(encode(dict(value)))  # a copy, and just what a saved run will read back
+        mapping = decode(encode(dict(value)))  # a copy, identical to what a saved run reads back
     except RecursionError:
         raise ValueError("is nested too deeply, or contains itself.") from None
     if not (isinstance(mapping, dict) and mapping.keys() == value.keys()):

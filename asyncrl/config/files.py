@@ -19,7 +19,7 @@ from asyncrl.config.settings import Config
 from asyncrl.core.errors import SettingsError
 from asyncrl.core.plugins import load_plugin, require_parts
 
-_MOST_BYTES, _MOST_VALUES = 1 << 20, 100_000
+_MAX_BYTES, _MAX_VALUES = 1 << 20, 100_000
 
 
 class _Constructor(SafeConstructor):
@@ -31,8 +31,8 @@ for _tag in ("timestamp", "value"):
 
 
 def read_settings_file(path: Path, flags: Mapping[str, Any] = {}) -> Given:
-    """The typed settings in a file. `flags` are those beside it. A run's config.json does not import its plugin."""
-    with reading(path) as entries:
+    """The typed settings in a file. `flags` are the command's other flags. A run's config.json imports no plugin."""
+    with open_settings_file(path) as entries:
         if is_experiment_file(entries):
             raise SettingsError(f"these are RLlib's experiments. Run `asyncrl sweep {path}`.")
         if is_flat_config(entries):
@@ -49,13 +49,13 @@ def read_settings_file(path: Path, flags: Mapping[str, Any] = {}) -> Given:
         return Given(settings, from_file=settings)
 
 
-def later_wins(base: Mapping[str, Any], winning: Mapping[str, Any]) -> dict[str, Any]:
-    """Of two ways to say one thing, the later one holds."""
+def later_wins(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge two sets of settings. An override also drops the base's alternative setting, such as seeds for seed."""
     pairs = [("num_envs", "num_envs_per_worker"), ("seed", "seeds"), ("eval_episodes", "eval_frames")]
-    if isinstance(winning.get("lr_schedule", base.get("lr_schedule")), list | tuple):
+    if isinstance(overrides.get("lr_schedule", base.get("lr_schedule")), list | tuple):
         pairs.append(("learning_rate", "lr_schedule"))
-    outdated = {other for pair in pairs for name, other in (pair, pair[::-1]) if winning.get(name) is not None}
-    return {name: value for name, value in base.items() if name not in outdated} | dict(winning)
+    outdated = {other for pair in pairs for name, other in (pair, pair[::-1]) if overrides.get(name) is not None}
+    return {name: value for name, value in base.items() if name not in outdated} | dict(overrides)
 
 
 def by_canonical_name(entries: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -68,12 +68,12 @@ def by_canonical_name(entries: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[list[tuple[str, Any]]]:
-    """Gives the file's entries. A problem that is found within is reported as one in the file."""
+def open_settings_file(path: Path) -> Iterator[list[tuple[str, Any]]]:
+    """Yield the file's entries. A ValueError raised in the block is reported as an error in the file."""
     try:
         with path.open("rb") as file:
-            data = file.read(_MOST_BYTES + 1)
-        if len(data) > _MOST_BYTES:
+            data = file.read(_MAX_BYTES + 1)
+        if len(data) > _MAX_BYTES:
             raise SettingsError("there is over 1 MiB, which is too much for a settings file. Check the path.")
         text = data.decode(json.detect_encoding(data))
         yield _json_entries(text) or _yaml_entries(text)
@@ -85,7 +85,7 @@ def reading(path: Path) -> Iterator[list[tuple[str, Any]]]:
         raise SettingsError(f"{path} is not valid YAML or JSON: {error}") from None
     except RecursionError:
         raise SettingsError(f"{path} is nested too deeply to be a settings file.") from None
-    except ValueError as error:  # ours, or that of a value which YAML took for a number
+    except ValueError as error:  # a SettingsError, or a value that YAML failed to parse as a number
         raise SettingsError(f"In {path}: {error}") from None
 
 
@@ -98,7 +98,7 @@ def _refuse_repeats(keys: Iterable[str]) -> None:
 
 
 def _json_entries(text: str) -> list[tuple[str, Any]]:
-    """The entries of a JSON object. None if the text is something else."""
+    """The entries of a JSON object. Empty if the text is anything else."""
 
     def checked(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         _refuse_repeats(key for key, _ in pairs)
@@ -138,8 +138,8 @@ def _yaml_entries(text: str) -> list[tuple[str, Any]]:
 def _check_nested(name: str, node: Node) -> None:
     nodes = [node]
     for node in nodes:
-        if len(nodes) > _MOST_VALUES:  # aliases of aliases can make a few lines into billions
-            raise SettingsError(f"{name} holds more than {_MOST_VALUES:,} values. Make it smaller.")
+        if len(nodes) > _MAX_VALUES:  # aliases of aliases can make a few lines into billions
+            raise SettingsError(f"{name} holds more than {_MAX_VALUES:,} values. Make it smaller.")
         if isinstance(node, MappingNode):
             keys = [key for key, _ in node.value if isinstance(key, ScalarNode)]
             for tag in {key.tag for key in keys}:  # 1 and "1" are two keys

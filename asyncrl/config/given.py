@@ -9,9 +9,9 @@ from asyncrl.config.fields import AUTO
 class Given(dict[str, Any]):
     """Typed settings. A plain mapping counts as one in which the user gave every value as a flag.
 
-    `from_file` names those from a settings file. `recorded` names those from a run's config.json, which lists every
-    setting whether it is read or not. Unless `strict`, a setting that the run does not read is left out, and the
-    caller decides what to say.
+    `from_file` names the settings from a settings file. `recorded` names those from a run's config.json, which lists
+    every setting, used or not. Unless `strict`, an unused setting is dropped without an error, and the caller decides
+    what to report.
     """
 
     def __init__(

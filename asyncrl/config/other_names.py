@@ -1,6 +1,6 @@
-"""What other libraries call our settings and algorithms, for the message that refuses such a name."""
+"""Other libraries' names for settings and algorithms, so that an error message can suggest asyncrl's name."""
 
-# Our name, then those of Stable-Baselines3, CleanRL, RLlib and Sample Factory.
+# asyncrl's name, then those of Stable-Baselines3, CleanRL, RLlib and Sample Factory.
 _SETTINGS = {
     "algo": "algorithm run",
     "env": "env_id env_name gym_id",
@@ -61,14 +61,20 @@ _SETTINGS = {
     "prioritized": "prioritized_replay",
     "priority_alpha": "prioritized_replay_alpha",
     "priority_beta": "prioritized_replay_beta",
-    # Of evaluate and enjoy.
+    # Flags of evaluate and enjoy.
     "episodes": "n_eval_episodes eval_episodes max_num_episodes",
     "checkpoint": "load_checkpoint_kind load_best",
     "deterministic": "eval_deterministic",
 }
-OUR_ALGORITHMS = {"ddqn": "double_dqn", "apex_dqn": "apex", "recurrentppo": "ppo", "maskableppo": "ppo", "mappo": "ppo"}
+EQUIVALENT_ALGORITHMS = {
+    "ddqn": "double_dqn",
+    "apex_dqn": "apex",
+    "recurrentppo": "ppo",
+    "maskableppo": "ppo",
+    "mappo": "ppo",
+}
 
 
-def our_settings(name: str) -> list[str]:
-    """The settings that do the job of another library's `name`, though perhaps in other units."""
-    return [ours for ours, theirs in _SETTINGS.items() if name.lower() in theirs.split()]
+def equivalent_settings(name: str) -> list[str]:
+    """The settings that correspond to another library's `name`, though perhaps in other units."""
+    return [setting for setting, others in _SETTINGS.items() if name.lower() in others.split()]

@@ -1,4 +1,4 @@
-"""Keyword arguments as JSON, without loss.
+"""Lossless JSON encoding of keyword arguments.
 
 JSON has no tuples, no NaN or infinity and only text keys. Each of those is written as an object with one reserved key.
 """
@@ -14,8 +14,8 @@ _NOT_FINITE = {"nan": math.nan, "inf": math.inf, "-inf": -math.inf}
 
 
 def encode(value: Any) -> Any:
-    """The JSON form of a value. Raises ValueError for a value that `decode` could not give back."""
-    if isinstance(value, float):  # NumPy's float64 is one
+    """The JSON form of a value. Raises ValueError for a value that `decode` could not restore."""
+    if isinstance(value, float):  # includes NumPy's float64
         return float(value) if math.isfinite(value) else {_FLOAT: str(float(value))}
     if type(value) in _SCALARS:
         return value

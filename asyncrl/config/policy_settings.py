@@ -6,7 +6,7 @@ from typing import Any
 
 from asyncrl.config.fields import AUTO, parse_int, parse_json, setting
 
-_MOST_POLICIES, _POPULATION = 256, 4
+_MAX_POLICIES, _DEFAULT_POPULATION = 256, 4
 
 
 def _parse_policy_mapping(value: Any) -> dict[str, int]:
@@ -26,48 +26,71 @@ class PolicySettings:
 
     num_policies: int = setting(
         AUTO,
-        f"Policies to train. auto is 1, or as many as policy_mapping names, or {_POPULATION} with with_pbt.",
+        f"Number of policies to train. auto is the number in policy_mapping, or {_DEFAULT_POPULATION} if with_pbt is "
+        "on, else 1.",
         low=1,
-        high=_MOST_POLICIES,
+        high=_MAX_POLICIES,
     )
     policy_mapping: dict[str, int] = setting(
-        {}, "Each agent's policy, as JSON. A name may have the wildcards * and ?.", parse=_parse_policy_mapping
+        {},
+        "Maps agent names to policy indices, as JSON. A name may contain the wildcards * and ?.",
+        parse=_parse_policy_mapping,
     )
     pbt_mix_policies_in_one_env: bool = setting(
-        True, "With several policies and no mapping, they meet in each game. Otherwise each has games of its own."
+        True,
+        "With several policies and no policy_mapping, mix the policies in each env. If off, each env has one policy.",
     )
     self_play: str = setting(
         "current",
-        "Whom one shared policy plays: itself, or also a pool of its past versions.",
+        "The opponents of a single shared policy: its current version, or also a pool of its past versions.",
         choices=("current", "pool"),
     )
-    pool_share: float = setting(0.5, "The share of the envs in which it plays the pool.", low=1e-6, high=1)
-    pool_size: int = setting(20, "How many of the newest past versions the pool keeps.", low=1)
-    pool_every_steps: int = setting(50_000, "Steps between the versions that join it.", low=1)
+    pool_share: float = setting(
+        0.5, "Fraction of the envs in which the policy plays against the opponent pool.", low=1e-6, high=1
+    )
+    pool_size: int = setting(20, "Number of recent policy versions that the opponent pool keeps.", low=1)
+    pool_every_steps: int = setting(
+        50_000, "Steps between additions of the current policy to the opponent pool.", low=1
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class PbtSettings:
     """Population-based training"""
 
-    with_pbt: bool = setting(False, "Weak policies copy strong ones, and settings and reward shaping mutate.")
+    with_pbt: bool = setting(
+        False,
+        "Use population-based training (PBT): weak policies copy strong ones, and hyperparameters and reward shaping "
+        "mutate.",
+    )
     pbt_period_env_steps: int | None = setting(
-        None, "A policy's frames between its reviews. By default a fortieth of the run, and at most 5M.", low=1
+        None, "Frames per policy between PBT rounds. By default, a fortieth of the run, and at most 5M.", low=1
     )
-    pbt_start_mutation: int = setting(0, "No review comes before this many frames.", low=0)
+    pbt_start_mutation: int = setting(0, "Frames per policy before the first PBT round.", low=0)
     pbt_replace_fraction: float = setting(
-        0.3, "This share at the top stays as it is, and this share at the bottom copies it.", low=1e-6, high=0.5
+        0.3,
+        "Fraction of the population at each end of the PBT ranking: the top is kept, and the bottom copies from it.",
+        low=1e-6,
+        high=0.5,
     )
-    pbt_replace_reward_gap: float = setting(0.1, "Copy only a score that is better by this share of itself.", low=0)
-    pbt_mutation_rate: float = setting(0.15, "The chance that each value mutates.", low=0, high=1)
-    pbt_perturb_min: float = setting(1.1, "The least factor by which a mutation multiplies or divides.", low=1)
-    pbt_perturb_max: float = setting(1.5, "The greatest.", low=1)
-    pbt_reset_rate: float = setting(0.2, "The share of mutations that restore the default instead.", low=0, high=1)
-    pbt_optimize_gamma: bool = setting(False, "An actor-critic's gamma mutates too.")
+    pbt_replace_reward_gap: float = setting(
+        0.1, "PBT copies a donor only if the donor leads by more than this fraction of its score.", low=0
+    )
+    pbt_mutation_rate: float = setting(0.15, "Probability that PBT mutates each hyperparameter.", low=0, high=1)
+    pbt_perturb_min: float = setting(
+        1.1, "Smallest factor by which a PBT mutation multiplies or divides a hyperparameter.", low=1
+    )
+    pbt_perturb_max: float = setting(
+        1.5, "Largest factor by which a PBT mutation multiplies or divides a hyperparameter.", low=1
+    )
+    pbt_reset_rate: float = setting(
+        0.2, "Probability that a PBT mutation restores the default instead of perturbing the value.", low=0, high=1
+    )
+    pbt_optimize_gamma: bool = setting(False, "Let PBT also mutate an actor-critic's gamma.")
 
 
 def default_policy_count(s: Mapping[str, Any]) -> int:
-    return len(set(s["policy_mapping"].values())) or (_POPULATION if s["with_pbt"] else 1)
+    return len(set(s["policy_mapping"].values())) or (_DEFAULT_POPULATION if s["with_pbt"] else 1)
 
 
 def policy_problems(s: Mapping[str, Any], several_agents: bool, hogwild: bool) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""From what the user gave to a complete Config: the rules that choose what the tables leave open."""
+"""Builds a complete Config from the user's settings, with the rules that choose what the defaults leave as AUTO."""
 
 import dataclasses
 import math
@@ -17,7 +17,7 @@ from asyncrl.core.errors import refuse
 from asyncrl.core.seeds import derive_seed
 
 _MIN_TARGET_PERIOD = 8
-_MIN_AGENTS_FOR_INT16 = 128  # with fewer, Python takes most of a small network's time
+_MIN_AGENTS_FOR_INT16 = 128  # with fewer agents, Python overhead dominates a small network's time
 _UNPADDED_CONVNETS = ("convnet_small", "convnet_simple", "convnet_atari", "convnet_a3c", "convnet_data_efficient")
 
 
@@ -28,11 +28,11 @@ def resolve(
     hardware: Hardware,
     costs: EnvCosts = EnvCosts(),
 ) -> Config:
-    """What the user gave wins over what a resume kept. Settings that conflict are refused."""
-    return checked(apply_rules(ResolvedSettings(given, family, kept), hardware, costs), costs)
+    """`given` overrides the settings `kept` from a resumed run. Raises SettingsError if settings conflict."""
+    return validated_config(apply_rules(ResolvedSettings(given, family, kept), hardware, costs), costs)
 
 
-def checked(settings: ResolvedSettings, costs: EnvCosts) -> Config:
+def validated_config(settings: ResolvedSettings, costs: EnvCosts) -> Config:
     config = Config(**settings)
     refuse(conflicts(config, settings.given, costs.width))
     return config
@@ -69,8 +69,8 @@ def _choose_normalization(s: ResolvedSettings) -> None:
     rule = "adapts to the env's units"
     s.suggest(rule, center_one_sided_actions=True)
     if s.family == "pixels" and s["preset"] != "benchmark":  # Doom's and Atari's are known to span 0 to 255
-        usual = defaults(Config) | default_settings(s["preset"], s["algo"], s.family, s["use_rnn"])
-        s.suggest(rule, stretch_pixels=all(s[name] == usual[name] for name in ("pixel_mean", "pixel_scale")))
+        base = defaults(Config) | default_settings(s["preset"], s["algo"], s.family, s["use_rnn"])
+        s.suggest(rule, stretch_pixels=all(s[name] == base[name] for name in ("pixel_mean", "pixel_scale")))
     known = bool(s["preset"]) or (s.family == "atari" and s["atari_clip_rewards"] is not False)
     stated = s["reward_scale"] != 1 or bool(s.fixed.keys() & {"v_min", "v_max"})
     sees_rewards = s.spec.is_q_learner or s["use_prev_action_reward"]
@@ -88,7 +88,7 @@ def _choose_q_settings(s: ResolvedSettings, ranks: int) -> None:
         s.suggest("a noisy network explores by itself", epsilon_start=s["epsilon_final"])
     frame_skip = 4 if s.family in ("doom", "atari") else 1
     steps = min(s["train_for_steps"] or math.inf, (s["train_for_frames"] or math.inf) / frame_skip)
-    if steps < math.inf and not s["preset"]:  # a short run must get to exploit, and to train
+    if steps < math.inf and not s["preset"]:  # a short run must still reach a low epsilon, and start training
         decay_steps = min(s["epsilon_decay_steps"], math.ceil(steps / 4))
         s.suggest("at most a quarter of the run", epsilon_decay_steps=decay_steps)
         if s.spec.uses_replay:

@@ -1,4 +1,4 @@
-"""Which saved settings still hold when a run resumes, or when its config.json starts another run."""
+"""Which saved settings are kept when a run resumes, or when its config.json starts another run."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,11 +12,11 @@ from asyncrl.core.errors import SettingsError
 RECORD_KEYS = ("format_version", "auto", "task_source", "run_id")
 """The entries of a run's config.json that are not settings."""
 PLACE_SETTINGS = ("experiment", "train_dir", "restart_behavior")
-"""Settings that say where one run lives, and so never carry over from its config.json."""
-FOLLOW_THE_LIMIT = ("epsilon_decay_steps", "replay_start")
+"""Settings that locate one run's directory, and so never carry over from its config.json."""
+DEPEND_ON_LIMIT = ("epsilon_decay_steps", "replay_start")
 
 FOLLOW_THE_ENV_NAME = ("atari_sticky_actions", "atari_noop_max", "atari_flicker")
-_FOLLOW_THE_MACHINE = ("device", "precision", "inference", "num_workers", "learner_threads", "native_vector_env")
+_DEPEND_ON_MACHINE = ("device", "precision", "inference", "num_workers", "learner_threads", "native_vector_env")
 _DEPENDENTS: dict[str, tuple[str, ...]] = {
     "env": FOLLOW_THE_ENV_NAME,
     "atari_sticky_actions": ("atari_noop_max",),
@@ -30,23 +30,23 @@ _DEPENDENTS: dict[str, tuple[str, ...]] = {
     "circular_buffer_size": ("target_update_every",),
     "kl_loss_coeff": ("use_kl_loss",),
     "kl_target": ("use_kl_loss",),
-    **dict.fromkeys(LIMITS, (*LIMITS, *FOLLOW_THE_LIMIT)),
+    **dict.fromkeys(LIMITS, (*LIMITS, *DEPEND_ON_LIMIT)),
 }
-"""For a setting, those that a resume chooses again when it changes."""
+"""For each setting, the automatic settings that are chosen again if it changes on resume."""
 
-# Left out of a config.json, these come out the same, or follow a changed flag.
+# When dropped from a config.json, these resolve to the same values, or follow a changed flag.
 _DERIVED = {
     *("async_rl", "with_vtrace", "native_vector_env", "target_update_every"),
     *("use_kl_loss", "kl_loss_coeff", "kl_target", "num_policies", *FOLLOW_THE_ENV_NAME),
 }
 _DERIVED_FOR_Q = {
     *(name for spec in ALGORITHMS.values() if spec.is_q_learner for name in spec.components),
-    *("epsilon_start", "epsilon_final", "sequence_length", "sequence_overlap", "burn_in", *FOLLOW_THE_LIMIT),
+    *("epsilon_start", "epsilon_final", "sequence_length", "sequence_overlap", "burn_in", *DEPEND_ON_LIMIT),
 } - {"value_rescaling"}
 
 
 def kept_on_resume(saved: Mapping[str, Any], was_auto: list[str], given: Mapping[str, Any]) -> Settings:
-    """The saved settings, less the automatic ones that depend on the machine or on a changed setting."""
+    """The saved settings, without the automatic ones that depend on the machine or on a changed setting."""
     for name in ("algo", "preset"):  # the saved values of all the others were chosen for these
         wanted = given.get(name, saved[name])
         if (defaults(Config)[name] if wanted is AUTO else wanted) != saved[name]:
@@ -54,7 +54,7 @@ def kept_on_resume(saved: Mapping[str, Any], was_auto: list[str], given: Mapping
                 f"--{name}={wanted} does not fit this experiment, which was started with {saved[name] or 'none'}. "
                 "Leave it out to resume, or start another --experiment. --init_from carries the weights over."
             )
-    outdated = set(_FOLLOW_THE_MACHINE)
+    outdated = set(_DEPEND_ON_MACHINE)
     if algorithm_spec(saved["algo"]).batch_is_one_rollout:
         outdated.add("batch_size")
     for name, value in given.items():
@@ -65,16 +65,16 @@ def kept_on_resume(saved: Mapping[str, Any], was_auto: list[str], given: Mapping
 
 
 def kept_for_new_run(record: Mapping[str, Any], algo: str | None) -> Settings:
-    """The entries of a run's config.json that hold for a new run of `algo`, or of the same algorithm."""
+    """The entries of a run's config.json that apply to a new run of `algo`, or of the same algorithm."""
     auto = set(map(str, record["auto"])) if isinstance(record.get("auto"), list) else set()
     old = algorithm_spec(str(record.get("algo")))
     new = algorithm_spec(algo) if algo else old
-    if new.name != old.name and (new.is_q_learner or old.is_q_learner):  # what was chosen suits only the old one
+    if new.name != old.name and (new.is_q_learner or old.is_q_learner):  # automatic values suit only the old algorithm
         derived = auto - {"seed"}
     else:
         derived = _DERIVED | _DERIVED_FOR_Q if old.is_q_learner else _DERIVED
         # A run of format 1 has none of these settings, and trained without them.
         record = {"normalize_rewards": False, "stretch_pixels": False, "center_one_sided_actions": False, **record}
-    # num_envs says the same as num_envs_per_worker, and also holds when the workers' shares are uneven.
+    # num_envs carries the same information as num_envs_per_worker, and is also right when the shards are uneven.
     left_out = {*RECORD_KEYS, *PLACE_SETTINGS, "num_envs_per_worker", *(derived & auto)}
     return {key: value for key, value in record.items() if key not in left_out}

@@ -1,4 +1,4 @@
-"""Resolves a run's settings so that none of the given ones is silently ignored or overruled."""
+"""Resolves a run's settings so that none of the given ones is silently ignored or overridden."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -8,10 +8,10 @@ from asyncrl.config.context import EnvCosts, Hardware
 from asyncrl.config.defaults import ResolvedSettings
 from asyncrl.config.fields import AUTO, defaults
 from asyncrl.config.given import Given
-from asyncrl.config.resolve import apply_rules, checked
+from asyncrl.config.resolve import apply_rules, validated_config
 from asyncrl.config.sample_factory import differences
 from asyncrl.config.settings import Config
-from asyncrl.config.usage import EnvTraits, Unread, unread_settings
+from asyncrl.config.usage import EnvTraits, UnusedRule, unused_settings
 from asyncrl.core.errors import listed, refuse
 
 _SIZES = ("rollout", "batch_size", "sequence_length", "sequence_overlap")
@@ -23,13 +23,13 @@ class Review:
     sources: dict[str, str]
     """Where each setting's value came from."""
     given: Given
-    """Without the settings that were left out because the run does not read them."""
-    unread: dict[str, Unread]
-    """Every setting that the run does not read, whether it was given or not."""
-    refused: dict[str, Unread]
-    """The given settings that a strict review refuses."""
+    """The user's settings, without those that were dropped as unused."""
+    unread: dict[str, UnusedRule]
+    """Every setting that the run does not use, whether it was given or not."""
+    refused: dict[str, UnusedRule]
+    """The given but unused settings that are errors if `Given.strict` is set."""
     notes: list[str]
-    """What the user should know about the result."""
+    """Warnings and notes to print at start-up."""
 
 
 def review_settings(
@@ -41,57 +41,57 @@ def review_settings(
     hardware: Hardware,
     costs: EnvCosts,
 ) -> Review:
-    """`saved` is a resumed run's settings, and `kept` those that still hold. `from_env` wins over `given`."""
+    """`saved` is a resumed run's settings, and `kept` those that still apply. `from_env` overrides `given`."""
 
-    def resolve_without(left_out: Mapping[str, Any]) -> ResolvedSettings:
-        restored = {name: saved[name] for name in left_out if name in saved}
-        settings = ResolvedSettings(given.without(left_out), env.family, {**kept, **restored}, from_env)
+    def resolve_without(dropped: Mapping[str, Any]) -> ResolvedSettings:
+        restored = {name: saved[name] for name in dropped if name in saved}
+        settings = ResolvedSettings(given.without(dropped), env.family, {**kept, **restored}, from_env)
         return apply_rules(settings, hardware, costs)
 
-    left_out: dict[str, Unread] = {}
-    while True:  # leaving one setting out can leave another unread
-        settings = resolve_without(left_out)
-        unread = unread_settings(Config(**settings), env)
-        ignored = {name: rule for name, rule in unread.items() if given.get(name, AUTO) is not AUTO}
-        more = {name: rule for name, rule in ignored.items() if not rule.harmless and name not in left_out}
-        if not more:
+    dropped: dict[str, UnusedRule] = {}
+    while True:  # dropping one setting can make another unused
+        settings = resolve_without(dropped)
+        unused = unused_settings(Config(**settings), env)
+        ignored = {name: rule for name, rule in unused.items() if given.get(name, AUTO) is not AUTO}
+        newly_unused = {name: rule for name, rule in ignored.items() if not rule.harmless and name not in dropped}
+        if not newly_unused:
             break
-        left_out |= more
+        dropped |= newly_unused
 
     explicit, refused, warned = given.explicit(), {}, {}
-    base, anyway = defaults(Config), resolve_without(ignored | left_out)
-    for name, rule in (ignored | left_out).items():
+    base, without_unused = defaults(Config), resolve_without(ignored | dropped)
+    for name, rule in (ignored | dropped).items():
         value = given[name]
-        usual = value in (base[name], anyway[name])
+        usual = value in (base[name], without_unused[name])
         switched_off = value is False or value is None or (rule.switch in explicit and not explicit[rule.switch])
         if name in explicit and not (usual or switched_off or rule.harmless):
             refused[name] = rule
         elif name in explicit or not usual:
             warned[name] = rule
     if given.strict:
-        refuse(describe_unread(refused))
+        refuse(describe_unused(refused))
 
-    config, used = checked(settings, costs), given.without(left_out)
-    notes = [f"Warning: {text}" for text in describe_unread(warned)]
-    notes += _overruled(config, used)
+    config, used = validated_config(settings, costs), given.without(dropped)
+    notes = [f"Warning: {text}" for text in describe_unused(warned)]
+    notes += _override_notes(config, used)
     if sizes := {name: value for name, value in used.explicit().items() if name in _SIZES}:
-        notes += _resized(settings, resolve_without(left_out | sizes), sizes)
+        notes += _resize_notes(settings, resolve_without(dropped | sizes), sizes)
     notes += differences(config, used.explicit(), env.family)
     notes += config.spec.notes(config, used.explicit())
-    sources = settings.sources | {"env": "flag" if "env" in used else "resume"}  # its name may have been respelt
+    sources = settings.sources | {"env": "flag" if "env" in used else "resume"}  # a rule may have respelt the name
     sources |= {name: "file" for name in used.from_file if sources.get(name) == "flag"}
-    return Review(config, sources, used, unread | left_out, refused, notes)
+    return Review(config, sources, used, unused | dropped, refused, notes)
 
 
-def describe_unread(unread: Mapping[str, Unread], subject: str = "This run", with_fix: bool = True) -> list[str]:
-    """One message for each reason."""
+def describe_unused(unused: Mapping[str, UnusedRule], subject: str = "This run", with_fix: bool = True) -> list[str]:
+    """One message for each distinct reason."""
     flags: dict[tuple[str, str], list[str]] = {}
-    for name, rule in unread.items():
+    for name, rule in unused.items():
         flags.setdefault((rule.reason, f" {rule.fix}" if with_fix else ""), []).append(f"--{name}")
     return [f"{subject} has no use for {listed(names)}: {reason}.{fix}" for (reason, fix), names in flags.items()]
 
 
-def _overruled(config: Config, given: Given) -> Iterator[str]:
+def _override_notes(config: Config, given: Given) -> Iterator[str]:
     for name, value in given.items():
         if name in ("env", "native_vector_env") or value in (AUTO, None, getattr(config, name)):
             continue
@@ -106,8 +106,8 @@ def _overruled(config: Config, given: Given) -> Iterator[str]:
         yield f"Using {name}={getattr(config, name)}, not {value}: {reason}."
 
 
-def _resized(settings: Mapping[str, Any], usual: Mapping[str, Any], sizes: Mapping[str, Any]) -> Iterator[str]:
-    """The sizes that left their defaults to fit the given ones."""
+def _resize_notes(settings: Mapping[str, Any], usual: Mapping[str, Any], sizes: Mapping[str, Any]) -> Iterator[str]:
+    """A note for each size that was changed from its default to fit the given sizes."""
     cause = listed([f"--{name}={value}" for name, value in sizes.items()])
     for name in _SIZES:
         if name not in sizes and settings[name] != usual[name]:

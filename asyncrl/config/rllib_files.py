@@ -19,14 +19,14 @@ _IN_BOTH = {
 
 
 def is_flat_config(entries: list[tuple[str, Any]]) -> bool:
-    """Whether this is one trial's `config`, as Tune saves it: it has RLlib's names, and none that are ours alone."""
+    """Whether the file is one trial's `config` as Tune saves it: some names are RLlib's, and none only asyncrl's."""
     names = {canonical(key) for key, _ in entries}
-    only_ours = {*specs(Config), "seeds", "variants"} - _IN_BOTH
-    return bool(names & _ONLY_RLLIB) and not names & only_ours
+    only_asyncrl = {*specs(Config), "seeds", "variants"} - _IN_BOTH
+    return bool(names & _ONLY_RLLIB) and not names & only_asyncrl
 
 
 def is_experiment_file(entries: list[tuple[str, Any]]) -> bool:
-    """Whether this has the form `name: {run, env, stop, config}`."""
+    """Whether the file has the form `name: {run, env, stop, config}`."""
     free_form = ("env_kwargs", "algo_kwargs", "encoder_kwargs", "variants", "env_config")
     sections = (value for key, value in entries if canonical(key) not in free_form)
     return any(isinstance(section, dict) and section.keys() & {"run", "stop", "config"} for section in sections)

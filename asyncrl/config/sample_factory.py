@@ -30,20 +30,26 @@ _DOOM_SIZE = {"res_w": 128, "res_h": 72}
 
 @dataclass(frozen=True, kw_only=True)
 class SampleFactorySettings:
-    """Taken so that Sample Factory's commands run"""
+    """Sample Factory compatibility"""
 
-    env_frameskip: int | None = setting(None, "It must be the task's own frame skip, which cannot be changed.", low=1)
-    wide_aspect_ratio: bool = setting(False, "It must be off: Doom is drawn at 4:3.")
-    # The help of each of these is also what start-up says of it.
+    env_frameskip: int | None = setting(None, "The frame skip cannot be changed, so this must equal the env's.", low=1)
+    wide_aspect_ratio: bool = setting(False, "Doom is always rendered at 4:3, so this must be off.")
+    # The settings below have no effect. Each help text is also printed in the start-up warning.
     res_w: int | None = setting(None, "Doom's frames are always 128 pixels wide, and no other env is resized.", low=1)
     res_h: int | None = setting(None, "Doom's frames are always 72 pixels high, and no other env is resized.", low=1)
     worker_num_splits: int | None = setting(
-        None, "A worker has two groups of envs with central inference, and one with local.", low=1
+        None,
+        "A rollout worker always has two groups of envs with central inference, and one with local inference.",
+        low=1,
     )
     batched_sampling: bool | None = setting(None, "A vector env is always stepped as a batch.")
-    recurrence: int | None = setting(None, "A recurrent core's gradients go back over the whole rollout.", low=-1)
-    value_bootstrap: bool | None = setting(None, "Time limits are always bootstrapped.")
-    benchmark: bool | None = setting(None, "`asyncrl bench` measures speed.")
+    recurrence: int | None = setting(
+        None, "A recurrent core's gradients always propagate through the whole rollout.", low=-1
+    )
+    value_bootstrap: bool | None = setting(
+        None, "Truncated episodes always bootstrap from the value of their final observation."
+    )
+    benchmark: bool | None = setting(None, "Use `asyncrl bench` to measure speed.")
     decorrelate_envs_on_one_worker: bool | None = setting(None, "Envs take no random steps before training.")
     decorrelate_experience_max_seconds: float | None = setting(None, "Workers start without a delay.", low=0)
     obs_scale: float | None = setting(
@@ -56,7 +62,7 @@ class SampleFactorySettings:
         None, "Only Atari's rewards are clipped. Wrap another env in Gymnasium's ClipReward.", low=0
     )
     summaries_use_frameskip: bool | None = setting(None, "The metrics have both steps and frames.")
-    save_milestones_sec: float | None = setting(None, "save_milestones_every_steps keeps permanent checkpoints.")
+    save_milestones_sec: float | None = setting(None, "Use save_milestones_every_steps to keep permanent checkpoints.")
     pbt_replace_reward_gap_absolute: float | None = setting(
         None, "Only the relative gap, pbt_replace_reward_gap, decides whether a policy is replaced.", low=0
     )
@@ -64,29 +70,31 @@ class SampleFactorySettings:
 
 @dataclass(frozen=True, kw_only=True)
 class SampleFactoryEnjoyFlags:
-    """Taken so that Sample Factory's commands run"""
+    """Sample Factory compatibility"""
 
-    experiment: str | None = setting(None, "The run's folder in train_dir, in place of RUN.")
-    train_dir: str | None = setting(None, "The folder that holds that experiment. By default train_dir.")
-    algo: str | None = setting(None, "It must be the run's algorithm.")
-    load_checkpoint_kind: str | None = setting(None, "The same as checkpoint.", choices=("latest", "best"))
-    max_num_episodes: int | None = setting(None, "The same as episodes.", low=1)
-    eval_deterministic: bool | None = setting(None, "The same as deterministic.")
-    policy_index: int | None = setting(None, "The same as policy.", low=0)
-    save_video: bool = setting(False, "Record replay.mp4 in the run's folder.")
-    no_render: bool = setting(False, "Without a video, only print the scores, as evaluate does.")
+    experiment: str | None = setting(None, "Name of the run's directory in train_dir, as an alternative to RUN.")
+    train_dir: str | None = setting(None, "The directory that holds the experiment (default train_dir).")
+    algo: str | None = setting(None, "The algorithm's name. If given, it must match the run's.")
+    load_checkpoint_kind: str | None = setting(None, "An alias of --checkpoint.", choices=("latest", "best"))
+    max_num_episodes: int | None = setting(None, "An alias of --episodes.", low=1)
+    eval_deterministic: bool | None = setting(None, "An alias of --deterministic.")
+    policy_index: int | None = setting(None, "An alias of --policy.", low=0)
+    save_video: bool = setting(False, "Record replay.mp4 in the run's directory.")
+    no_render: bool = setting(False, "Open no window. Without a video, only print the scores, as evaluate does.")
 
 
 def our_env_name(name: str) -> str:
-    """An env that the user registered keeps its name."""
+    """Translate a Sample Factory env name, unless the user has registered an env under it."""
     return name if name in REGISTERED["env"] else ENV_NAMES.get(name, name)
 
 
 def differences(c: "Config", explicit: Mapping[str, Any], family: EnvFamily) -> Iterator[str]:
     """How this run departs from what the flags that the user wrote mean in Sample Factory."""
-    theirs = {name: explicit[name] for name in specs(SampleFactorySettings) if explicit.get(name) is not None}
-    for name, value in theirs.items():
-        if not _holds_anyway(c, name, value, family):
+    compatibility_flags = {
+        name: explicit[name] for name in specs(SampleFactorySettings) if explicit.get(name) is not None
+    }
+    for name, value in compatibility_flags.items():
+        if not _matches_behavior(c, name, value, family):
             yield f"Warning: --{name}={value} has no effect here. {specs(SampleFactorySettings)[name].help}"
     decays = c.lr_schedule == "linear_decay" and "lr_schedule" not in explicit
     if "learning_rate" in explicit and decays and c.preset != "reference":
@@ -96,7 +104,7 @@ def differences(c: "Config", explicit: Mapping[str, Any], family: EnvFamily) -> 
         )
 
 
-def _holds_anyway(c: "Config", name: str, value: Any, family: EnvFamily) -> bool:
+def _matches_behavior(c: "Config", name: str, value: Any, family: EnvFamily) -> bool:
     if name in ("env_frameskip", "wide_aspect_ratio"):  # any other value is refused
         return True
     if name in _DOOM_SIZE:

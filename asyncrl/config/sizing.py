@@ -21,7 +21,7 @@ _CHEAP_STEP_SEC, _MAX_CHEAP_WORKERS = 1e-3, 8
 def choose_sizes(s: ResolvedSettings, hardware: Hardware, costs: EnvCosts) -> None:
     """Every rule that changes `num_envs`, `rollout` or `batch_size` runs from here, in this order."""
     images = s.family in IMAGE_FAMILIES
-    if s["serial_mode"] or not s["async_rl"] or s["preset"]:  # a run that repeats must not depend on a measurement
+    if s["serial_mode"] or not s["async_rl"] or s["preset"]:  # a reproducible run must not depend on a timing
         costs = EnvCosts(costs.width, agents=costs.agents)
 
     if s.spec.uses_replay:
@@ -39,8 +39,8 @@ def choose_sizes(s: ResolvedSettings, hardware: Hardware, costs: EnvCosts) -> No
     if s.spec.batch_is_one_rollout:
         s.force("one rollout of the learner's envs", batch_size=agents * s["rollout"])
     elif not s["preset"] and not s.spec.uses_replay:
-        # More envs fill more batches at a time, which would age the data. Larger batches keep the lag as it is.
-        # A large batch of images takes much memory, so there it follows only the machine.
+        # More envs fill more batches at a time, which would raise the policy lag. Larger batches offset that.
+        # A large batch of images takes much memory, so with images the growth is capped by the worker count.
         counted = min(agents, _MIN_ENVS_PER_WORKER * s["num_workers"]) if images else agents
         growth = min(max(counted // defaults(Config)["num_envs"], 1), _MAX_BATCH_GROWTH)
         s.suggest("grows with num_envs", batch_size=s["batch_size"] * growth)
@@ -56,31 +56,33 @@ def agents_per_policy(s: Settings, costs: EnvCosts, envs: int) -> int:
 
 
 def _choose_workers(s: ResolvedSettings, hardware: Hardware, costs: EnvCosts, cheap: bool) -> None:
-    most, rule = _max_workers(s, hardware, costs.step_seconds), "follows the cores and the envs"
+    max_workers, rule = _max_workers(s, hardware, costs.step_seconds), "follows the cores and the envs"
     if "num_workers" not in s.fixed and s["num_workers"] is not AUTO:
-        most, s["num_workers"] = s["num_workers"], AUTO
+        max_workers, s["num_workers"] = s["num_workers"], AUTO
         rule = f"that of {s.sources['num_workers']}, if there are envs for it"
     width = costs.width
     total_is_set = "num_envs" in s.fixed or s["preset"] is not None
     if s["num_envs_per_worker"] is not AUTO:
-        each = _round_up(s["num_envs_per_worker"], width)
-        s.fill(rule, num_workers=max(s["num_envs"] // each, 1) if total_is_set else most)
-        s.force("num_workers times num_envs_per_worker", num_envs=s["num_workers"] * each)
+        per_worker = _round_up(s["num_envs_per_worker"], width)
+        s.fill(rule, num_workers=max(s["num_envs"] // per_worker, 1) if total_is_set else max_workers)
+        s.force("num_workers times num_envs_per_worker", num_envs=s["num_workers"] * per_worker)
     elif total_is_set:
         s.force("a whole number of vector envs", num_envs=_round_up(s["num_envs"], width))
-        s.fill(rule, num_workers=min(most, s["num_envs"] // width))
+        s.fill(rule, num_workers=min(max_workers, s["num_envs"] // width))
     else:
-        fitting = max(hardware.free_bytes // 2 // max(costs.nbytes * width, 1), 1) * width
+        envs_in_memory = max(hardware.free_bytes // 2 // max(costs.nbytes * width, 1), 1) * width
         # More copies of a cheap env would spend the default budget in fewer updates, and save little time.
-        s.fill(rule, num_workers=min(most, fitting // width, _MAX_CHEAP_WORKERS if cheap else most))
-        least = 1 if cheap else math.ceil(_MIN_ENVS_PER_WORKER / max(costs.agents, 1))
-        each = min(max(s["num_envs"] // s["num_workers"], least), fitting // s["num_workers"])
-        while each > 1 and each * s["rollout"] * costs.step_seconds > _MAX_TRAJECTORY_SEC:
-            each //= 2
-        envs = s["num_workers"] * max(each // width, 1) * width
+        s.fill(
+            rule, num_workers=min(max_workers, envs_in_memory // width, _MAX_CHEAP_WORKERS if cheap else max_workers)
+        )
+        min_per_worker = 1 if cheap else math.ceil(_MIN_ENVS_PER_WORKER / max(costs.agents, 1))
+        per_worker = min(max(s["num_envs"] // s["num_workers"], min_per_worker), envs_in_memory // s["num_workers"])
+        while per_worker > 1 and per_worker * s["rollout"] * costs.step_seconds > _MAX_TRAJECTORY_SEC:
+            per_worker //= 2
+        envs = s["num_workers"] * max(per_worker // width, 1) * width
         s.force("follows num_workers, and the env's time and memory", num_envs=envs)
-    each = _round_up(math.ceil(s["num_envs"] / s["num_workers"]), width)
-    s.force("num_envs over num_workers", num_envs_per_worker=each)
+    per_worker = _round_up(math.ceil(s["num_envs"] / s["num_workers"]), width)
+    s.force("num_envs over num_workers", num_envs_per_worker=per_worker)
 
 
 def _max_workers(s: ResolvedSettings, hardware: Hardware, step_seconds: float) -> int:

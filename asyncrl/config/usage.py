@@ -1,4 +1,4 @@
-"""Which settings a run reads. A setting that no algorithm's spec and no rule here names is read by every run."""
+"""Which settings a run uses. A setting that no algorithm's spec and no rule here names is used by every run."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -30,21 +30,21 @@ class EnvTraits:
 
 
 @dataclass(frozen=True)
-class Unread:
-    """Why a run does not read some settings, and what would make it read them."""
+class UnusedRule:
+    """Why a run does not use some settings, and what would make it use them."""
 
     names: Sequence[str]
     reason: str
     fix: str = "Leave that out."
     switch: str | None = None
-    """The setting that turns them on. A user who turned it off is only warned, as Sample Factory's commands do that."""
+    """The setting that enables `names`. Turning it off explicitly, as Sample Factory's commands do, only warns."""
     harmless: bool = False
-    """They only get a warning: Sample Factory's commands pass them, or another machine would read them."""
+    """Warn instead of failing: Sample Factory's commands pass these settings, or another machine would use them."""
 
 
-def unread_settings(config: Config, env: EnvTraits) -> dict[str, Unread]:
-    """Each setting that this run does not read, with the most general reason."""
-    found: dict[str, Unread] = {}
+def unused_settings(config: Config, env: EnvTraits) -> dict[str, UnusedRule]:
+    """Each setting that this run does not use, with the most general reason."""
+    found: dict[str, UnusedRule] = {}
     for rules in (_algorithm, _actor_critic, _q_learner, _optimizer, _network, _inputs, _policies, _run):
         for rule in rules(config, env):
             for name in rule.names:
@@ -52,24 +52,26 @@ def unread_settings(config: Config, env: EnvTraits) -> dict[str, Unread]:
     return found
 
 
-def _algorithm(c: Config, env: EnvTraits) -> Iterator[Unread]:
+def _algorithm(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
     for name, (reason, fix) in {**c.spec.unused, **c.spec.unused_when(c)}.items():
-        yield Unread([name], f"the algorithm is {c.algo}, and {reason}", fix)
+        yield UnusedRule([name], f"the algorithm is {c.algo}, and {reason}", fix)
     read = c.spec.settings_read
     if "algo_kwargs" not in read:
-        yield Unread(["algo_kwargs"], f"{c.algo} is built in, and not an algorithm of your own", "Use its settings.")
+        yield UnusedRule(
+            ["algo_kwargs"], f"{c.algo} is built in, and not an algorithm of your own", "Use its settings."
+        )
     readers: dict[str, list[str]] = {}
     for spec in ALGORITHMS.values():
         for name in spec.settings_read - read:
             readers.setdefault(name, []).append(spec.name)
     for name, algorithms in readers.items():
         if len(algorithms) <= _MAX_SUGGESTED_ALGORITHMS:
-            yield Unread([name], f"the algorithm is {c.algo}", f"Use --algo {listed(algorithms, 'or')}.")
+            yield UnusedRule([name], f"the algorithm is {c.algo}", f"Use --algo {listed(algorithms, 'or')}.")
         else:
-            yield Unread([name], f"only {_class_of(algorithms)} have that, and {c.algo} is not one")
+            yield UnusedRule([name], f"only {_category(algorithms)} have that, and {c.algo} is not one")
 
 
-def _class_of(algorithms: list[str]) -> str:
+def _category(algorithms: list[str]) -> str:
     found = [ALGORITHMS[name] for name in algorithms]
     if all(spec.uses_replay for spec in found):
         return "replay algorithms"
@@ -78,145 +80,151 @@ def _class_of(algorithms: list[str]) -> str:
     return "actor-critics" if all(spec.objective == "actor_critic" for spec in found) else "other algorithms"
 
 
-def _actor_critic(c: Config, env: EnvTraits) -> Iterator[Unread]:
+def _actor_critic(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
     if c.spec.objective != "actor_critic":
         return
     if not c.use_kl_loss:
         names = [name for name in ("kl_loss_coeff", "kl_target") if getattr(c, name)]  # 0 asks for no penalty
-        yield Unread(names, "there is no KL penalty", "Add --use_kl_loss.", "use_kl_loss")
+        yield UnusedRule(names, "there is no KL penalty", "Add --use_kl_loss.", "use_kl_loss")
     if not c.spec.has_target_network(c) and not (c.use_kl_loss and c.kl_target):
         reason = "there is no target network and no KL weight to adapt"
-        yield Unread(["target_update_every"], reason, "Use --algo appo with --appo_form impact.")
+        yield UnusedRule(["target_update_every"], reason, "Use --algo appo with --appo_form impact.")
     if not c.async_rl:
-        yield Unread(["max_policy_lag"], "a synchronous run skips no steps", harmless=True)
+        yield UnusedRule(["max_policy_lag"], "a synchronous run skips no steps", harmless=True)
     if not any(spaces.continuous_size for spaces in env.spaces):
-        yield Unread(["initial_stddev"], f"{c.env} has no Box actions")
+        yield UnusedRule(["initial_stddev"], f"{c.env} has no Box actions")
 
 
-def _q_learner(c: Config, env: EnvTraits) -> Iterator[Unread]:
+def _q_learner(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
     if not c.spec.is_q_learner:
         return
     if c.distributional == "c51":
-        yield Unread(["huber_delta"], "c51's loss is a cross-entropy")
+        yield UnusedRule(["huber_delta"], "c51's loss is a cross-entropy")
     else:
-        yield Unread(["num_atoms", "v_min", "v_max"], "the network has no atoms", "Use --algo c51 or rainbow.")
+        yield UnusedRule(["num_atoms", "v_min", "v_max"], "the network has no atoms", "Use --algo c51 or rainbow.")
     if c.distributional != "iqn":
-        yield Unread(["num_quantiles"], "the network has no quantiles", "Use --algo iqn.")
+        yield UnusedRule(["num_quantiles"], "the network has no quantiles", "Use --algo iqn.")
     if c.noisy:
-        yield Unread(["action_init_gain"], "a noisy head has starting weights of its own", "Add --noisy=False.")
+        yield UnusedRule(["action_init_gain"], "a noisy head has starting weights of its own", "Add --noisy=False.")
     else:
-        yield Unread(["noisy_sigma"], "the head has no noise", "Add --noisy.", "noisy")
+        yield UnusedRule(["noisy_sigma"], "the head has no noise", "Add --noisy.", "noisy")
     if c.epsilon_ladder:
         names = ["epsilon_start", "epsilon_final", "epsilon_decay_steps"]
-        yield Unread(names, "each env keeps an epsilon of its own", "Add --epsilon_ladder=False.")
+        yield UnusedRule(names, "each env keeps an epsilon of its own", "Add --epsilon_ladder=False.")
     else:
         names = ["epsilon_ladder_base", "epsilon_ladder_span"]
-        yield Unread(names, "all envs share one epsilon", "Add --epsilon_ladder.", "epsilon_ladder")
+        yield UnusedRule(names, "all envs share one epsilon", "Add --epsilon_ladder.", "epsilon_ladder")
     if c.epsilon_start == c.epsilon_final:
-        yield Unread(["epsilon_decay_steps"], f"epsilon stays at {c.epsilon_final:g}", "Give another --epsilon_start.")
+        yield UnusedRule(
+            ["epsilon_decay_steps"], f"epsilon stays at {c.epsilon_final:g}", "Give another --epsilon_start."
+        )
     if c.spec.uses_replay:
         yield from _replay(c)
 
 
-def _replay(c: Config) -> Iterator[Unread]:
+def _replay(c: Config) -> Iterator[UnusedRule]:
     if not c.prioritized:
         names = ["priority_alpha", "priority_beta", "priority_beta_final", "priority_max_share", "actor_priorities"]
-        yield Unread(names, "the replay is sampled uniformly", "Add --prioritized.", "prioritized")
+        yield UnusedRule(names, "the replay is sampled uniformly", "Add --prioritized.", "prioritized")
     if c.sequence_length == 1:
-        yield Unread(["priority_max_share"], "each sequence is one step", "Raise --sequence_length.")
+        yield UnusedRule(["priority_max_share"], "each sequence is one step", "Raise --sequence_length.")
     if not c.use_rnn:
-        yield Unread(["burn_in", "stored_state"], "the network has no recurrent state", "Add --use_rnn.", "use_rnn")
+        yield UnusedRule(["burn_in", "stored_state"], "the network has no recurrent state", "Add --use_rnn.", "use_rnn")
 
 
-def _optimizer(c: Config, env: EnvTraits) -> Iterator[Unread]:
+def _optimizer(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
     reason = f"the optimiser is {c.optimizer}"
     if c.optimizer in ("rmsprop", "centered_rmsprop"):
-        yield Unread(["adam_beta1", "adam_beta2", "adam_eps"], reason, "Add --optimizer adam.")
+        yield UnusedRule(["adam_beta1", "adam_beta2", "adam_eps"], reason, "Add --optimizer adam.")
     else:
-        yield Unread(["rmsprop_decay", "rmsprop_eps"], reason, "Add --optimizer rmsprop.")
+        yield UnusedRule(["rmsprop_decay", "rmsprop_eps"], reason, "Add --optimizer rmsprop.")
     if c.optimizer != "soap":
-        yield Unread(["soap_max_side", "soap_refresh_every"], reason, "Add --optimizer soap.")
+        yield UnusedRule(["soap_max_side", "soap_refresh_every"], reason, "Add --optimizer soap.")
     if not isinstance(c.lr_schedule, str):
-        yield Unread(
+        yield UnusedRule(
             ["learning_rate"], "--lr_schedule lists the rates", "Change those, or give --lr_schedule constant."
         )
 
 
-def _network(c: Config, env: EnvTraits) -> Iterator[Unread]:
+def _network(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
     if c.use_rnn:
-        yield Unread(["match_rnn_parameters"], "the network has a recurrent core", "Add --use_rnn=False.")
+        yield UnusedRule(["match_rnn_parameters"], "the network has a recurrent core", "Add --use_rnn=False.")
     elif not c.match_rnn_parameters:
-        yield Unread(["rnn_type", "rnn_size"], "the network has no recurrent core", "Add --use_rnn.", "use_rnn")
+        yield UnusedRule(["rnn_type", "rnn_size"], "the network has no recurrent core", "Add --use_rnn.", "use_rnn")
     if not c.spec.is_q_learner and not c.use_prev_action_reward:
         reason = "only a Q learner, or a network that sees the previous reward, needs that"
-        yield Unread(["normalize_rewards"], reason, "An actor-critic has --normalize_returns.")
+        yield UnusedRule(["normalize_rewards"], reason, "An actor-critic has --normalize_returns.")
     if c.encoder:
         names = ["encoder_conv_architecture", "encoder_conv_mlp_layers", "encoder_mlp_layers"]
         names += ["motion_gain", "color_gain", "patch_mean_gain"]
-        yield Unread(names, f"{c.encoder} replaces the built-in encoder", "Pass it options with --encoder_kwargs.")
+        yield UnusedRule(names, f"{c.encoder} replaces the built-in encoder", "Pass it options with --encoder_kwargs.")
     else:
-        yield Unread(["encoder_kwargs"], "the encoder is the built-in one", "Add --encoder.")
+        yield UnusedRule(["encoder_kwargs"], "the encoder is the built-in one", "Add --encoder.")
     in_encoder = not c.encoder and (c.encoder_mlp_layers or any(leaf.is_image for leaf in env.leaves))
     in_place_of_core = not c.use_rnn and (c.match_rnn_parameters or c.use_prev_action_reward)
     if not (in_encoder or in_place_of_core or c.q_head_layers):
-        yield Unread(["nonlinearity", "layer_norm", "policy_init_gain"], "the network has no built-in hidden layer")
+        yield UnusedRule(["nonlinearity", "layer_norm", "policy_init_gain"], "the network has no built-in hidden layer")
 
 
-def _inputs(c: Config, env: EnvTraits) -> Iterator[Unread]:
+def _inputs(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
     if env.family != "atari":
         names = [name for name in specs(EnvSettings) if name.startswith("atari_")]
-        yield Unread(names, f"that is for Atari's fast path, and {c.env} is not on it")
+        yield UnusedRule(names, f"that is for Atari's fast path, and {c.env} is not on it")
     if not any(spaces.continuous_size for spaces in env.spaces):
-        yield Unread(["center_one_sided_actions"], f"{c.env} has no Box actions")
+        yield UnusedRule(["center_one_sided_actions"], f"{c.env} has no Box actions")
     images = [leaf for leaf in env.leaves if leaf.is_image]
     pixels = [leaf for leaf in images if leaf.dtype == "uint8"]
     if not images:
         names = ["encoder_conv_architecture", "encoder_conv_mlp_layers"]
-        yield Unread(names, f"{c.env} observes no image", "Set --encoder_mlp_layers instead.")
+        yield UnusedRule(names, f"{c.env} observes no image", "Set --encoder_mlp_layers instead.")
     if len(images) == len(env.leaves):
-        yield Unread(["encoder_mlp_layers"], f"{c.env} observes only images", "Set --encoder_conv_mlp_layers instead.")
+        yield UnusedRule(
+            ["encoder_mlp_layers"], f"{c.env} observes only images", "Set --encoder_conv_mlp_layers instead."
+        )
     if not pixels:
         names = ["stretch_pixels", "pixel_mean", "pixel_scale", "motion_gain", "color_gain", "patch_mean_gain"]
-        yield Unread(names, f"{c.env} observes no uint8 image")
+        yield UnusedRule(names, f"{c.env} observes no uint8 image")
     if all(_frames(leaf) == 1 for leaf in pixels):
-        yield Unread(["motion_gain"], f"{c.env} has no frames stacked on the first axis")
+        yield UnusedRule(["motion_gain"], f"{c.env} has no frames stacked on the first axis")
     if all(leaf.size == _frames(leaf) * leaf.sides[0] * leaf.sides[1] for leaf in pixels):
-        yield Unread(["color_gain"], f"the frames of {c.env} have one channel")
+        yield UnusedRule(["color_gain"], f"the frames of {c.env} have one channel")
     if sum(not leaf.choices for leaf in env.leaves) == len(pixels):
-        yield Unread(["normalize_input"], "pixels and discrete observations have no running statistics", harmless=True)
+        yield UnusedRule(
+            ["normalize_input"], "pixels and discrete observations have no running statistics", harmless=True
+        )
 
 
 def _frames(leaf: "Leaf") -> int:
     return leaf.shape[0] if leaf.channels_first or len(leaf.shape) == 4 else 1
 
 
-def _policies(c: Config, env: EnvTraits) -> Iterator[Unread]:
+def _policies(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
     if not c.with_pbt:
         names = [name for name in specs(PbtSettings) if name != "with_pbt"]
-        yield Unread(names, "population-based training is off", "Add --with_pbt.", "with_pbt")
+        yield UnusedRule(names, "population-based training is off", "Add --with_pbt.", "with_pbt")
     if c.self_play != "pool":
         names = ["pool_share", "pool_size", "pool_every_steps"]
-        yield Unread(names, "there is no pool of past versions", "Add --self_play=pool.")
+        yield UnusedRule(names, "there is no pool of past versions", "Add --self_play=pool.")
     if len(env.spaces) == 1 or c.num_policies == 1 or c.policy_mapping:
         reason = "it takes several agents, several policies and no --policy_mapping"
-        yield Unread(["pbt_mix_policies_in_one_env"], reason, harmless=True)
+        yield UnusedRule(["pbt_mix_policies_in_one_env"], reason, harmless=True)
 
 
-def _run(c: Config, env: EnvTraits) -> Iterator[Unread]:
+def _run(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
     if not c.eval_every_steps:
         names = [name for name in specs(EvalSettings) if name != "eval_every_steps"]
-        yield Unread(names, "it does not evaluate while it trains", "Add --eval_every_steps.", "eval_every_steps")
+        yield UnusedRule(names, "it does not evaluate while it trains", "Add --eval_every_steps.", "eval_every_steps")
     if c.eval_frames:
-        yield Unread(["eval_episodes"], "--eval_frames sets the length of an evaluation", "Give one of the two.")
+        yield UnusedRule(["eval_episodes"], "--eval_frames sets the length of an evaluation", "Give one of the two.")
     if not c.with_wandb:
         names = ["wandb_project", "wandb_user", "wandb_group", "wandb_tags"]
-        yield Unread(names, "nothing is sent to Weights & Biases", "Add --with_wandb.", harmless=True)
+        yield UnusedRule(names, "nothing is sent to Weights & Biases", "Add --with_wandb.", harmless=True)
     if not c.experiment:
-        yield Unread(["restart_behavior"], "each unnamed run gets a new folder", "Add --experiment.", harmless=True)
+        yield UnusedRule(["restart_behavior"], "each unnamed run gets a new folder", "Add --experiment.", harmless=True)
     if c.inference == "local":
         reason = "each rollout worker runs the network itself"
-        yield Unread(["policy_workers_per_policy"], reason, "Add --inference central.", harmless=True)
+        yield UnusedRule(["policy_workers_per_policy"], reason, "Add --inference central.", harmless=True)
     if c.serial_mode:
-        yield Unread(["set_workers_cpu_affinity"], "there are no worker processes", harmless=True)
+        yield UnusedRule(["set_workers_cpu_affinity"], "there are no worker processes", harmless=True)
     elif c.spec.hogwild:
-        yield Unread(["learner_threads"], f"each {c.algo} replica trains on one thread", harmless=True)
+        yield UnusedRule(["learner_threads"], f"each {c.algo} replica trains on one thread", harmless=True)

@@ -26,7 +26,7 @@ NETWORKS = {
 
 
 class Envs(IVecEnv):
-    """It wants channels last."""
+    """The vector env, with channels last as rl_games expects."""
 
     def __init__(self, *_, **__):
         self._envs = make_envs(TASK)

@@ -18,7 +18,7 @@ TASK = sys.argv[1]
 
 
 class Envs(EnvBase):
-    """The vector env resets itself, so TorchRL is never told of an end. That is its fastest way."""
+    """The vector env resets itself, so TorchRL is never told that an episode ended. That is fastest."""
 
     def __init__(self):
         self._envs = envs = make_envs(TASK)

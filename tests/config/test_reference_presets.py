@@ -38,9 +38,11 @@ def picked(config, names):
     return {name: getattr(config, name) for name in names}
 
 
-@pytest.mark.parametrize(("algo", "kind", "expected"), SOURCES, ids=[f"{algo}-{kind}" for algo, kind, _ in SOURCES])
-def test_reference_has_the_values_of_its_source(algo, kind, expected):
-    assert picked(make_config(kind, algo=algo, preset="reference"), expected) == expected
+@pytest.mark.parametrize(
+    ("algo", "family", "expected"), SOURCES, ids=[f"{algo}-{family}" for algo, family, _ in SOURCES]
+)
+def test_reference_has_the_values_of_its_source(algo, family, expected):
+    assert picked(make_config(family, algo=algo, preset="reference"), expected) == expected
 
 
 @pytest.mark.parametrize(("preset", "episodic_life", "actions"), [("reference", False, 18), ("benchmark", True, 6)])
@@ -65,9 +67,9 @@ def test_impalas_lstm_reads_the_previous_action_and_reward(use_rnn):
     assert make_config("atari", algo="impala", preset="reference", use_rnn=use_rnn).use_prev_action_reward == use_rnn
 
 
-@pytest.mark.parametrize("kind", ["doom", "atari", "pixels", "continuous", "discrete"])
-def test_sample_factorys_flags_keep_their_meaning(kind):
-    config = make_config(kind, preset="reference", kl_loss_coeff=0.1, with_vtrace=True, learning_rate=3e-3)
+@pytest.mark.parametrize("family", ["doom", "atari", "pixels", "continuous", "discrete"])
+def test_sample_factorys_flags_keep_their_meaning(family):
+    config = make_config(family, preset="reference", kl_loss_coeff=0.1, with_vtrace=True, learning_rate=3e-3)
     expected = {"use_kl_loss": True, "kl_target": 0, "gae_lambda": 1, "lr_schedule": "constant"}
     assert picked(config, expected) == expected
 

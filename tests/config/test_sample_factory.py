@@ -15,7 +15,7 @@ from asyncrl.config.sample_factory import ENV_NAMES, SampleFactoryEnjoyFlags, Sa
 from asyncrl.config.settings import Config
 from asyncrl.envs.atari.protocol import named_protocol
 
-THREE = {"learning_rate": 1e-4, "kl_loss_coeff": 0.1, "with_vtrace": True}
+AMBIGUOUS_FLAGS = {"learning_rate": 1e-4, "kl_loss_coeff": 0.1, "with_vtrace": True}
 
 
 def plan_line(line):
@@ -66,19 +66,19 @@ def test_a_command_is_accepted_and_each_flag_without_effect_is_named(line, warne
 
 def test_each_difference_of_meaning_is_printed_until_its_fix_is_given():
     fixes = {"lr_schedule": "constant", "kl_target": 0, "gae_lambda": 1, "appo_form": "clipped"}
-    notes = plan_run(**THREE, ppo_clip_ratio=0.1).notes
+    notes = plan_run(**AMBIGUOUS_FLAGS, ppo_clip_ratio=0.1).notes
     assert [sum(f"--{name} {value}" in note for note in notes) for name, value in fixes.items()] == [1] * 4
-    assert not plan_run(**THREE, **fixes, ppo_clip_ratio=0.1).review.notes
+    assert not plan_run(**AMBIGUOUS_FLAGS, **fixes, ppo_clip_ratio=0.1).review.notes
 
 
-@pytest.mark.parametrize("kind", ENV_FAMILIES)
-def test_the_reference_preset_has_none(kind):
-    c = make_config(kind, preset="reference", **THREE)
+@pytest.mark.parametrize("family", ENV_FAMILIES)
+def test_the_reference_preset_has_no_differences(family):
+    c = make_config(family, preset="reference", **AMBIGUOUS_FLAGS)
     assert (c.lr_schedule, c.use_kl_loss, c.kl_target, c.gae_lambda) == ("constant", True, 0, 1)
-    assert not list(differences(c, THREE, kind))
+    assert not list(differences(c, AMBIGUOUS_FLAGS, family))
 
 
-def test_its_env_names_are_ours_unless_the_user_has_registered_one():
+def test_env_names_are_translated_unless_the_user_has_registered_one():
     assert all(name in gymnasium.registry or named_protocol(name) for name in ENV_NAMES.values())
     assert make_config(env="mujoco_walker").env == "Walker2d-v4"
     assert asyncrl.make_env("atari_montezuma").action_space.n == 18

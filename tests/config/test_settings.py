@@ -122,23 +122,23 @@ def test_a_config_holds_only_what_was_chosen():
     assert chosen(dataclasses.replace(asyncrl.Config(gamma=0.99), seed=1)) == {"gamma": 0.99, "seed": 1}
 
 
-@pytest.mark.parametrize("kind", ENV_FAMILIES)
+@pytest.mark.parametrize("family", ENV_FAMILIES)
 @pytest.mark.parametrize("preset", [None, *PRESETS])
 @pytest.mark.parametrize("algo", ALGORITHMS)
-def test_every_preset_is_made_of_valid_settings_and_resolves_whole(kind, preset, algo):
+def test_every_preset_is_made_of_valid_settings_and_resolves_whole(family, preset, algo):
     if preset == "data_efficient" and algo not in REPLAY_ALGORITHMS:
         with pytest.raises(SettingsError, match="Use --algo rainbow"):
-            make_config(kind, preset=preset, algo=algo)
+            make_config(family, preset=preset, algo=algo)
         return
-    assert coerce(Config, default_settings(preset, algo, kind)) == default_settings(preset, algo, kind)
-    config = make_config(kind, preset=preset, algo=algo)
+    assert coerce(Config, default_settings(preset, algo, family)) == default_settings(preset, algo, family)
+    config = make_config(family, preset=preset, algo=algo)
     assert chosen(config).keys() == defaults(Config).keys()
     assert config.train_for_steps
 
 
-@pytest.mark.parametrize("kind", ENV_FAMILIES)
-def test_the_bare_command_has_a_target_network_that_really_lags(kind):
-    config = make_config(kind)
+@pytest.mark.parametrize("family", ENV_FAMILIES)
+def test_the_bare_command_has_a_target_network_that_really_lags(family):
+    config = make_config(family)
     assert (config.appo_form, config.with_vtrace) == ("impact", True)
     assert config.target_update_every >= 8
 
@@ -218,10 +218,10 @@ def test_settings_that_clash(given, message):
 
 
 @given(count=st.integers(1, 100), parts=st.integers(1, 20))
-def test_envs_are_shared_out_evenly(count, parts):
-    shares = split_evenly(range(count), parts)
-    assert [i for share in shares for i in share] == list(range(count))
-    assert max(map(len, shares)) - min(map(len, shares)) <= 1
+def test_envs_are_split_evenly(count, parts):
+    shards = split_evenly(range(count), parts)
+    assert [i for shard in shards for i in shard] == list(range(count))
+    assert max(map(len, shards)) - min(map(len, shards)) <= 1
 
 
 def test_pinning_keeps_to_the_allowed_cores():
@@ -232,7 +232,7 @@ def test_pinning_keeps_to_the_allowed_cores():
 
 
 @pytest.mark.parametrize(
-    ("own", "files"),
+    ("cgroups", "files"),
     [
         ("0::/job/step", {"job/cpu.max": "50000 100000", "job/step/cpu.max": "max 100000", "job/memory.max": "1000"}),
         (
@@ -245,12 +245,12 @@ def test_pinning_keeps_to_the_allowed_cores():
         ),
     ],
 )
-def test_cgroup_limits_are_followed(own, files, tmp_path, monkeypatch):
-    for name, text in (files | {"own": own}).items():
+def test_cgroup_limits_are_followed(cgroups, files, tmp_path, monkeypatch):
+    for name, text in (files | {"cgroups": cgroups}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(machine, "_CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "cgroups")
     monkeypatch.setattr(machine, "allowed_cores", lambda: list(range(64)))
     assert machine.usable_cores() == 1
     assert machine.available_memory() <= 1000
@@ -283,7 +283,7 @@ def test_sizes_follow_the_envs_costs(given, costs, expected):
 @pytest.mark.parametrize(
     "given", [{"algo": "ppo"}, {"async_rl": False}, {"serial_mode": True}, {"preset": "reference"}]
 )
-def test_a_run_that_repeats_depends_on_no_measurement(given):
+def test_a_reproducible_run_depends_on_no_measurement(given):
     hardware = Hardware(2, "cpu", False, free_bytes=2**33)
     assert make_config("discrete", hardware, EnvCosts(1, 20, 2**33), **given) == make_config(**given)
 
@@ -304,7 +304,7 @@ def test_rollout_is_per_env_whatever_the_env_count(algo):
         ({"eval_video": True}, "Add --eval_every_steps"),
     ],
 )
-def test_an_algorithm_refuses_what_it_is_not(given, message):
+def test_an_algorithm_refuses_incompatible_settings(given, message):
     with pytest.raises(SettingsError, match=message):
         plan_run(**given)
 

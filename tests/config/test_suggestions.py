@@ -44,8 +44,8 @@ def test_a_typo_or_another_librarys_name_gets_ours(line, hint, capsys):
 )
 def test_a_name_of_something_else_gets_no_guess(line, capsys):
     assert in_process(*line.split()) == 2
-    said = capsys.readouterr().err
-    assert "Did you mean" not in said and "use --" not in said
+    stderr = capsys.readouterr().err
+    assert "Did you mean" not in stderr and "use --" not in stderr
 
 
 def test_every_name_that_is_offered_exists():

@@ -1,4 +1,4 @@
-"""No setting is ignored or overruled in silence."""
+"""No setting is silently ignored or overridden."""
 
 import json
 import re
@@ -20,14 +20,14 @@ from asyncrl.core import log
 from asyncrl.core.errors import SettingsError
 from asyncrl.experiments.bench.timing import endless_plan
 from asyncrl.experiments.sweeps.grid import read_sweep
-from asyncrl.experiments.sweeps.planning import Basis, check_trials
+from asyncrl.experiments.sweeps.planning import SweepResources, check_trials
 from asyncrl.runs.folder import RunFolder
 
 RELEASED = sorted(ROOT.glob("tests/released/v1_*"))
 RUN = Path("train_dir/run")
 
 
-def said(plan):
+def notes_of(plan):
     return "\n".join(plan.notes)
 
 
@@ -77,8 +77,8 @@ def test_a_setting_that_is_not_read_is_refused_with_the_fix(others, unread, fix)
     ],
     ids=str,
 )
-def test_one_that_does_no_harm_is_warned_of(others, unread):
-    assert f"Warning: This run has no use for --{next(iter(unread))}:" in said(plan_run(**others, **unread))
+def test_a_harmless_unused_setting_gets_a_warning(others, unread):
+    assert f"Warning: This run has no use for --{next(iter(unread))}:" in notes_of(plan_run(**others, **unread))
 
 
 @pytest.mark.parametrize(
@@ -92,9 +92,9 @@ def test_one_that_does_no_harm_is_warned_of(others, unread):
     ],
     ids=str,
 )
-def test_one_that_is_read_takes_effect_without_a_word(settings):
+def test_a_used_setting_takes_effect_without_a_warning(settings):
     plan = plan_run(**settings)
-    assert settings.items() <= chosen(plan.config).items() and "no use" not in said(plan)
+    assert settings.items() <= chosen(plan.config).items() and "no use" not in notes_of(plan)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_one_that_is_read_takes_effect_without_a_word(settings):
     ],
     ids=lambda settings: settings["algo"],
 )
-def test_whatever_the_table_calls_read_is_read_by_the_network_or_the_learner(settings, monkeypatch):
+def test_every_setting_declared_as_used_is_read_by_the_network_or_the_learner(settings, monkeypatch):
     settings = QUICK | {"env": "toy_discrete", "train_for_steps": 192} | settings
     unread, seen = plan_run(**settings).review.unread, set()
 
@@ -125,8 +125,8 @@ def test_whatever_the_table_calls_read_is_read_by_the_network_or_the_learner(set
     monkeypatch.setattr(Config, "__getattribute__", spy)
     assert asyncrl.run(**settings).summary["updates"]
     groups = ModelSettings, LearningSettings, ActorCriticSettings, QNetworkSettings, QLearningSettings, TargetSettings
-    own = ALGORITHMS[settings["algo"]].own_settings
-    names = {name for group in (*groups, ReplaySettings, own) if group for name in specs(group)}
+    extra = ALGORITHMS[settings["algo"]].own_settings
+    names = {name for group in (*groups, ReplaySettings, extra) if group for name in specs(group)}
     # Only an evaluation reads the first. The plan reads the second, and gives it to the spaces.
     assert names - unread.keys() - seen <= {"eval_epsilon", "center_one_sided_actions"}
 
@@ -145,8 +145,8 @@ def test_whatever_the_table_calls_read_is_read_by_the_network_or_the_learner(set
     ],
     ids=str,
 )
-def test_what_is_overruled_is_printed(settings, note):
-    assert note in said(plan_run(**settings))
+def test_an_overridden_setting_is_printed(settings, note):
+    assert note in notes_of(plan_run(**settings))
 
 
 @pytest.mark.parametrize("run", RELEASED, ids=lambda run: run.name)
@@ -156,7 +156,7 @@ def test_a_released_config_repeats_its_run_and_warns_only_of_what_its_user_chose
     same = (specs(ModelSettings).keys() | specs(QNetworkSettings).keys()) - plan.review.unread.keys()
     now = json.loads(json.dumps(chosen(plan.config)))
     assert {name: now[name] for name in same} == {name: record.get(name, specs(Config)[name].default) for name in same}
-    assert not [name for name in record["auto"] if f"no use for --{name}" in said(plan)]
+    assert not [name for name in record["auto"] if f"no use for --{name}" in notes_of(plan)]
 
 
 @pytest.mark.parametrize(
@@ -181,7 +181,7 @@ def test_a_flag_beside_a_runs_config_is_still_checked_and_an_edit_of_it_is_warne
     with pytest.raises(SettingsError, match="no use for --rnn_type"):
         plan_run("config.json", rnn_type="lstm")
     Path("config.json").write_text(json.dumps(read_json("config.json") | {"rnn_type": "lstm"}))
-    assert "no use for --rnn_type" in said(plan_run("config.json"))
+    assert "no use for --rnn_type" in notes_of(plan_run("config.json"))
 
 
 def test_a_run_that_was_started_with_an_unread_setting_resumes_with_the_same_command(capsys):
@@ -209,7 +209,7 @@ def check_sweep(text):
     Path("grid.yaml").write_text(text)
     with log.captured() as notes:
         trials = read_sweep(Path("grid.yaml"), {}).trials
-        checked = check_trials(trials, Path("out").absolute(), Basis(Path("out"), 2, 2**40))
+        checked = check_trials(trials, Path("out").absolute(), SweepResources(Path("out"), 2, 2**40))
     return checked, "\n".join(notes)
 
 
@@ -223,7 +223,7 @@ def test_each_trial_of_a_sweep_gets_the_settings_that_it_reads():
     ]
     assert "algo=ppo,seed=0" in notes and "no use for --n_step" in notes
     for trial in trials:
-        assert "Warning" not in said(plan_run(**trial.settings))
+        assert "Warning" not in notes_of(plan_run(**trial.settings))
     with pytest.raises(SettingsError, match=r"^algo=ppo,seed=0: This sweep has no use for --rnn_type: .*--use_rnn\.$"):
         check_sweep(f"{text}\nrnn_type: lstm")
 
@@ -244,4 +244,4 @@ def test_a_sweep_that_was_started_with_an_unread_setting_and_other_defaults_resu
 def test_the_example_sweeps_pass_the_checks(name):
     path = ROOT / f"examples/sweeps/{name}.yaml"
     trials = read_sweep(path, {"env": "toy_discrete"}).trials
-    assert len(check_trials(trials, Path("out").absolute(), Basis(Path("out"), 2, 2**40))) == len(trials)
+    assert len(check_trials(trials, Path("out").absolute(), SweepResources(Path("out"), 2, 2**40))) == len(trials)

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from helpers import ROOT, in_process
 
+from asyncrl.core import log
 from asyncrl.experiments.reports import atari
 from asyncrl.experiments.reports.groups import make_groups
 from asyncrl.experiments.reports.reading import read_runs
@@ -39,7 +40,10 @@ def write_run(scores=(0, 1), chosen=None, **given):
 
 
 def groups():
-    return make_groups(read_runs([Path("runs")], pytest.fail))
+    with log.captured() as warnings:
+        runs = read_runs([Path("runs")])
+    assert not warnings
+    return make_groups(runs)
 
 
 def table(*arguments):
@@ -68,9 +72,9 @@ def test_a_run_that_a_restart_replaced_is_left_out_unless_it_is_named():
             path.write_bytes(data)
     write_run(experiment="000_old3").rename("runs/000_old3")
 
-    def read(*places):
-        warnings = []
-        return [run.path.name for run in read_runs([Path("runs"), *places], warnings.append)], warnings
+    def read(*roots):
+        with log.captured() as warnings:
+            return [run.path.name for run in read_runs([Path("runs"), *roots])], warnings
 
     names, warnings = read()
     assert names == ["000", "000_old3"]
@@ -106,16 +110,16 @@ def test_a_protocol_that_was_given_splits_groups_with_a_warning(capsys):
 
 def test_the_atari_figures_are_those_of_the_literal_formulas():
     scores = {"pong": [-20.7, 14.6, 21], "breakout": [30.5, 1.7, 300], "qbert": [5000, 900, 163.9]}
-    for game, own in scores.items():
-        for score in own:
+    for game, seeds in scores.items():
+        for score in seeds:
             write_run([score], env=f"atari_{game}", algo="impala")
     *games, whole = table()
-    normal = [[atari.normalized(game, x) for x in own] for game, own in scores.items()]
+    normal = [[atari.normalized(game, x) for x in seeds] for game, seeds in scores.items()]
     assert normal[0][:2] == [0, 1]
     assert float(whole["median"]) == pytest.approx(statistics.median(map(statistics.fmean, normal)))
     assert float(whole["iqm"]) == pytest.approx(statistics.fmean(sorted(itertools.chain(*normal))[2:7]))
     assert [row["published"] for row in games] == ["385", "", "4068"] and whole["published_games"] == "2"
-    draws = itertools.product(*(map(statistics.fmean, itertools.product(own, repeat=3)) for own in normal))
+    draws = itertools.product(*(map(statistics.fmean, itertools.product(seeds, repeat=3)) for seeds in normal))
     exact = np.percentile([*map(statistics.median, draws)], [2.5, 97.5])
     assert [float(whole["median_low"]), float(whole["median_high"])] == pytest.approx(exact, abs=0.07)
     assert atari.estimate(atari.iqm, [np.ones(1), np.ones(3)]).interval is None
@@ -146,8 +150,8 @@ def test_released_runs_are_reported_and_damaged_or_empty_ones_are_named(capsys):
     (write_run() / "config.json").write_text("{")
     (write_run() / "metrics.jsonl").write_text("")
     assert in_process("report", "runs", ROOT / "tests/released") == 0
-    said = capsys.readouterr()
-    assert said.err.count("Left out") == 2 and f"{len(list(ROOT.glob('tests/released/v*'))) + 1} runs" in said.out
+    output = capsys.readouterr()
+    assert output.err.count("Left out") == 2 and f"{len(list(ROOT.glob('tests/released/v*'))) + 1} runs" in output.out
 
 
 @pytest.mark.parametrize(

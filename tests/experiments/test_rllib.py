@@ -7,7 +7,7 @@ import pytest
 from asyncrl.config.files import read_settings_file
 from asyncrl.core.errors import SettingsError
 from asyncrl.experiments.sweeps.grid import read_sweep
-from asyncrl.experiments.sweeps.planning import Basis, check_trials
+from asyncrl.experiments.sweeps.planning import SweepResources, check_trials
 
 FLAT = """env: CartPole-v1
 framework: torch
@@ -32,7 +32,7 @@ def experiment(run, config, env="CartPole-v1"):
 
 
 def resolved(found):
-    [trial] = check_trials(found.trials, Path("out").absolute(), Basis(Path("out"), 2, 2**40))
+    [trial] = check_trials(found.trials, Path("out").absolute(), SweepResources(Path("out"), 2, 2**40))
     return trial.plan.config
 
 
@@ -73,9 +73,9 @@ def test_rllibs_old_form():
     network = {"use_rnn": True, "rnn_type": "lstm", "atari_frame_size": 42, "encoder_conv_architecture": "convnet_42"}
     rest = {"algo": "impala", "variant": "pong-impala", "seed": 0, "atari_clip_rewards": True, "optimizer": "adam"}
     assert found.trials[0].settings == sizes | loss | network | rest | {"lr_schedule": ((0, 5e-4), (20_000_000, 1e-12))}
-    said = "\n".join(found.notes)
-    assert "old sign" in said and "left out: checkpoint_freq, stop.training_iteration, num_gpus." in said
-    assert "sample_batch_size: 50 is read as the steps of each env" in said
+    notes = "\n".join(found.notes)
+    assert "old sign" in notes and "left out: checkpoint_freq, stop.training_iteration, num_gpus." in notes
+    assert "sample_batch_size: 50 is read as the steps of each env" in notes
 
 
 SIZES = [
@@ -154,9 +154,9 @@ Q_LEARNING = [
 
 @pytest.mark.parametrize(("run", "config", "expected"), SIZES + OPTIMIZERS + LOSSES + Q_LEARNING)
 def test_a_trial_gets_the_settings_that_mean_the_same(run, config, expected):
-    ours = resolved(experiment(run, config))
-    assert {name: getattr(ours, name) for name in expected} == expected
-    assert ours.algo == run.lower()
+    translated = resolved(experiment(run, config))
+    assert {name: getattr(translated, name) for name in expected} == expected
+    assert translated.algo == run.lower()
 
 
 @pytest.mark.parametrize(
@@ -199,8 +199,8 @@ def test_a_difference_is_printed(run, config, note):
 
 def test_pong_without_sticky_actions_gets_noop_starts_and_keeps_its_activation():
     kwargs = "env_config: {frameskip: 1, full_action_space: false, repeat_action_probability: 0.0}"
-    ours = resolved(experiment("APPO", f"{kwargs}, model: {{fcnet_activation: tanh}}", "ALE/Pong-v5"))
-    assert (ours.atari_sticky_actions, ours.atari_noop_max, ours.nonlinearity) == (0, 30, "relu")
+    translated = resolved(experiment("APPO", f"{kwargs}, model: {{fcnet_activation: tanh}}", "ALE/Pong-v5"))
+    assert (translated.atari_sticky_actions, translated.atari_noop_max, translated.nonlinearity) == (0, 30, "relu")
 
 
 def test_retired_ids_and_class_paths_become_ours():
@@ -214,7 +214,7 @@ def test_tunes_flat_config_asks_only_for_the_algorithm():
         SettingsError, match=r"^In grid.yaml: this is the config of one RLlib trial.* Add --algo .*2\.$"
     ):
         sweep(FLAT)
-    ours = resolved(sweep(FLAT, algo="dqn"))
+    translated = resolved(sweep(FLAT, algo="dqn"))
     expected = {
         "gamma": 0.9,
         "learning_rate": 3e-4,
@@ -222,7 +222,7 @@ def test_tunes_flat_config_asks_only_for_the_algorithm():
         "prioritized": False,
         "batch_size": 64,
     }
-    assert {name: getattr(ours, name) for name in expected} == expected
+    assert {name: getattr(translated, name) for name in expected} == expected
 
 
 @pytest.mark.parametrize("text", ["env: CartPole-v1\nrollout: 8\ngrad_clip: 1", "env: CartPole-v1\nlr: 1"])

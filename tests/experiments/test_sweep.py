@@ -13,7 +13,7 @@ from helpers import USER_ENVS, command, in_process, on_loopback_alone, read_json
 
 from asyncrl.core.errors import SettingsError
 from asyncrl.experiments.sweeps.grid import read_sweep
-from asyncrl.experiments.sweeps.planning import Basis, check_trials
+from asyncrl.experiments.sweeps.planning import SweepResources, check_trials
 
 SMALL = "env: toy_discrete\nserial_mode: true\nnum_envs: 4\nrollout: 8\nbatch_size: 32\ndevice: cpu\n"
 
@@ -30,7 +30,7 @@ def test_grids_variants_and_seeds_multiply():
         "variants:\n  on:\n  ../off: {learning_rate: 1, seed: 9, num_envs_per_worker: 2}\n",
         gamma=0.9,
     )
-    assert found.place == {"experiment": "007"}
+    assert found.location == {"experiment": "007"}
     names = [f"on,learning_rate={rate},size=1,seed={seed}" for rate in (0.0001, 0.0003) for seed in (4, 5)]
     assert [trial.name for trial in found.trials[:4]] == names
     [last] = found.trials[4:]
@@ -72,11 +72,11 @@ def test_an_envs_own_arguments_do_not_make_a_file_rllibs():
     assert sweep("env-kwargs: {config: a, run: b}").trials[0].settings["env_kwargs"] == {"config": "a", "run": "b"}
 
 
-def test_what_is_learnt_follows_the_first_machine_and_not_a_trials_cores():
+def test_learning_settings_follow_the_first_machine_and_not_a_trials_cores():
     def sizes(cores):
-        basis = Basis(Path(), cores, 2**40)
-        [trial] = check_trials(sweep("env: toy_image\ndevice: cpu").trials, Path().absolute(), basis)
-        basis.save()
+        resources = SweepResources(Path(), cores, 2**40)
+        [trial] = check_trials(sweep("env: toy_image\ndevice: cpu").trials, Path().absolute(), resources)
+        resources.save()
         return {name: trial.settings.get(name) for name in ("num_envs", "batch_size", "rollout", "num_workers")}
 
     assert sizes(16) == sizes(1) == {"num_envs": 64, "batch_size": 1024, "rollout": 32, "num_workers": None}
@@ -85,8 +85,8 @@ def test_what_is_learnt_follows_the_first_machine_and_not_a_trials_cores():
 def test_every_trial_is_checked_before_any_starts_and_a_dry_run_writes_nothing(capsys):
     sweep(f"{SMALL}variants: {{good: , bad: {{algo: dqn, env: Pendulum-v1}}, worse: {{batch_size: 33}}}}")
     assert in_process("sweep", "grid.yaml") == 2
-    said = capsys.readouterr().err
-    assert "bad,seed=0: dqn learns a value for each action" in said and "worse,seed=0: --batch_size=33" in said
+    output = capsys.readouterr().err
+    assert "bad,seed=0: dqn learns a value for each action" in output and "worse,seed=0: --batch_size=33" in output
     sweep(f"{SMALL}seeds: 2")
     assert in_process("sweep", "grid.yaml", "--dry_run", "--train_for_steps=5") == 0
     assert (
@@ -102,12 +102,12 @@ BROKEN = f"variants: {{broken: {{env: '{USER_ENVS}:Faulty', env_kwargs: {{at: 6}
 def test_a_failed_trial_stops_no_other_and_a_finished_one_is_not_run_again(capsys):
     sweep(f"{SMALL}train_for_steps: 200\n{BROKEN}")
     assert in_process("sweep", "grid.yaml") == 1
-    said = capsys.readouterr()
-    assert "1 of 2 trials failed: broken,seed=0." in said.err and "the simulator blew up" in said.out
+    output = capsys.readouterr()
+    assert "1 of 2 trials failed: broken,seed=0." in output.err and "the simulator blew up" in output.out
     assert read_json("train_dir/grid/sound,seed=0/config.json")["variant"] == "sound"
     sweep(f"{SMALL}train_for_steps: 200\nvariants: {{sound: }}")
     assert in_process("sweep", "grid.yaml") == 0
-    assert "1 of them finished" in (said := capsys.readouterr().out) and "Started" not in said
+    assert "1 of them finished" in (output := capsys.readouterr().out) and "Started" not in output
     assert in_process("sweep", "grid.yaml", "--gamma=0.5") == 2
     assert "started with gamma=0.99, and would now have 0.5" in capsys.readouterr().err
 
@@ -122,10 +122,10 @@ def start(*arguments, launcher=(), **options):
 def test_an_interrupted_sweep_saves_and_resumes_with_its_trials_on_cores_of_their_own():
     sweep(f"{SMALL}train_for_seconds: 200\nseeds: 3")
     process, started = start("--parallel=2")
-    shares = [set(x.cpu_affinity()) for x in started if "asyncrl.train" in x.cmdline()]
+    affinities = [set(x.cpu_affinity()) for x in started if "asyncrl.train" in x.cmdline()]
     process.send_signal(signal.SIGINT)
     assert process.wait(60) == 130 and not any(x.is_running() for x in started)
-    assert len(shares) == 2 and (not set.intersection(*shares) or len(os.sched_getaffinity(0)) == 1)
+    assert len(affinities) == 2 and (not set.intersection(*affinities) or len(os.sched_getaffinity(0)) == 1)
     assert not Path("train_dir/grid/seed=2").exists()
     steps = [read_json(f"train_dir/grid/seed={seed}/summary.json")["steps"] for seed in (0, 1)]
     sweep(f"{SMALL}train_for_steps: {max(steps) + 64}\nseeds: 2")

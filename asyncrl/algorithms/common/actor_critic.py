@@ -13,23 +13,38 @@ class ActorCriticSettings:
 
     appo_form: str = setting(
         "impact",
-        "For appo: impact takes the ratio against a target network; clipped against the policy that acted.",
+        "The denominator of appo's probability ratio: a target network (impact) or the behaviour policy (clipped).",
         choices=("impact", "clipped"),
     )
-    circular_buffer_size: int = setting(1, "Batches that are held and visited in turn (IMPACT's N).", low=1)
-    with_vtrace: bool = setting(AUTO, "V-trace in place of GAE. auto is on for impala and for appo's impact form.")
-    ppo_clip_ratio: float = setting(0.3, "How far the ratio may go from 1 before it is clipped.", low=1e-6)
-    ppo_clip_value: float = setting(0.0, "How far the value may go from the one at acting time. 0 is off.", low=0)
+    circular_buffer_size: int = setting(
+        1, "Number of batches in the circular buffer, which are trained on in turn (IMPACT's N).", low=1
+    )
+    with_vtrace: bool = setting(AUTO, "Use V-trace instead of GAE. auto is on for impala and for appo's impact form.")
+    ppo_clip_ratio: float = setting(
+        0.3, "PPO's clip range: how far the probability ratio may move from 1 before it is clipped.", low=1e-6
+    )
+    ppo_clip_value: float = setting(
+        0.0,
+        "PPO's value clip range: how far the value may move from the behaviour policy's. 0 disables value clipping.",
+        low=0,
+    )
     normalize_advantages: bool = setting(True, "Standardise the advantages of each batch.")
-    value_loss_coeff: float = setting(0.5, "Weight of the value's squared error.", low=0)
+    value_loss_coeff: float = setting(0.5, "Weight of the value loss, which is the squared error.", low=0)
     exploration_loss: str = setting(
-        "entropy", "Reward entropy, or penalise the symmetric KL from uniform.", choices=("entropy", "symmetric_kl")
+        "entropy",
+        "The exploration term: an entropy bonus, or a penalty on the symmetric KL divergence from a uniform policy.",
+        choices=("entropy", "symmetric_kl"),
     )
     exploration_loss_coeff: float = setting(0.003, "Weight of the exploration loss.", low=0)
-    use_kl_loss: bool = setting(AUTO, "Add a KL penalty. auto is on if kl_loss_coeff or kl_target is given.")
-    kl_loss_coeff: float = setting(1.0, "The KL penalty's starting weight.", low=0)
+    use_kl_loss: bool = setting(
+        AUTO, "Add a KL penalty to the loss. auto is on if kl_loss_coeff or kl_target is given."
+    )
+    kl_loss_coeff: float = setting(1.0, "Initial weight of the KL penalty.", low=0)
     kl_target: float = setting(
-        AUTO, "The KL that the weight adapts towards; 0 fixes the weight. auto is 0.01 for impact, else 0.", low=0
+        AUTO,
+        "Target KL divergence of the adaptive KL penalty. 0 keeps the weight fixed. auto is 0.01 for appo's impact "
+        "form, else 0.",
+        low=0,
     )
 
 
@@ -56,7 +71,7 @@ TUNED = table(
         "normalize_advantages": False,
         "exploration_loss_coeff": 0.002,
     },
-    # Once a task is solved its advantages are noise. Standardised, that noise would move the policy away again.
+    # Once a task is solved its advantages are noise. Standardising that noise would move the policy away again.
     discrete={"normalize_advantages": False, "exploration_loss_coeff": 0.001, "train_for_steps": 500_000},
     continuous={
         "encoder_mlp_layers": (128, 128),

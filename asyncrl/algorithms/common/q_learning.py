@@ -22,19 +22,25 @@ def _parse_distribution(value: Any) -> str | None:
 class QNetworkSettings:
     """The Q network"""
 
-    q_head_layers: tuple[int, ...] = setting((), "Hidden layers of the head, in each stream.", low=1, high=2**16)
-    dueling: bool = setting(False, "One stream for the state's value and one for the advantages.")
-    noisy: bool = setting(False, "Explore by learnt noise on the head's weights. Epsilon is then 0, unless given.")
-    noisy_sigma: float = setting(0.5, "The noise's starting size.", low=0)
-    distributional: str | None = setting(
-        None, "Learn the return's distribution: none, c51 or iqn. True means c51.", parse=_parse_distribution
+    q_head_layers: tuple[int, ...] = setting(
+        (), "Widths of the Q head's hidden layers. A dueling head has them in each stream.", low=1, high=2**16
     )
-    num_atoms: int = setting(51, "For c51: the atoms.", low=2, high=1024)
-    v_min: float = setting(-10.0, "For c51: the lowest return.", low=-1e30, high=1e30)
-    v_max: float = setting(10.0, "For c51: the highest return.", low=-1e30, high=1e30)
-    num_quantiles: int = setting(64, "For iqn: the quantiles in each draw.", low=1, high=1024)
+    dueling: bool = setting(
+        False, "Use a dueling head, with one stream for the state value and one for the advantages."
+    )
+    noisy: bool = setting(
+        False, "Explore with learnt noise on the head's weights (NoisyNet). Epsilon then defaults to 0."
+    )
+    noisy_sigma: float = setting(0.5, "Initial noise scale of the noisy layers (sigma_0).", low=0)
+    distributional: str | None = setting(
+        None, "Learn the distribution of the return: none, c51 or iqn. true means c51.", parse=_parse_distribution
+    )
+    num_atoms: int = setting(51, "Number of atoms in C51's return distribution.", low=2, high=1024)
+    v_min: float = setting(-10.0, "Lowest return in C51's support.", low=-1e30, high=1e30)
+    v_max: float = setting(10.0, "Highest return in C51's support.", low=-1e30, high=1e30)
+    num_quantiles: int = setting(64, "Number of quantiles that IQN samples in each draw.", low=1, high=1024)
     value_rescaling: bool = setting(
-        False, "Predict about the square root of a value, so that any size of reward suits."
+        False, "Use R2D2's invertible value rescaling (roughly a square root), which copes with any reward scale."
     )
 
 
@@ -42,23 +48,41 @@ class QNetworkSettings:
 class QLearningSettings:
     """Q-learning"""
 
-    epsilon_start: float = setting(1.0, "The chance of a random action at the start.", low=0, high=1)
-    epsilon_final: float = setting(0.01, "The chance that it falls to.", low=0, high=1)
-    epsilon_decay_steps: int = setting(1_000_000, "The steps over which it falls.", low=1)
-    epsilon_ladder: bool = setting(False, "In place of that, env i of N keeps base^(1 + span i / (N - 1)).")
-    epsilon_ladder_base: float = setting(0.4, "The ladder's base.", low=0, high=1)
-    epsilon_ladder_span: float = setting(7.0, "The ladder's span.", low=0)
-    eval_epsilon: float = setting(0.001, "The chance of a random action outside training.", low=0, high=1)
-    huber_delta: float = setting(1.0, "The error beyond which the loss is linear. 0 keeps it squared.", low=0)
+    epsilon_start: float = setting(
+        1.0, "Initial probability of a random action in epsilon-greedy exploration.", low=0, high=1
+    )
+    epsilon_final: float = setting(
+        0.01, "Final probability of a random action in epsilon-greedy exploration.", low=0, high=1
+    )
+    epsilon_decay_steps: int = setting(
+        1_000_000, "Steps over which epsilon falls from epsilon_start to epsilon_final.", low=1
+    )
+    epsilon_ladder: bool = setting(
+        False,
+        "Give each env a fixed epsilon instead of a decaying one, as in Ape-X: env i of N uses base^(1 + span * i / "
+        "(N - 1)).",
+    )
+    epsilon_ladder_base: float = setting(
+        0.4, "The base in epsilon_ladder's formula, which is the first env's epsilon.", low=0, high=1
+    )
+    epsilon_ladder_span: float = setting(
+        7.0, "The span in epsilon_ladder's formula (Ape-X's alpha): the last env's epsilon is base^(1 + span).", low=0
+    )
+    eval_epsilon: float = setting(
+        0.001, "Probability of a random action outside training, such as during evaluation.", low=0, high=1
+    )
+    huber_delta: float = setting(
+        1.0, "TD error beyond which the Huber loss is linear. 0 uses the squared error.", low=0
+    )
 
 
 Q_SETTINGS = frozenset({*specs(QNetworkSettings), *specs(QLearningSettings)})
 NOT_DISTRIBUTIONAL = {"distributional": Unused("its target is defined on expected values, not on distributions")}
 NO_TARGET_NETWORK = {"target_update_every": Unused("it has no target network")}
 
-_EVERY: Settings = {"nonlinearity": "relu", "max_grad_norm": 10.0}
+_COMMON: Settings = {"nonlinearity": "relu", "max_grad_norm": 10.0}
 TUNED = table(
-    _EVERY | {"num_envs": 16},
+    _COMMON | {"num_envs": 16},
     images={
         "rollout": 8,
         "learning_rate": 4e-4,
@@ -75,7 +99,7 @@ TUNED = table(
     },
 )
 NATURE: Settings = (
-    _EVERY
+    _COMMON
     | NATURE_CNN
     | {
         "normalize_input": False,

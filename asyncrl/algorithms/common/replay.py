@@ -15,30 +15,56 @@ from asyncrl.config.fields import setting, specs
 class TargetSettings:
     """Targets of the replay algorithms"""
 
-    n_step: int = setting(1, "Steps of real reward before the bootstrap.", low=1, high=1000)
-    double_q: bool = setting(False, "The online network picks the action that the target network values.")
+    n_step: int = setting(1, "Number of steps of reward in the n-step return, before it bootstraps.", low=1, high=1000)
+    double_q: bool = setting(
+        False, "Use double Q-learning: the online network picks the next action, and the target network evaluates it."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReplaySettings:
-    """The replay"""
+    """The replay buffer"""
 
-    replay_capacity: int = setting(1_000_000, "Steps that the replay holds.", low=1, high=2**40)
+    replay_capacity: int = setting(1_000_000, "Capacity of the replay buffer, in steps.", low=1, high=2**40)
     replay_start: int = setting(50_000, "Steps to collect before the first update.", low=0)
-    replay_ratio: float = setting(8.0, "Trained steps for each collected step.", low=1e-3, high=1e6)
-    prioritized: bool = setting(False, "Sample by the size of the error, with importance weights.")
-    priority_alpha: float = setting(0.6, "The exponent of the priorities.", low=0, high=4)
-    priority_beta: float = setting(0.4, "The exponent of the importance weights, at the start.", low=0, high=1)
-    priority_beta_final: float | None = setting(
-        1.0, "That exponent at the run's limit. none keeps it as it is.", low=0, high=1
+    replay_ratio: float = setting(8.0, "Timesteps trained on per step collected.", low=1e-3, high=1e6)
+    prioritized: bool = setting(
+        False, "Use prioritised replay: sample by the size of the TD error, and correct with importance weights."
     )
-    priority_max_share: float = setting(0.9, "Weight of a sequence's largest error against its mean.", low=0, high=1)
-    actor_priorities: bool = setting(False, "First priorities come from the actors' values, not the highest so far.")
-    sequence_length: int = setting(1, "Rows of a sequence that train. batch_size is a multiple.", low=1, high=2**16)
-    sequence_overlap: int = setting(0, "How many of those the next sequence trains too.", low=0, high=2**16)
-    burn_in: int = setting(0, "Rows before them that only warm the recurrent state up.", low=0, high=2**16)
-    stored_state: bool = setting(True, "A sequence starts from the actor's recurrent state, not from zeros.")
-    save_replay_every_sec: float = setting(600.0, "Time between saves of the replay. 0 is off.", low=0)
+    priority_alpha: float = setting(0.6, "Exponent of the priorities in prioritised replay.", low=0, high=4)
+    priority_beta: float = setting(
+        0.4, "Initial exponent of the importance weights in prioritised replay.", low=0, high=1
+    )
+    priority_beta_final: float | None = setting(
+        1.0, "Exponent of the importance weights at the run's limit. none keeps it at priority_beta.", low=0, high=1
+    )
+    priority_max_share: float = setting(
+        0.9,
+        "Weight of the largest TD error in a sequence's priority (R2D2's eta). The mean error gets the rest.",
+        low=0,
+        high=1,
+    )
+    actor_priorities: bool = setting(
+        False, "Compute initial priorities from the actors' Q-values, instead of using the highest priority so far."
+    )
+    sequence_length: int = setting(
+        1, "Timesteps trained on in each replayed sequence. batch_size must be a multiple of it.", low=1, high=2**16
+    )
+    sequence_overlap: int = setting(
+        0, "Timesteps that consecutive replayed sequences have in common.", low=0, high=2**16
+    )
+    burn_in: int = setting(
+        0,
+        "Timesteps before each replayed sequence that warm up the recurrent state and have no loss.",
+        low=0,
+        high=2**16,
+    )
+    stored_state: bool = setting(
+        True, "Start each replayed sequence from the actor's stored recurrent state, instead of from zeros."
+    )
+    save_replay_every_sec: float = setting(
+        600.0, "Seconds between saves of the replay buffer. 0 disables saving.", low=0
+    )
 
 
 REPLAY_SETTINGS = q_learning.Q_SETTINGS | {*specs(TargetSettings), *specs(ReplaySettings), "target_update_every"}
@@ -109,7 +135,7 @@ _DATA_EFFICIENT: Settings = PUBLISHED_C51 | {
     "q_head_layers": (256,),
     "rnn_size": 256,
     "noisy_sigma": 0.1,
-    "epsilon_ladder": False,  # it has one env
+    "epsilon_ladder": False,  # this preset has one env
     "replay_capacity": 100_000,
     "replay_start": 1600,
     "replay_ratio": 32.0,
@@ -138,8 +164,8 @@ def replay_defaults(
 ) -> Tables:
     """An algorithm's tables. Each keyword has its changes to what the replay algorithms share under that preset.
 
-    Both `reference` and `benchmark` build on `published`. The benchmark's work must never change, so a correction to
-    the published settings goes in `reference`.
+    Both `reference` and `benchmark` build on `published`. The benchmark's workload must never change, so a correction
+    to the published settings goes in `reference`.
     """
     published = q_learning.NATURE | published
     return {

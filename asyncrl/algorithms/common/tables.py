@@ -16,16 +16,16 @@ NATURE_CNN: Settings = {
 
 
 def table(
-    every: Mapping[str, Any] = {},
+    common: Mapping[str, Any] = {},
     *,
     images: Mapping[str, Any] = {},
     vectors: Mapping[str, Any] = {},
     **families: Settings,
 ) -> Table:
-    """One flat dict for each env family. Later wins: `every`, `images` or `vectors`, the family's own keyword."""
+    """One flat dict for each env family. Later wins: `common`, `images` or `vectors`, the family's keyword."""
     assert families.keys() <= set(ENV_FAMILIES)
     return {
-        family: {**every, **(images if family in IMAGE_FAMILIES else vectors), **families.get(family, {})}
+        family: {**common, **(images if family in IMAGE_FAMILIES else vectors), **families.get(family, {})}
         for family in ENV_FAMILIES
     }
 

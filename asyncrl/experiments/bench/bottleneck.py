@@ -1,4 +1,4 @@
-"""Why a run is as fast as it is: three short runs of the real pipeline, and then each stage alone."""
+"""Finds a run's bottleneck, from three short runs of the real pipeline, and then each stage alone."""
 
 import dataclasses
 import logging
@@ -30,11 +30,11 @@ def bench(given: Mapping[str, Any], seconds: float) -> dict[str, Any]:
     _announce("sampling")
     sample_fps, _ = time_run(without_learning(plan), seconds, trains=False)
     _announce("training")
-    train_fps, trained = time_run(plan, seconds)
+    train_fps, summary = time_run(plan, seconds)
     _announce("each stage on one core")
     costs = stage_costs(plan, seconds)
-    idle = (trained["cpu_percent"] or 0) < _SATURATED * 100 * cores
-    bottleneck = _bottleneck(costs, trained, c.inference, idle)
+    idle = (summary["cpu_percent"] or 0) < _SATURATED * 100 * cores
+    bottleneck = _bottleneck(costs, summary, c.inference, idle)
     return {
         "env_fps": env_fps,
         "sample_fps": sample_fps,
@@ -50,9 +50,11 @@ def bench(given: Mapping[str, Any], seconds: float) -> dict[str, Any]:
 
 
 def ceiling_fps(plan: Plan, costs: Mapping[str, Cost]) -> float:
-    """A stage on a GPU takes no core, but cannot go faster than the one GPU does."""
+    """The highest FPS that the stage costs allow. Stages on the GPU use no core, but share the one GPU."""
     c = plan.config
-    on_gpu = [] if c.device == "cpu" else ["learner", "inference"][: 1 + (c.inference == "central")]
+    on_gpu = []
+    if c.device != "cpu":
+        on_gpu = ["learner", "inference"] if c.inference == "central" else ["learner"]
     on_cores = sum(cost.seconds for stage, cost in costs.items() if stage not in on_gpu)
     return plan.env_spec.frame_skip / max(
         on_cores / machine.usable_cores(), sum(costs[stage].seconds for stage in on_gpu)
@@ -63,18 +65,18 @@ def _announce(title: str) -> None:
     logger.info(f"Measuring {title}...")
 
 
-def _bottleneck(costs: Mapping[str, Cost], trained: Values, inference: str, idle: bool) -> str:
-    """A stage that the others wait for while cores stand idle. Otherwise, the one that takes most of the cores."""
+def _bottleneck(costs: Mapping[str, Cost], summary: Values, inference: str, idle: bool) -> str:
+    """With idle cores, the stage that the others wait for. Otherwise, the stage that uses the most CPU time."""
     if idle:
         for stage in ("learner", "inference") if inference == "central" else ("learner",):
-            if (trained[f"busy_{stage}"] or 0) >= _SATURATED:
+            if (summary[f"busy_{stage}"] or 0) >= _SATURATED:
                 return stage
         return max(("env", "inference"), key=costs.__getitem__)
     return max(costs, key=costs.__getitem__)
 
 
 def _advice(stage: str, c: Config, idle: bool) -> str:
-    """The changes that apply to this run, and those that leave learning as it is first."""
+    """Suggest changes that apply to this run, starting with those that do not affect learning."""
     cpu, central = c.device == "cpu", c.inference == "central"
     more_workers = f"--num_workers {2 * c.num_workers}"
     if c.num_envs_per_worker < 2:

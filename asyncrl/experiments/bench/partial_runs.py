@@ -18,7 +18,7 @@ from asyncrl.workers.rollout import LocalInference, RolloutWorker
 from asyncrl.workers.weight_sync import weights_layout
 
 
-class _Discarding(DataSource):
+class _DiscardingSource(DataSource):
     def ready(self) -> bool:
         return False
 
@@ -29,14 +29,16 @@ class _Discarding(DataSource):
         pass
 
     def next(self, learner: Learner) -> Batch:
-        raise AssertionError("it is never ready")
+        raise AssertionError("a discarding source is never ready")
 
 
 def without_learning(plan: Plan) -> Plan:
     """The same run, with a learner that discards every trajectory."""
-    live = plan.first.algorithm
-    changes: dict[str, Any] = {"recipe": lambda *_: Recipe(source=_Discarding(), forward=lambda _: None, losses=())}
-    algorithm = type("Sampling", (type(live),), changes)(live.config, live.spaces)
+    original = plan.first.algorithm
+    changes: dict[str, Any] = {
+        "recipe": lambda *_: Recipe(source=_DiscardingSource(), forward=lambda _: None, losses=())
+    }
+    algorithm = type("Sampling", (type(original),), changes)(original.config, original.spaces)
     algorithm.hogwild = False
     idle = dataclasses.replace(plan.first, algorithm=algorithm, shared=weights_layout(algorithm.empty_model()))
     return dataclasses.replace(plan, policies=[idle])

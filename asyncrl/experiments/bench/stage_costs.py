@@ -29,7 +29,7 @@ from asyncrl.workers.component import StageTimer
 from asyncrl.workers.inference import Actor, acting_precision
 from asyncrl.workers.receiver import Trajectory
 
-_MOST_FAULTS = 5
+_MAX_FAULTS = 5
 
 
 class Cost(NamedTuple):
@@ -47,25 +47,25 @@ class _FixedWeights:
 @training_defaults()
 def stage_costs(plan: Plan, seconds: float) -> dict[str, Cost]:
     """Each stage gets a third of `seconds`. The learner's cost covers every use of a collected step."""
-    c, share = plan.first.algorithm.config, seconds / 3
+    c, budget = plan.first.algorithm.config, seconds / 3
     device = c.device if c.inference == "central" else "cpu"
     machine.keep_freed_memory()
     with machine.pinned(machine.allowed_cores()[:1]), torch_threads(1):
         model = plan.first.algorithm.build_model().place(device, acting_precision(c, device), trainable=False)
         if isinstance(model, QNetwork):
             model.epsilon.fill_(c.epsilon_final)
-        env, sample = _env_cost(plan, model, share)
+        env, sample = _env_cost(plan, model, budget)
         widths = sorted({env.batch, c.num_envs, 2 * c.num_envs})
-        inference = min(_inference_cost(plan, model, sample, width, share / len(widths)) for width in widths)
+        inference = min(_inference_cost(plan, model, sample, width, budget / len(widths)) for width in widths)
         sizes = [c.batch_size]
-        if c.spec.batch_is_any_trajectories:  # elsewhere it is tied to the envs or to the replay ratio
+        if c.spec.batch_is_any_trajectories:  # otherwise the batch size is tied to the envs or to the replay ratio
             sizes = sorted({max(c.batch_size // c.rollout * halves // 2, 1) * c.rollout for halves in (1, 2, 4)})
-        learner = min(_learner_cost(plan, sample, size, share / len(sizes)) for size in sizes)
+        learner = min(_learner_cost(plan, sample, size, budget / len(sizes)) for size in sizes)
     return {"env": env, "inference": inference, "learner": learner}
 
 
 def _timed(work: Callable[[], int], seconds: float) -> float:
-    """Seconds a step. `work` gives the steps that it did, and its first call is a warm-up."""
+    """Seconds per step. `work` returns the number of steps that it did, and its first call is a warm-up."""
     work()
     started, steps = time.perf_counter(), 0
     while not steps or time.perf_counter() - started < seconds:
@@ -79,30 +79,30 @@ def _actor(plan: Plan, model: Model, width: int) -> tuple[Actor, Slots]:
 
 
 def _env_cost(plan: Plan, model: Model, seconds: float) -> tuple[Cost, Trajectory]:
-    """That of one worker's envs, and a trajectory that the policy played in them."""
+    """The cost of one worker's envs, and a trajectory that the policy collected in them."""
     faults = itertools.count(1)
 
     def fail(text: str) -> None:
-        if next(faults) >= _MOST_FAULTS:
+        if next(faults) >= _MAX_FAULTS:
             raise RunError(text)
 
     c, spaces, random = plan.config, plan.first.algorithm.spaces, np.random.default_rng(0)
-    alone = dataclasses.replace(c, num_workers=1, num_envs=c.num_envs_per_worker, inference="local")
-    [[share]] = shard_envs(alone, plan.agent_policies, plan.env_spec.vector_width or 1)
-    width = len(share.parts[0].agents)
+    one_worker = dataclasses.replace(c, num_workers=1, num_envs=c.num_envs_per_worker, inference="local")
+    [[shard]] = shard_envs(one_worker, plan.agent_policies, plan.env_spec.vector_width or 1)
+    width = len(shard.parts[0].agents)
     actor, slots = _actor(plan, model, width)
-    with plan.env_spec.blamed(), contextlib.closing(open_shard(plan.env_spec, [spaces], share, 0, fail)) as envs:
-        rows = slots.rows(0)
-        envs.reset_parts([rows[0]])
+    with plan.env_spec.blamed(), contextlib.closing(open_shard(plan.env_spec, [spaces], shard, 0, fail)) as envs:
+        timesteps = slots.rows(0)
+        envs.reset_parts([timesteps[0]])
         for t in range(c.rollout):
             actor.act([Request(0, t)])
-            envs.step_parts([rows[t]], [rows[t + 1]])
+            envs.step_parts([timesteps[t]], [timesteps[t + 1]])
         sample, spent, steps = copy.deepcopy(slots.trajectory(0)), 0.0, 0
-        for row, following in itertools.cycle(itertools.permutations(rows[-2:][::-1])):
-            row["action"][:] = spaces.random_actions(random, width, row.get(MASK))
+        for timestep, next_timestep in itertools.cycle(itertools.permutations(timesteps[-2:][::-1])):
+            timestep["action"][:] = spaces.random_actions(random, width, timestep.get(MASK))
             started = time.perf_counter()
-            envs.step_parts([row], [following])
-            spent, steps = spent + time.perf_counter() - started, steps + int(np.count_nonzero(row["valid"]))
+            envs.step_parts([timestep], [next_timestep])
+            spent, steps = spent + time.perf_counter() - started, steps + int(np.count_nonzero(timestep["valid"]))
             if steps and spent >= seconds:
                 break
     return Cost(spent / steps, width), sample
@@ -119,10 +119,10 @@ def _inference_cost(plan: Plan, model: Model, sample: Trajectory, width: int, se
     actor, slots = _actor(plan, model, width)
     for name, x in _widened(sample, width).items():
         slots.trajectory(0)[name][:] = x % plan.first.algorithm.config.num_envs if name == ENV else x
-    rows = itertools.cycle(range(plan.config.rollout))
+    time_indices = itertools.cycle(range(plan.config.rollout))
 
     def act() -> int:
-        actor.act([Request(0, next(rows))])
+        actor.act([Request(0, next(time_indices))])
         return width
 
     return Cost(_timed(act, seconds), width)
@@ -132,7 +132,7 @@ def _learner_cost(plan: Plan, sample: Trajectory, batch_size: int, seconds: floa
     c = dataclasses.replace(plan.first.algorithm.config, batch_size=batch_size)
     algorithm: BaseAlgorithm[Any] = type(plan.first.algorithm)(c, plan.first.algorithm.spaces)
     model = algorithm.build_model().place(c.device, c.precision, trainable=True)
-    everyone, start = _widened(sample, c.num_envs), 0
+    all_agents, start = _widened(sample, c.num_envs), 0
     with contextlib.closing(algorithm.build_learner(model, Communicator())) as learner:
 
         def train() -> int:
@@ -140,9 +140,9 @@ def _learner_cost(plan: Plan, sample: Trajectory, batch_size: int, seconds: floa
             steps = 0
             while not learner.ready():
                 span = slice(start, min(start + learner.free_capacity(), c.num_envs))
-                everyone["policy_version"][:] = learner.updates
-                learner.add(piece := agents_of(everyone, span))
-                steps, start = steps + int(np.count_nonzero(piece["valid"][:-1])), span.stop % c.num_envs
+                all_agents["policy_version"][:] = learner.updates
+                learner.add(trajectory := agents_of(all_agents, span))
+                steps, start = steps + int(np.count_nonzero(trajectory["valid"][:-1])), span.stop % c.num_envs
             while learner.ready():
                 metrics = learner.update(c.learning_rate)
             metrics["skipped"].item()  # wait for the device

@@ -21,12 +21,12 @@ from asyncrl.workers.inference import LocalRolloutSpec
 
 
 def endless_plan(given: Mapping[str, Any]) -> Plan:
-    """The run that these settings describe, but that it trains from the start, never saves and never ends."""
+    """The run that these settings describe, changed to train from the first step, never save and never end."""
     # A limit that is never reached, since a schedule may need one.
     changes: dict[str, Any] = {**dict.fromkeys(LIMITS), "train_for_steps": 10**15, "save_every_sec": 1e9}
     changes |= {"eval_every_steps": None, "eval_opponent": None, "eval_video": False, "with_wandb": False}
     spec = requested_spec(given)
-    if spec.is_q_learner:  # as for most of a run: a random action may skip the network
+    if spec.is_q_learner:  # use the final epsilon, as most of a run does: a random action may skip the network
         changes |= {"epsilon_decay_steps": 1}
     if spec.uses_replay:
         changes |= {"replay_start": 0, "save_replay_every_sec": 0.0}
@@ -34,29 +34,29 @@ def endless_plan(given: Mapping[str, Any]) -> Plan:
 
 
 class _Timer(Display):
-    """Times a run between two arrivals of frames, after its first ones, and then ends it."""
+    """Times a run between two changes of its frame count, after warm-up, and then stops the run."""
 
     def __init__(self, seconds: float, trains: bool, stop: StopRequest) -> None:
         self._seconds, self._trains, self._stop = seconds, trains, stop
-        self._marks: list[Values] = []
+        self._samples: list[Values] = []
 
     def refresh(self, values: Values) -> None:
         warm = values["updates"] >= 2 if self._trains else values["frames"] > 0
-        if warm and not self._stop.enough and (not self._marks or values["frames"] > self._marks[-1]["frames"]):
-            self._marks.append(values)
-            self._stop.enough = self._grown("seconds") >= self._seconds
+        if warm and not self._stop.enough and (not self._samples or values["frames"] > self._samples[-1]["frames"]):
+            self._samples.append(values)
+            self._stop.enough = self._increase("seconds") >= self._seconds
 
     def fps(self) -> float:
-        return self._grown("frames") / self._grown("seconds")
+        return self._increase("frames") / self._increase("seconds")
 
-    def _grown(self, name: str) -> float:
-        return self._marks[-1][name] - self._marks[0][name]
+    def _increase(self, name: str) -> float:
+        return self._samples[-1][name] - self._samples[0][name]
 
 
 def time_run(
     plan: Plan, seconds: float, trains: bool = True, rollout: type[LocalRolloutSpec] = LocalRolloutSpec
 ) -> tuple[float, Values]:
-    """Its FPS and its summary."""
+    """Run the plan for about `seconds`, and return its FPS and its summary."""
     stop = StopRequest()
     timer = _Timer(seconds, trains, stop)
     with tempfile.TemporaryDirectory(prefix="asyncrl-bench-") as scratch, stop.listening():

@@ -1,4 +1,4 @@
-"""`bench --tune`: a search of the settings that place a run, one at a time, for the most FPS."""
+"""`bench --tune`: a greedy search for the highest FPS, over the settings for workers, envs and threads."""
 
 import logging
 import time
@@ -14,9 +14,9 @@ from asyncrl.system import machine
 
 logger = logging.getLogger(__name__)
 
-_WORTH_A_CHANGE = 1.05
+_MIN_SPEEDUP = 1.05
 _TRIALS_PLANNED = 20
-_MOST_ENV_GROWTH = 4  # more envs age the data, which this search cannot see
+_MAX_ENV_GROWTH = 4  # more envs raise the policy lag, which this search does not measure
 
 _MOVES: tuple[tuple[str, Callable[[Config], Any]], ...] = (
     ("inference", lambda c: "central" if c.inference == "local" else "local"),
@@ -24,19 +24,19 @@ _MOVES: tuple[tuple[str, Callable[[Config], Any]], ...] = (
     ("num_workers", lambda c: max(c.num_workers // 2, 1)),
     ("num_envs", lambda c: 2 * c.num_envs),
     ("learner_threads", lambda c: min(2 * c.learner_threads, machine.usable_cores() if c.device == "cpu" else 1)),
-    ("policy_workers_per_policy", lambda c: c.policy_workers_per_policy + (c.inference == "central")),
+    ("policy_workers_per_policy", lambda c: c.policy_workers_per_policy + (1 if c.inference == "central" else 0)),
     ("num_envs", lambda c: max(c.num_envs // 2, c.num_workers)),
     ("set_workers_cpu_affinity", lambda c: False),
 )
 
 
 def tune(given: Mapping[str, Any], seconds: float) -> dict[str, Any]:
-    """A move that pays is kept and made again. What the user gave stays, and so do the batch and the rollout."""
+    """Keep and repeat each move that raises the FPS. The user's settings, the batch size and the rollout stay fixed."""
     deadline, plan = time.monotonic() + seconds, endless_plan(given)
     start = best = plan.config
     fixed = {name for name, value in given.items() if value is not AUTO}
     if start.preset or not start.async_rl or start.spec.hogwild or "num_envs_per_worker" in fixed:
-        fixed.add("num_envs")  # there it is part of what is learnt
+        fixed.add("num_envs")  # in these cases it affects learning
     if start.spec.hogwild or "num_envs_per_worker" in fixed:
         fixed.add("num_workers")
     trials: list[dict[str, Any]] = []
@@ -55,14 +55,14 @@ def tune(given: Mapping[str, Any], seconds: float) -> dict[str, Any]:
     _, kept, best_fps = measure({})
     for name, move in _MOVES if not start.serial_mode else ():
         while name not in fixed and (value := move(best)) != getattr(best, name) and time.monotonic() < deadline:
-            gone_back = any(t["settings"].get(name, getattr(start, name)) == value for t in trials)
-            if gone_back or (name == "num_envs" and value > _MOST_ENV_GROWTH * start.num_envs):
+            already_tried = any(t["settings"].get(name, getattr(start, name)) == value for t in trials)
+            if already_tried or (name == "num_envs" and value > _MAX_ENV_GROWTH * start.num_envs):
                 break
             try:
                 config, changes, fps = measure(kept | {name: value})
-            except (SettingsError, RunError):  # it does not fit this algorithm, env or machine
+            except (SettingsError, RunError):  # the move does not fit this algorithm, env or machine
                 break
-            if fps < _WORTH_A_CHANGE * best_fps:
+            if fps < _MIN_SPEEDUP * best_fps:
                 break
             best, kept, best_fps = config, changes, fps
     return {"settings": kept, "train_fps": best_fps, "untuned_fps": trials[0]["train_fps"], "trials": trials}

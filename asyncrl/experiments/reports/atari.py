@@ -1,4 +1,4 @@
-"""Scores over several Atari games (Agarwal et al. 2021), and the published ones to set them beside."""
+"""Scores over several Atari games (Agarwal et al. 2021), and published scores for comparison."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -28,7 +28,7 @@ _RESAMPLES = 2000
 class Estimate(NamedTuple):
     value: float
     interval: tuple[float, float] | None
-    """95%, from resampling the runs within each game. One run in a game gives none."""
+    """The 95% interval, from resampling the runs within each game. None if a game has only one run."""
 
 
 def published(algo: str, game: str | None) -> float | None:
@@ -43,12 +43,12 @@ def normalized(game: str | None, score: float | None) -> float | None:
 
 
 def median(games: list[np.ndarray]) -> np.ndarray:
-    """Of the games' means. Each game is [..., runs]."""
+    """The median of the games' means. Each game is [..., runs]."""
     return np.median([scores.mean(-1) for scores in games], axis=0)
 
 
 def iqm(games: list[np.ndarray]) -> np.ndarray:
-    """The mean of all the runs but the lowest and the highest quarter."""
+    """The interquartile mean over the runs of all games."""
     pooled = np.sort(np.concatenate(games, -1), -1)
     count = pooled.shape[-1]
     return pooled[..., count // 4 : count - count // 4].mean(-1)

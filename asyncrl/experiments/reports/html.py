@@ -38,15 +38,14 @@ _GAMES = (
 
 
 def make_page(groups: list[SeedGroup], warnings: list[str]) -> str:
-    parts, looks = [_HEAD], charts.choose_looks(groups)
+    parts, styles = [_HEAD], charts.choose_line_styles(groups)
     if warnings:
         parts += ['<ul class="warnings">', *(f"<li>{escape(text)}</li>" for text in warnings), "</ul>"]
     parts += ["<h2>Learning curves</h2>", f"<p>{_CURVES}</p>"]
-    for own in charts.by_task(groups):
-        data = base64.b64encode(charts.draw([own], looks, "svg")).decode()
-        parts.append(
-            f'<img alt="Score on {escape(own[0].task)}, by frames and by time" src="data:image/svg+xml;base64,{data}">'
-        )
+    for env_groups in charts.by_env(groups):
+        data = base64.b64encode(charts.draw([env_groups], styles, "svg")).decode()
+        alt = f"Score on {escape(env_groups[0].env_name)}, by frames and by time"
+        parts.append(f'<img alt="{alt}" src="data:image/svg+xml;base64,{data}">')
     parts += ["<h2>Final scores</h2>", _table(scores := tables.final_scores(groups))]
     if any(row["published"] for row in scores):
         parts.append(f"<p>{escape(atari.SOURCE)}</p>")
@@ -68,7 +67,7 @@ def _table(rows: list[tables.Row]) -> str:
     columns = [name for name in rows[0] if any(row[name] not in (None, "") for row in rows)]
 
     def line(tag: str, cells: list[str]) -> str:
-        classes = (' class="name"' * (name in ("env", "group", "machine", "folder")) for name in columns)
+        classes = (' class="name"' if name in ("env", "group", "machine", "folder") else "" for name in columns)
         return "<tr>" + "".join(f"<{tag}{c}>{escape(x)}</{tag}>" for c, x in zip(classes, cells, strict=True)) + "</tr>"
 
     head = line("th", [name.replace("_", " ").replace("iqm", "IQM") for name in columns])

@@ -1,4 +1,4 @@
-"""Finding runs, and reading what a report needs of each. No checkpoint is opened, and no code of a run's runs."""
+"""Finds runs and reads their settings and metrics. Opens no checkpoint and executes none of a run's code."""
 
 import json
 import logging
@@ -37,20 +37,20 @@ class RunData:
     machine: str
 
     @property
-    def task(self) -> str:
+    def env_name(self) -> str:
         name = str(self.settings["env"])
         return f"atari_{self.game}" if self.game and not name.endswith("_flicker") else name
 
 
-def read_runs(places: list[Path]) -> list[RunData]:
+def read_runs(roots: list[Path]) -> list[RunData]:
     paths: dict[Path, Path] = {}
     discarded: list[Path] = []
-    for place in places:
-        if not place.is_dir():
-            raise SettingsError(f"There is no folder {place}. Name runs, or folders that hold them.")
+    for root in roots:
+        if not root.is_dir():
+            raise SettingsError(f"There is no folder {root}. Name runs, or folders that hold them.")
         before = len(discarded)
-        if not (found := list(_folders(place, discarded.append))) and len(discarded) == before:
-            raise SettingsError(f"There is no run in {place}. A run is a folder with config.json and metrics.jsonl.")
+        if not (found := list(_folders(root, discarded.append))) and len(discarded) == before:
+            raise SettingsError(f"There is no run in {root}. A run is a folder with config.json and metrics.jsonl.")
         paths |= {path.resolve(): path for path in found}
     for path in dict.fromkeys(discarded):
         if path.resolve() not in paths:
@@ -66,18 +66,18 @@ def read_runs(places: list[Path]) -> list[RunData]:
     return runs
 
 
-def _folders(place: Path, on_discarded: Callable[[Path], None]) -> Iterator[Path]:
-    for name, inside, files in os.walk(place):
+def _folders(root: Path, on_discarded: Callable[[Path], None]) -> Iterator[Path]:
+    for name, subfolders, files in os.walk(root):
         folder = Path(name)
-        inside.sort()
-        if folder != place and _was_moved_aside(folder):
+        subfolders.sort()
+        if folder != root and _was_moved_aside(folder):
             on_discarded(folder)
         elif {"config.json", "metrics.jsonl"} <= set(files):
             yield folder
 
 
 def _was_moved_aside(folder: Path) -> bool:
-    """A restart moves the run x to x_old1, where its config.json still names x. A run that is called x_old1 stays."""
+    """A restart moves the run x to x_old1, where its config.json still names x. A run named x_old1 does not count."""
     if not (name := re.fullmatch(r"(.+)_old\d+", folder.name)):
         return False
     try:
@@ -91,8 +91,8 @@ def _read(folder: RunFolder) -> RunData:
     lines = read_metrics(folder.metrics, _LINES_READ, folder.leader() if record.get("num_policies", 1) > 1 else None)
     if not lines:
         raise SettingsError("it has no metrics yet.")
-    plain = json.loads(json.dumps({name: None if x is AUTO else x for name, x in defaults(Config).items()}))
-    settings = {name: record.get(name, value) for name, value in plain.items()}
+    base_values = json.loads(json.dumps({name: None if x is AUTO else x for name, x in defaults(Config).items()}))
+    settings = {name: record.get(name, value) for name, value in base_values.items()}
     table = np.array([[_finite(x.get(key)) for key in ("frames", "seconds", "score_mean")] for x in lines], float)
     curve = dict(zip(("frames", "seconds", "score"), table[np.isfinite(table).all(1)].T, strict=True))
     last = {
@@ -113,7 +113,7 @@ def _machine(folder: RunFolder) -> str:
         h, versions = summary["hardware"], summary["versions"]
         parts = (
             h["cpu"],
-            f"{h['cores']} core{'s' * (h['cores'] != 1)}",
+            "1 core" if h["cores"] == 1 else f"{h['cores']} cores",
             h["gpu"],
             *(f"{x} {versions[x]}" for x in ("asyncrl", "torch")),
         )

@@ -20,7 +20,7 @@ def final_scores(groups: list[SeedGroup]) -> list[Row]:
         seconds = _mean(_last(group, "seconds"))
         rows.append(
             {
-                "env": group.task,
+                "env": group.env_name,
                 "group": group.label,
                 "runs": len(group.runs),
                 "frames": round(_mean(_last(group, "frames")) or 0),
@@ -38,17 +38,17 @@ def final_scores(groups: list[SeedGroup]) -> list[Row]:
 
 
 def over_games(groups: list[SeedGroup]) -> list[Row]:
-    """Human-normalised. The published figures are for the same games, as far as there are any."""
+    """Human-normalised scores over Atari games. The published scores cover those of the same games that have one."""
     by_label: dict[str, list[tuple[SeedGroup, np.ndarray]]] = defaultdict(list)
     for group in groups:
         scores = [atari.normalized(group.runs[0].game, score) for score in _last(group, "score_mean")]
         if scores and None not in scores:
             by_label[group.label].append((group, np.array(scores)))
     rows = []
-    for label, own in by_label.items():
-        games = [scores for _, scores in own]
-        theirs = [atari.normalized(g.runs[0].game, atari.published(_algo(g), g.runs[0].game)) for g, _ in own]
-        known = [np.array([score]) for score in theirs if score is not None]
+    for label, entries in by_label.items():
+        games = [scores for _, scores in entries]
+        published = [atari.normalized(g.runs[0].game, atari.published(_algo(g), g.runs[0].game)) for g, _ in entries]
+        known = [np.array([score]) for score in published if score is not None]
         row: Row = {"env": "Atari", "group": label, "games": len(games), "runs": sum(map(len, games))}
         for name, statistic in (("median", atari.median), ("iqm", atari.iqm)):
             value, interval = atari.estimate(statistic, games)
@@ -63,7 +63,7 @@ def over_games(groups: list[SeedGroup]) -> list[Row]:
 def each_run(groups: list[SeedGroup]) -> list[Row]:
     return [
         {
-            "env": group.task,
+            "env": group.env_name,
             "group": group.label,
             "seed": text(run.settings["seed"]),
             "frames": run.last["frames"],
@@ -81,7 +81,7 @@ def curve_points(groups: list[SeedGroup]) -> Iterator[Row]:
         for axis in ("frames", "seconds"):
             for point in zip(*(x.tolist() for x in group.band(axis) or ()), strict=True):
                 values = dict(zip(("x", "mean", "min", "max", "runs"), point, strict=True))
-                yield {"env": group.task, "group": group.label, "axis": axis, **values}
+                yield {"env": group.env_name, "group": group.label, "axis": axis, **values}
 
 
 def _last(group: SeedGroup, key: str) -> list[float]:

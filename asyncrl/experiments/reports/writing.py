@@ -1,4 +1,4 @@
-"""From runs to a report's file."""
+"""Writes a report on some runs as HTML, PNG or CSV."""
 
 import csv
 import io
@@ -19,15 +19,15 @@ from asyncrl.system.files import replacing
 logger = logging.getLogger(__name__)
 
 
-def write_report(places: list[Path], settings: ReportSettings) -> None:
+def write_report(roots: list[Path], settings: ReportSettings) -> None:
     out, warnings = Path(settings.out).expanduser(), list[str]()
-    if (kind := out.suffix.lower()) not in (".html", ".png", ".csv"):
+    if (suffix := out.suffix.lower()) not in (".html", ".png", ".csv"):
         raise SettingsError(f"--out={out} must end in .html, .png or .csv.")
-    if settings.curves and kind != ".csv":
+    if settings.curves and suffix != ".csv":
         raise SettingsError("--curves is for a .csv. The other reports always have them.")
     try:
         with log.captured() as warnings:
-            runs = read_runs(places)
+            runs = read_runs(roots)
         if any(out.resolve() == (run.path / "scores.csv").resolve() for run in runs):
             raise SettingsError(f"{out} holds a run's evaluations. Change --out.")
         groups = make_groups(runs)
@@ -35,9 +35,9 @@ def write_report(places: list[Path], settings: ReportSettings) -> None:
     finally:
         for text in warnings:
             logger.warning(f"Warning: {text}")
-    if kind == ".png":
-        data = charts.draw(charts.by_task(groups), charts.choose_looks(groups), "png")
-    elif kind == ".html":
+    if suffix == ".png":
+        data = charts.draw(charts.by_env(groups), charts.choose_line_styles(groups), "png")
+    elif suffix == ".html":
         data = make_page(groups, warnings).encode(errors="replace")
     else:
         rows = (
@@ -52,9 +52,9 @@ def write_report(places: list[Path], settings: ReportSettings) -> None:
             file.write(data)
     except OSError as error:
         raise SettingsError(f"Cannot write {out}: {error.strerror}. Change --out.") from None
-    PlainDisplay().show(
-        f"Wrote {out}: {len(runs)} run{'s' * (len(runs) > 1)} in {len(groups)} group{'s' * (len(groups) > 1)}."
-    )
+    run_count = f"{len(runs)} runs" if len(runs) > 1 else "1 run"
+    group_count = f"{len(groups)} groups" if len(groups) > 1 else "1 group"
+    PlainDisplay().show(f"Wrote {out}: {run_count} in {group_count}.")
 
 
 def _csv(rows: list[tables.Row]) -> str:

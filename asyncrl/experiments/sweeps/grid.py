@@ -1,4 +1,4 @@
-"""From a sweep file to its trials."""
+"""Expands a sweep file into its trials."""
 
 import hashlib
 import itertools
@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from asyncrl.config.context import Settings
 from asyncrl.config.fields import coerce, parse_int
-from asyncrl.config.files import by_canonical_name, later_wins, reading
+from asyncrl.config.files import by_canonical_name, later_wins, open_settings_file
 from asyncrl.config.resume import PLACE_SETTINGS
 from asyncrl.config.settings import Config
 from asyncrl.core import log
@@ -20,17 +21,15 @@ from asyncrl.core.errors import SettingsError
 from asyncrl.core.plugins import load_plugin
 from asyncrl.experiments.sweeps import rllib
 
-MOST_TRIALS = 10_000
-_GRID, _LONGEST_NAME = "grid_search", 100
-_TOO_MANY = f"there are more than {MOST_TRIALS:,} trials. Search fewer values."
-
-Settings = dict[str, Any]
+_MAX_TRIALS = 10_000
+_GRID, _MAX_NAME_BYTES = "grid_search", 100
+_TOO_MANY = f"there are more than {_MAX_TRIALS:,} trials. Search fewer values."
 
 
 @dataclass(frozen=True)
 class Trial:
     name: str
-    """Of its folder. It follows from its variant, its values and its seed, so it stays as the grid grows."""
+    """The trial's directory name, made of its variant, values and seed, so that it is stable as the grid grows."""
     settings: Settings
     translated: frozenset[str] = frozenset()
     """The settings that come from another library's file."""
@@ -38,37 +37,37 @@ class Trial:
 
 @dataclass(frozen=True)
 class Sweep:
-    place: Settings
+    location: Settings
     """`train_dir` and `experiment`, where they are given."""
     trials: list[Trial]
     notes: list[str]
 
 
 def read_sweep(path: Path, flags: Settings) -> Sweep:
-    """`flags` are typed settings, which win over the file's in every trial."""
-    with log.captured() as notes, reading(path) as entries:
+    """`flags` are typed settings, which override the file's in every trial."""
+    with log.captured() as notes, open_settings_file(path) as entries:
         if not entries:
             raise SettingsError("there are no settings. Begin with a line such as `env: CartPole-v1`.")
         if rllib.is_rllib_file(entries):
-            place: Settings = {}
+            location: Settings = {}
             variants, translate = rllib.variants(entries, flags), rllib.translate
         else:
             base = by_canonical_name(entries)
-            place = coerce(Config, {name: base.pop(name) for name in PLACE_SETTINGS if name in base})
+            location = coerce(Config, {name: base.pop(name) for name in PLACE_SETTINGS if name in base})
             variants, translate = _variants(base), lambda experiment: experiment
-        own = {name: value for name, value in flags.items() if name not in PLACE_SETTINGS}
+        trial_flags = {name: value for name, value in flags.items() if name not in PLACE_SETTINGS}
         trials = []
         for variant, raw in variants.items():
-            trials += _trials(variant, raw, translate, own)
-            if len(trials) > MOST_TRIALS:
+            trials += _trials(variant, raw, translate, trial_flags)
+            if len(trials) > _MAX_TRIALS:
                 raise SettingsError(_TOO_MANY)
         for name, count in Counter(trial.name.lower() for trial in trials).items():
             if count > 1:
                 raise SettingsError(f"{count} trials would be {name}. List each value, seed and variant once.")
-    place |= {name: value for name, value in flags.items() if name in PLACE_SETTINGS}
-    if place.pop("restart_behavior", "resume") != "resume":
+    location |= {name: value for name, value in flags.items() if name in PLACE_SETTINGS}
+    if location.pop("restart_behavior", "resume") != "resume":
         raise SettingsError("A sweep always resumes. To start again, give another --experiment.")
-    return Sweep(place, trials, list(dict.fromkeys(notes)))
+    return Sweep(location, trials, list(dict.fromkeys(notes)))
 
 
 def _variants(base: Settings) -> dict[str | None, Settings]:
@@ -89,16 +88,16 @@ def _variants(base: Settings) -> dict[str | None, Settings]:
 def _trials(
     variant: str | None, raw: Settings, translate: Callable[[Settings], Settings], flags: Settings
 ) -> list[Trial]:
-    raw = {name: value for name, value in raw.items() if name not in flags}  # a flag also ends a search
+    raw = {name: value for name, value in raw.items() if name not in flags}  # a flag also replaces a grid search
     if "seed" in raw and "seeds" in raw:
         raise SettingsError("seed and seeds are both set. Keep one.")
     seeds, trials = _seeds(raw.pop("seeds", None)), []
     axes = dict(_axes(raw, ()))
-    if math.prod(map(len, axes.values())) * len(seeds) > MOST_TRIALS:
+    if math.prod(map(len, axes.values())) * len(seeds) > _MAX_TRIALS:
         raise SettingsError(_TOO_MANY)
     for values in itertools.product(*axes.values()):
         point = dict(zip(axes, values, strict=True))
-        entries = _at(raw, (), point)
+        entries = _substitute(raw, (), point)
         load_plugin(flat := translate(entries))
         translated = frozenset(() if flat is entries else flat.keys() - flags.keys())
         settings = later_wins(coerce(Config, flat), flags) | ({} if variant is None else {"variant": variant})
@@ -112,7 +111,7 @@ def _trials(
 def _seeds(value: Any) -> list[int]:
     try:
         seeds = (
-            value if isinstance(value, list) else range(min(parse_int(1 if value is None else value), MOST_TRIALS + 1))
+            value if isinstance(value, list) else range(min(parse_int(1 if value is None else value), _MAX_TRIALS + 1))
         )
         if found := [coerce(Config, {"seed": parse_int(seed)})["seed"] for seed in seeds]:
             return found
@@ -132,10 +131,10 @@ def _axes(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], 
             yield from _axes(inner, (*path, key))
 
 
-def _at(value: Any, path: tuple[str, ...], point: Mapping[tuple[str, ...], Any]) -> Any:
+def _substitute(value: Any, path: tuple[str, ...], point: Mapping[tuple[str, ...], Any]) -> Any:
     if path in point:
         return point[path]
-    return {key: _at(x, (*path, key), point) for key, x in value.items()} if isinstance(value, dict) else value
+    return {key: _substitute(x, (*path, key), point) for key, x in value.items()} if isinstance(value, dict) else value
 
 
 def _text(value: Any) -> str:
@@ -143,6 +142,6 @@ def _text(value: Any) -> str:
 
 
 def _folder_name(text: str) -> str:
-    """Where a character had to go, a checksum keeps the names apart."""
-    safe = re.sub(r"^[.-]|[^\w=,.+-]", "_", text).encode()[:_LONGEST_NAME].decode(errors="ignore")
+    """A safe directory name. If characters are replaced or cut, a checksum keeps names distinct."""
+    safe = re.sub(r"^[.-]|[^\w=,.+-]", "_", text).encode()[:_MAX_NAME_BYTES].decode(errors="ignore")
     return text if safe == text else f"{safe}_{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:8]}"

@@ -1,4 +1,4 @@
-"""Trials as train commands on this machine, each on its own share of the cores and GPUs."""
+"""Runs trials as train commands on this machine, dividing the cores and GPUs among them."""
 
 import contextlib
 import json
@@ -10,36 +10,36 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 from asyncrl.config.plain_values import encode_settings
-from asyncrl.experiments.sweeps.planning import Checked
+from asyncrl.experiments.sweeps.planning import CheckedTrial
 from asyncrl.runner.placement import split_evenly
 from asyncrl.system import machine
 from asyncrl.system.orphans import OrphanCleaner
 
-_LAST_WORDS = 4000
+_STDERR_TAIL_BYTES = 4000
 
 
-class Outcome(NamedTuple):
+class TrialExit(NamedTuple):
     status: int
-    last_words: str
+    stderr_tail: str
 
 
-class Running(Protocol):
-    def outcome(self) -> Outcome | None: ...
+class RunningTrial(Protocol):
+    def poll(self) -> TrialExit | None: ...
 
     def send_signal(self, number: int) -> None: ...
 
 
 class TrialExecutor(Protocol):
-    places: int
+    max_parallel: int
     """How many trials run at a time."""
 
-    def start(self, trial: Checked, place: int) -> Running: ...
+    def start(self, trial: CheckedTrial, index: int) -> RunningTrial: ...
 
     def close(self) -> None: ...
 
 
 class TrainCommand:
-    """In a session of its own, so that it hears of Ctrl-C once, from the sweep. It does not outlive its starter."""
+    """A train subprocess that ends with its parent. It has its own session, so only the sweep sends it Ctrl-C."""
 
     def __init__(self, settings: Mapping[str, Any], cores: list[int] | None, environment: Mapping[str, str]) -> None:
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
@@ -49,21 +49,21 @@ class TrainCommand:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "asyncrl.train", "--config", "/dev/stdin"],
                 stdin=file,
-                stdout=subprocess.DEVNULL,  # train.log has it
+                stdout=subprocess.DEVNULL,  # train.log has the same output
                 stderr=self._errors,
                 env={**os.environ, **environment},
                 start_new_session=True,
             )
-        self._janitor = OrphanCleaner("end_groups", "0")
-        self._janitor.tell(str(self._process.pid))
+        self._orphan_cleaner = OrphanCleaner("end_groups", "0")
+        self._orphan_cleaner.tell(str(self._process.pid))
 
-    def outcome(self) -> Outcome | None:
+    def poll(self) -> TrialExit | None:
         if (status := self._process.poll()) is None:
             return None
-        self._janitor.dismiss()
+        self._orphan_cleaner.dismiss()
         with self._errors as errors:
-            errors.seek(max(errors.seek(0, os.SEEK_END) - _LAST_WORDS, 0))
-            return Outcome(status, errors.read().decode(errors="replace").strip())
+            errors.seek(max(errors.seek(0, os.SEEK_END) - _STDERR_TAIL_BYTES, 0))
+            return TrialExit(status, errors.read().decode(errors="replace").strip())
 
     def send_signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -71,27 +71,27 @@ class TrainCommand:
 
 
 class LocalExecutor:
-    def __init__(self, places: int, gpus: int) -> None:
-        self.places = places
+    def __init__(self, max_parallel: int, gpus: int) -> None:
+        self.max_parallel = max_parallel
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         self._gpus = (visible.split(",") if visible else [str(i) for i in range(gpus)])[:gpus]
 
-    def start(self, trial: Checked, place: int) -> Running:
+    def start(self, trial: CheckedTrial, index: int) -> RunningTrial:
         allowed, settings = machine.allowed_cores(), trial.settings
-        own = split_evenly(range(len(allowed)), self.places)[place]
-        cores: list[int] | None = allowed[own.start : max(own.stop, own.start + 1)]
-        if machine.usable_cores() < len(allowed):  # under a quota, the cores are shared with strangers
-            cores, settings = None, unpinned(trial)
-        shares_gpus = self._gpus and trial.plan.config.device == "cuda"
-        gpu = {"CUDA_VISIBLE_DEVICES": self._gpus[place % len(self._gpus)]} if shares_gpus else {}
+        core_range = split_evenly(range(len(allowed)), self.max_parallel)[index]
+        cores: list[int] | None = allowed[core_range.start : max(core_range.stop, core_range.start + 1)]
+        if machine.usable_cores() < len(allowed):  # under a quota, the cores are shared with other jobs
+            cores, settings = None, unpinned_settings(trial)
+        uses_gpu = self._gpus and trial.plan.config.device == "cuda"
+        gpu = {"CUDA_VISIBLE_DEVICES": self._gpus[index % len(self._gpus)]} if uses_gpu else {}
         return TrainCommand(settings, cores, gpu)
 
     def close(self) -> None:
         pass
 
 
-def unpinned(trial: Checked) -> dict[str, Any]:
-    """The settings for a trial that can see more cores than are its share."""
+def unpinned_settings(trial: CheckedTrial) -> dict[str, Any]:
+    """The settings for a trial that can see more cores than it was allotted."""
     c = trial.plan.config
-    share = {"num_workers": c.num_workers, "learner_threads": c.learner_threads, "set_workers_cpu_affinity": False}
-    return share | trial.settings
+    sizes = {"num_workers": c.num_workers, "learner_threads": c.learner_threads, "set_workers_cpu_affinity": False}
+    return sizes | trial.settings

@@ -1,4 +1,4 @@
-"""Trials as train commands on a Ray cluster, whose machines all see the same files."""
+"""Runs trials as train commands on a Ray cluster, whose machines all see the same files."""
 
 import importlib.util
 import logging
@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.core.errors import SettingsError
-from asyncrl.experiments.sweeps.local_executor import Outcome, Running, TrainCommand, unpinned
-from asyncrl.experiments.sweeps.planning import Checked
+from asyncrl.experiments.sweeps.local_executor import RunningTrial, TrainCommand, TrialExit, unpinned_settings
+from asyncrl.experiments.sweeps.planning import CheckedTrial
 from asyncrl.system.signals import SAVE_SIGNAL
 from asyncrl.system.threads import environment
 
@@ -23,15 +23,15 @@ def check_ray() -> None:
         raise SettingsError("--executor=ray needs a package: pip install ray, or asyncrl's extra of that name.")
 
 
-class _Trainer:
-    """An actor, so that a signal can reach its command, which then saves."""
+class _TrialActor:
+    """Runs one trial. It is a Ray actor, so that a signal can reach the train command, which then saves."""
 
-    def train(self, settings: dict[str, Any], working_dir: str) -> Outcome:
+    def train(self, settings: dict[str, Any], working_dir: str) -> TrialExit:
         os.chdir(working_dir)
         self._command = TrainCommand(settings, None, {})
-        while not (outcome := self._command.outcome()):
+        while not (result := self._command.poll()):
             time.sleep(0.2)
-        return outcome
+        return result
 
     def send_signal(self, number: int) -> None:
         while not hasattr(self, "_command"):
@@ -39,40 +39,40 @@ class _Trainer:
         self._command.send_signal(number)
 
 
-class _OnRay:
+class _RayTrial:
     def __init__(self, actor: Any, settings: dict[str, Any]) -> None:
-        self._actor, self._placed = actor, actor.__ray_ready__.remote()
+        self._actor, self._ready = actor, actor.__ray_ready__.remote()
         self._result = actor.train.remote(settings, str(Path.cwd()))
-        self._withdrawn: int | None = None
+        self._cancelled_by: int | None = None
 
-    def outcome(self) -> Outcome | None:
+    def poll(self) -> TrialExit | None:
         import ray
 
-        if self._withdrawn:
-            return Outcome(128 + self._withdrawn, "")
+        if self._cancelled_by:
+            return TrialExit(128 + self._cancelled_by, "")
         if not ray.wait([self._result], timeout=0)[0]:
             return None
         try:
             return ray.get(self._result)
         except ray.exceptions.RayError as error:
-            return Outcome(1, str(error))
+            return TrialExit(1, str(error))
         finally:
             ray.kill(self._actor)
 
     def send_signal(self, number: int) -> None:
         import ray
 
-        if ray.wait([self._placed], timeout=0)[0]:
+        if ray.wait([self._ready], timeout=0)[0]:
             self._actor.send_signal.remote(number)
-        elif number != SAVE_SIGNAL:  # it is still waiting for room
-            self._withdrawn = number
+        elif number != SAVE_SIGNAL:  # the trial is still waiting for resources
+            self._cancelled_by = number
             ray.kill(self._actor)
 
 
 class RayExecutor:
-    """It joins the cluster at RAY_ADDRESS, or one that runs here. With neither, it starts one on loopback."""
+    """Joins the cluster at RAY_ADDRESS, or a local one. With neither, starts a cluster on loopback."""
 
-    def __init__(self, most_places: int, cores: int) -> None:
+    def __init__(self, max_parallel: int, cores: int) -> None:
         handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
         with environment(_ON_LOOPBACK if os.environ.get("RAY_ADDRESS", "") in ("", "local") else {}):
             import ray
@@ -81,21 +81,21 @@ class RayExecutor:
                 ray.init(log_to_driver=False, logging_level=logging.ERROR, include_dashboard=False)
             except ConnectionError as error:
                 raise SettingsError(f"Cannot reach the Ray cluster: {error} Check RAY_ADDRESS.") from None
-        for number, handler in handlers.items():  # Ray puts its own in their place
+        for number, handler in handlers.items():  # ray.init replaced them
             signal.signal(number, handler)
-        self.places, self._cores = most_places, cores
+        self.max_parallel, self._cores = max_parallel, cores
         self._machines = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        if (most := max(own.get("CPU", 0) for own in self._machines)) < cores:
+        if (max_cores := max(resources.get("CPU", 0) for resources in self._machines)) < cores:
             ray.shutdown()
-            raise SettingsError(f"No machine of the cluster has {cores} cores. Give --cores_per_trial={most:g}.")
+            raise SettingsError(f"No machine of the cluster has {cores} cores. Give --cores_per_trial={max_cores:g}.")
 
-    def start(self, trial: Checked, place: int) -> Running:
+    def start(self, trial: CheckedTrial, index: int) -> RunningTrial:
         import ray
 
         gpus = trial.settings.get("device") != "cpu" and not trial.plan.config.spec.hogwild
-        gpus = gpus and any(own.get("GPU") for own in self._machines)
-        actor = ray.remote(_Trainer).options(num_cpus=self._cores, num_gpus=int(gpus), max_concurrency=3).remote()
-        return _OnRay(actor, unpinned(trial))
+        gpus = gpus and any(resources.get("GPU") for resources in self._machines)
+        actor = ray.remote(_TrialActor).options(num_cpus=self._cores, num_gpus=int(gpus), max_concurrency=3).remote()
+        return _RayTrial(actor, unpinned_settings(trial))
 
     def close(self) -> None:
         import ray

@@ -61,7 +61,7 @@ def translate(experiment: Settings) -> Settings:
     settings: Settings = {"algo": algo}
     if env := config.take("env", rest.pop("env", None)):
         settings["env"] = _current_env(str(env))
-    settings |= {ours: stop.pop(key) for key in list(stop) if (ours := _STOP.get(key.rpartition("/")[2]))}
+    settings |= {name: stop.pop(key) for key in list(stop) if (name := _STOP.get(key.rpartition("/")[2]))}
     logger.info(
         "What an RLlib file leaves out gets asyncrl's default, not RLlib's: see docs/migrating.md for the exceptions. "
         "Each trial's config.json has every value."
@@ -75,7 +75,7 @@ def translate(experiment: Settings) -> Settings:
 
 
 def _current_env(name: str) -> str:
-    """A class's dotted path becomes module:class, and an id that Gym has retired the nearest that still runs."""
+    """A class's dotted path becomes module:class, and a retired Gym id becomes the nearest one that still runs."""
     if class_path := re.fullmatch(r"([\w.]+)\.([A-Z]\w*)", name):
         return f"{class_path[1]}:{class_path[2]}"
     current = name

@@ -40,14 +40,14 @@ class RllibConfig:
 
     def __init__(self, section: Any) -> None:
         values = flatten(section, "config")
-        if values.get("grad_clip", 0) is None:  # there it means off, where another null means the default
+        if values.get("grad_clip", 0) is None:  # this null means off, while other nulls mean the default
             values["grad_clip"] = 0
         self.remaining = {key: value for key, value in values.items() if value not in (None, "auto")}
         self.inactive: list[str] = []
         """Keys that depend on a feature which is off, such as sigma0 without noisy."""
         has_new_keys = any(key in (section or {}) for key in _NEW_STACK_KEYS)
         self.new_stack = self.flag("enable_rl_module_and_learner", self.flag("_enable_new_api_stack", has_new_keys))
-        """Whether it is written for RLlib's new API stack."""
+        """Whether the config is written for RLlib's new API stack."""
 
     def __contains__(self, key: str) -> bool:
         return key in self.remaining
@@ -56,7 +56,7 @@ class RllibConfig:
         return self.remaining.pop(key, default)
 
     def renamed(self, names: Mapping[str, str], active: bool = True) -> Settings:
-        """Typed settings for the keys that are present. `names` maps RLlib's names to ours."""
+        """Typed settings for the keys that are present. `names` maps RLlib's names to asyncrl's."""
         found = [key for key in names if key in self]
         values = {names[key]: self.take(key) for key in found}
         if not active:

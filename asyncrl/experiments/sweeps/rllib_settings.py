@@ -123,7 +123,7 @@ class Translator:
         s |= config.renamed(dict.fromkeys(("grad_norm_clipping", "grad_clip"), "max_grad_norm"))
         if rmsprop:
             epsilon = s.get("rmsprop_eps", 0.1)
-            if config.remaining.get("framework") == "torch":  # it adds epsilon after the square root
+            if config.remaining.get("framework") == "torch":  # PyTorch adds epsilon after the square root
                 epsilon **= 2
             s["rmsprop_eps"] = max(epsilon / summed_steps**2, specs(Config)["rmsprop_eps"].low or 0)
         if s.get("max_grad_norm"):
@@ -136,7 +136,7 @@ class Translator:
             )
 
     def _sampling(self) -> tuple[int, int, int | None]:
-        """The envs in all, the envs of one worker, and the rollout if the file gives one."""
+        """The total env count, the envs per worker, and the rollout if the file gives one."""
         config = self._config
         workers = config.count("num_workers", "num_rollout_workers", "num_env_runners")
         per_worker = config.count("num_envs_per_worker", "num_envs_per_env_runner")
@@ -256,7 +256,7 @@ class Translator:
             s |= {"distributional": "c51", "num_atoms": atoms}
         if support := config.renamed({"v_min": "v_min", "v_max": "v_max"}, active=atoms > 1):
             s |= {"v_min": -10.0, "v_max": 10.0} | support
-            s.setdefault("value_rescaling", self._algo == "r2d2")  # it would space the atoms unevenly
+            s.setdefault("value_rescaling", self._algo == "r2d2")  # rescaling would space the atoms unevenly
 
     def _priorities(self) -> None:
         s, config = self._settings, self._config
@@ -275,7 +275,7 @@ class Translator:
 
     def _exploration(self) -> None:
         s, config = self._settings, self._config
-        if self._algo == "apex":  # its workers keep their own epsilons, whatever the schedule
+        if self._algo == "apex":  # Ape-X's workers keep their own epsilons, whatever the schedule
             s["epsilon_ladder"] = True
             others = ("epsilon", "schedule_max_timesteps", "exploration_fraction")
             config.renamed(_EPSILON | dict.fromkeys(others, "epsilon_final"), active=False)
@@ -303,16 +303,16 @@ class Translator:
         s = self._settings
         envs, _, rollout = self._sampling()
         batch = self._train_batch()
-        if self._algo == "dqn" and batch and rollout:  # it trains on one batch after each rollout
+        if self._algo == "dqn" and batch and rollout:  # RLlib's DQN trains on one batch after each rollout
             s.setdefault("replay_ratio", batch / (rollout * envs))
         chosen: Settings = {name: s[name] for name in ("algo", "use_rnn") if name in s}
-        ours = ResolvedSettings(chosen, "atari" if self._atari else "discrete") | s
-        if rollout and ours["use_rnn"]:
+        resolved = ResolvedSettings(chosen, "atari" if self._atari else "discrete") | s
+        if rollout and resolved["use_rnn"]:
             logger.info("The rollout follows the sequences' length, since recurrent state is stored once for each.")
         elif rollout:
             s["rollout"] = rollout
         if steps := self._config.count("target_network_update_freq"):
-            trained = steps if self._algo == "apex" else steps * ours["replay_ratio"]
-            s["target_update_every"] = max(round(trained / (batch or ours["batch_size"])), 1)
+            trained = steps if self._algo == "apex" else steps * resolved["replay_ratio"]
+            s["target_update_every"] = max(round(trained / (batch or resolved["batch_size"])), 1)
         if batch:
-            self._set_batch(batch, ours["sequence_length"])
+            self._set_batch(batch, resolved["sequence_length"])

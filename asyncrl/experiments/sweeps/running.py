@@ -1,4 +1,4 @@
-"""A sweep, from its file to its last trial."""
+"""Runs a sweep: reads its file, checks its trials and executes them."""
 
 import contextlib
 import json
@@ -19,8 +19,8 @@ from asyncrl.config.settings import LIMITS, Config
 from asyncrl.core import log
 from asyncrl.core.errors import RunError, SettingsError
 from asyncrl.experiments.sweeps.grid import read_sweep
-from asyncrl.experiments.sweeps.local_executor import LocalExecutor, Outcome, Running, TrialExecutor
-from asyncrl.experiments.sweeps.planning import Basis, Checked, check_trials
+from asyncrl.experiments.sweeps.local_executor import LocalExecutor, RunningTrial, TrialExecutor, TrialExit
+from asyncrl.experiments.sweeps.planning import CheckedTrial, SweepResources, check_trials
 from asyncrl.experiments.sweeps.ray_executor import RayExecutor, check_ray
 from asyncrl.runner.monitoring.display import PlainDisplay, duration, number
 from asyncrl.runs.folder import RunFolder
@@ -31,7 +31,7 @@ from asyncrl.system.signals import SAVE_SIGNAL, StopRequest
 logger = logging.getLogger(__name__)
 
 _POLL_SEC, _STATUS_EVERY_SEC = 0.1, 60.0
-_MOST_WAITING_ON_RAY, _CORES_ON_RAY = 256, 2
+_MAX_QUEUED_ON_RAY, _CORES_ON_RAY = 256, 2
 
 
 @log.routed_to(lambda level, text: PlainDisplay().show(text))
@@ -42,42 +42,43 @@ def run_sweep(path: Path, flags: dict[str, Any], options: SweepSettings) -> None
         check_ray()
     for note in sweep.notes:
         logger.info(note)
-    place = {"train_dir": defaults(Config)["train_dir"], "experiment": path.stem}
+    location = {"train_dir": defaults(Config)["train_dir"], "experiment": path.stem}
     folder = RunFolder.named(
-        **place | {name: value for name, value in sweep.place.items() if value not in (AUTO, None)}
+        **location | {name: value for name, value in sweep.location.items() if value not in (AUTO, None)}
     )
     if folder.config.exists():
         raise SettingsError(
             f"{folder.path} is a run, and a sweep needs a folder of its own. Give another --experiment."
         )
     cores, gpus = machine.usable_cores(), torch.cuda.device_count()
-    most = options.parallel or (
+    requested = options.parallel or (
         gpus if gpus and not options.cores_per_trial else cores // (options.cores_per_trial or 1)
     )
-    places = max(min(most, len(sweep.trials)), 1)
-    share = options.cores_per_trial or (_CORES_ON_RAY if on_ray else max(cores // places, 1))
-    basis = Basis(folder.path, share, machine.available_memory() // places, remote=on_ray)
-    trials = check_trials(sweep.trials, folder.path, basis)
-    left = [trial for trial in trials if not trial.finished]
-    logger.info(
-        f"{len(trials)} trial{'s' * (len(trials) > 1)} in {folder.path}, {len(trials) - len(left)} of them finished."
-    )
+    max_parallel = max(min(requested, len(sweep.trials)), 1)
+    cores_per_trial = options.cores_per_trial or (_CORES_ON_RAY if on_ray else max(cores // max_parallel, 1))
+    resources = SweepResources(folder.path, cores_per_trial, machine.available_memory() // max_parallel, remote=on_ray)
+    trials = check_trials(sweep.trials, folder.path, resources)
+    unfinished = [trial for trial in trials if not trial.finished]
+    noun = "trials" if len(trials) > 1 else "trial"
+    logger.info(f"{len(trials)} {noun} in {folder.path}, {len(trials) - len(unfinished)} of them finished.")
     if options.dry_run:
         for line in _listing(trials):
             logger.info(line)
         return
     failed, stop = [], StopRequest()
-    if left:
-        fitting = options.parallel or max(machine.available_memory() // max(trial.plan.nbytes for trial in left), 1)
+    if unfinished:
+        fit_in_memory = options.parallel or max(
+            machine.available_memory() // max(trial.plan.nbytes for trial in unfinished), 1
+        )
         with folder.locked(), contextlib.ExitStack() as stack:
             with folder.explained():
-                basis.save()
-            executor: TrialExecutor = LocalExecutor(min(places, len(left), fitting), gpus)
+                resources.save()
+            executor: TrialExecutor = LocalExecutor(min(max_parallel, len(unfinished), fit_in_memory), gpus)
             if on_ray:
-                executor = RayExecutor(options.parallel or _MOST_WAITING_ON_RAY, share)
+                executor = RayExecutor(options.parallel or _MAX_QUEUED_ON_RAY, cores_per_trial)
             stack.callback(executor.close)
             with stop.listening():
-                failed = _run_all(left, executor, stop)
+                failed = _run_all(unfinished, executor, stop)
     if stop.signal:
         logger.info("Stopped, and saved. The same command resumes.")
         stop.raise_if_signalled()
@@ -90,7 +91,7 @@ def run_sweep(path: Path, flags: dict[str, Any], options: SweepSettings) -> None
         )
 
 
-def _listing(trials: list[Checked]) -> Iterator[str]:
+def _listing(trials: list[CheckedTrial]) -> Iterator[str]:
     for trial in trials:
         c = trial.plan.config
         names = "algo", "env", "num_envs", "rollout", "batch_size", *(x for x in LIMITS if getattr(c, x) is not None)
@@ -98,46 +99,47 @@ def _listing(trials: list[Checked]) -> Iterator[str]:
         yield f"{trial.name}  ({state})  " + " ".join(f"{name}={getattr(c, name)}" for name in names)
 
 
-def _run_all(trials: list[Checked], executor: TrialExecutor, stop: StopRequest) -> list[str]:
-    """The names of those that failed."""
-    waiting, failed, said_at = deque(trials), [], time.monotonic()
-    running: dict[int, tuple[Checked, Running]] = {}
-    passed_on: set[int] = set()
+def _run_all(trials: list[CheckedTrial], executor: TrialExecutor, stop: StopRequest) -> list[str]:
+    """Run the trials, and return the names of those that failed."""
+    waiting, failed, last_status_at = deque(trials), [], time.monotonic()
+    running: dict[int, tuple[CheckedTrial, RunningTrial]] = {}
+    forwarded: set[int] = set()
     while running or (waiting and not stop.signal):
-        for place in range(executor.places):
-            if waiting and place not in running and not stop.signal:
+        for index in range(executor.max_parallel):
+            if waiting and index not in running and not stop.signal:
                 trial = waiting.popleft()
-                running[place] = trial, executor.start(trial, place)
+                running[index] = trial, executor.start(trial, index)
                 logger.info(f"Started {trial.name}.")
         time.sleep(_POLL_SEC)
         wanted = {signal.SIGTERM: stop.signal, signal.SIGKILL: stop.forced, SAVE_SIGNAL: stop.save}
-        for sent in (sent for sent, asked in wanted.items() if asked and sent not in passed_on):
+        for sent in (sent for sent, asked in wanted.items() if asked and sent not in forwarded):
             for _, command in running.values():
                 command.send_signal(sent)
-            passed_on, stop.save = (passed_on | {sent}) - {SAVE_SIGNAL}, False
-        for place, (trial, command) in list(running.items()):
-            if outcome := command.outcome():
-                del running[place]
+            forwarded, stop.save = (forwarded | {sent}) - {SAVE_SIGNAL}, False
+        for index, (trial, command) in list(running.items()):
+            if result := command.poll():
+                del running[index]
                 if not stop.signal:
-                    failed += [trial.name] * bool(outcome.status)
+                    if result.status:
+                        failed.append(trial.name)
                     logger.info(
-                        f"[{len(trials) - len(waiting) - len(running)}/{len(trials)}] {_describe(trial, outcome)}"
+                        f"[{len(trials) - len(waiting) - len(running)}/{len(trials)}] {_describe(trial, result)}"
                     )
-        if time.monotonic() - said_at >= _STATUS_EVERY_SEC:
-            said_at = time.monotonic()
+        if time.monotonic() - last_status_at >= _STATUS_EVERY_SEC:
+            last_status_at = time.monotonic()
             for trial, _ in running.values():
                 for last in read_metrics(trial.folder.metrics, about=1)[-1:]:
-                    logger.info(f"  {trial.name}: {last['progress'] or 0:.0%}, {_figures(last)}")
+                    logger.info(f"  {trial.name}: {last['progress'] or 0:.0%}, {_format_progress(last)}")
     return failed
 
 
-def _describe(trial: Checked, outcome: Outcome) -> str:
-    if outcome.status:
-        return f"{trial.name} failed, with status {outcome.status}. {outcome.last_words}".rstrip()
+def _describe(trial: CheckedTrial, result: TrialExit) -> str:
+    if result.status:
+        return f"{trial.name} failed, with status {result.status}. {result.stderr_tail}".rstrip()
     with contextlib.suppress(OSError, ValueError, KeyError):
-        return f"Finished {trial.name}: {_figures(json.loads(trial.folder.summary.read_bytes()))}"
+        return f"Finished {trial.name}: {_format_progress(json.loads(trial.folder.summary.read_bytes()))}"
     return f"Finished {trial.name}."
 
 
-def _figures(values: dict[str, Any]) -> str:
+def _format_progress(values: dict[str, Any]) -> str:
     return f"score {number(values['score_mean'])} after {values['frames']:,} frames and {duration(values['seconds'])}."
