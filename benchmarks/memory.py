@@ -12,7 +12,7 @@ import psutil
 from watch import watch
 
 from asyncrl.envs.atari.env import AtariGames
-from asyncrl.envs.atari.protocol import Protocol
+from asyncrl.envs.atari.protocol import AtariProtocol
 from asyncrl.runner.plan import make_plan
 from asyncrl.shared_mem.slots import SLOTS_PER_GROUP
 
@@ -33,7 +33,7 @@ def emulator_bytes() -> float:
     """What one more game takes in a process that only steps them."""
     kept, used = [], []
     for count in (FEW // 2, 4 * FEW):
-        kept.append(games := AtariGames(Protocol("pong"), count))
+        kept.append(games := AtariGames(AtariProtocol("pong"), count))
         games.reset(seed=0)
         for _ in range(10):
             games.step(np.zeros(count, int))

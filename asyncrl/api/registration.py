@@ -13,9 +13,9 @@ if TYPE_CHECKING:
 
 def register_env(name: str, factory: Callable[..., Any]) -> None:
     """Let `env=name` stand for a function or class that builds a Gymnasium env or vector env."""
-    from asyncrl.envs.registry import built_in_tasks
+    from asyncrl.envs.registry import built_in_envs
 
-    register("env", name, factory, taken=built_in_tasks())
+    register("env", name, factory, taken=built_in_envs())
 
 
 def register_encoder(name: str, factory: Callable[..., Any]) -> None:

@@ -48,7 +48,7 @@ class Sampler:
             plan.first.algorithm.hogwild
             or c.eval_every_steps
             or c.batch_size % c.rollout
-            or plan.has_rivals
+            or plan.has_opponents
             or c.num_policies > 1
         ):
             raise SettingsError(
@@ -129,6 +129,6 @@ class Sampler:
         self._batcher.add(trajectory)
 
     async def _end(self) -> None:
-        self._stop.enough = True
+        self._stop.finished = True
         if not self._workers.done():
             await self._workers

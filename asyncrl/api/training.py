@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.config.fields import coerce, specs
-from asyncrl.config.files import later_wins, read_settings_file
+from asyncrl.config.files import merge_settings, read_settings_file
 from asyncrl.config.given import Given
 from asyncrl.config.settings import Config, chosen
 from asyncrl.core.errors import SettingsError
@@ -77,7 +77,7 @@ def gather_settings(config: ConfigSource, settings: Mapping[str, Any]) -> Given:
     else:
         raise SettingsError("config must be an asyncrl.Config or the path of a file. Pass a dict as run(**settings).")
     return Given(
-        later_wins(base, overrides), base.recorded - overrides.keys(), from_file=base.from_file - overrides.keys()
+        merge_settings(base, overrides), base.recorded - overrides.keys(), from_file=base.from_file - overrides.keys()
     )
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from asyncrl.cli.flags import format_help, refuse_unknown, split_arguments
-from asyncrl.core.errors import NeedsEnv, RunError, SettingsError, Stopped
+from asyncrl.core.errors import RunError, SettingsError, Stopped, UntrustedEnvError
 from asyncrl.system.descriptors import fill_standard_streams
 
 _REQUIRED_ARGUMENTS = {
@@ -52,7 +52,7 @@ class Command:
                 raise SettingsError(f"Name {_REQUIRED_ARGUMENTS[self.takes]}. Usage: {usage}")
             refuse_unknown(flags, self.groups)
             self.action(*([positionals] if variadic or self.takes == "[RUN]" else positionals), flags)
-        except NeedsEnv as error:
+        except UntrustedEnvError as error:
             command = shlex.join(["asyncrl", self.name, *arguments, "--env", error.env])
             print(f"asyncrl {self.name}: {error.cause} If you trust it, run:\n  {command}", file=sys.stderr)
             return 2

@@ -25,10 +25,10 @@ def split_arguments(arguments: Sequence[str], groups: Sequence[type]) -> tuple[l
             continue
         key, equals, text = argument[2:].partition("=")
         spec, values = known.get(canonical(key)), [text] if equals else []
-        if spec and spec.kind is tuple:
+        if spec and spec.value_type is tuple:
             while next_is_value():
                 values.append(rest.pop(0))
-        elif spec and spec.kind is bool and not equals:
+        elif spec and spec.value_type is bool and not equals:
             values = [rest.pop(0) if next_is_value() and rest[0].lower() in (*BOOLEANS, "auto") else "true"]
         elif not equals and next_is_value():
             values = [rest.pop(0)]
@@ -75,4 +75,4 @@ def format_value(value: Any) -> str:
 def _placeholder(spec: SettingSpec) -> str:
     if spec.choices:
         return f" {'|'.join(spec.choices)}"
-    return {bool: "", int: " N", float: " X", tuple: " N ...", dict: " JSON"}.get(spec.kind, " TEXT")
+    return {bool: "", int: " N", float: " X", tuple: " N ...", dict: " JSON"}.get(spec.value_type, " TEXT")

@@ -16,11 +16,11 @@ _OTHER_ENVS = {
 
 
 def _list(flags: dict[str, Any]) -> None:
-    from asyncrl.envs.registry import built_in_tasks
+    from asyncrl.envs.registry import built_in_envs
 
     sections = {
         "Algorithms (--algo)": {name: spec.help for name, spec in ALGORITHMS.items()},
-        "Tasks (--env)": built_in_tasks(),
+        "Tasks (--env)": built_in_envs(),
         "Other envs (--env)": _OTHER_ENVS,
         "Presets (--preset)": PRESETS,
     }

@@ -43,7 +43,7 @@ def _settings_read(flags: dict[str, Any]) -> dict[str, dict[str, Any]]:
     plan = dry_run(given)
     for note in plan.notes:
         logger.warning(note)
-    unread = plan.review.unread.keys() | specs(SampleFactorySettings).keys()
+    unread = plan.review.unused.keys() | specs(SampleFactorySettings).keys()
     values = encode_settings({name: value for name, value in chosen(plan.config).items() if name not in unread})
     return {name: {"value": value, "source": plan.sources[name]} for name, value in values.items()}
 

@@ -45,7 +45,7 @@ class SettingSpec:
     low: float | None = None
     high: float | None = None
     parse: Callable[[Any], Any] | None = None
-    kind: Any = None
+    value_type: Any = None
     optional: bool = False
 
 
@@ -62,7 +62,7 @@ def specs(cls: type) -> Mapping[str, SettingSpec]:
         union = typing.get_origin(field.type) in (types.UnionType, typing.Union)
         members = typing.get_args(field.type) if union else (field.type,)
         base = typing.get_origin(members[0]) or members[0]
-        found[field.name] = dataclasses.replace(field.metadata["spec"], kind=base, optional=type(None) in members)
+        found[field.name] = dataclasses.replace(field.metadata["spec"], value_type=base, optional=type(None) in members)
     return types.MappingProxyType(found)
 
 
@@ -107,7 +107,7 @@ def build(cls: type[T], raw: Mapping[str, Any]) -> T:
 
 def _convert(spec: SettingSpec, value: Any) -> Any:
     word = value.strip().lower() if isinstance(value, str) else None
-    free_text = spec.kind is str and not spec.choices and spec.parse is None
+    free_text = spec.value_type is str and not spec.choices and spec.parse is None
     if value is AUTO or (word == "auto" and not free_text):
         return AUTO
     if spec.optional and (value is None or (word in ("none", "null") and not free_text)):
@@ -119,7 +119,7 @@ def _convert(spec: SettingSpec, value: Any) -> Any:
             meant = EQUIVALENT_ALGORITHMS.get(word or "", str(value))
             raise ValueError(f"choose from {', '.join(choices)}.{nearest(meant, choices)}")
         return word
-    converted = _PARSERS[spec.kind](value)
+    converted = _PARSERS[spec.value_type](value)
     for number in converted if isinstance(converted, tuple) else (converted,):
         if spec.low is not None and number < spec.low:
             raise ValueError(f"must be at least {spec.low:g}.")

@@ -17,7 +17,7 @@ from asyncrl.config.resume import kept_for_new_run
 from asyncrl.config.rllib_files import is_experiment_file, is_flat_config
 from asyncrl.config.settings import Config
 from asyncrl.core.errors import SettingsError
-from asyncrl.core.plugins import load_plugin, require_parts
+from asyncrl.core.plugins import load_plugin, require_registered
 
 _MAX_BYTES, _MAX_VALUES = 1 << 20, 100_000
 
@@ -40,7 +40,7 @@ def read_settings_file(path: Path, flags: Mapping[str, Any] = {}) -> Given:
             raise SettingsError(f"this is an RLlib trial's config. Run `asyncrl sweep {path} --algo {algo}`.")
         raw = by_canonical_name(entries)
         if "format_version" in raw:
-            require_parts(raw | dict(flags) | {"plugin": raw.pop("plugin", None)}, ALGORITHMS)
+            require_registered(raw | dict(flags) | {"plugin": raw.pop("plugin", None)}, ALGORITHMS)
             settings = coerce(Config, kept_for_new_run(raw, flags.get("algo")))
             return Given(settings, recorded=settings, from_file=settings)
         if "plugin" not in flags:
@@ -49,7 +49,7 @@ def read_settings_file(path: Path, flags: Mapping[str, Any] = {}) -> Given:
         return Given(settings, from_file=settings)
 
 
-def later_wins(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+def merge_settings(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Merge two sets of settings. An override also drops the base's alternative setting, such as seeds for seed."""
     pairs = [("num_envs", "num_envs_per_worker"), ("seed", "seeds"), ("eval_episodes", "eval_frames")]
     if isinstance(overrides.get("lr_schedule", base.get("lr_schedule")), list | tuple):

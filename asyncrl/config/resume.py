@@ -11,14 +11,14 @@ from asyncrl.core.errors import SettingsError
 
 RECORD_KEYS = ("format_version", "auto", "task_source", "run_id")
 """The entries of a run's config.json that are not settings."""
-PLACE_SETTINGS = ("experiment", "train_dir", "restart_behavior")
+LOCATION_SETTINGS = ("experiment", "train_dir", "restart_behavior")
 """Settings that locate one run's directory, and so never carry over from its config.json."""
 DEPEND_ON_LIMIT = ("epsilon_decay_steps", "replay_start")
 
-FOLLOW_THE_ENV_NAME = ("atari_sticky_actions", "atari_noop_max", "atari_flicker")
+DEPEND_ON_ENV_NAME = ("atari_sticky_actions", "atari_noop_max", "atari_flicker")
 _DEPEND_ON_MACHINE = ("device", "precision", "inference", "num_workers", "learner_threads", "native_vector_env")
 _DEPENDENTS: dict[str, tuple[str, ...]] = {
-    "env": FOLLOW_THE_ENV_NAME,
+    "env": DEPEND_ON_ENV_NAME,
     "atari_sticky_actions": ("atari_noop_max",),
     "env_kwargs": ("atari_noop_max",),
     "sequence_length": ("sequence_overlap", "batch_size"),
@@ -37,7 +37,7 @@ _DEPENDENTS: dict[str, tuple[str, ...]] = {
 # When dropped from a config.json, these resolve to the same values, or follow a changed flag.
 _DERIVED = {
     *("async_rl", "with_vtrace", "native_vector_env", "target_update_every"),
-    *("use_kl_loss", "kl_loss_coeff", "kl_target", "num_policies", *FOLLOW_THE_ENV_NAME),
+    *("use_kl_loss", "kl_loss_coeff", "kl_target", "num_policies", *DEPEND_ON_ENV_NAME),
 }
 _DERIVED_FOR_Q = {
     *(name for spec in ALGORITHMS.values() if spec.is_q_learner for name in spec.components),
@@ -76,5 +76,5 @@ def kept_for_new_run(record: Mapping[str, Any], algo: str | None) -> Settings:
         # A run of format 1 has none of these settings, and trained without them.
         record = {"normalize_rewards": False, "stretch_pixels": False, "center_one_sided_actions": False, **record}
     # num_envs carries the same information as num_envs_per_worker, and is also right when the shards are uneven.
-    left_out = {*RECORD_KEYS, *PLACE_SETTINGS, "num_envs_per_worker", *(derived & auto)}
+    left_out = {*RECORD_KEYS, *LOCATION_SETTINGS, "num_envs_per_worker", *(derived & auto)}
     return {key: value for key, value in record.items() if key not in left_out}

@@ -24,7 +24,7 @@ class Review:
     """Where each setting's value came from."""
     given: Given
     """The user's settings, without those that were dropped as unused."""
-    unread: dict[str, UnusedRule]
+    unused: dict[str, UnusedRule]
     """Every setting that the run does not use, whether it was given or not."""
     refused: dict[str, UnusedRule]
     """The given but unused settings that are errors if `Given.strict` is set."""

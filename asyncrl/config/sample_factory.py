@@ -83,7 +83,7 @@ class SampleFactoryEnjoyFlags:
     no_render: bool = setting(False, "Open no window. Without a video, only print the scores, as evaluate does.")
 
 
-def our_env_name(name: str) -> str:
+def translate_env_name(name: str) -> str:
     """Translate a Sample Factory env name, unless the user has registered an env under it."""
     return name if name in REGISTERED["env"] else ENV_NAMES.get(name, name)
 

@@ -18,7 +18,7 @@ from asyncrl.algorithms.registry import ALGORITHMS, DEFAULT_ALGORITHM, algorithm
 from asyncrl.algorithms.spec import AlgorithmSpec
 from asyncrl.config.fields import AUTO, parse_float, parse_int, parse_json, parse_text, setting
 from asyncrl.config.policy_settings import PbtSettings, PolicySettings
-from asyncrl.config.sample_factory import SampleFactorySettings, our_env_name
+from asyncrl.config.sample_factory import SampleFactorySettings, translate_env_name
 from asyncrl.core.errors import nearest
 from asyncrl.core.plugins import REGISTERED
 
@@ -40,7 +40,7 @@ def parse_env(value: Any) -> EnvLike:
         return value
     if not isinstance(value, str):
         raise ValueError("must be a name, or a function or class that builds the env: each worker builds its own.")
-    return our_env_name(parse_text(value).strip())
+    return translate_env_name(parse_text(value).strip())
 
 
 def parse_device(value: Any) -> str:

@@ -11,7 +11,7 @@ class SettingsError(ValueError):
     """Bad settings or input. The message names the cause and the fix. Commands exit with status 2."""
 
 
-class NeedsEnv(SettingsError):
+class UntrustedEnvError(SettingsError):
     """A run's env is custom code. Run files are untrusted, so the user must name that code for it to be imported."""
 
     def __init__(self, name: str) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 from asyncrl.core import user_code
 from asyncrl.core.errors import SettingsError, nearest
 
-Parts = dict[str, dict[str, Callable[..., Any]]]
+Factories = dict[str, dict[str, Callable[..., Any]]]
 
-REGISTERED: Parts = {"env": {}, "encoder": {}, "algo": {}}
+REGISTERED: Factories = {"env": {}, "encoder": {}, "algo": {}}
 """Factories by setting, then by registered name."""
 _FUNCTIONS = {"env": "register_env", "encoder": "register_encoder", "algo": "register_algorithm"}
 
@@ -40,7 +40,7 @@ def find(setting: str, name: str, plugin: str | None = None) -> Callable[..., An
     return REGISTERED[setting][name]
 
 
-def require_parts(record: Mapping[str, Any], built_in_algorithms: Iterable[str]) -> None:
+def require_registered(record: Mapping[str, Any], built_in_algorithms: Iterable[str]) -> None:
     """Raise if a saved run's algorithm or encoder is not registered."""
     if "algo" in record and (algo := str(record["algo"])) not in built_in_algorithms:
         find("algo", algo, record.get("plugin"))
@@ -54,12 +54,12 @@ def load_plugin(given: Mapping[str, Any]) -> None:
         user_code.load(plugin.strip(), "--plugin")
 
 
-def parts_of(algo: str, encoder: str | None) -> Parts:
+def network_factories(algo: str, encoder: str | None) -> Factories:
     """The registered factories that a process needs to build the network."""
     wanted = {"algo": algo, "encoder": encoder or ""}
     return {key: {name: REGISTERED[key][name]} for key, name in wanted.items() if name in REGISTERED[key]}
 
 
-def register_parts(factories: Parts) -> None:
+def register_factories(factories: Factories) -> None:
     for setting, by_name in factories.items():
         REGISTERED[setting] |= by_name

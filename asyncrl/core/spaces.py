@@ -178,7 +178,7 @@ class Spaces:
         for leaf in self.obs_leaves:
             out[leaf.name][span] = leaf.pick(obs, (span.stop - span.start,))
 
-    def bad_rows(self, timestep: Mapping[str, np.ndarray]) -> dict[int, str]:
+    def invalid_observations(self, timestep: Mapping[str, np.ndarray]) -> dict[int, str]:
         """What is wrong with each unusable observation in a batch, by index."""
         problems: dict[int, str] = {}
         for leaf in self.obs_leaves:
@@ -272,11 +272,11 @@ class Bounds:
         self.middle, self.radius = (high + low) / 2, (high - low) / 2
         if centered:
             self.middle = np.where(bounded, self.middle, np.clip(0, self.low + 1, self.high - 1))
-        self.whole = not np.issubdtype(box.low.dtype, np.floating)
+        self.is_integer = not np.issubdtype(box.low.dtype, np.floating)
 
     def fit(self, values: np.ndarray) -> np.ndarray:
         values = np.minimum(np.maximum(self.middle + self.radius * values, self.low), self.high)
-        return np.rint(values) if self.whole else values
+        return np.rint(values) if self.is_integer else values
 
 
 def _leaves(space: Space[Any], name: str, path: tuple[str | int, ...]) -> Iterator[Leaf]:

@@ -28,7 +28,7 @@ def outcome(score: float, opponent_score: float) -> float:
     return float(np.sign(score - opponent_score) + 1) / 2
 
 
-class Seen(NamedTuple):
+class AgentObservation(NamedTuple):
     obs: Any
     info: Mapping[str, Any]
 
@@ -36,7 +36,7 @@ class Seen(NamedTuple):
 class AgentStep(NamedTuple):
     """The result of one agent's action. An agent that has terminated may have no `obs`."""
 
-    observed: Seen
+    observed: AgentObservation
     reward: float
     terminated: bool
     truncated: bool
@@ -54,7 +54,7 @@ class Game:
             and all(isinstance(x, Mapping) for x in reset_result)
         ):
             raise BadValue("reset() must return (observations, infos), each a dict by agent")
-        self.playing: dict[Agent, Seen] = {}
+        self.playing: dict[Agent, AgentObservation] = {}
         self.scores: dict[Agent, float] = {}
         """The score of every agent that has played, over all its episodes in this game."""
         self._update_playing(*reset_result, finished=set())
@@ -70,7 +70,10 @@ class Game:
             terminated = bool(terminations.get(agent)) or not (truncated or agent in present)
             if not (terminated or agent in obs):
                 raise BadValue(f"{agent} is still playing, and has no observation")
-            observed, reward = Seen(obs.get(agent), infos.get(agent) or {}), read_reward(rewards.get(agent, 0.0))
+            observed, reward = (
+                AgentObservation(obs.get(agent), infos.get(agent) or {}),
+                read_reward(rewards.get(agent, 0.0)),
+            )
             agent_steps[agent] = AgentStep(observed, reward, terminated, truncated and not terminated)
             self.scores[agent] = observed.info[self._score_key] if self._score_key else self.scores[agent] + reward
         self._update_playing(
@@ -83,5 +86,5 @@ class Game:
             if agent in obs and agent not in finished:
                 if agent not in self.scores and agent not in self._env.possible_agents:
                     raise BadValue(f"{agent} has joined, and is not in possible_agents")
-                self.playing[agent] = Seen(obs[agent], infos.get(agent) or {})
+                self.playing[agent] = AgentObservation(obs[agent], infos.get(agent) or {})
                 self.scores.setdefault(agent, 0.0)

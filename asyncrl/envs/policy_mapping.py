@@ -30,7 +30,7 @@ class EnvShard(NamedTuple):
     """Envs that are stepped together, and their agents' policies. `pool` is the opponent pool's index, if any."""
 
     envs: range
-    parts: tuple[PolicyGroup, ...]
+    groups: tuple[PolicyGroup, ...]
     agent_policies: tuple[AgentPolicies, ...]
     pool: int | None = None
 
@@ -71,7 +71,7 @@ def mapped_policies(mapping: Mapping[str, int], agents: list[str]) -> AgentPolic
     return tuple(mapping[str(key)] for key in keys)
 
 
-def policy_of_each(mapping: Mapping[str, int] | None, agents: Collection[Agent], shared: int = 0) -> dict[Agent, int]:
+def policy_by_agent(mapping: Mapping[str, int] | None, agents: Collection[Agent], shared: int = 0) -> dict[Agent, int]:
     """Each agent's policy. With no mapping, every agent has the `shared` policy."""
     if not mapping:
         return dict.fromkeys(agents, shared)
@@ -81,7 +81,7 @@ def policy_of_each(mapping: Mapping[str, int] | None, agents: Collection[Agent],
 def spaces_by_policy(config: Config, agents: Mapping[str, Spaces]) -> list[Spaces]:
     """Each policy's spaces. Raises if agents that share a policy have different spaces."""
     names = list(agents)
-    agent_policies = list(policy_of_each(config.policy_mapping, names).values())
+    agent_policies = list(policy_by_agent(config.policy_mapping, names).values())
     for name, policy in zip(names, agent_policies, strict=True):
         other = names[agent_policies.index(policy)]
         if not _same_spaces(agents[name], agents[other]):

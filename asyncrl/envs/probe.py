@@ -42,7 +42,7 @@ class Probe:
     agents: dict[Agent, Spaces] = field(default_factory=dict)
     """Each agent's spaces. Empty unless the env is a parallel env."""
     normalizes_rewards: bool = False
-    one_object: bool = False
+    reuses_env_object: bool = False
     """The factory returns the same env every time."""
 
     @property
@@ -53,7 +53,7 @@ class Probe:
 def probe(env_spec: EnvSpec, trial: bool = False, index: int = 0) -> Probe:
     """A `trial` also takes a few random steps, to time them and to check what they return."""
     memory = _process_tree_rss() if trial else 0
-    with env_spec.blamed(), _kill_children_on_error(), seeded_globals(0), in_background():
+    with env_spec.wrap_errors(), _kill_children_on_error(), seeded_globals(0), in_background():
         with contextlib.closing(env_spec.make(index)) as env:
             heartbeat.beat()
             probe_env = _probe_single_agent if isinstance(env, gymnasium.Env) else _probe_multi_agent
@@ -74,9 +74,11 @@ def probe(env_spec: EnvSpec, trial: bool = False, index: int = 0) -> Probe:
             result, normalizes_rewards=normalizes_rewards(env.envs if isinstance(env, SingleEnvView) else env)
         )
         del env, steps
-        one_object = env_spec.source in ("code", "gymnasium") and _returns_same_env(env_spec, index, innermost)
+        reuses_env_object = env_spec.source in ("code", "gymnasium") and _returns_same_env(env_spec, index, innermost)
     return replace(
-        result, one_object=one_object, costs=replace(result.costs, step_seconds=seconds / width, nbytes=nbytes)
+        result,
+        reuses_env_object=reuses_env_object,
+        costs=replace(result.costs, step_seconds=seconds / width, nbytes=nbytes),
     )
 
 
@@ -196,7 +198,7 @@ def _declared_spaces(env_spec: EnvSpec, *spaces: Any) -> Spaces:
 def _check_observation(spaces: Spaces, obs: Any) -> None:
     timestep = empty_timestep({leaf.name: FieldSpec(leaf.shape, leaf.dtype) for leaf in spaces.obs_leaves}, 1)
     spaces.write_obs(obs, timestep, 0)
-    for problem in spaces.bad_rows(timestep).values():
+    for problem in spaces.invalid_observations(timestep).values():
         raise BadValue(problem)
 
 

@@ -24,7 +24,7 @@ from asyncrl.envs.toys import TOY_ENVS
 _DOOM_ENGINE_BYTES, _DOOM_SHM_BYTES, _EMULATOR_BYTES = 8 << 20, 256 << 10, 1 << 20
 
 
-def built_in_tasks() -> dict[str, str]:
+def built_in_envs() -> dict[str, str]:
     """Each built-in env's name and description."""
     return {
         **{name: scenario.description for name, scenario in DOOM_SCENARIOS.items()},
@@ -35,7 +35,7 @@ def built_in_tasks() -> dict[str, str]:
     }
 
 
-def names_code(name: str) -> bool:
+def refers_to_code(name: str) -> bool:
     """Whether resolving this env name would import or run code that the name specifies."""
     return ":" in name and not named_protocol(name)
 
@@ -57,7 +57,7 @@ def find_env_spec(
     return dataclasses.replace(env_spec, obs_keys=settings.get("obs_keys", ()), info_keys=settings.get("info_keys", ()))
 
 
-def _atari_spec(name: str, protocol: atari_protocol.Protocol) -> EnvSpec:
+def _atari_spec(name: str, protocol: atari_protocol.AtariProtocol) -> EnvSpec:
     from asyncrl.envs.atari.env import AtariGames
 
     games = functools.partial(AtariGames, protocol)
@@ -70,7 +70,7 @@ def _atari_spec(name: str, protocol: atari_protocol.Protocol) -> EnvSpec:
         native=games,
         protocol=protocol,
         clip_rewards=protocol.clip_rewards,
-        cut_key="life_lost",
+        episode_end_key="life_lost",
     )
 
 
@@ -94,7 +94,7 @@ def _non_atari_spec(env: str | Callable[..., Any], kwargs: Mapping[str, Any]) ->
         return EnvSpec(env, "doom", factory, kwargs, MATCH_FRAME_SKIP, "score", _DOOM_ENGINE_BYTES, _DOOM_SHM_BYTES)
     if env in TOY_ENVS:
         return EnvSpec(env, "toy", TOY_ENVS[env], kwargs)
-    if names_code(env):
+    if refers_to_code(env):
         return _code_spec(env, kwargs)
     return _gymnasium_spec(env, env, kwargs)
 
@@ -138,7 +138,7 @@ def _gymnasium_spec(name: str, env_id: str, kwargs: Mapping[str, Any]) -> EnvSpe
     if env_id not in gymnasium.registry:
         importlib.import_module("ale_py")  # registers the Atari ids
     if env_id not in gymnasium.registry:
-        hint = nearest(env_id, [*built_in_tasks(), *plugins.REGISTERED["env"], *gymnasium.registry])
+        hint = nearest(env_id, [*built_in_envs(), *plugins.REGISTERED["env"], *gymnasium.registry])
         raise SettingsError(
             f"There is no env named {env_id!r}.{hint} `asyncrl list` shows the built-in tasks. "
             "For your own env, use module:Id-v0, module:factory or path/to/file.py:factory, "

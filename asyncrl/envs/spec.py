@@ -13,7 +13,7 @@ from gymnasium.vector import VectorEnv
 
 from asyncrl.core.errors import RunError, SettingsError, Stopped
 from asyncrl.core.user_code import describe_exit
-from asyncrl.envs.atari.protocol import Protocol
+from asyncrl.envs.atari.protocol import AtariProtocol
 from asyncrl.envs.parallel import Agent, is_parallel
 from asyncrl.envs.registered_ids import import_ids
 from asyncrl.envs.single_env_view import SingleEnvView
@@ -43,9 +43,9 @@ class EnvSpec:
     """The width of the vector env that the factory returns, once a probe has found that it returns one."""
     agents: tuple[Agent, ...] = ()
     """The env's possible agents, once a probe has found that the factory returns a parallel env."""
-    protocol: Protocol | None = None
+    protocol: AtariProtocol | None = None
     clip_rewards: bool = False
-    cut_key: str | None = None
+    episode_end_key: str | None = None
     """The entry of a vector env's `info` that ends the training episode, while the game and its score go on."""
     registered_ids: Mapping[str, bytes] = field(default_factory=dict)
     """The Gymnasium ids that the factory may use, and that a worker would otherwise lack."""
@@ -85,12 +85,12 @@ class EnvSpec:
         env = self.build(index, seed, render_mode)
         return SingleEnvView(env) if isinstance(env, VectorEnv) else env
 
-    def score_facts(self, score: float | None) -> dict[str, float | None]:
+    def score_metrics(self, score: float | None) -> dict[str, float | None]:
         """Metrics derived from a score, such as Atari's human-normalised score."""
-        return self.protocol.score_facts(score) if self.protocol else {}
+        return self.protocol.score_metrics(score) if self.protocol else {}
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
+    def wrap_errors(self) -> Iterator[None]:
         """Turn what the env raises into a RunError that names it and holds the traceback."""
         try:
             yield

@@ -41,7 +41,7 @@ class Player:
     def make_env(self, render_mode: str | None = None) -> Any:
         beat()
         seed = derive_seed(self._settings.seed, "playing env")
-        with self.env_spec.blamed(), seeded_globals(seed), in_background():
+        with self.env_spec.wrap_errors(), seeded_globals(seed), in_background():
             return self.env_spec.make(self._env_index, seed, render_mode)
 
     @torch_threads(1)  # one observation is too small to parallelise, and idle threads would spin on the env's core
@@ -55,7 +55,7 @@ class Player:
         beat()
         if isinstance(env, SingleEnvView):  # the envs of a vector env may differ, so episodes rotate through them
             env.followed = index % env.envs.num_envs
-        with env_spec.blamed():
+        with env_spec.wrap_errors():
             seed_spaces(env, seed := derive_seed(s.seed, "playing episode", index))
             obs, info = env.reset(seed=seed)
         after_step()
@@ -63,13 +63,13 @@ class Player:
         state, reward, reward_sum, steps, terminated, truncated = None, 0.0, 0.0, 0, False, False
         while not (terminated or truncated) and steps < s.max_episode_steps:
             beat()
-            with env_spec.blamed():
+            with env_spec.wrap_errors():
                 for leaf in self._spaces.obs_leaves:
                     fingerprint.update(leaf.pick(obs).tobytes())
                 action, state = self._policy.act(obs, state, s.deterministic, reward, self._spaces.find_mask(obs, info))
                 obs, raw_reward, terminated, truncated, info = env.step(action)
                 reward = read_reward(raw_reward)
-            if env_spec.cut_key and info[env_spec.cut_key]:  # as in training
+            if env_spec.episode_end_key and info[env_spec.episode_end_key]:  # as in training
                 state = None
             fingerprint.update(reward.hex().encode())
             reward_sum, steps = reward_sum + reward, steps + 1

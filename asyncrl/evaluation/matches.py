@@ -10,7 +10,7 @@ import numpy as np
 from asyncrl.config.command_settings import PlaySettings
 from asyncrl.core.seeds import derive_seed
 from asyncrl.core.spaces import Spaces
-from asyncrl.envs.parallel import Agent, Game, Seen, outcome
+from asyncrl.envs.parallel import Agent, AgentObservation, Game, outcome
 from asyncrl.envs.spec import EnvSpec
 from asyncrl.evaluation.episodes import Episode, Player
 from asyncrl.evaluation.policy import Policy
@@ -43,7 +43,7 @@ class MatchPlayer(Player):
     def _play(self, env: Any, index: int, after_step: Callable[[], None]) -> Episode:
         s, env_spec, others = self._settings, self.env_spec, dict(self._others)
         beat()
-        with env_spec.blamed():
+        with env_spec.wrap_errors():
             game = Game(env, derive_seed(s.seed, "playing episode", index), env_spec.score_key)
         if len(others) == len(env_spec.agents):
             del others[list(game.playing)[index % len(game.playing)]]
@@ -52,7 +52,7 @@ class MatchPlayer(Player):
         states_and_rewards: dict[Agent, tuple[Any, float]] = {}
         while game.playing and steps < s.max_episode_steps:
             beat()
-            with env_spec.blamed():
+            with env_spec.wrap_errors():
                 actions_and_states = {}
                 for agent, seen in game.playing.items():
                     for leaf in self._agent_spaces[agent].obs_leaves:
@@ -79,7 +79,9 @@ class MatchPlayer(Player):
             outcome(our_score, fmean(their_scores)) if their_scores else None,
         )
 
-    def _act(self, policy: Policy | None, agent: Agent, seen: Seen, state: Any, reward: float) -> tuple[Any, Any]:
+    def _act(
+        self, policy: Policy | None, agent: Agent, seen: AgentObservation, state: Any, reward: float
+    ) -> tuple[Any, Any]:
         spaces = self._agent_spaces[agent]
         if policy is None:
             return spaces.random_action(self._random, *seen), None

@@ -123,7 +123,7 @@ def _decode(leaf: Leaf, values: Tensor, spaces: Spaces) -> Tensor:
         torch.tensor(np.clip(x, -float32_max, float32_max)).float() for x in (b.middle, b.radius, b.low, b.high)
     )
     values = torch.minimum(torch.maximum(middle + radius * values, low), high)
-    return values.round().long() if b.whole else values
+    return values.round().long() if b.is_integer else values
 
 
 def check_target(out: Path) -> None:

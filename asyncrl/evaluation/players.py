@@ -9,7 +9,7 @@ from asyncrl.core.errors import SettingsError
 from asyncrl.core.plugins import load_plugin
 from asyncrl.core.spaces import Spaces
 from asyncrl.envs.parallel import Agent
-from asyncrl.envs.policy_mapping import policy_of_each
+from asyncrl.envs.policy_mapping import policy_by_agent
 from asyncrl.envs.probe import Probe, probe
 from asyncrl.envs.spec import EnvSpec
 from asyncrl.evaluation.episodes import Player
@@ -45,7 +45,7 @@ def make_player(
         return Player(checkpoint, env_spec, settings, env_index)
     spaces = (found or probe(env_spec, index=env_index)).agents
     mapping, our_policy = checkpoint["config"].get("policy_mapping"), checkpoint.get("policy", 0)
-    agent_policies = policy_of_each(mapping, spaces, our_policy)
+    agent_policies = policy_by_agent(mapping, spaces, our_policy)
     other_policies = {agent: policy for agent, policy in agent_policies.items() if policy != our_policy}
     for agent in agent_policies.keys() - other_policies.keys():
         _check_spaces_match(checkpoint, spaces[agent], f"{agent} of {env_spec.name}", "Check --env.")

@@ -72,7 +72,7 @@ class Policy:
             )
         elif spaces.masked:
             timestep[MASK][:] = True
-        for problem in spaces.bad_rows(timestep).values():
+        for problem in spaces.invalid_observations(timestep).values():
             raise BadValue(problem)
         if state is not None:
             timestep["prev_action"][:] = state.prev_action

@@ -8,13 +8,13 @@ import gymnasium
 
 from asyncrl.config.fields import build, coerce, specs
 from asyncrl.config.plain_values import decode
-from asyncrl.config.resume import FOLLOW_THE_ENV_NAME
-from asyncrl.config.sample_factory import ENV_NAMES, our_env_name
+from asyncrl.config.resume import DEPEND_ON_ENV_NAME
+from asyncrl.config.sample_factory import ENV_NAMES, translate_env_name
 from asyncrl.config.settings import EnvLike, EnvSettings
 from asyncrl.core import plugins
-from asyncrl.core.errors import NeedsEnv, SettingsError
+from asyncrl.core.errors import SettingsError, UntrustedEnvError
 from asyncrl.envs.atari.protocol import named_protocol
-from asyncrl.envs.registry import built_in_tasks, find_env_spec, names_code
+from asyncrl.envs.registry import built_in_envs, find_env_spec, refers_to_code
 from asyncrl.envs.spec import EnvSpec
 from asyncrl.runs.folder import RunFolder
 from asyncrl.runs.lookup import PathLike
@@ -23,8 +23,8 @@ from asyncrl.runs.record import Record
 
 def saved_env_spec(record: Record, env: EnvLike | None, changes: Mapping[str, Any] = {}) -> EnvSpec:
     """The spec of the run's env, or of `env` with the run's `env_kwargs` and settings."""
-    if env is None and names_code(record["env"]):
-        raise NeedsEnv(record["env"])
+    if env is None and refers_to_code(record["env"]):
+        raise UntrustedEnvError(record["env"])
     if env is None and record["task_source"] == "code":
         plugins.find("env", record["env"], record.get("plugin"))
     kwargs, settings = _split_atari_settings(changes)
@@ -33,7 +33,7 @@ def saved_env_spec(record: Record, env: EnvLike | None, changes: Mapping[str, An
     if sticky not in (None, saved["atari_sticky_actions"]) and "atari_noop_max" in record["auto"]:
         saved["atari_noop_max"] = None  # it followed from the old sticky actions
     if env not in (None, record["env"]):
-        saved |= dict.fromkeys(name for name in FOLLOW_THE_ENV_NAME if name in record["auto"])
+        saved |= dict.fromkeys(name for name in DEPEND_ON_ENV_NAME if name in record["auto"])
         if not (isinstance(env, str) and named_protocol(env)):
             saved = {name: value for name, value in saved.items() if not name.startswith("atari_")}
     return find_env_spec(record["env"] if env is None else env, decode(record["env_kwargs"]) | kwargs, saved | settings)
@@ -46,13 +46,13 @@ def make_env(name_or_run_dir: PathLike, render_mode: str | None = None, **env_kw
     """
     name, folder = str(name_or_run_dir), RunFolder(Path(name_or_run_dir).expanduser())
     known = isinstance(name_or_run_dir, str) and (
-        name in {*built_in_tasks(), *ENV_NAMES, *plugins.REGISTERED["env"], *gymnasium.registry}
+        name in {*built_in_envs(), *ENV_NAMES, *plugins.REGISTERED["env"], *gymnasium.registry}
     )
     if known or not folder.path.is_dir():
-        return find_env_spec(our_env_name(name), *_split_atari_settings(env_kwargs)).make(render_mode=render_mode)
+        return find_env_spec(translate_env_name(name), *_split_atari_settings(env_kwargs)).make(render_mode=render_mode)
     record = folder.read_record()
-    if names_code(record["env"]):
-        raise SettingsError(f"This run's env is code of its own ({record['env']}). Build it yourself, or name it here.")
+    if refers_to_code(record["env"]):
+        raise SettingsError(f"This run's env is custom code ({record['env']}). Build it yourself, or name it here.")
     return saved_env_spec(record, None, env_kwargs).make(render_mode=render_mode)
 
 

@@ -69,7 +69,7 @@ def summarize(episodes: list[Episode], env_spec: EnvSpec, deterministic: bool) -
         "warning": warning,
         "frames": sum(episode.steps for episode in episodes) * env_spec.frame_skip,
         **{name: outcomes.count(x) / len(outcomes) for name, x in _OUTCOMES.items() if outcomes},
-        **env_spec.score_facts(statistics.fmean(scores)),
+        **env_spec.score_metrics(statistics.fmean(scores)),
         **({"protocol": env_spec.protocol.describe()} if env_spec.protocol else {}),
     }
 

@@ -47,7 +47,7 @@ def show_episodes(player: Player, screen: Screen, count: int | None) -> Iterator
 
 
 def check_renders(env_spec: EnvSpec) -> None:
-    with env_spec.blamed(), _rendering(env_spec, lambda mode: env_spec.make(render_mode=mode)) as env:
+    with env_spec.wrap_errors(), _rendering(env_spec, lambda mode: env_spec.make(render_mode=mode)) as env:
         env.reset(seed=0)
         _render(env, env_spec)
 
@@ -62,7 +62,7 @@ def _rendering(env_spec: EnvSpec, make: Callable[[str], gymnasium.Env[Any, Any]]
 
 
 def _render(env: gymnasium.Env[Any, Any], env_spec: EnvSpec) -> list[np.ndarray]:
-    with env_spec.blamed():
+    with env_spec.wrap_errors():
         try:
             rendered: Any = env.render()
         except NotImplementedError:

@@ -75,6 +75,6 @@ def _returns_once_per_batch(update: PolicyUpdate) -> None:
 
 
 def _clipped_loss(update: PolicyUpdate) -> Loss:
-    ratio = losses.plain_ratio(update.outputs.log_prob, update.batch.steps["log_prob"])
+    ratio = losses.probability_ratio(update.outputs.log_prob, update.batch.steps["log_prob"])
     high = 1 + update.config.ppo_clip_ratio
     return clipped_surrogate(update, ratio.clamp(1 / _MAX_RATIO, _MAX_RATIO), 1 / high, high)

@@ -89,7 +89,7 @@ class Dqn(QAlgorithm):
             outputs, state = super().act(model, timesteps, state, generator)
             return {name: outputs[name] for name in ("action", *recorded)}, state
         # Nothing needs the values of an env that acts at random, and early in a run most do.
-        equal_values = model.actions.only_legal(torch.zeros(1, len(state), model.actions.count), timesteps.get(MASK))
+        equal_values = model.actions.mask_illegal(torch.zeros(1, len(state), model.actions.count), timesteps.get(MASK))
         action = model.actions.split(epsilon_greedy(equal_values, 1.0, generator))
         greedy = torch.rand(len(state), generator=generator) >= epsilon_of(c, model, timesteps[ENV][0])
         if greedy.any():

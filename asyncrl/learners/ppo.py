@@ -10,7 +10,7 @@ from asyncrl.learners.communicator import Communicator
 from asyncrl.learners.data.epochs import Epochs
 from asyncrl.learners.recipe import Loss
 from asyncrl.models.actor_critic import ActorCritic
-from asyncrl.ops.losses import plain_ratio
+from asyncrl.ops.losses import probability_ratio
 
 
 class Ppo(ActorCriticAlgorithm):
@@ -35,5 +35,8 @@ def _stored_returns(update: PolicyUpdate) -> None:
 
 
 def _ppo_loss(update: PolicyUpdate) -> Loss:
-    ratio, clip = plain_ratio(update.outputs.log_prob, update.batch.steps["log_prob"]), update.config.ppo_clip_ratio
+    ratio, clip = (
+        probability_ratio(update.outputs.log_prob, update.batch.steps["log_prob"]),
+        update.config.ppo_clip_ratio,
+    )
     return clipped_surrogate(update, ratio, 1 - clip, 1 + clip)

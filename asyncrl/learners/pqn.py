@@ -46,7 +46,7 @@ def _prepare_rollout(rollout: PqnUpdate, generator: torch.Generator | None) -> d
 def _forward(update: PqnUpdate, generator: torch.Generator | None) -> Tensor:
     model, batch = update.model, update.batch
     prediction = model.predict(model(batch.timesteps, batch.state)[0], generator)
-    return prediction.of(model.actions.join(batch.steps["action"])).squeeze(-1)
+    return prediction.for_actions(model.actions.join(batch.steps["action"])).squeeze(-1)
 
 
 def _loss(update: PqnUpdate) -> Loss:

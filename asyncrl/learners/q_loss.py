@@ -94,9 +94,9 @@ def _target(update: QUpdate, target: QNetwork | None, generator: torch.Generator
     reward, discount = model.inputs.rewards(steps["reward"], steps["discount"]), steps["discount"].float()
     if c.distributional == "c51":
         shifted_atoms = torch.addcmul(reward[..., None], discount[..., None], model.atoms)
-        return ops.project(shifted_atoms, prediction.of(next_action).softmax(-1), model.atoms)
+        return ops.project(shifted_atoms, prediction.for_actions(next_action).softmax(-1), model.atoms)
     if c.distributional == "iqn":
-        quantiles = model.unscale(prediction.of(next_action))
+        quantiles = model.unscale(prediction.for_actions(next_action))
         return model.rescale(torch.addcmul(reward[..., None], discount[..., None], quantiles))
     values = next_values
     if rule.needs_values:
@@ -108,7 +108,7 @@ def _target(update: QUpdate, target: QNetwork | None, generator: torch.Generator
 def _step_losses(update: QUpdate) -> tuple[Tensor, Tensor, Tensor]:
     """For each step: its loss, the error that sets its priority, and its value in the `RewardScaler`'s units."""
     c, model, prediction, targets = update.config, update.model, update.outputs.prediction, update.targets["q"]
-    predicted = prediction.of(update.outputs.action)
+    predicted = prediction.for_actions(update.outputs.action)
     if c.distributional == "c51":
         log_p = predicted.log_softmax(-1)
         losses = -(targets * log_p).sum(-1)

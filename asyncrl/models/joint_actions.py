@@ -31,6 +31,6 @@ class JointActions(nn.Module):
     def join(self, actions: Tensor) -> Tensor:
         return (actions.long() * self.strides).sum(-1)
 
-    def only_legal(self, values: Tensor, mask: Tensor | None) -> Tensor:
+    def mask_illegal(self, values: Tensor, mask: Tensor | None) -> Tensor:
         """Replace each of `values` [..., count] with `ILLEGAL` if the env's mask forbids any head's choice."""
         return values if mask is None else torch.where(mask[..., self.places].all(-1), values, ILLEGAL)

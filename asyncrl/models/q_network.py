@@ -23,7 +23,7 @@ class Prediction(NamedTuple):
     levels: Tensor | None = None
     """[..., N]: the quantile levels."""
 
-    def of(self, actions: Tensor) -> Tensor:
+    def for_actions(self, actions: Tensor) -> Tensor:
         """The outputs [..., N] of the given actions."""
         return self.outputs.take_along_dim(actions[..., None, None], -1).squeeze(-1)
 
@@ -80,7 +80,7 @@ class QNetwork(Model):
         else:
             values = self.unscale(prediction.outputs)
             values = values.squeeze(-2) if prediction.levels is None else values.mean(-2)
-        return self.actions.only_legal(values, mask)
+        return self.actions.mask_illegal(values, mask)
 
     def rescale(self, values: Tensor) -> Tensor:
         """Map values to the head's output scale. This is the identity unless `value_rescaling` is on."""

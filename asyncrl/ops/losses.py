@@ -14,7 +14,7 @@ def impact_ratio(log_prob: Tensor, target_log_prob: Tensor, behaviour_log_prob: 
     return (log_prob - reference).clamp(max=_MAX_LOG_RATIO).exp()
 
 
-def plain_ratio(log_prob: Tensor, behaviour_log_prob: Tensor) -> Tensor:
+def probability_ratio(log_prob: Tensor, behaviour_log_prob: Tensor) -> Tensor:
     """pi / mu. Only `log_prob` gets a gradient."""
     return (log_prob - behaviour_log_prob.detach()).clamp(max=_MAX_LOG_RATIO).exp()
 

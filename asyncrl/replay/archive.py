@@ -32,7 +32,7 @@ _CHUNK_BYTES = 2 << 20  # the most that is copied at once
 _SEGMENTS_PER_RING = 8  # a segment is deleted only when all its timesteps are evicted, so this bounds the waste
 
 
-class Unusable(Exception):
+class UnusableReplay(Exception):
     """The saved replay cannot be restored. The message says why, and follows "The saved replay"."""
 
 
@@ -76,23 +76,23 @@ class Archive:
         return lambda: self._save(store, header, arrays)
 
     def restore(self, replay: Replay) -> None:
-        """Fill an empty replay, whose capacity may differ. After `Unusable`, it must be thrown away."""
+        """Fill an empty replay, whose capacity may differ. After `UnusableReplay`, it must be thrown away."""
         if not (self._folder / _INDEX).exists():
-            raise Unusable("is missing")
+            raise UnusableReplay("is missing")
         try:
             with np.load(self._folder / _INDEX) as file:
                 index = dict(file)
             header = json.loads(index["header"].item())
             saved, signature = header["fit"], self._signature(replay.layout)
             if differing := [name for name, x in signature.items() if not _is_compatible(name, saved.get(name, x), x)]:
-                raise Unusable(f"does not fit this run's {differing[0]}")
+                raise UnusableReplay(f"does not fit this run's {differing[0]}")
             dtypes = {name: dtype for name, _, dtype in saved["columns"]}
             self._read_segments(replay.store, header["segments"], index["end"], dtypes)
             _restore_items(replay, header, index)
-        except Unusable:
+        except UnusableReplay:
             raise
         except Exception as error:  # damage can show as almost anything
-            raise Unusable(f"is damaged ({error})") from None
+            raise UnusableReplay(f"is damaged ({error})") from None
         if saved["columns"] == signature["columns"]:  # otherwise the next save rewrites everything
             self._segments = dict(zip(header["segments"], index["segment_rows"], strict=True))
 

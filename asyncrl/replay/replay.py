@@ -27,7 +27,7 @@ class Items(NamedTuple):
 
 class Sample(NamedTuple):
     items: Items
-    rows: Arrays
+    timesteps: Arrays
     """The network's inputs: [window, B], or for a transition [2, B] with the timestep that it bootstraps from."""
     steps: Arrays
     """[length, B] of `action`, `valid`, the n-step `reward` and `discount`, and `next`, the timestep to bootstrap

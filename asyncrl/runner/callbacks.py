@@ -22,7 +22,7 @@ class RunHandle:
 
     def stop(self) -> None:
         """Save and end the run."""
-        self._stop.enough = True
+        self._stop.finished = True
 
     def set_envs(self, **attributes: Any) -> None:
         """Set attributes of every training env, from its next trajectory on, and of those that are rebuilt later."""

@@ -12,7 +12,7 @@ from asyncrl.config.settings import Config
 from asyncrl.core import plugins
 from asyncrl.core.errors import SettingsError
 from asyncrl.core.spaces import Spaces
-from asyncrl.envs.policy_mapping import policy_of_each
+from asyncrl.envs.policy_mapping import policy_by_agent
 from asyncrl.envs.probe import Probe
 from asyncrl.envs.spec import EnvSpec
 from asyncrl.evaluation.players import check_has_opponents, open_opponents
@@ -57,7 +57,7 @@ def check_env_spec(config: Config, env_spec: EnvSpec, spaces: list[Spaces]) -> N
         check_wandb()
     if config.eval_video:
         check_renders(env_spec)
-    parts = plugins.parts_of(config.algo, config.encoder).values()
+    parts = plugins.network_factories(config.algo, config.encoder).values()
     to_pickle = {env_spec.name: env_spec} | {name: part for by_name in parts for name, part in by_name.items()}
     for name, value in to_pickle.items() if not config.serial_mode else ():
         try:
@@ -72,7 +72,7 @@ def check_env_spec(config: Config, env_spec: EnvSpec, spaces: list[Spaces]) -> N
 def check_opponent(config: Config, env_spec: EnvSpec, env_probe: Probe) -> None:
     check_has_opponents(env_spec, config.eval_opponent, "--eval_opponent")
     if config.eval_opponent:
-        agent_policies = policy_of_each(config.policy_mapping, env_probe.agents)
+        agent_policies = policy_by_agent(config.policy_mapping, env_probe.agents)
         open_opponents(config.eval_opponent, agent_policies, env_probe.agents, by_policy=bool(config.policy_mapping))
 
 

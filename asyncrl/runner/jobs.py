@@ -27,7 +27,7 @@ class Job(Generic[Handles]):
     handles: Handles
     """Shared memory, queues and connections, which a process can get only as it starts. The rest is pickled."""
     process: ProcessOptions = ProcessOptions()
-    user_parts: plugins.Parts = field(default_factory=dict)
+    user_factories: plugins.Factories = field(default_factory=dict)
     """The registered algorithm and encoder that the component needs."""
     contexts: Sequence[ContextFactory] = ()
     """The component is built and run inside these."""
@@ -35,7 +35,7 @@ class Job(Generic[Handles]):
     """After a fault, makes new jobs for the restart group (all jobs with this function). If None, a fault is fatal."""
 
     def build(self, emit: Emit) -> Component:
-        plugins.register_parts(self.user_parts)
+        plugins.register_factories(self.user_factories)
         if self.contexts:
             return _InContexts(self.contexts, lambda: self.spec.build(self.handles, emit))
         return self.spec.build(self.handles, emit)

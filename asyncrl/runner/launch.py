@@ -8,7 +8,7 @@ from typing import Any
 
 from asyncrl.config.fields import AUTO, defaults, specs
 from asyncrl.config.plain_values import comparable
-from asyncrl.config.resume import PLACE_SETTINGS
+from asyncrl.config.resume import LOCATION_SETTINGS
 from asyncrl.config.settings import Config, MachineSettings, RunSettings
 from asyncrl.core import log
 from asyncrl.core.errors import SettingsError
@@ -75,7 +75,7 @@ async def train(
         for policy, policy_plan in enumerate(plan.policies):
             if policy_plan.resume_from:
                 folder.of_policy(policy).checkpoints().set_aside_newer(policy_plan.resume_from)
-        folder.tidy()
+        folder.delete_partial_files()
         share_plan(plan, folder)
         if c.with_wandb:
             callbacks = [*callbacks, Wandb()]
@@ -91,7 +91,7 @@ def dry_run(given: Mapping[str, Any]) -> Plan:
 
 def _find_folder(given: Mapping[str, Any]) -> tuple[RunFolder | None, RunFolder | None, RunFolder | None]:
     """The folder that the settings name, the same if it is already used, and the same if it is to be resumed."""
-    location = defaults(Config) | {name: given[name] for name in PLACE_SETTINGS if given.get(name, AUTO) is not AUTO}
+    location = defaults(Config) | {name: given[name] for name in LOCATION_SETTINGS if given.get(name, AUTO) is not AUTO}
     folder = RunFolder.named(location["train_dir"], location["experiment"]) if location["experiment"] else None
     existing = folder if folder and folder.is_used() else None
     return folder, existing, existing if location["restart_behavior"] == "resume" else None

@@ -14,17 +14,17 @@ from asyncrl.config.context import EnvCosts, EnvFamily, Hardware
 from asyncrl.config.defaults import ResolvedSettings
 from asyncrl.config.fields import AUTO, defaults, specs
 from asyncrl.config.given import Given
-from asyncrl.config.resume import PLACE_SETTINGS, kept_on_resume
+from asyncrl.config.resume import LOCATION_SETTINGS, kept_on_resume
 from asyncrl.config.review import Review, review_settings
 from asyncrl.config.settings import Config, chosen
 from asyncrl.config.usage import EnvTraits
 from asyncrl.core import log, plugins, user_code
-from asyncrl.core.errors import NeedsEnv, SettingsError
+from asyncrl.core.errors import SettingsError, UntrustedEnvError
 from asyncrl.core.spaces import Spaces
 from asyncrl.envs.atari.protocol import named_protocol
 from asyncrl.envs.policy_mapping import AgentPolicies, agent_counts, assign_policies, spaces_by_policy
 from asyncrl.envs.probe import Probe, probe
-from asyncrl.envs.registry import find_env_spec, names_code
+from asyncrl.envs.registry import find_env_spec, refers_to_code
 from asyncrl.envs.spec import EnvSpec
 from asyncrl.runner.checks import check_env_spec, check_opponent, check_ranks, find_hardware, with_usable_precision
 from asyncrl.runner.executors.stalls import Watchdog
@@ -32,7 +32,7 @@ from asyncrl.runner.policy_plan import PolicyPlan, check_same_policies, plan_pol
 from asyncrl.runner.resource_checks import check_layers, check_open_files, check_resources, check_shm
 from asyncrl.runs.folder import RunFolder
 from asyncrl.runs.lookup import open_checkpoint
-from asyncrl.runs.progress import limit_of_all
+from asyncrl.runs.progress import run_limit_reached
 from asyncrl.runs.record import Record, make_record, recorded_settings
 from asyncrl.runs.warm_start import network_settings
 from asyncrl.system.ranks import Rank
@@ -67,7 +67,7 @@ class Plan:
         return self.policies[0]
 
     @property
-    def has_rivals(self) -> bool:
+    def has_opponents(self) -> bool:
         """Whether different policies, or a policy and its past versions, play in one env."""
         return any(len(set(policies)) > 1 for policies in self.agent_policies)
 
@@ -77,7 +77,7 @@ class Plan:
 
     def reached(self) -> str | None:
         """The limit that the run has already reached, if any."""
-        return limit_of_all([policy.progress.reached() for policy in self.policies])
+        return run_limit_reached([policy.progress.reached() for policy in self.policies])
 
     def record(self, folder: RunFolder) -> Record:
         config = dataclasses.replace(self.config, experiment=self.config.experiment or folder.path.name)
@@ -92,7 +92,7 @@ def make_plan(
     resumed: RunFolder | None,
     adjust_resources: AdjustResources = lambda *measured: measured,
     rank: Rank | None = None,
-    lead: Record | None = None,
+    rank_0_record: Record | None = None,
 ) -> Plan:
     """`given` is the user's typed settings. `resumed` is the folder to resume, if any.
 
@@ -100,7 +100,7 @@ def make_plan(
     Other ranks take their settings from rank 0's record, just as a resume takes them from the saved one.
     """
     given = Given.of(given)
-    record = resumed.read_record() if resumed else lead
+    record = resumed.read_record() if resumed else rank_0_record
     has_checkpoint = bool(resumed and resumed.checkpoints().exist())
     saved, kept = _earlier_settings(record, given) if record else ({}, {})
     inherited: dict[str, Any] = {}
@@ -132,7 +132,7 @@ def make_plan(
         check_ranks(config, rank)
         policies, agent_policies = _plan_policies(config, env_spec, found, resumed)
         for name, value in chosen(config).items():
-            if saved and name not in PLACE_SETTINGS and saved[name] not in (AUTO, value):
+            if saved and name not in LOCATION_SETTINGS and saved[name] not in (AUTO, value):
                 logger.info(f"Changed {name} from {saved[name]} to {value}.")
         nbytes = check_resources(config, env_spec, policies, resumed, local_ranks)
         policies[0].algorithm.log_summary()
@@ -167,7 +167,7 @@ def make_plan(
 def _plan_policies(
     config: Config, env_spec: EnvSpec, found: Probe, resumed: RunFolder | None
 ) -> tuple[list[PolicyPlan], list[AgentPolicies]]:
-    if found.one_object and (config.num_envs > found.costs.width or config.eval_every_steps):
+    if found.reuses_env_object and (config.num_envs > found.costs.width or config.eval_every_steps):
         raise SettingsError(
             f"{env_spec.name} returns the same env object every time, so the run's envs would step one another. "
             "Build a new env inside the function, as in `lambda: MyEnv()`."
@@ -186,10 +186,10 @@ def _earlier_settings(record: Record, given: Mapping[str, Any]) -> tuple[dict[st
     if isinstance(env := given.get("env"), str) and env.rpartition(":")[0].endswith(".py"):
         user_code.load(env.rpartition(":")[0])  # it may register the run's encoder
     saved = recorded_settings(record)
-    if "env" not in given and record["task_source"] == "code" and not names_code(record["env"]):
+    if "env" not in given and record["task_source"] == "code" and not refers_to_code(record["env"]):
         plugins.find("env", record["env"], record.get("plugin"))
     kept = kept_on_resume(saved, record["auto"], given)
-    return saved, {name: value for name, value in kept.items() if name not in PLACE_SETTINGS}
+    return saved, {name: value for name, value in kept.items() if name not in LOCATION_SETTINGS}
 
 
 def _probe_env(settings: Mapping[str, Any], env_was_given: bool) -> tuple[EnvSpec, Probe]:
@@ -215,8 +215,8 @@ def _find_env(settings: Mapping[str, Any], env_was_given: bool) -> EnvSpec:
     if "env" not in settings:
         raise SettingsError("Name an env, as in --env doom_battle. `asyncrl list` shows the built-in tasks.")
     env = settings["env"]
-    if not env_was_given and names_code(env):
-        raise NeedsEnv(env)
+    if not env_was_given and refers_to_code(env):
+        raise UntrustedEnvError(env)
     if isinstance(env, str) and named_protocol(env):  # a preset may set the size of the frames
         settings = ResolvedSettings(settings, "atari")
     else:  # the review refuses those that the user wrote

@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 class PolicyPlan:
     algorithm: BaseAlgorithm[Any]
     fields: dict[str, FieldSpec]
-    shared: dict[str, FieldSpec]
+    weights_layout: dict[str, FieldSpec]
     """The layout of the weights in shared memory."""
     state_size: int
     parameters: int

@@ -14,7 +14,7 @@ import torch
 from asyncrl.core.errors import RunError, SettingsError
 from asyncrl.system import machine
 from asyncrl.system.core_claims import CoreClaim
-from asyncrl.system.ranks import JOINING_SEC, Rank
+from asyncrl.system.ranks import JOIN_TIMEOUT_SEC, Rank
 from asyncrl.system.threads import environment
 
 _POLL_SEC, _LEAVE_TIMEOUT_SEC = 0.02, 5.0
@@ -77,11 +77,11 @@ class Rendezvous:
         return token
 
     def _wait_until_joined(self, rank: int, has_joined: Callable[[int], bool]) -> None:
-        deadline = time.monotonic() + JOINING_SEC
+        deadline = time.monotonic() + JOIN_TIMEOUT_SEC
         while not has_joined(rank):
             if time.monotonic() > deadline:
                 raise RunError(
-                    f"Rank {rank} has not joined in {JOINING_SEC:g} s. Start the same command on every rank."
+                    f"Rank {rank} has not joined in {JOIN_TIMEOUT_SEC:g} s. Start the same command on every rank."
                 )
             time.sleep(_POLL_SEC)
 
@@ -108,7 +108,7 @@ def rank_resources(rank: Rank, wants_gpu: bool) -> Iterator[None]:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
         variables["CUDA_VISIBLE_DEVICES"] = visible[rank.local_index]
     allowed, usable = machine.allowed_cores(), machine.usable_cores()
-    cores = rank.share_of(allowed, usable) if rank.local_count > 1 else None
+    cores = rank.local_cores(allowed, usable) if rank.local_count > 1 else None
     with ExitStack() as stack:
         if cores and usable < len(allowed):  # under a quota, every job would otherwise take the first cores
             claim = CoreClaim(allowed, len(cores))

@@ -14,7 +14,7 @@ from asyncrl.runner.jobs import Job
 from asyncrl.runner.monitoring.reporter import Reporter
 from asyncrl.runner.plan import Plan
 from asyncrl.runner.restarts import FaultTracker
-from asyncrl.runs.progress import limit_of_all
+from asyncrl.runs.progress import run_limit_reached
 from asyncrl.system.heartbeat import clock
 from asyncrl.system.signals import StopRequest
 from asyncrl.workers.component import Busy, Evaluated, Fault, Games, Healthy, LogMessage, Report
@@ -64,13 +64,13 @@ class Supervisor:
             raise failure
 
     def _ending(self) -> bool:
-        return bool(self._reached() or self._stop.enough or self._aborted())
+        return bool(self._reached() or self._stop.finished or self._aborted())
 
     def _aborted(self) -> bool:
         return bool(self._failure or self._stop.signal)
 
     def _reached(self) -> str | None:
-        return limit_of_all(self._reached_by)
+        return run_limit_reached(self._reached_by)
 
     def _on_event(self, name: str, event: Event) -> None:
         match event:

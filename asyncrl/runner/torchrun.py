@@ -78,7 +78,7 @@ async def _train_other_rank(
         seed = derive_seed(message["record"]["seed"], "rank", rendezvous.rank.index)
         local = {name: given[name] for name in ("env", "plugin") if name in given}
         record = message["record"] | _DISABLED_ON_OTHER_RANKS | {"seed": seed}
-        plan = make_plan(local, None, rank=rendezvous.rank, lead=record)
+        plan = make_plan(local, None, rank=rendezvous.rank, rank_0_record=record)
     plan.first.progress.load_state_dict(message["progress"])
     rendezvous.post("plan")
     folder = RunFolder(Path(message["path"]))

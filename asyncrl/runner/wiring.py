@@ -80,12 +80,12 @@ class _PolicyResources:
             (worker, group)
             for worker, worker_shards in enumerate(shards)
             for shard in worker_shards
-            for group in shard.parts
+            for group in shard.groups
             if group.policy == policy
         ]
         self.worker_of_group = [worker for worker, _ in groups]
         self.slots = Slots(plan.fields, c.rollout, [len(group.agents) for _, group in groups], plan.state_size)
-        self.weights = SharedArrays(plan.shared) if plan.algorithm.hogwild else Weights(plan.shared)
+        self.weights = SharedArrays(plan.weights_layout) if plan.algorithm.hogwild else Weights(plan.weights_layout)
         self.shaping = Broadcast() if c.with_pbt else None
         self.links = {worker: Pipe() for worker in dict.fromkeys(self.worker_of_group)}
         self.evaluation_link: tuple[Any, Any] = Pipe() if c.eval_every_steps else (None, None)
@@ -105,7 +105,7 @@ class _Wiring:
     ) -> None:
         c = plan.config
         self._plan, self._config, self._folder, self._broadcast = plan, c, folder, broadcast
-        self._user_parts = plugins.parts_of(c.algo, c.encoder)
+        self._user_factories = plugins.network_factories(c.algo, c.encoder)
         self._device_contexts: list[ContextFactory] = [partial(cuda_modes, c)] if needs_cuda_modes(c) else []
         self._local_rollout = HogwildRolloutSpec if plan.first.algorithm.hogwild else local_rollout
         first_env = c.num_envs * plan.rank.index if plan.rank else 0
@@ -142,12 +142,12 @@ class _Wiring:
             contexts.append(ThreadCount(c.learner_threads).adapting)
         handles = self._policies[policy].learner_handles(self._pbt_scores)
         process = ProcessOptions(self._other_cores, c.learner_threads, saves=True)
-        return Job(self._name("learner", policy), spec, handles, process, self._user_parts, contexts)
+        return Job(self._name("learner", policy), spec, handles, process, self._user_factories, contexts)
 
     def pool(self) -> Job[LearnerHandles]:
         pool = self._policies[-1]
         spec = PoolSpec(pool.algorithm, self._folder.checkpoints(), self._plan.first.resume_from)
-        return Job("pool", spec, pool.learner_handles(), ProcessOptions(self._other_cores), self._user_parts)
+        return Job("pool", spec, pool.learner_handles(), ProcessOptions(self._other_cores), self._user_factories)
 
     def evaluator(self, policy: int, restarts: int) -> Jobs:
         plan, c = self._plan, self._config
@@ -155,7 +155,7 @@ class _Wiring:
         env_index = c.num_envs * (plan.rank.count if plan.rank else 1) // (plan.env_spec.vector_width or 1) + policy
         spec = EvaluatorSpec(c, plan.env_spec, self._folder, env_index, restarted=restarts > 0)
         link = self._policies[policy].evaluation_link[1]
-        return [Job(self._name("evaluator", policy), spec, link, user_parts=self._user_parts)]
+        return [Job(self._name("evaluator", policy), spec, link, user_factories=self._user_factories)]
 
     def local_sampling(self, worker: int, restarts: int) -> Jobs:
         served = self._served_by(worker)
@@ -163,11 +163,11 @@ class _Wiring:
         spec = self._local_rollout(self._sampling(worker, restarts), actors)
         weights = {policy: resources.weights for policy, resources in served.items()}
         handles = LocalRolloutHandles(self._channels(worker), self._broadcast, weights)
-        return [Job(f"rollout {worker}", spec, handles, self._rollout_processes[worker], self._user_parts)]
+        return [Job(f"rollout {worker}", spec, handles, self._rollout_processes[worker], self._user_factories)]
 
     def central_sampling(self, restarts: int) -> Jobs:
         requests = [make_queue(len(resources.worker_of_group)) for resources in self._policies]
-        responses = [make_queue(sum(len(shard.parts) for shard in shards)) for shards in self._shards]
+        responses = [make_queue(sum(len(shard.groups) for shard in shards)) for shards in self._shards]
         jobs: Jobs = []
         for policy, resources in enumerate(self._policies):
             responses_by_group = [responses[worker] for worker in resources.worker_of_group]
@@ -177,7 +177,7 @@ class _Wiring:
             for i in range(self._config.policy_workers_per_policy):
                 name = self._name(f"inference {i}", policy)
                 spec = InferenceSpec(policy, self._actor(policy, i, restarts))
-                jobs.append(Job(name, spec, handles, process, self._user_parts, self._device_contexts))
+                jobs.append(Job(name, spec, handles, process, self._user_factories, self._device_contexts))
         for worker, process in enumerate(self._rollout_processes):
             worker_requests = {policy: requests[policy] for policy in self._served_by(worker)}
             queues = CentralRolloutHandles(self._channels(worker), self._broadcast, worker_requests, responses[worker])

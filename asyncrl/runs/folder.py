@@ -44,7 +44,7 @@ class RunFolder:
         stem = f"{re.sub(r'[^A-Za-z0-9-]+', '_', label).strip('_')[:80]}_{time.strftime('%Y%m%d_%H%M%S')}"
         for attempt in itertools.count(1):
             folder = cls.named(train_dir, stem if attempt == 1 else f"{stem}_{attempt}")
-            with folder.explained():
+            with folder.explain_errors():
                 folder.path.parent.mkdir(parents=True, exist_ok=True)
                 try:
                     folder.path.mkdir()
@@ -103,7 +103,7 @@ class RunFolder:
         return Checkpoints(self.path / "checkpoints", keep)
 
     def is_used(self) -> bool:
-        with self.explained():
+        with self.explain_errors():
             return self.path.exists() and any(not path.match(PARTIAL) for path in self._contents())
 
     def read_record(self) -> Record:
@@ -121,7 +121,7 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Create the folder if need be, and keep other runs out. The lock is released when this process exits."""
-        with self.explained():
+        with self.explain_errors():
             self.path.mkdir(parents=True, exist_ok=True)
             fd = descriptors.keep_from_forks(os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666))
         try:
@@ -137,7 +137,7 @@ class RunFolder:
         finally:
             descriptors.close(fd)
 
-    def tidy(self) -> None:
+    def delete_partial_files(self) -> None:
         """Delete the unfinished files that a kill left."""
         for policy in self._policy_folders():
             checkpoints = policy.checkpoints()
@@ -171,7 +171,7 @@ class RunFolder:
         return [path for path in self.path.iterdir() if path.name != _LOCK]
 
     @contextmanager
-    def explained(self) -> Iterator[None]:
+    def explain_errors(self) -> Iterator[None]:
         """Turn an `OSError` into a `SettingsError` that names the fix."""
         try:
             yield

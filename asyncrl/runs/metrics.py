@@ -102,7 +102,7 @@ COLUMNS = (
 )
 
 
-class ScoresTable:
+class ScoresWriter:
     """scores.csv, with a row for each evaluation. Rows newer than the checkpoint at `steps` are dropped."""
 
     def __init__(self, path: Path, steps: int) -> None:

@@ -13,7 +13,7 @@ _WINDOW = 100
 _TOTALS = ("steps", "frames", "episodes", "seconds", "trained_steps", "skipped_updates")
 
 
-def limit_of_all(reached: Sequence[str | None]) -> str | None:
+def run_limit_reached(reached: Sequence[str | None]) -> str | None:
     """The limit that ends a run, given each policy's: `stop_at_score` by any policy, or any limit by all of them."""
     return "stop_at_score" if "stop_at_score" in reached else reached[0] if all(reached) else None
 
@@ -52,15 +52,15 @@ class Progress:
                 window.extend(totals[np.isfinite(totals)][-_WINDOW:].tolist())
             self._score = fmean(self._recent["score"])
 
-    def as_numbers(self) -> list[float]:
+    def sync_vector(self) -> list[float]:
         """Flatten to a fixed-length list, with the steps first, to send to the other ranks."""
         windows = (
             x for window in self._recent.values() for x in (len(window), *window, *[0] * (_WINDOW - len(window)))
         )
         return [self.steps, self.episodes, self.seconds, *windows]
 
-    def add_numbers(self, numbers: np.ndarray, rank: int) -> None:
-        """Add the `as_numbers` of one rank. Only rank 0's seconds are counted."""
+    def add_sync_vector(self, numbers: np.ndarray, rank: int) -> None:
+        """Add the `sync_vector` of one rank. Only rank 0's seconds are counted."""
         steps, episodes = int(numbers[0]), int(numbers[1])
         self.steps, self.frames = self.steps + steps, self.frames + steps * self._frame_skip
         if rank:
@@ -74,7 +74,7 @@ class Progress:
                 window.extend(received[1 : 1 + int(received[0])].tolist())
             self._score = fmean(self._recent["score"])
 
-    def take_scores_of(self, state: Mapping[str, Any]) -> None:
+    def load_recent_episodes(self, state: Mapping[str, Any]) -> None:
         """Replace the recent episodes with those of a saved policy whose weights have been loaded."""
         self._recent = {name: deque(state["recent"].get(name, ()), maxlen=_WINDOW) for name in self._recent}
         self._score = fmean(self._recent["score"]) if self._recent["score"] else None
@@ -114,13 +114,13 @@ class Progress:
 
     def forget_scores(self) -> None:
         """Clear the recent and best scores, for a run that continues on another task."""
-        self.take_scores_of({"recent": {}})
+        self.load_recent_episodes({"recent": {}})
         self.forget_best()
 
     def forget_best(self) -> None:
         self._best = None
 
-    def keep_best_of(self, state: Mapping[str, Any]) -> None:
+    def merge_best(self, state: Mapping[str, Any]) -> None:
         self._best = max(filter(None, (self._best, state["best"])), default=None)
 
     def values(self) -> dict[str, Any]:
@@ -141,7 +141,7 @@ class Progress:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name in _TOTALS:
             setattr(self, name, state[name])
-        self.take_scores_of(state)
+        self.load_recent_episodes(state)
         self._best, self._steps_of_other_ranks = state["best"], list(state.get("steps_by_rank", ())[1:])
 
     def _num_scores(self) -> int:

@@ -23,5 +23,5 @@ def make_record(config: Config, auto: list[str], task_source: str, run_id: str |
 
 def recorded_settings(record: Mapping[str, Any]) -> dict[str, Any]:
     """The typed settings in a record. A setting that the record lacks takes its base default, never a tuned one."""
-    plugins.require_parts(record, ALGORITHMS)
+    plugins.require_registered(record, ALGORITHMS)
     return defaults(Config) | coerce(Config, {key: value for key, value in record.items() if key not in RECORD_KEYS})

@@ -57,7 +57,7 @@ class Slots:
         views = {name: self._shared[name][slot, :, :width] for name in self._names}
         return views | {STATE: self._shared[STATE][slot, :width]}
 
-    def rows(self, slot: int) -> list[dict[str, np.ndarray]]:
+    def timesteps(self, slot: int) -> list[dict[str, np.ndarray]]:
         """Views of the slot, one dict per timestep."""
         views = self.trajectory(slot)
         return [{name: views[name][t] for name in self._names} for t in range(self.rollout + 1)]
@@ -81,13 +81,13 @@ class Slots:
     def submit(self, slot: int) -> SlotHandle:
         return SlotHandle(slot, self.generation(slot))
 
-    def is_void(self, handle: SlotHandle) -> bool:
+    def is_stale(self, handle: SlotHandle) -> bool:
         return self.generation(handle.slot) != handle.generation
 
     def accept(self, handle: SlotHandle) -> bool:
         """Take the slot for the learner, unless the handle is stale."""
         with self._shared.locked():
-            if self.is_void(handle):
+            if self.is_stale(handle):
                 return False
             self._shared["owner"][handle.slot] = _LEARNER
             return True

@@ -18,7 +18,7 @@ class WorkerStatus:
     def __init__(self) -> None:
         self._shared = SharedArrays({"beats": FieldSpec((1,), "int64")})
 
-    def adopt(self) -> None:
+    def attach_to_process(self) -> None:
         """Call in the worker. Its stack is then dumped on a crash or `STACK_SIGNAL`, even while the GIL is held."""
         heartbeat.count_beats_in(self._shared["beats"].data)
         os.lseek(self._shared.fd, _DUMP_OFFSET, os.SEEK_SET)

@@ -30,7 +30,7 @@ class OrphanCleaner:
             )
         os.close(read)
 
-    def tell(self, text: str) -> None:
+    def set_argument(self, text: str) -> None:
         """Set the last argument of the clean-up action."""
         with contextlib.suppress(OSError):
             os.write(self._pipe, f"{text}\n".encode())

@@ -10,7 +10,7 @@ from typing import Any
 from asyncrl.core.errors import SettingsError
 
 _REQUIRED_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-JOINING_SEC = 900.0
+JOIN_TIMEOUT_SEC = 900.0
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Rank:
     def open_store(self, serve: bool = False) -> Any:
         from torch.distributed import TCPStore
 
-        timeout = datetime.timedelta(seconds=JOINING_SEC)
+        timeout = datetime.timedelta(seconds=JOIN_TIMEOUT_SEC)
         listener = None
         if serve and _is_loopback(self.address):  # by default, the store listens on every interface
             family = socket.AF_INET6 if ":" in self.address else socket.AF_INET
@@ -64,7 +64,7 @@ class Rank:
             master_listen_fd=listener,
         )
 
-    def share_of(self, cores: list[int], usable: int) -> list[int]:
+    def local_cores(self, cores: list[int], usable: int) -> list[int]:
         """This rank's subset of the machine's `cores`, of which a CPU quota may let the job use only `usable`."""
         per_rank = max(usable // self.local_count, 1)
         return [cores[(self.local_index * per_rank + i) % len(cores)] for i in range(per_rank)]

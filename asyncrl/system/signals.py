@@ -31,7 +31,7 @@ class StopRequest:
         self.forced = False
         self.save = False
         """A save was requested, without a stop."""
-        self.enough = False
+        self.finished = False
         """Set by the program itself, to end the run as a limit would."""
         self._should_raise: Callable[[], bool] | None = None
 

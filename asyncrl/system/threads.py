@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 
-def thread_waiting() -> dict[str, str]:
+def openmp_spin_env() -> dict[str, str]:
     """Make idle OpenMP threads spin for about 1 ms, which bridges the gaps in an update but soon frees the core."""
     return {"GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", "30000")}
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from asyncrl.core.trajectory import STATE
-from asyncrl.envs.batch.step_writer import Row
+from asyncrl.envs.batch.step_writer import Timestep
 
 _MAX_AHEAD = 8
 
@@ -30,7 +30,7 @@ class Compactor:
     def full(self) -> bool:
         return bool(self._counts.min() >= self._rollout)
 
-    def add(self, timestep: Row, waited: np.ndarray) -> None:
+    def add(self, timestep: Timestep, waited: np.ndarray) -> None:
         """Append the timestep that was just acted on."""
         self._write(timestep)
         self._counts += ~waited
@@ -42,7 +42,7 @@ class Compactor:
             self._live_state[waited & ~kept] = self._state[waited & ~kept]
         self._state[:] = self._live_state
 
-    def move_to(self, trajectory: Mapping[str, np.ndarray], next_inputs: Row) -> None:
+    def move_to(self, trajectory: Mapping[str, np.ndarray], next_inputs: Timestep) -> None:
         """Fill a slot. `next_inputs` has the current observations, which end each trajectory with no surplus."""
         self._write(next_inputs)
         for name, buffer in self._buffers.items():
@@ -50,6 +50,6 @@ class Compactor:
             buffer[: -self._rollout] = buffer[self._rollout :]
         self._counts -= self._rollout
 
-    def _write(self, timestep: Row) -> None:
+    def _write(self, timestep: Timestep) -> None:
         for name, values in (*timestep.items(), (STATE, self._state)):
             self._buffers[name][self._counts, self._envs] = values

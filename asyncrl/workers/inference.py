@@ -118,7 +118,7 @@ class Actor:
     def _timesteps_of(self, slot: int) -> list[dict[str, np.ndarray]]:
         if slot not in self._timesteps:
             state = {STATE: self._slots.live_state(Slots.group_of(slot))}
-            self._timesteps[slot] = [timestep | state for timestep in self._slots.rows(slot)]
+            self._timesteps[slot] = [timestep | state for timestep in self._slots.timesteps(slot)]
         return self._timesteps[slot]
 
 

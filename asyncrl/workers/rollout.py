@@ -14,7 +14,7 @@ from asyncrl.core.spaces import Spaces
 from asyncrl.core.trajectory import STATE, empty_timestep, input_fields
 from asyncrl.envs.batch.base import EnvBatch
 from asyncrl.envs.batch.factory import open_shard
-from asyncrl.envs.batch.step_writer import Row
+from asyncrl.envs.batch.step_writer import Timestep
 from asyncrl.envs.policy_mapping import EnvShard
 from asyncrl.envs.spec import EnvSpec
 from asyncrl.shared_mem.broadcast import Broadcast
@@ -124,7 +124,7 @@ class _SlotWriter:
     policy: int
     channel: PolicyChannel
     free: deque[int]
-    next_inputs: Row
+    next_inputs: Timestep
     """Timestep 0 of the next trajectory."""
     slot: int = -1
     shaping_seen: int = -1
@@ -134,7 +134,7 @@ class _SlotWriter:
 class _Group:
     envs: EnvBatch
     writers: list[_SlotWriter]
-    timesteps: list[tuple[Row, ...]] = field(default_factory=list)
+    timesteps: list[tuple[Timestep, ...]] = field(default_factory=list)
     """For each time index, every policy's timestep. Empty between trajectories."""
     t: int = 0
     pending_requests: int = 0
@@ -160,7 +160,7 @@ class RolloutWorker(Component):
         self._channels, self._broadcast, self._inference = channels, broadcast, inference
         self._timer, self._emit = timer, emit
         self._faults, self._reported_healthy = 0, False
-        self._timesteps: dict[tuple[int, int], list[Row]] = {}
+        self._timesteps: dict[tuple[int, int], list[Timestep]] = {}
         self._groups: list[_Group] = []
         self._groups_by_policy: dict[tuple[int, int], tuple[_Group, _SlotWriter]] = {}
         """By policy, and the group's number among that policy's."""
@@ -180,21 +180,21 @@ class RolloutWorker(Component):
                         deque(channels[policy].slots.reclaim(number, 1 if synchronous else SLOTS_PER_GROUP)),
                         empty_timestep(input_fields(spaces[policy]), len(agents)),
                     )
-                    for policy, number, agents in shard.parts
+                    for policy, number, agents in shard.groups
                 ]
                 envs = open_shard(
                     spec.env_spec, [spaces[w.policy] for w in writers], shard, seed, self._on_fault, spec.reward_scale
                 )
                 self._groups.append(group := _Group(envs, writers))
                 self._groups_by_policy |= {
-                    key[:2]: (group, writer) for key, writer in zip(shard.parts, writers, strict=True)
+                    key[:2]: (group, writer) for key, writer in zip(shard.groups, writers, strict=True)
                 }
                 self._poll_broadcasts(group)
                 if envs.waited is not None:
-                    slots, number = writers[0].channel.slots, shard.parts[0][1]
+                    slots, number = writers[0].channel.slots, shard.groups[0][1]
                     group.compactor = Compactor(slots.trajectory(number * SLOTS_PER_GROUP), slots.live_state(number))
                 seed_globals(derive_seed(seed, "stepping envs", shard.envs.start))  # an env may have imported torch
-                envs.reset_parts([writer.next_inputs for writer in writers])
+                envs.reset_groups([writer.next_inputs for writer in writers])
         except BaseException:
             self.close()
             raise
@@ -234,7 +234,7 @@ class RolloutWorker(Component):
             wait(links, timeout)
         for policy, channel in self._channels.items():
             while channel.learner.poll(0):
-                if not channel.slots.is_void(handle := channel.learner.recv()):
+                if not channel.slots.is_stale(handle := channel.learner.recv()):
                     self._groups_by_policy[policy, Slots.group_of(handle.slot)][1].free.append(handle.slot)
 
     def _poll_broadcasts(self, group: _Group) -> None:
@@ -252,7 +252,7 @@ class RolloutWorker(Component):
         for writer in group.writers:
             slots, writer.slot = writer.channel.slots, writer.free.popleft()
             if (key := (writer.policy, writer.slot)) not in self._timesteps:
-                self._timesteps[key] = slots.rows(writer.slot)
+                self._timesteps[key] = slots.timesteps(writer.slot)
             for name, values in writer.next_inputs.items():
                 self._timesteps[key][0][name][:] = values
             slots.trajectory(writer.slot)[STATE][:] = slots.live_state(Slots.group_of(writer.slot))
@@ -274,7 +274,7 @@ class RolloutWorker(Component):
             seed_globals(hash((self._group_seed, *turn)) % 2**32)
         length = len(group.timesteps)
         timesteps, next_timesteps = group.timesteps[group.t % length], group.timesteps[(group.t + 1) % length]
-        group.envs.step_parts(timesteps, next_timesteps)
+        group.envs.step_groups(timesteps, next_timesteps)
         group.t += 1
         if group.compactor:
             assert group.envs.waited is not None

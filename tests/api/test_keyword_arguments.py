@@ -66,7 +66,7 @@ def test_the_env_gets_one_value_in_training_resuming_evaluating_repeating_and_on
         lambda: asyncrl.evaluate_run(run, episodes=1),
         lambda: asyncrl.make_env(run),
         lambda: plan_run(run / "config.json"),
-        lambda: make_plan({}, None, lead=RunFolder(run).read_record()),
+        lambda: make_plan({}, None, rank_0_record=RunFolder(run).read_record()),
     ):
         use()
         assert seen() == {repr(AWKWARD)}

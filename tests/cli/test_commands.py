@@ -13,7 +13,7 @@ import pytest
 from helpers import QUICK, USER_ENVS, command, flags, read_video
 
 import asyncrl
-from asyncrl.envs.registry import built_in_tasks
+from asyncrl.envs.registry import built_in_envs
 from asyncrl.experiments.bench.stage_costs import stage_costs
 from asyncrl.experiments.bench.timing import endless_plan
 
@@ -70,7 +70,7 @@ def test_an_env_that_cannot_be_built_is_a_failure_with_its_traceback():
 
 def test_list_and_help_name_everything_without_importing_torch():
     listed = command("list", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
-    assert all(name in listed.stdout for name in (*built_in_tasks(), "appo", "reference", "benchmark"))
+    assert all(name in listed.stdout for name in (*built_in_envs(), "appo", "reference", "benchmark"))
     helped = command("train", "--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     assert "--appo_form impact|clipped" in helped.stdout
     assert "asyncrl.cli" in helped.stderr and "torch" not in listed.stderr + helped.stderr

@@ -113,7 +113,7 @@ def test_a_used_setting_takes_effect_without_a_warning(settings):
 )
 def test_every_setting_declared_as_used_is_read_by_the_network_or_the_learner(settings, monkeypatch):
     settings = QUICK | {"env": "toy_discrete", "train_for_steps": 192} | settings
-    unread, seen = plan_run(**settings).review.unread, set()
+    unread, seen = plan_run(**settings).review.unused, set()
 
     def spy(self, name):
         if re.search(
@@ -153,7 +153,7 @@ def test_an_overridden_setting_is_printed(settings, note):
 def test_a_released_config_repeats_its_run_and_warns_only_of_what_its_user_chose(run):
     record = read_json(run / "config.json")
     plan = plan_run(run / "config.json", env=record["env"])
-    same = (specs(ModelSettings).keys() | specs(QNetworkSettings).keys()) - plan.review.unread.keys()
+    same = (specs(ModelSettings).keys() | specs(QNetworkSettings).keys()) - plan.review.unused.keys()
     now = json.loads(json.dumps(chosen(plan.config)))
     assert {name: now[name] for name in same} == {name: record.get(name, specs(Config)[name].default) for name in same}
     assert not [name for name in record["auto"] if f"no use for --{name}" in notes_of(plan)]

@@ -10,7 +10,7 @@ from test_envs import roll_out
 
 import asyncrl
 from asyncrl.envs.atari.env import AtariGames
-from asyncrl.envs.atari.protocol import Protocol, named_protocol
+from asyncrl.envs.atari.protocol import AtariProtocol, named_protocol
 from asyncrl.envs.atari.scores import RANDOM_AND_HUMAN
 from asyncrl.envs.registry import find_env_spec
 from asyncrl.evaluation.saved_env import saved_env_spec
@@ -23,12 +23,12 @@ FIRE = 1
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("atari_pong", Protocol("pong", sticky_actions=0, noop_max=30)),
-        ("PongNoFrameskip-v4", Protocol("pong", sticky_actions=0, noop_max=30)),
-        ("ALE/Pong-v5", Protocol("pong", sticky_actions=0.25, noop_max=0)),
-        ("ale_py:ALE/MsPacman-v5", Protocol("ms_pacman", sticky_actions=0.25, noop_max=0)),
-        ("atari_spaceinvaders", Protocol("space_invaders")),
-        ("atari_up_n_down_flicker", Protocol("up_n_down", frame_stack=1, flicker=0.5)),
+        ("atari_pong", AtariProtocol("pong", sticky_actions=0, noop_max=30)),
+        ("PongNoFrameskip-v4", AtariProtocol("pong", sticky_actions=0, noop_max=30)),
+        ("ALE/Pong-v5", AtariProtocol("pong", sticky_actions=0.25, noop_max=0)),
+        ("ale_py:ALE/MsPacman-v5", AtariProtocol("ms_pacman", sticky_actions=0.25, noop_max=0)),
+        ("atari_spaceinvaders", AtariProtocol("space_invaders")),
+        ("atari_up_n_down_flicker", AtariProtocol("up_n_down", frame_stack=1, flicker=0.5)),
         ("atari_nothing", None),
     ],
 )
@@ -67,7 +67,7 @@ def test_a_run_keeps_its_recorded_noops_until_its_sticky_actions_change():
         return make_plan({"env": "ALE/Pong-v5", **QUICK, **given}, None).record(RunFolder(Path("run")))
 
     def noops(record, **changes):
-        resumed = make_plan(changes, None, lead=record)
+        resumed = make_plan(changes, None, rank_0_record=record)
         return resumed.config.atari_noop_max, saved_env_spec(record, None, changes).protocol.noop_max
 
     sticky, plain = record_of(), record_of(atari_sticky_actions=0.0)
@@ -109,7 +109,7 @@ def test_the_frame_cap_is_a_truncation_with_a_final_frame():
     ("changes", "varies"), [({}, False), ({"noop_max": 30}, True), ({"sticky_actions": 0.25}, True)]
 )
 def test_only_noops_and_sticky_actions_make_games_differ_and_a_seed_repeats_them(changes, varies):
-    games = AtariGames(Protocol("pong", **{"noop_max": 0} | changes), 4)
+    games = AtariGames(AtariProtocol("pong", **{"noop_max": 0} | changes), 4)
 
     def play():
         games.reset(seed=1)
@@ -137,7 +137,7 @@ def test_an_action_out_of_range_is_an_error_and_no_hang():
 def test_a_run_records_its_protocol_and_plays_by_it():
     settings = QUICK | {"serial_mode": False, "num_workers": 2, "atari_max_frames": 200, "atari_frame_size": 42}
     result = asyncrl.run(**settings, env="atari_pong", train_for_steps=400)
-    summary, protocol = result.summary, Protocol("pong", frame_size=42, max_frames=200).describe()
+    summary, protocol = result.summary, AtariProtocol("pong", frame_size=42, max_frames=200).describe()
     assert summary["protocol"] == protocol and summary["frames"] == 4 * summary["steps"]
     assert summary["human_normalized_score"] == pytest.approx((summary["score_mean"] + 20.7) / 35.3)
     assert load(result.run_dir)["config"]["atari_noop_max"] == 30

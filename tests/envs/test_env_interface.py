@@ -67,7 +67,7 @@ def test_only_a_mask_that_leaves_no_head_anything_is_a_fault():
     spaces = Spaces(Discrete(2), MultiDiscrete([2, 3]), masked=True)
     assert spaces.read_mask([[0, 0], [0, 1, 0]]).tolist() == [1, 0, 0, 1, 0]
     timestep = {"obs": np.zeros(1, int), "action_mask": spaces.read_mask(np.zeros(5))[None]}
-    assert spaces.bad_rows(timestep) == {0: "action_mask allows no action"}
+    assert spaces.invalid_observations(timestep) == {0: "action_mask allows no action"}
     with pytest.raises(BadValue, match="1 for a legal choice"):
         spaces.read_mask(np.array([0, -np.inf, 0, 0, -np.inf]))
 

@@ -134,9 +134,9 @@ def test_bad_observations_are_named():
     with pytest.raises(BadValue, match=r"obs\['pixels'\] is missing"):
         spaces.write_obs({"n": 0}, timestep, 0)
     timestep["obs['n']"][:] = -1, 2
-    assert spaces.bad_rows(timestep) == {1: "obs['n'] is outside its space"}
+    assert spaces.invalid_observations(timestep) == {1: "obs['n'] is outside its space"}
     assert (
-        spaces.bad_rows(timestep | {"action_mask": np.array([[0, 0], [0, 1]], bool)})[0]
+        spaces.invalid_observations(timestep | {"action_mask": np.array([[0, 0], [0, 1]], bool)})[0]
         == "action_mask allows no action"
     )
 

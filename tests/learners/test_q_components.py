@@ -58,7 +58,7 @@ def test_the_projection_is_the_published_one(reward, discount, count):
 
 
 def test_masks_apply_to_the_target_and_to_exploration():
-    after = JointActions((2,)).only_legal(torch.tensor([1.0, 100]), torch.tensor([True, False]))
+    after = JointActions((2,)).mask_illegal(torch.tensor([1.0, 100]), torch.tensor([True, False]))
     assert td_target(Transition(None, 0, 0.9, None, after, after.argmax()), None).item() == pytest.approx(0.9)
     values = torch.tensor([0.0, ops.ILLEGAL, 1, -5]).expand(30_000, 4)
     shares = ops.epsilon_greedy(values, 0.3, None).bincount() / 30_000

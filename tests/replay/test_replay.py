@@ -20,7 +20,7 @@ from asyncrl.core.trajectory import FieldSpec, step_fields
 from asyncrl.envs.batch.factory import make_env_batch
 from asyncrl.envs.probe import probe
 from asyncrl.envs.registry import find_env_spec
-from asyncrl.replay.archive import Archive, Unusable, check_version
+from asyncrl.replay.archive import Archive, UnusableReplay, check_version
 from asyncrl.replay.layout import Layout
 from asyncrl.replay.replay import Items, Replay
 from asyncrl.replay.sum_tree import SumTree
@@ -354,10 +354,10 @@ def test_any_damage_to_a_file_is_noticed():
             path.write_bytes(damaged)
             try:
                 assert contents(restored(replay)[0]) == contents(replay), "only bytes that do not matter may change"
-            except Unusable as why:
+            except UnusableReplay as why:
                 assert "is damaged" in str(why)
         path.unlink()
-        with pytest.raises(Unusable, match="is missing" if path.suffix == ".npz" else "is damaged"):
+        with pytest.raises(UnusableReplay, match="is missing" if path.suffix == ".npz" else "is damaged"):
             restored(replay)
         path.write_bytes(whole)
 
@@ -366,7 +366,7 @@ def test_a_replay_of_another_shape_or_a_later_format_is_not_read():
     replay = make()
     feed(replay, rollouts=2)
     save(Archive(Path("replay")), replay)
-    with pytest.raises(Unusable, match="does not fit this run's num_envs"):
+    with pytest.raises(UnusableReplay, match="does not fit this run's num_envs"):
         restored(replay, envs=3)
     check_version(Path("replay"))
     np.savez("replay/index.npz", header=json.dumps({"format_version": 2}))

@@ -164,7 +164,7 @@ def test_the_slurm_example_trains_on_two_machines():
 )
 def test_ranks_split_the_cores_of_their_machine(usable, local_count, expected):
     ranks = [Rank(i, 8, i, local_count, "", 0, False) for i in range(local_count)]
-    assert [rank.share_of([4, 5, 6, 7], usable) for rank in ranks] == expected
+    assert [rank.local_cores([4, 5, 6, 7], usable) for rank in ranks] == expected
 
 
 def test_ranks_share_the_memory_and_the_steps_that_fill_their_replays():

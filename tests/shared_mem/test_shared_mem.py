@@ -46,9 +46,9 @@ def test_a_new_worker_reclaims_all_but_the_learners_slots_and_invalidates_old_ha
     assert not slots.accept(in_flight)
     returned = slots.release(held)
     assert not slots.accept(held)
-    assert not slots.is_void(returned)
+    assert not slots.is_stale(returned)
     assert slots.reclaim(1, 1) == [2]
-    assert slots.is_void(returned)
+    assert slots.is_stale(returned)
     assert slots.accept(slots.submit(2))
     assert slots.reclaim(1, 1) == []
 

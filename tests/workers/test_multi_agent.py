@@ -38,9 +38,9 @@ def roll_out(steps, **kwargs):
     for timestep in timesteps:  # slots hold whatever was there before
         for values in timestep.values():
             values[:] = 1
-    group.reset_parts(timesteps[:1])
+    group.reset_groups(timesteps[:1])
     for t in range(steps):
-        group.step_parts(timesteps[t : t + 1], timesteps[t + 1 : t + 2])
+        group.step_groups(timesteps[t : t + 1], timesteps[t + 1 : t + 2])
     group.close()
     return {
         name: np.stack([timestep[name] for timestep in timesteps[:-1]], 1).squeeze().tolist() for name in timesteps[0]

@@ -7,7 +7,7 @@ from ale_py import ALEInterface, LoggerMode
 from ale_py.vector_env import AtariVectorEnv
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from asyncrl.envs.atari.protocol import FRAME_SKIP, Protocol
+from asyncrl.envs.atari.protocol import FRAME_SKIP, AtariProtocol
 
 _FRAMES_PER_SECOND = 60
 
@@ -18,7 +18,7 @@ class AtariGames(VectorEnv[Any, Any, Any]):
     ALE's own `episodic_life` would restart the game. To render, a second emulator plays the same games in colour.
     """
 
-    def __init__(self, protocol: Protocol, num_envs: int = 1, render_mode: str | None = None) -> None:
+    def __init__(self, protocol: AtariProtocol, num_envs: int = 1, render_mode: str | None = None) -> None:
         ALEInterface.setLoggerMode(LoggerMode.Error)
         self._protocol, self.num_envs, self.render_mode = protocol, num_envs, render_mode
         self.metadata = {

@@ -21,7 +21,7 @@ _ALE_KWARGS = {
 
 
 @dataclass(frozen=True)
-class Protocol:
+class AtariProtocol:
     """Each field but the game is the setting `atari_<field>`."""
 
     game: str
@@ -35,7 +35,7 @@ class Protocol:
     flicker: float = 0.0
     full_action_space: bool = False
 
-    def with_overrides(self, kwargs: Mapping[str, Any], settings: Mapping[str, Any]) -> "Protocol":
+    def with_overrides(self, kwargs: Mapping[str, Any], settings: Mapping[str, Any]) -> "AtariProtocol":
         """This protocol, overridden by the user's settings and by the ALE keyword arguments that map to a setting."""
         if unknown := [key for key in kwargs if key not in _ALE_KWARGS]:
             raise SettingsError(
@@ -54,19 +54,19 @@ class Protocol:
     def describe(self) -> dict[str, Any]:
         return {**vars(self), "frame_skip": FRAME_SKIP}
 
-    def score_facts(self, score: float | None) -> dict[str, float | None]:
+    def score_metrics(self, score: float | None) -> dict[str, float | None]:
         if score is None or self.game not in RANDOM_AND_HUMAN:
             return {"human_normalized_score": None}
         random, human = RANDOM_AND_HUMAN[self.game]
         return {"human_normalized_score": (score - random) / (human - random)}
 
 
-def named_protocol(name: str) -> Protocol | None:
+def named_protocol(name: str) -> AtariProtocol | None:
     """The protocol that an env's name stands for, or None if the env is not on Atari's fast path."""
     if match := re.fullmatch(r"atari_(\w+?)(_flicker)?", name):
         game = next((game for game in RANDOM_AND_HUMAN if game.replace("_", "") == match[1].replace("_", "")), None)
         if game:
-            return Protocol(game, frame_stack=1, flicker=0.5) if match[2] else Protocol(game)
+            return AtariProtocol(game, frame_stack=1, flicker=0.5) if match[2] else AtariProtocol(game)
     elif match := re.fullmatch(r"(?:ale_py:)?(ALE/\w+-v5|\w+NoFrameskip-v[04])", name):
         import ale_py  # noqa: F401  (it registers the ids)
         from gymnasium import registry
@@ -74,5 +74,5 @@ def named_protocol(name: str) -> Protocol | None:
         if (spec := registry.get(match[1])) and spec.entry_point == "ale_py.env:AtariEnv":
             sticky = spec.kwargs["repeat_action_probability"]
             # Sticky actions take the place of no-op starts (Machado et al. 2018).
-            return Protocol(spec.kwargs["game"], sticky, noop_max=0 if match[1].startswith("ALE/") else _NOOP_MAX)
+            return AtariProtocol(spec.kwargs["game"], sticky, noop_max=0 if match[1].startswith("ALE/") else _NOOP_MAX)
     return None

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from asyncrl.core.seeds import derive_seed
-from asyncrl.envs.batch.step_writer import Row
+from asyncrl.envs.batch.step_writer import Timestep
 from asyncrl.envs.outputs import set_attributes
 from asyncrl.envs.spec import EnvSpec
 from asyncrl.envs.wrappers import adapt
@@ -50,11 +50,11 @@ class EnvBatch(ABC):
             raise
 
     @abstractmethod
-    def reset_parts(self, timesteps: Sequence[Row]) -> None:
+    def reset_groups(self, timesteps: Sequence[Timestep]) -> None:
         """Start every env's first episode. `timesteps` has one timestep per policy group."""
 
     @abstractmethod
-    def step_parts(self, timesteps: Sequence[Row], next_timesteps: Sequence[Row]) -> None:
+    def step_groups(self, timesteps: Sequence[Timestep], next_timesteps: Sequence[Timestep]) -> None:
         """Take the actions in `timesteps`. Write the results there, and the next policy inputs in `next_timesteps`."""
 
     @abstractmethod

@@ -25,7 +25,7 @@ def open_shard(
     """Build the env batch of a shard. `spaces` has one entry per policy group."""
     if env_spec.agents:
         return MultiAgentBatch(env_spec, spaces, shard, seed, on_fault, reward_scale)
-    return make_env_batch(env_spec, spaces[0], shard.envs, seed, on_fault, reward_scale, shard.parts[0].agents)
+    return make_env_batch(env_spec, spaces[0], shard.envs, seed, on_fault, reward_scale, shard.groups[0].agents)
 
 
 def make_env_batch(

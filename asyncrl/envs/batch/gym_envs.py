@@ -7,7 +7,7 @@ import numpy as np
 
 from asyncrl.core.spaces import MASK
 from asyncrl.envs.batch.single_agent import SingleAgentBatch
-from asyncrl.envs.batch.step_writer import Row
+from asyncrl.envs.batch.step_writer import Timestep
 from asyncrl.envs.outputs import MAX_REWARD, read_reward, read_score, seed_spaces
 from asyncrl.system.heartbeat import beat
 
@@ -22,7 +22,7 @@ class GymEnvBatch(SingleAgentBatch):
     def _decode(self, actions: np.ndarray) -> list[Any]:
         return self._spaces.decode_actions(actions)
 
-    def _step_instances(self, actions: list[Any], timestep: Row, next_timestep: Row) -> dict[int, str]:
+    def _step_instances(self, actions: list[Any], timestep: Timestep, next_timestep: Timestep) -> dict[int, str]:
         """A cheap env's step takes a few microseconds, so the common case is inlined to avoid function calls."""
         faults, rewards = {}, [0.0] * len(actions)
         returns, lengths, at_final_obs = self._returns, self._lengths, self._at_final_obs
@@ -57,7 +57,7 @@ class GymEnvBatch(SingleAgentBatch):
         return faults
 
     def _end_episode(
-        self, i: int, obs: Any, terminated: bool, info: dict[str, Any], timestep: Row, next_timestep: Row
+        self, i: int, obs: Any, terminated: bool, info: dict[str, Any], timestep: Timestep, next_timestep: Timestep
     ) -> None:
         timestep["episode_length"][i] = self._lengths[i]
         timestep["episode_return"][i] = self._returns[i] * self._reward_scale
@@ -69,7 +69,7 @@ class GymEnvBatch(SingleAgentBatch):
             self._at_final_obs[i] = True
             self._observe(i, obs, info, next_timestep)
 
-    def _start(self, i: int, timestep: Row, seed: int | None = None) -> None:
+    def _start(self, i: int, timestep: Timestep, seed: int | None = None) -> None:
         if seed is not None:
             seed_spaces(self._instances[i], seed)
         obs, info = self._instances[i].reset(seed=seed)
@@ -77,7 +77,7 @@ class GymEnvBatch(SingleAgentBatch):
         timestep["first"][i] = True
         self._observe(i, obs, info, timestep)
 
-    def _observe(self, i: int, obs: Any, info: dict[str, Any], timestep: Row) -> None:
+    def _observe(self, i: int, obs: Any, info: dict[str, Any], timestep: Timestep) -> None:
         self._spaces.write_obs(obs, timestep, i)
         if self._spaces.masked:
             read = self._spaces.read_final_mask if self._at_final_obs[i] else self._spaces.read_mask

@@ -11,9 +11,9 @@ from typing import Any
 
 from asyncrl.core.spaces import MASK, BadValue, Spaces
 from asyncrl.envs.batch.base import EnvBatch, Results
-from asyncrl.envs.batch.step_writer import Row, StepWriter
+from asyncrl.envs.batch.step_writer import StepWriter, Timestep
 from asyncrl.envs.outputs import SHAPING, set_attributes, unwrapped
-from asyncrl.envs.parallel import Agent, AgentStep, Game, Seen, outcome
+from asyncrl.envs.parallel import Agent, AgentObservation, AgentStep, Game, outcome
 from asyncrl.envs.policy_mapping import EnvShard
 from asyncrl.envs.spec import EnvSpec
 from asyncrl.system.heartbeat import beat
@@ -41,10 +41,10 @@ class MultiAgentBatch(EnvBatch):
     ) -> None:
         """`spaces` has one entry per policy group."""
         self._spaces, self._shard, self._reward_scale = spaces, shard, reward_scale
-        self._writers = [StepWriter(group.agents, env_spec.info_keys, reward_scale) for group in shard.parts]
-        self._env_of: list[list[int]] = [[] for _ in shard.parts]
+        self._writers = [StepWriter(group.agents, env_spec.info_keys, reward_scale) for group in shard.groups]
+        self._env_of: list[list[int]] = [[] for _ in shard.groups]
         self._agent_states: list[dict[Agent, _AgentState]] = [{} for _ in shard.envs]
-        group_of = {group.policy: i for i, group in enumerate(shard.parts)}
+        group_of = {group.policy: i for i, group in enumerate(shard.groups)}
         for i, policies in enumerate(shard.agent_policies):
             for agent, policy in zip(env_spec.agents, policies, strict=True):
                 self._agent_states[i][agent] = _AgentState(group_of[policy], len(self._env_of[group_of[policy]]))
@@ -54,7 +54,7 @@ class MultiAgentBatch(EnvBatch):
         self._results = Results()
         super().__init__(env_spec, shard.envs, 1, seed, on_fault)
 
-    def reset_parts(self, timesteps: Sequence[Row]) -> None:
+    def reset_groups(self, timesteps: Sequence[Timestep]) -> None:
         for writer, timestep in zip(self._writers, timesteps, strict=True):
             writer.begin(timestep)
         for i in range(len(self._instances)):
@@ -63,7 +63,7 @@ class MultiAgentBatch(EnvBatch):
         for i, problem in self._invalid_envs(timesteps).items():
             raise BadValue(f"env {self._indices[i]}: {problem}")
 
-    def step_parts(self, timesteps: Sequence[Row], next_timesteps: Sequence[Row]) -> None:
+    def step_groups(self, timesteps: Sequence[Timestep], next_timesteps: Sequence[Timestep]) -> None:
         actions = [
             spaces.decode_actions(timestep["action"]) for spaces, timestep in zip(self._spaces, timesteps, strict=True)
         ]
@@ -92,7 +92,7 @@ class MultiAgentBatch(EnvBatch):
         return results
 
     def _step_game(
-        self, i: int, actions: list[list[Any]], timesteps: Sequence[Row], next_timesteps: Sequence[Row]
+        self, i: int, actions: list[list[Any]], timesteps: Sequence[Timestep], next_timesteps: Sequence[Timestep]
     ) -> None:
         game, states = self._games[i], self._agent_states[i]
         if not game.playing:  # this timestep only held the final observations
@@ -112,7 +112,7 @@ class MultiAgentBatch(EnvBatch):
             else:
                 self._observe(state, game.playing.get(agent), next_timesteps, first=not state.length)
 
-    def _record_step(self, state: _AgentState, step: AgentStep, timestep: Row) -> None:
+    def _record_step(self, state: _AgentState, step: AgentStep, timestep: Timestep) -> None:
         index, key = state.index, self._env_spec.score_key
         state.length, state.reward_sum = state.length + 1, state.reward_sum + step.reward
         timestep["valid"][index] = True
@@ -125,7 +125,7 @@ class MultiAgentBatch(EnvBatch):
             timestep["episode_score"][index] = step.observed.info[key] if key else state.reward_sum
             state.length, state.reward_sum = 0, 0.0
 
-    def _start(self, i: int, timesteps: Sequence[Row], seed: int | None = None) -> None:
+    def _start(self, i: int, timesteps: Sequence[Timestep], seed: int | None = None) -> None:
         if seed is not None:  # a newly built env
             self._apply_shaping(i)
         game = self._games[i] = Game(self._instances[i], seed, self._env_spec.score_key)
@@ -136,8 +136,8 @@ class MultiAgentBatch(EnvBatch):
     def _observe(
         self,
         state: _AgentState,
-        observed: Seen | None,
-        timesteps: Sequence[Row],
+        observed: AgentObservation | None,
+        timesteps: Sequence[Timestep],
         first: bool = False,
         final: bool = False,
     ) -> None:
@@ -152,15 +152,15 @@ class MultiAgentBatch(EnvBatch):
             read = spaces.read_final_mask if final else spaces.read_mask
             timestep[MASK][index] = True if observed is None else read(spaces.find_mask(*observed))
 
-    def _invalid_envs(self, timesteps: Sequence[Row]) -> dict[int, str]:
+    def _invalid_envs(self, timesteps: Sequence[Timestep]) -> dict[int, str]:
         groups = zip(self._spaces, timesteps, self._env_of, strict=True)
         return {
             envs[index]: problem
             for spaces, timestep, envs in groups
-            for index, problem in spaces.bad_rows(timestep).items()
+            for index, problem in spaces.invalid_observations(timestep).items()
         }
 
-    def _rebuild(self, i: int, cause: str, timesteps: Sequence[Row], next_timesteps: Sequence[Row]) -> None:
+    def _rebuild(self, i: int, cause: str, timesteps: Sequence[Timestep], next_timesteps: Sequence[Timestep]) -> None:
         for state in self._agent_states[i].values():
             self._writers[state.group].drop(timesteps[state.group], state.index)
         self._replace(i, cause, partial(self._start, i, next_timesteps))
@@ -170,12 +170,12 @@ class MultiAgentBatch(EnvBatch):
         if shaping := {a: dict(self._shaping[s.group]) for a, s in states.items() if s.group in self._shaping}:
             set_attributes(env, {SHAPING: {**getattr(unwrapped(env), SHAPING), **shaping}})
 
-    def _record_results(self, game: Game, states: Mapping[Agent, _AgentState], timesteps: Sequence[Row]) -> None:
+    def _record_results(self, game: Game, states: Mapping[Agent, _AgentState], timesteps: Sequence[Timestep]) -> None:
         """Count a finished game. A pool opponent is named by its step count, which is its `policy_version`."""
         scores: dict[str, list[float]] = defaultdict(list)
         for agent, score in game.scores.items():
             state = states[agent]
-            policy = self._shard.parts[state.group].policy
+            policy = self._shard.groups[state.group].policy
             version = timesteps[state.group]["policy_version"][state.index]
             scores[f"step {version}" if policy == self._shard.pool else f"policy {policy}"].append(score)
         for a, b in itertools.combinations(sorted(scores), 2):

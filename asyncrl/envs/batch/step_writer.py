@@ -7,7 +7,7 @@ import numpy as np
 from asyncrl.core.trajectory import ENV
 from asyncrl.envs.outputs import read_info
 
-Row = dict[str, np.ndarray]
+Timestep = dict[str, np.ndarray]
 """One timestep of a trajectory: for each field, an array with an entry for each agent."""
 
 
@@ -18,12 +18,12 @@ class StepWriter:
         self._agent_indices, self._reward_scale = agent_indices, reward_scale
         self._infos = {key: np.full(len(agent_indices), np.nan) for key in info_keys}
 
-    def begin(self, timestep: Row) -> None:
+    def begin(self, timestep: Timestep) -> None:
         timestep[ENV][:] = self._agent_indices
         timestep["prev_action"][:] = 0
         timestep["prev_reward"][:] = 0
 
-    def before_step(self, timestep: Row, next_timestep: Row) -> None:
+    def before_step(self, timestep: Timestep, next_timestep: Timestep) -> None:
         timestep["reward"][:] = 0
         timestep["valid"][:] = True
         timestep["terminated"][:] = False
@@ -36,14 +36,14 @@ class StepWriter:
             if (value := read_info(info, key)) is not None:
                 latest[agent] = value
 
-    def drop(self, timestep: Row, agents: slice | int) -> None:
+    def drop(self, timestep: Timestep, agents: slice | int) -> None:
         """Invalidate the timestep of agents whose step failed."""
         for name in ("valid", "terminated", "reward", "episode_length"):
             timestep[name][agents] = 0
         for latest in self._infos.values():
             latest[agents] = np.nan
 
-    def after_step(self, timestep: Row, next_timestep: Row) -> None:
+    def after_step(self, timestep: Timestep, next_timestep: Timestep) -> None:
         for key, latest in self._infos.items():
             timestep[f"episode_info/{key}"][:] = latest
             latest[timestep["episode_length"] > 0] = np.nan

@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode
 
 from asyncrl.core.spaces import MASK, BadValue
 from asyncrl.envs.batch.single_agent import SingleAgentBatch
-from asyncrl.envs.batch.step_writer import Row
+from asyncrl.envs.batch.step_writer import Timestep
 from asyncrl.envs.outputs import MAX_REWARD, RAW_RETURN, autoreset_mode, final_info, read_score, unbatch
 from asyncrl.system.heartbeat import beat
 
@@ -25,14 +25,14 @@ class VectorEnvBatch(SingleAgentBatch):
         self._totals = {name: np.zeros(len(self._indices)) for name in ("score", "return", "length")}
         self._at_final_obs = np.zeros(len(self._indices), bool)
         self._obs_fields = [leaf.name for leaf in self._spaces.obs_leaves] + ([MASK] if self._spaces.masked else [])
-        self._final_obs: dict[int, Row] = {}
+        self._final_obs: dict[int, Timestep] = {}
         """By env, the final observations of the step just taken."""
-        self._pending_inputs: Row | None = None
+        self._pending_inputs: Timestep | None = None
         """The policy inputs for the timestep after the one that holds those final observations."""
         if self._mode != AutoresetMode.NEXT_STEP:
             self.waited = np.zeros(len(self._indices), bool)
 
-    def step(self, timestep: Row, next_timestep: Row) -> None:
+    def step(self, timestep: Timestep, next_timestep: Timestep) -> None:
         if self.waited is None:
             super().step(timestep, next_timestep)
         elif self._pending_inputs:
@@ -48,7 +48,7 @@ class VectorEnvBatch(SingleAgentBatch):
             if self._final_obs:
                 self._write_final_obs(timestep, next_timestep)
 
-    def _write_final_obs(self, timestep: Row, next_timestep: Row) -> None:
+    def _write_final_obs(self, timestep: Timestep, next_timestep: Timestep) -> None:
         carried = {
             "first": np.zeros_like(timestep["first"]),
             "prev_action": timestep["action"],
@@ -64,7 +64,7 @@ class VectorEnvBatch(SingleAgentBatch):
     def _decode(self, actions: np.ndarray) -> list[Any]:
         return [self._spaces.decode_batch(actions[span]) for span in self._spans]
 
-    def _start(self, i: int, timestep: Row, seed: int) -> None:
+    def _start(self, i: int, timestep: Timestep, seed: int) -> None:
         span = self._spans[i]
         obs, info = self._instances[i].reset(seed=seed)
         for values in (*self._totals.values(), self._at_final_obs):
@@ -73,7 +73,7 @@ class VectorEnvBatch(SingleAgentBatch):
         timestep["first"][span] = True
         self._observe(span, obs, info, timestep, np.ones(self._width, bool))
 
-    def _step_instances(self, actions: list[Any], timestep: Row, next_timestep: Row) -> dict[int, str]:
+    def _step_instances(self, actions: list[Any], timestep: Timestep, next_timestep: Timestep) -> dict[int, str]:
         faults = {}
         for i, action in enumerate(actions):
             beat()
@@ -83,7 +83,7 @@ class VectorEnvBatch(SingleAgentBatch):
                 faults[i] = traceback.format_exc()
         return faults
 
-    def _step_instance(self, i: int, action: Any, timestep: Row, next_timestep: Row) -> None:
+    def _step_instance(self, i: int, action: Any, timestep: Timestep, next_timestep: Timestep) -> None:
         span = self._spans[i]
         obs, rewards, terminated, truncated, info = self._instances[i].step(action)
         valid = ~self._at_final_obs[span]
@@ -96,7 +96,7 @@ class VectorEnvBatch(SingleAgentBatch):
                 scores[env] = read_score(final_info(info, env), None, scores[env])
         if self._env_spec.info_keys:
             self._record_info(span, info, valid)
-        soft_end = info[self._env_spec.cut_key] & valid & ~ended if self._env_spec.cut_key else False
+        soft_end = info[self._env_spec.episode_end_key] & valid & ~ended if self._env_spec.episode_end_key else False
         timestep["terminated"][span] = terminated | soft_end
 
         if self._mode == AutoresetMode.NEXT_STEP:
@@ -116,7 +116,7 @@ class VectorEnvBatch(SingleAgentBatch):
         else:
             self._observe(span, obs, info, next_timestep, valid)
 
-    def _final_observation(self, obs: Any, info: dict[str, Any], env: int, timestep: Row, agent: int) -> Row:
+    def _final_observation(self, obs: Any, info: dict[str, Any], env: int, timestep: Timestep, agent: int) -> Timestep:
         """The inputs of a truncated episode's final timestep. Without `final_obs`, its last observation stands in."""
         env_info = final_info(info, env)
         final_obs = unbatch(obs, env) if self._mode == AutoresetMode.DISABLED else env_info.get("final_obs")
@@ -126,12 +126,12 @@ class VectorEnvBatch(SingleAgentBatch):
             if self._spaces.masked:
                 mask_info = env_info if self._mode == AutoresetMode.DISABLED else env_info.get("final_info") or {}
                 final[MASK][0] = self._spaces.read_final_mask(self._spaces.find_mask(final_obs, mask_info))
-            for problem in self._spaces.bad_rows(final).values():
+            for problem in self._spaces.invalid_observations(final).values():
                 raise BadValue(f"in the final observation, {problem}")
         return final
 
     def _record_rewards(
-        self, span: slice, rewards: np.ndarray, valid: np.ndarray, ended: np.ndarray, timestep: Row
+        self, span: slice, rewards: np.ndarray, valid: np.ndarray, ended: np.ndarray, timestep: Timestep
     ) -> None:
         if not (largest := np.abs(rewards).max()) < MAX_REWARD:
             raise BadValue(f"a reward is {largest}")
@@ -149,7 +149,7 @@ class VectorEnvBatch(SingleAgentBatch):
         for env in np.flatnonzero(valid).tolist():
             self._writer.record_info(span.start + env, final_info(info, env))
 
-    def _observe(self, span: slice, obs: Any, info: dict[str, Any], timestep: Row, acting: np.ndarray) -> None:
+    def _observe(self, span: slice, obs: Any, info: dict[str, Any], timestep: Timestep, acting: np.ndarray) -> None:
         self._spaces.write_batch(obs, timestep, span)
         if self._spaces.masked:
             masks = self._spaces.find_mask(obs, info)
@@ -157,7 +157,9 @@ class VectorEnvBatch(SingleAgentBatch):
                 timestep[MASK][span.start + env] = self._spaces.read_final_mask(unbatch(masks, env))
             self._write_masks(span, obs, info, timestep, acting)
 
-    def _write_masks(self, span: slice, obs: Any, info: dict[str, Any], timestep: Row, selected: np.ndarray) -> None:
+    def _write_masks(
+        self, span: slice, obs: Any, info: dict[str, Any], timestep: Timestep, selected: np.ndarray
+    ) -> None:
         if self._spaces.masked:
             masks = self._spaces.find_mask(obs, info)
             for env in np.flatnonzero(selected).tolist():

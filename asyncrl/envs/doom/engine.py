@@ -73,7 +73,7 @@ def _in_a_scratch_folder() -> Iterator[None]:
     """An engine writes to its working directory as it starts. If the start fails or is killed, clean up after it."""
     scratch = Path(tempfile.gettempdir()).resolve() / f"asyncrl-doom-{uuid.uuid4().hex}"
     cleaner, failed = OrphanCleaner("undo_doom_launch", str(scratch)), True
-    cleaner.tell(" ".join(path.name for path in _SHM.glob("ViZDoom*") if path.name.isprintable()))
+    cleaner.set_argument(" ".join(path.name for path in _SHM.glob("ViZDoom*") if path.name.isprintable()))
     try:
         scratch.mkdir(0o700)
         (scratch / "_vizdoom").mkdir()  # engines that start together would race to create it

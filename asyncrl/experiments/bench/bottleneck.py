@@ -22,7 +22,7 @@ _SATURATED = 0.9
 def bench(given: Mapping[str, Any], seconds: float) -> dict[str, Any]:
     plan = endless_plan(given)
     c, cores = plan.config, machine.usable_cores()
-    if c.num_policies > 1 or plan.has_rivals:
+    if c.num_policies > 1 or plan.has_opponents:
         raise SettingsError("bench times one policy. Leave out the flags for several, or for a pool, or add --tune.")
     local = dataclasses.replace(plan, config=dataclasses.replace(c, inference="local"))
     _announce("the envs alone")

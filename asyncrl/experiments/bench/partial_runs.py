@@ -40,7 +40,7 @@ def without_learning(plan: Plan) -> Plan:
     }
     algorithm = type("Sampling", (type(original),), changes)(original.config, original.spaces)
     algorithm.hogwild = False
-    idle = dataclasses.replace(plan.first, algorithm=algorithm, shared=weights_layout(algorithm.empty_model()))
+    idle = dataclasses.replace(plan.first, algorithm=algorithm, weights_layout=weights_layout(algorithm.empty_model()))
     return dataclasses.replace(plan, policies=[idle])
 
 

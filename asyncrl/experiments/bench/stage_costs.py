@@ -89,19 +89,19 @@ def _env_cost(plan: Plan, model: Model, seconds: float) -> tuple[Cost, Trajector
     c, spaces, random = plan.config, plan.first.algorithm.spaces, np.random.default_rng(0)
     one_worker = dataclasses.replace(c, num_workers=1, num_envs=c.num_envs_per_worker, inference="local")
     [[shard]] = shard_envs(one_worker, plan.agent_policies, plan.env_spec.vector_width or 1)
-    width = len(shard.parts[0].agents)
+    width = len(shard.groups[0].agents)
     actor, slots = _actor(plan, model, width)
-    with plan.env_spec.blamed(), contextlib.closing(open_shard(plan.env_spec, [spaces], shard, 0, fail)) as envs:
-        timesteps = slots.rows(0)
-        envs.reset_parts([timesteps[0]])
+    with plan.env_spec.wrap_errors(), contextlib.closing(open_shard(plan.env_spec, [spaces], shard, 0, fail)) as envs:
+        timesteps = slots.timesteps(0)
+        envs.reset_groups([timesteps[0]])
         for t in range(c.rollout):
             actor.act([Request(0, t)])
-            envs.step_parts([timesteps[t]], [timesteps[t + 1]])
+            envs.step_groups([timesteps[t]], [timesteps[t + 1]])
         sample, spent, steps = copy.deepcopy(slots.trajectory(0)), 0.0, 0
         for timestep, next_timestep in itertools.cycle(itertools.permutations(timesteps[-2:][::-1])):
             timestep["action"][:] = spaces.random_actions(random, width, timestep.get(MASK))
             started = time.perf_counter()
-            envs.step_parts([timestep], [next_timestep])
+            envs.step_groups([timestep], [next_timestep])
             spent, steps = spent + time.perf_counter() - started, steps + int(np.count_nonzero(timestep["valid"]))
             if steps and spent >= seconds:
                 break

@@ -42,9 +42,9 @@ class _Timer(Display):
 
     def refresh(self, values: Values) -> None:
         warm = values["updates"] >= 2 if self._trains else values["frames"] > 0
-        if warm and not self._stop.enough and (not self._samples or values["frames"] > self._samples[-1]["frames"]):
+        if warm and not self._stop.finished and (not self._samples or values["frames"] > self._samples[-1]["frames"]):
             self._samples.append(values)
-            self._stop.enough = self._increase("seconds") >= self._seconds
+            self._stop.finished = self._increase("seconds") >= self._seconds
 
     def fps(self) -> float:
         return self._increase("frames") / self._increase("seconds")

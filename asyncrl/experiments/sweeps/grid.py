@@ -13,8 +13,8 @@ from typing import Any
 
 from asyncrl.config.context import Settings
 from asyncrl.config.fields import coerce, parse_int
-from asyncrl.config.files import by_canonical_name, later_wins, open_settings_file
-from asyncrl.config.resume import PLACE_SETTINGS
+from asyncrl.config.files import by_canonical_name, merge_settings, open_settings_file
+from asyncrl.config.resume import LOCATION_SETTINGS
 from asyncrl.config.settings import Config
 from asyncrl.core import log
 from asyncrl.core.errors import SettingsError
@@ -53,9 +53,9 @@ def read_sweep(path: Path, flags: Settings) -> Sweep:
             variants, translate = rllib.variants(entries, flags), rllib.translate
         else:
             base = by_canonical_name(entries)
-            location = coerce(Config, {name: base.pop(name) for name in PLACE_SETTINGS if name in base})
+            location = coerce(Config, {name: base.pop(name) for name in LOCATION_SETTINGS if name in base})
             variants, translate = _variants(base), lambda experiment: experiment
-        trial_flags = {name: value for name, value in flags.items() if name not in PLACE_SETTINGS}
+        trial_flags = {name: value for name, value in flags.items() if name not in LOCATION_SETTINGS}
         trials = []
         for variant, raw in variants.items():
             trials += _trials(variant, raw, translate, trial_flags)
@@ -64,7 +64,7 @@ def read_sweep(path: Path, flags: Settings) -> Sweep:
         for name, count in Counter(trial.name.lower() for trial in trials).items():
             if count > 1:
                 raise SettingsError(f"{count} trials would be {name}. List each value, seed and variant once.")
-    location |= {name: value for name, value in flags.items() if name in PLACE_SETTINGS}
+    location |= {name: value for name, value in flags.items() if name in LOCATION_SETTINGS}
     if location.pop("restart_behavior", "resume") != "resume":
         raise SettingsError("A sweep always resumes. To start again, give another --experiment.")
     return Sweep(location, trials, list(dict.fromkeys(notes)))
@@ -79,9 +79,9 @@ def _variants(base: Settings) -> dict[str | None, Settings]:
     found: dict[str | None, Settings] = {}
     for name, changes in variants.items():
         changes = by_canonical_name((changes or {}).items())
-        if misplaced := changes.keys() & {*PLACE_SETTINGS, "variants"}:
+        if misplaced := changes.keys() & {*LOCATION_SETTINGS, "variants"}:
             raise SettingsError(f"the variant {name} sets {min(misplaced)}, which is the whole sweep's. Move it out.")
-        found[name] = later_wins(base, changes)
+        found[name] = merge_settings(base, changes)
     return found
 
 
@@ -100,7 +100,7 @@ def _trials(
         entries = _substitute(raw, (), point)
         load_plugin(flat := translate(entries))
         translated = frozenset(() if flat is entries else flat.keys() - flags.keys())
-        settings = later_wins(coerce(Config, flat), flags) | ({} if variant is None else {"variant": variant})
+        settings = merge_settings(coerce(Config, flat), flags) | ({} if variant is None else {"variant": variant})
         searched = [f"{path[-1]}={_text(value)}" for path, value in point.items() if path[-1] != "seed"]
         for seed in [settings["seed"]] if isinstance(settings.get("seed"), int) else seeds:
             words = *([] if variant is None else [variant]), *searched, f"seed={seed}"

@@ -55,7 +55,7 @@ class TrainCommand:
                 start_new_session=True,
             )
         self._orphan_cleaner = OrphanCleaner("end_groups", "0")
-        self._orphan_cleaner.tell(str(self._process.pid))
+        self._orphan_cleaner.set_argument(str(self._process.pid))
 
     def poll(self) -> TrialExit | None:
         if (status := self._process.poll()) is None:

@@ -21,7 +21,7 @@ from asyncrl.experiments.sweeps.grid import Trial
 from asyncrl.runner.plan import Plan, make_plan
 from asyncrl.runs.folder import RunFolder
 from asyncrl.runs.format import FORMAT_VERSION, check_version, write_json
-from asyncrl.runs.progress import Progress, limit_of_all
+from asyncrl.runs.progress import Progress, run_limit_reached
 from asyncrl.runs.record import recorded_settings
 
 logger = logging.getLogger(__name__)
@@ -101,7 +101,7 @@ def check_trials(trials: list[Trial], folder: Path, resources: SweepResources) -
 
 def _check_unused_settings(trials: list[tuple[Trial, CheckedTrial]]) -> None:
     """Reject a setting that none of its trials uses, and log what is dropped or overridden."""
-    used = {name for trial, checked in trials for name in trial.settings if name not in checked.plan.review.unread}
+    used = {name for trial, checked in trials for name in trial.settings if name not in checked.plan.review.unused}
     problems: dict[str, str] = {}
     notes: dict[str, list[str]] = {}
     for trial, checked in trials:
@@ -150,7 +150,7 @@ def _check(name: str, settings: dict[str, Any], plan: Plan, folder: RunFolder) -
         saved = encode_settings(recorded_settings(record))
         # A resume keeps the saved value of an automatic setting, whatever its default is by now.
         kept = {key for key in plan.auto if key in record["auto"] or key not in record}
-        skipped = _MAY_CHANGE | plan.review.unread.keys() | kept
+        skipped = _MAY_CHANGE | plan.review.unused.keys() | kept
         if same_env(record["env"], plan.env_spec.name):
             skipped.add("env")
         for key, value in encode_settings(chosen(plan.config)).items():
@@ -160,7 +160,8 @@ def _check(name: str, settings: dict[str, Any], plan: Plan, folder: RunFolder) -
                     "Undo that, or give another --experiment."
                 )
         finished = (
-            limit_of_all([_limit_reached(plan, folder.of_policy(p)) for p in range(len(plan.policies))]) is not None
+            run_limit_reached([_limit_reached(plan, folder.of_policy(p)) for p in range(len(plan.policies))])
+            is not None
         )
     return CheckedTrial(
         name, {key: value for key, value in settings.items() if value is not AUTO}, plan, folder, finished

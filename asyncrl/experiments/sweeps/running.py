@@ -71,7 +71,7 @@ def run_sweep(path: Path, flags: dict[str, Any], options: SweepSettings) -> None
             machine.available_memory() // max(trial.plan.nbytes for trial in unfinished), 1
         )
         with folder.locked(), contextlib.ExitStack() as stack:
-            with folder.explained():
+            with folder.explain_errors():
                 resources.save()
             executor: TrialExecutor = LocalExecutor(min(max_parallel, len(unfinished), fit_in_memory), gpus)
             if on_ray:

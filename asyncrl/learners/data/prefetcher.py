@@ -53,7 +53,7 @@ class Prefetcher:
             self._replay.reprioritize(priorities[0], priorities[1].cpu().numpy())
         sample = self._replay.sample(self._count, beta)
         return PrefetchedSample(
-            sample.items, self._tensors(sample.rows), self._tensors(sample.steps), int(sample.steps["valid"].sum())
+            sample.items, self._tensors(sample.timesteps), self._tensors(sample.steps), int(sample.steps["valid"].sum())
         )
 
     def _tensors(self, arrays: Arrays) -> dict[str, Tensor]:

@@ -17,7 +17,7 @@ from asyncrl.learners.data.batch import Batch
 from asyncrl.learners.data.prefetcher import Prefetcher
 from asyncrl.learners.learner import Learner
 from asyncrl.learners.recipe import DataSource, Trajectory, Update
-from asyncrl.replay.archive import Archive, Unusable
+from asyncrl.replay.archive import Archive, UnusableReplay
 from asyncrl.replay.layout import Layout
 from asyncrl.replay.replay import Arrays, Replay
 
@@ -100,7 +100,7 @@ class ReplaySource(DataSource):
             try:
                 self._archive.restore(self.replay)
                 logger.info(f"Restored the replay, with {self.replay.metrics()['replay_size']:,} steps.")
-            except Unusable as why:
+            except UnusableReplay as why:
                 self._clear(updates)
                 logger.warning(f"The saved replay {why}. Refilling it with {c.replay_start:,} steps before any update.")
         return c.save_replay_every_sec

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from asyncrl.system.threads import environment, thread_waiting, torch_threads
+from asyncrl.system.threads import environment, openmp_spin_env, torch_threads
 
 _IMPORTED_TORCH = ContextVar("imported_torch", default=False)
 
@@ -26,7 +26,7 @@ def importing_torch() -> Iterator[None]:
     collecting = gc.isenabled()
     gc.disable()  # the import makes no garbage, and collections would take a tenth of its time
     try:
-        with environment(thread_waiting()):  # read once, on import
+        with environment(openmp_spin_env()):  # read once, on import
             importlib.import_module("torch")
     finally:
         if collecting:

@@ -156,4 +156,4 @@ class ProcessExecutor:
             self._update_orphan_cleaner()
 
     def _update_orphan_cleaner(self) -> None:
-        self._orphan_cleaner.tell(" ".join(str(worker.pid) for worker in self._workers))
+        self._orphan_cleaner.set_argument(" ".join(str(worker.pid) for worker in self._workers))

@@ -14,12 +14,13 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
 from asyncrl.core import log
 from asyncrl.core.user_threads import end_background_work, in_background
-from asyncrl.runner.executors.base import Failed, Ready, describe_failure
+from asyncrl.runner.executors.base import Event, Failed, Ready, describe_failure
 from asyncrl.runner.jobs import ProcessOptions
 from asyncrl.shared_mem.arrays import SharedArrays
 from asyncrl.shared_mem.worker_status import WorkerStatus
@@ -70,7 +71,7 @@ def main(
         os.dup2(devnull.fileno(), 0)
     sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__  # a fork would otherwise draw the parent's live panel
     log.reset_handlers()
-    worker_status.adopt()
+    worker_status.attach_to_process()
     if process.cores:
         machine.pin(process.cores)
     machine.keep_freed_memory()
@@ -81,15 +82,21 @@ def main(
             signal.signal(number, requests.on_stop)
     signal.signal(SAVE_SIGNAL, requests.on_save if process.saves else signal.SIG_IGN)  # engines inherit the latter
     signal.pthread_sigmask(signal.SIG_UNBLOCK, RUN_SIGNALS)
+    send_lock = threading.RLock()  # other threads log too, and a large message takes several writes
+
+    def send(event: Event) -> None:
+        with send_lock:
+            control.send(event)
+
     try:
-        with in_background(), log.routed_to(lambda level, text: control.send(LogMessage(level, text))):
-            _work(process, pickled_job, handles, control, requests)
+        with in_background(), log.routed_to(lambda level, text: send(LogMessage(level, text))):
+            _work(process, pickled_job, handles, control, send, requests)
     except _Interrupted:
         pass
     except BaseException as error:
         requests.interrupts = False
         with contextlib.suppress(OSError):
-            control.send(Failed(describe_failure(error)))
+            send(Failed(describe_failure(error)))
         sys.exit(1)
     finally:
         if os.getppid() != parent_pid:
@@ -98,7 +105,12 @@ def main(
 
 
 def _work(
-    process: ProcessOptions, pickled_job: SharedArrays, handles: Any, control: Connection, requests: _Requests
+    process: ProcessOptions,
+    pickled_job: SharedArrays,
+    handles: Any,
+    control: Connection,
+    send: Callable[[Event], None],
+    requests: _Requests,
 ) -> None:
     heartbeat.beat()
     job = dataclasses.replace(pickle.loads(pickled_job["pickle"].data), handles=handles)
@@ -109,10 +121,10 @@ def _work(
     if requests.stop:
         return
     heartbeat.beat()
-    component = job.build(control.send)
+    component = job.build(send)
     try:
         machine.lower_group_priority(process.niceness)  # only now, so that a restart need not yield to the learner
-        control.send(Ready())
+        send(Ready())
         while not control.poll(_WAIT_SEC):  # until all workers are ready
             heartbeat.beat()
             if requests.stop:

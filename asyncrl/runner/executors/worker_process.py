@@ -23,7 +23,7 @@ from asyncrl.shared_mem.arrays import SharedArrays
 from asyncrl.shared_mem.worker_status import STACK_SIGNAL, WorkerStatus
 from asyncrl.system import machine
 from asyncrl.system.signals import blocked_signals
-from asyncrl.system.threads import environment, thread_waiting
+from asyncrl.system.threads import environment, openmp_spin_env
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _DUMP_SEC = 0.3
@@ -138,7 +138,7 @@ def _inherited_state(threads: int, fork: bool) -> Iterator[None]:
     main = vars(sys.modules["__main__"])
     hidden = {"__file__": main.pop("__file__")} if not Path(main.get("__file__") or ".").exists() else {}
     try:
-        with blocked_signals(), environment(dict.fromkeys(_THREAD_VARIABLES, str(threads)) | thread_waiting()):
+        with blocked_signals(), environment(dict.fromkeys(_THREAD_VARIABLES, str(threads)) | openmp_spin_env()):
             yield
     finally:
         main.update(hidden)

@@ -40,8 +40,8 @@ class MetricsAggregator:
         if values["seconds"] - end > _FPS_WINDOW_SEC:
             end = values["seconds"]
         fps = (last - first) / (end - start) if end > start else 0.0
-        games = self.ratings.of_policy(policy) if self._plan.has_rivals else {}
-        return values | self._plan.env_spec.score_facts(values["score_mean"]) | {"fps": fps} | games
+        games = self.ratings.of_policy(policy) if self._plan.has_opponents else {}
+        return values | self._plan.env_spec.score_metrics(values["score_mean"]) | {"fps": fps} | games
 
     def per_policy(self) -> list[Values]:
         """The metrics of each policy that has reported."""

@@ -30,7 +30,7 @@ def banner(plan: Plan) -> Iterator[str]:
         pbt = ", with population-based training" if c.with_pbt else ""
         yield f"{c.num_policies} policies share those envs{pbt}."
     elif len(plan.env_spec.agents) > 1:
-        pool = ", and play against its past versions" if plan.has_rivals else ""
+        pool = ", and play against its past versions" if plan.has_opponents else ""
         yield f"{len(plan.env_spec.agents)} agents share one policy{pool}."
     if protocol := plan.env_spec.protocol:
         yield "Protocol: " + ", ".join(f"{name} {value}" for name, value in protocol.describe().items()) + "."

@@ -9,7 +9,7 @@ from typing import Any
 from asyncrl.runner.plan import Plan
 from asyncrl.runs.folder import RunFolder
 from asyncrl.runs.format import write_json
-from asyncrl.runs.metrics import MetricsWriter, ScoresTable
+from asyncrl.runs.metrics import MetricsWriter, ScoresWriter
 from asyncrl.runs.ratings import Ratings
 from asyncrl.system.files import Appender
 from asyncrl.workers.component import Evaluated
@@ -46,13 +46,13 @@ class FileLogWriter(LogWriter):
 
     def __init__(self, plan: Plan, folder: RunFolder) -> None:
         self._folder, self._warned_at = folder, -float("inf")
-        self._rated, starts = plan.has_rivals, [policy.progress for policy in plan.policies]
-        with folder.explained():
+        self._rated, starts = plan.has_opponents, [policy.progress for policy in plan.policies]
+        with folder.explain_errors():
             self.ratings = Ratings(folder.ratings if any(start.steps for start in starts) else None)
             write_json(folder.config, plan.record(folder))
             self._log = Appender(folder.log)
             self._metrics = MetricsWriter(folder, starts)
-            self._scores = [ScoresTable(folder.of_policy(i).scores, start.steps) for i, start in enumerate(starts)]
+            self._scores = [ScoresWriter(folder.of_policy(i).scores, start.steps) for i, start in enumerate(starts)]
         self.restarts = self._metrics.restarts
 
     def log(self, text: str) -> None:

@@ -107,7 +107,7 @@ class CheckpointHook(Hook):
         if setting := scoring_change(recorded_settings(best["config"]), vars(self._config)):
             self._progress.forget_best()
         else:
-            self._progress.keep_best_of(best["progress"])
+            self._progress.merge_best(best["progress"])
         return setting
 
     def _save_if_best(self) -> None:

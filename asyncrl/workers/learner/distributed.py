@@ -15,7 +15,7 @@ from asyncrl.core.errors import RunError
 from asyncrl.learners.communicator import Communicator
 from asyncrl.learners.optim.base import Optimizer
 from asyncrl.runs.checkpoints import Checkpoint
-from asyncrl.system.ranks import JOINING_SEC, Rank
+from asyncrl.system.ranks import JOIN_TIMEOUT_SEC, Rank
 from asyncrl.system.threads import environment
 
 _NO_LIMIT_SEC = 365 * 86400.0
@@ -34,7 +34,7 @@ class DistributedCommunicator(Communicator):
         """NCCL's collectives wait on the device, where one that a lost rank never joins blocks all later work."""
         backend = "cpu:gloo,cuda:nccl" if self.can_block_device else "gloo"
         # Longer than the stall timeout, so that the stalled rank's own watchdog reports the cause first.
-        timeout = datetime.timedelta(seconds=max(2 * config.stall_timeout_sec or _NO_LIMIT_SEC, JOINING_SEC))
+        timeout = datetime.timedelta(seconds=max(2 * config.stall_timeout_sec or _NO_LIMIT_SEC, JOIN_TIMEOUT_SEC))
         with ExitStack() as stack, _detecting_lost_ranks():
             stack.enter_context(environment(_interfaces(rank)))  # NCCL reads its variable only in the first collective
             store = distributed.PrefixStore(f"{rank.token}/learners", rank.open_store())

@@ -81,7 +81,7 @@ class HogwildRolloutSpec(LocalRolloutSpec):
         timer, actor, channel, shared = StageTimer(emit), self.actors[0], handles.channels[0], handles.weights[0]
         assert isinstance(shared, SharedArrays)
         [shard] = self.sampling.shards
-        replica = Replica(actor.algorithm, len(shard.parts[0].agents), shared, channel.slots, channel.learner, timer)
+        replica = Replica(actor.algorithm, len(shard.groups[0].agents), shared, channel.slots, channel.learner, timer)
         act = Actor(actor.algorithm, replica.model, replica, actor.seed, channel.slots, timer).act
         channels = {0: PolicyChannel(channel.slots, replica)}
         return RolloutWorker(self.sampling, channels, handles.broadcast, LocalInference({0: act}), timer, emit)

@@ -98,7 +98,7 @@ class PbtHook(Hook):
             self._change(self._values | values, event, always_log=True)
             self._worker.model.load_state_dict(checkpoint["model"])
             self._worker.learner.load_from_donor(checkpoint["learner"])
-            self._progress.take_scores_of(checkpoint["progress"])
+            self._progress.load_recent_episodes(checkpoint["progress"])
             self._worker.publish()
         if mutates:
             self._change(mutate(self._values, self._defaults, self._config, random), "mutates")

@@ -100,7 +100,7 @@ class RankCoordinator(Coordinator):
 
     def _sync(self, stopping: bool = False) -> None:
         worker, host_copy = self.worker, self._host_copy
-        status = torch.tensor([worker.learner.ready(), stopping, *self._unsynced.as_numbers()], dtype=torch.float64)
+        status = torch.tensor([worker.learner.ready(), stopping, *self._unsynced.sync_vector()], dtype=torch.float64)
         copied = host_copy.take(worker.live_checkpoint()) if host_copy and host_copy.due() else None
         statuses = self.communicator.all_gather(status).numpy()
         ready, stops, progress = statuses[:, 0], statuses[:, 1], statuses[:, 2:]
@@ -110,7 +110,7 @@ class RankCoordinator(Coordinator):
         if progress[:, 0].any():  # some rank has new steps
             worker.advance_schedules()
         for rank, numbers in enumerate(progress):
-            worker.progress.add_numbers(numbers, rank)
+            worker.progress.add_sync_vector(numbers, rank)
         self._any_stopping = bool(stops.any())
         self._all_ready = bool(ready.all()) and not self._any_stopping
         if self._any_stopping and not stopping:

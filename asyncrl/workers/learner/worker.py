@@ -130,8 +130,8 @@ class LearnerWorker(Component):
     def close(self) -> None:
         self.receiver.close()
         self.learner.close()
-        self._coordinator.close()
         self.spec.checkpoints.drop_candidate()
+        self._coordinator.close()  # last, since it may hang after a rank is lost
 
     def publish(self, wait: bool = True) -> None:
         if self._weight_sync:
