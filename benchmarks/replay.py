@@ -85,11 +85,11 @@ def replay_time_percent(learner: Learner) -> float:
         return call
 
     learner.update(1e-4)
-    replay.sample, replay.reprioritize = timed(replay.sample), timed(replay.reprioritize)
+    replay.sample, replay.update_priorities = timed(replay.sample), timed(replay.update_priorities)
     elapsed = 0.0
     while elapsed < 4:
         elapsed += seconds(lambda: learner.update(1e-4))
-    del replay.sample, replay.reprioritize
+    del replay.sample, replay.update_priorities
     return 100 * sum(spent) / elapsed
 
 

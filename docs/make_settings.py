@@ -13,9 +13,9 @@ from asyncrl.config.command_settings import (
 )
 from asyncrl.config.context import ENV_FAMILIES, EnvFamily, Settings
 from asyncrl.config.defaults import ENV_FAMILY_DEFAULTS, default_settings
-from asyncrl.config.fields import defaults, specs
+from asyncrl.config.fields import defaults, settings_of
 from asyncrl.config.sample_factory import SampleFactoryEnjoyFlags
-from asyncrl.config.settings import GROUPS, PRESETS, Config
+from asyncrl.config.settings import PRESETS, SECTIONS, Config
 
 INTRO = """# Settings
 
@@ -42,7 +42,7 @@ def table(header: list[str], rows: list[list[str]]) -> str:
 
 def group_table(group: type) -> str:
     rows = []
-    for name, spec in specs(group).items():
+    for name, spec in settings_of(group).items():
         choices = f" One of {', '.join(f'`{choice}`' for choice in spec.choices)}." if spec.choices else ""
         rows.append([f"`{name}`", f"`{format_value(spec.default)}`", spec.help + choices])
     return table(["setting", "base value", "meaning"], rows)
@@ -120,7 +120,7 @@ def page() -> str:
     return "\n".join(
         [
             INTRO,
-            *(f"## {group.__doc__}\n\n{group_table(group)}" for group in GROUPS),
+            *(f"## {group.__doc__}\n\n{group_table(group)}" for group in SECTIONS),
             f"## Defaults by env family\n{BY_FAMILY}",
             f"### Every algorithm\n\n{preset_table(ENV_FAMILY_DEFAULTS)}\n{preset_tables(None)}",
             *(f"## `--preset {name}`\n\n{about}.\n\n{preset_tables(name)}" for name, about in PRESETS.items()),

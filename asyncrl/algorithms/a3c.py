@@ -1,4 +1,4 @@
-"""A3C (Mnih et al. 2016): A2C's loss, summed over time, in replicas that update shared weights without a lock."""
+"""A3C (Mnih et al. 2016): A2C's loss, summed over time, in workers that update shared weights without a lock."""
 
 from asyncrl.algorithms.a2c import A2C, REFERENCE, RMSPROP_ON_IMAGES
 from asyncrl.algorithms.common import actor_critic as common
@@ -23,17 +23,16 @@ _REFERENCE = table(
     }
 )
 
-SPECS = [
-    A2C.variant(
-        name="a3c",
-        help="Replicas that apply their own gradients to shared weights, without a lock",
-        implementation="asyncrl.learners.actor_critic:A3c",
-        placement="hogwild",
-        alternative="a2c",
-        defaults={
-            None: merge(common.TUNED, _TUNED),
-            "reference": merge(REFERENCE, _REFERENCE),
-            "benchmark": common.BENCHMARK,
-        },
-    )
-]
+A3C = A2C.derive(
+    name="a3c",
+    help="Rollout workers that apply their own gradients to shared weights, without a lock",
+    implementation="asyncrl.learners.actor_critic:A3c",
+    training_mode="hogwild",
+    alternative="a2c",
+    defaults={
+        None: merge(common.TUNED, _TUNED),
+        "reference": merge(REFERENCE, _REFERENCE),
+        "benchmark": common.BENCHMARK,
+    },
+)
+SPECS = [A3C]

@@ -30,15 +30,18 @@ def pal_target(t: Transition, settings: AdvantageLearningSettings) -> "Tensor":
     return td_target(t) - settings.gap_weight * action_gap(t.values, t.action).minimum(next_gap)
 
 
-_AL = DQN.variant(
+_AL = DQN.derive(
     name="al",
     help="Advantage learning: DQN with wider gaps between actions",
     own_settings=AdvantageLearningSettings,
     unused=NOT_DISTRIBUTIONAL,
     q_target=QTarget(al_target, needs_values=True),
 )
-_PAL = _AL.variant(name="pal", help="Persistent advantage learning", q_target=QTarget(pal_target, needs_values=True))
-_DOUBLE_PAL = _PAL.variant(
-    name="double_pal", help="PAL with the double target", components=DOUBLE_DQN.components, defaults=DOUBLE_DQN.defaults
+_PAL = _AL.derive(name="pal", help="Persistent advantage learning", q_target=QTarget(pal_target, needs_values=True))
+_DOUBLE_PAL = _PAL.derive(
+    name="double_pal",
+    help="PAL with the double target",
+    defining_settings=DOUBLE_DQN.defining_settings,
+    defaults=DOUBLE_DQN.defaults,
 )
 SPECS = [_AL, _PAL, _DOUBLE_PAL]

@@ -17,10 +17,10 @@ _PUBLISHED = replay.HIDDEN_LAYER_IN_HEAD | {
     "train_for_steps": 1_000_000_000,
 }
 
-APEX = DQN.variant(
+APEX = DQN.derive(
     name="apex",
     help="Ape-X: double, dueling and n-step, with an epsilon for each env and priorities from the actors",
-    components={
+    defining_settings={
         "double_q": True,
         "dueling": True,
         "n_step": 3,

@@ -11,7 +11,7 @@ from asyncrl.algorithms.common import actor_critic as common
 from asyncrl.algorithms.common.tables import NATURE_CNN, SOAP, merge, table
 from asyncrl.algorithms.spec import AlgorithmSpec
 from asyncrl.config.context import Settings
-from asyncrl.config.fields import specs
+from asyncrl.config.fields import settings_of
 from asyncrl.config.sample_factory import SampleFactorySettings
 
 if TYPE_CHECKING:
@@ -19,14 +19,14 @@ if TYPE_CHECKING:
     from asyncrl.config.settings import Config
 
 # An emulator step costs more than training on it, so many small updates are worth their time.
-_TWO_EPOCHS: Settings = {"batch_size": 256, "num_epochs": 2, "circular_buffer_size": 4}
+_SMALL_BATCHES_TWO_EPOCHS: Settings = {"batch_size": 256, "num_epochs": 2, "circular_buffer_size": 4}
 _FOUR_EPOCHS: Settings = {"circular_buffer_size": 2, "num_epochs": 4}
 _TUNED = table(
-    doom=common.CLIPPED_ON_DOOM | _TWO_EPOCHS,
-    atari=_TWO_EPOCHS,
+    doom=common.PPO_AND_APPO_ON_DOOM | _SMALL_BATCHES_TWO_EPOCHS,
+    atari=_SMALL_BATCHES_TWO_EPOCHS,
     # With Adam, CartPole is solved and then lost again on some seeds.
     discrete=_FOUR_EPOCHS | SOAP | {"learning_rate": 2e-3},
-    continuous=common.CLIPPED_ON_CONTINUOUS | {"rollout": 32, "circular_buffer_size": 4},
+    continuous=common.PPO_AND_APPO_ON_CONTINUOUS | {"rollout": 32, "circular_buffer_size": 4},
 )
 _WITH_RNN = table(discrete={"learning_rate": 1e-3, "adam_beta2": 0.999, "adam_eps": 1e-6})
 
@@ -94,14 +94,14 @@ class AppoSpec(AlgorithmSpec):
     def apply_rules(self, settings: "ResolvedSettings") -> None:
         reference = settings["preset"] == "reference"
         if reference and "kl_loss_coeff" in settings.given:
-            settings.suggest("Sample Factory's KL weight is fixed", kl_target=0.0)
+            settings.set_unless_fixed("Sample Factory's KL weight is fixed", kl_target=0.0)
         if reference and settings.given.get("with_vtrace"):
-            settings.suggest("Sample Factory's V-trace has no lambda", gae_lambda=1.0)
+            settings.set_unless_fixed("Sample Factory's V-trace has no lambda", gae_lambda=1.0)
         if settings["appo_form"] == "impact":
-            settings.fill("appo_form is impact", with_vtrace=True, kl_target=0.01)
+            settings.set_if_auto("appo_form is impact", with_vtrace=True, kl_target=0.01)
             if reference:
                 updates_per_cycle = settings["circular_buffer_size"] * settings["num_epochs"]
-                settings.fill("circular_buffer_size times num_epochs", target_update_every=updates_per_cycle)
+                settings.set_if_auto("circular_buffer_size times num_epochs", target_update_every=updates_per_cycle)
 
     def notes(self, config: "Config", given: Mapping[str, Any]) -> Iterator[str]:
         """Where the given flags mean something else in Sample Factory."""
@@ -115,7 +115,7 @@ class AppoSpec(AlgorithmSpec):
             yield (
                 f"V-trace's lambda is {c.gae_lambda:g}. --gae_lambda 1 gives Sample Factory's V-trace, which has none."
             )
-        from_sample_factory = any(given.get(name) is not None for name in specs(SampleFactorySettings))
+        from_sample_factory = any(given.get(name) is not None for name in settings_of(SampleFactorySettings))
         if c.appo_form == "impact" and "appo_form" not in given and (from_sample_factory or "ppo_clip_ratio" in given):
             yield (
                 "APPO clips its ratio to 1 - e and 1 + e, against a target network. --appo_form clipped is Sample "
@@ -123,16 +123,15 @@ class AppoSpec(AlgorithmSpec):
             )
 
 
-SPECS = [
-    AppoSpec(
-        name="appo",
-        help="Asynchronous PPO: IMPACT, with its target network, or Sample Factory's clipped form",
-        implementation="asyncrl.learners.appo:Appo",
-        objective="actor_critic",
-        data_source="rollouts",
-        placement="asynchronous",
-        settings=common.ACTOR_CRITIC_SETTINGS | {"appo_form", "ppo_clip_ratio"},
-        defaults={None: merge(common.TUNED, _TUNED), "reference": _REFERENCE, "benchmark": common.BENCHMARK},
-        rnn_defaults={None: merge(common.ADAM_FOR_RNN, _WITH_RNN)},
-    )
-]
+APPO = AppoSpec(
+    name="appo",
+    help="Asynchronous PPO: IMPACT, with its target network, or Sample Factory's clipped form",
+    implementation="asyncrl.learners.appo:Appo",
+    objective="actor_critic",
+    data_source="circular_buffer",
+    training_mode="asynchronous",
+    settings=common.ACTOR_CRITIC_SETTINGS | {"appo_form", "ppo_clip_ratio"},
+    defaults={None: merge(common.TUNED, _TUNED), "reference": _REFERENCE, "benchmark": common.BENCHMARK},
+    rnn_defaults={None: merge(common.ADAM_FOR_RNN, _WITH_RNN)},
+)
+SPECS = [APPO]

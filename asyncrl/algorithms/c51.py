@@ -3,13 +3,17 @@
 from asyncrl.algorithms.common import replay
 from asyncrl.algorithms.dqn import DQN
 
-C51 = DQN.variant(
+C51 = DQN.derive(
     name="c51",
     help="DQN on a distribution of returns over fixed atoms",
-    components={"distributional": "c51"},
+    defining_settings={"distributional": "c51"},
     defaults=replay.replay_defaults(replay.PUBLISHED_C51),
 )
 SPECS = [
     C51,
-    C51.variant(name="double_c51", help="C51 with the double target", components=C51.components | {"double_q": True}),
+    C51.derive(
+        name="double_c51",
+        help="C51 with the double target",
+        defining_settings=C51.defining_settings | {"double_q": True},
+    ),
 ]

@@ -9,8 +9,8 @@ CUSTOM = AlgorithmSpec(
     help="A subclass of asyncrl.Algorithm",
     implementation="asyncrl.learners.custom:CustomAlgorithm",
     objective="custom",
-    data_source="rollouts",
-    placement="asynchronous",
+    data_source="circular_buffer",
+    training_mode="asynchronous",
     # The user's class gets the Config, so it may read any of the actor-critics' settings.
     settings=IMPALA.settings | {"algo_kwargs", "appo_form", "ppo_clip_ratio"},
     unused={

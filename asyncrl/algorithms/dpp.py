@@ -37,7 +37,7 @@ def _unused_when(settings: DppSettings) -> dict[str, Unused]:
 
 
 SPECS = [
-    DQN.variant(
+    DQN.derive(
         name="dpp",
         help="Dynamic policy programming, in three forms",
         own_settings=DppSettings,

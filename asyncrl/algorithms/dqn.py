@@ -9,7 +9,7 @@ DQN = AlgorithmSpec(
     implementation="asyncrl.learners.dqn:Dqn",
     objective="q_learning",
     data_source="replay",
-    placement="asynchronous",
+    training_mode="asynchronous",
     continuous_actions=False,
     settings=replay.REPLAY_SETTINGS,
     unused={
@@ -20,10 +20,10 @@ DQN = AlgorithmSpec(
     rnn_defaults=replay.sequence_defaults(),
     target_network=True,
 )
-DOUBLE_DQN = DQN.variant(
+DOUBLE_DQN = DQN.derive(
     name="double_dqn",
     help="DQN in which the online network picks the action that the target network evaluates",
-    components={"double_q": True},
+    defining_settings={"double_q": True},
     defaults=replay.replay_defaults(replay.PUBLISHED_DOUBLE_DQN),
 )
 SPECS = [DQN, DOUBLE_DQN]

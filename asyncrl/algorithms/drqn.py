@@ -17,14 +17,13 @@ _PUBLISHED = (
     }
 )
 
-SPECS = [
-    DQN.variant(
-        name="drqn",
-        help="Double DQN with an LSTM, on short sequences",
-        components={"double_q": True, "use_rnn": True, "rnn_type": "lstm"},
-        defaults=replay.replay_defaults(
-            _PUBLISHED, tuned=table(replay.TUNED_SEQUENCES), data_efficient=replay.DATA_EFFICIENT_SEQUENCES
-        ),
-        rnn_defaults={},  # trains on sequences even with use_rnn off
-    )
-]
+DRQN = DQN.derive(
+    name="drqn",
+    help="Double DQN with an LSTM, on short sequences",
+    defining_settings={"double_q": True, "use_rnn": True, "rnn_type": "lstm"},
+    defaults=replay.replay_defaults(
+        _PUBLISHED, tuned=table(replay.TUNED_SEQUENCES), data_efficient=replay.DATA_EFFICIENT_SEQUENCES
+    ),
+    rnn_defaults={},  # trains on sequences even with use_rnn off
+)
+SPECS = [DRQN]

@@ -33,10 +33,10 @@ IMPALA = AlgorithmSpec(
     help="Asynchronous actor-critic, corrected by V-trace",
     implementation="asyncrl.learners.actor_critic:ActorCriticAlgorithm",
     objective="actor_critic",
-    data_source="rollouts",
-    placement="asynchronous",
+    data_source="circular_buffer",
+    training_mode="asynchronous",
     settings=common.ACTOR_CRITIC_SETTINGS,
-    components={"with_vtrace": True},
+    defining_settings={"with_vtrace": True},
     defaults={None: merge(common.TUNED, _TUNED), "reference": _REFERENCE, "benchmark": common.BENCHMARK},
     rnn_defaults={None: common.ADAM_FOR_RNN, "reference": table({"use_prev_action_reward": True})},
 )

@@ -7,11 +7,10 @@ from asyncrl.algorithms.dqn import DQN
 # As released in DQN Zoo.
 _PUBLISHED = replay.PUBLISHED_C51 | replay.HIDDEN_LAYER_IN_HEAD | {"learning_rate": 5e-5, "max_grad_norm": 0.0}
 
-SPECS = [
-    DQN.variant(
-        name="iqn",
-        help="DQN on the quantiles of the return",
-        components={"distributional": "iqn"},
-        defaults=replay.replay_defaults(_PUBLISHED, reference=table({"replay_start": 20_000})),
-    )
-]
+IQN = DQN.derive(
+    name="iqn",
+    help="DQN on the quantiles of the return",
+    defining_settings={"distributional": "iqn"},
+    defaults=replay.replay_defaults(_PUBLISHED, reference=table({"replay_start": 20_000})),
+)
+SPECS = [IQN]

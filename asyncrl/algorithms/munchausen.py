@@ -37,7 +37,7 @@ def munchausen_target(t: Transition, settings: MunchausenSettings) -> "Tensor":
 
 
 SPECS = [
-    DQN.variant(
+    DQN.derive(
         name="munchausen",
         help="Munchausen DQN: a soft target, with the scaled log-policy added to the reward",
         own_settings=MunchausenSettings,

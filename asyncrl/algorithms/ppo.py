@@ -6,9 +6,9 @@ from asyncrl.algorithms.spec import AlgorithmSpec, Unused
 
 _TUNED = table(
     images={"batch_size": 256, "num_epochs": 2, "ppo_clip_ratio": 0.2},
-    doom=common.CLIPPED_ON_DOOM,
+    doom=common.PPO_AND_APPO_ON_DOOM,
     discrete={"batch_size": 256, "num_epochs": 4},
-    continuous=common.CLIPPED_ON_CONTINUOUS | {"rollout": 64},
+    continuous=common.PPO_AND_APPO_ON_CONTINUOUS | {"rollout": 64},
 )
 # As released in ChainerRL, for Atari and for MuJoCo.
 _REFERENCE = table(
@@ -41,20 +41,19 @@ _REFERENCE = table(
     },
 )
 
-SPECS = [
-    AlgorithmSpec(
-        name="ppo",
-        help="Synchronous, with epochs of clipped minibatch updates",
-        implementation="asyncrl.learners.ppo:Ppo",
-        objective="actor_critic",
-        data_source="epochs",
-        placement="synchronous",
-        alternative="appo",
-        settings=common.ACTOR_CRITIC_SETTINGS | {"ppo_clip_ratio"},
-        unused=dict.fromkeys(
-            ("with_vtrace", "circular_buffer_size"), Unused("it trains on fresh data only", "Use --algo appo.")
-        ),
-        defaults={None: merge(common.TUNED, _TUNED), "reference": _REFERENCE, "benchmark": common.BENCHMARK},
-        rnn_defaults={None: common.ADAM_FOR_RNN},
-    )
-]
+PPO = AlgorithmSpec(
+    name="ppo",
+    help="Synchronous, with epochs of clipped minibatch updates",
+    implementation="asyncrl.learners.ppo:Ppo",
+    objective="actor_critic",
+    data_source="epochs",
+    training_mode="synchronous",
+    alternative="appo",
+    settings=common.ACTOR_CRITIC_SETTINGS | {"ppo_clip_ratio"},
+    unused=dict.fromkeys(
+        ("with_vtrace", "circular_buffer_size"), Unused("it trains on fresh data only", "Use --algo appo.")
+    ),
+    defaults={None: merge(common.TUNED, _TUNED), "reference": _REFERENCE, "benchmark": common.BENCHMARK},
+    rnn_defaults={None: common.ADAM_FOR_RNN},
+)
+SPECS = [PPO]

@@ -36,23 +36,22 @@ _REFERENCE = table(
     },
 )
 
-SPECS = [
-    AlgorithmSpec(
-        name="pqn",
-        help="Synchronous Q(lambda) with layer norm, and no replay or target network",
-        implementation="asyncrl.learners.pqn:Pqn",
-        objective="q_learning",
-        data_source="epochs",
-        placement="synchronous",
-        alternative="dqn",
-        continuous_actions=False,
-        settings=common.Q_SETTINGS | {"num_epochs", "gae_lambda"},
-        unused=common.NOT_DISTRIBUTIONAL | common.NO_TARGET_NETWORK,
-        components={"layer_norm": True, "gae_lambda": 0.65, "huber_delta": 0.0},
-        defaults={
-            None: merge(common.TUNED, _TUNED),
-            "reference": _REFERENCE,
-            "benchmark": table(_PUBLISHED | common.BENCHMARK),
-        },
-    )
-]
+PQN = AlgorithmSpec(
+    name="pqn",
+    help="Synchronous Q(lambda) with layer norm, and no replay or target network",
+    implementation="asyncrl.learners.pqn:Pqn",
+    objective="q_learning",
+    data_source="epochs",
+    training_mode="synchronous",
+    alternative="dqn",
+    continuous_actions=False,
+    settings=common.Q_SETTINGS | {"num_epochs", "gae_lambda"},
+    unused=common.NOT_DISTRIBUTIONAL | common.NO_TARGET_NETWORK,
+    defining_settings={"layer_norm": True, "gae_lambda": 0.65, "huber_delta": 0.0},
+    defaults={
+        None: merge(common.TUNED, _TUNED),
+        "reference": _REFERENCE,
+        "benchmark": table(_PUBLISHED | common.BENCHMARK),
+    },
+)
+SPECS = [PQN]

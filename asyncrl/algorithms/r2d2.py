@@ -32,27 +32,26 @@ _PUBLISHED: Settings = {
 }
 _UNCLIPPED: Settings = {"atari_clip_rewards": False}
 
-SPECS = [
-    APEX.variant(
-        name="r2d2",
-        help="Recurrent Q-learning from prioritised sequences, with stored state and burn-in",
-        components=APEX.components
-        | {
-            "use_rnn": True,
-            "rnn_type": "lstm",
-            "use_prev_action_reward": True,
-            "value_rescaling": True,
-            "n_step": 5,
-            "priority_alpha": 0.9,
-            "priority_beta": 0.6,
-        },
-        defaults=replay.replay_defaults(
-            _PUBLISHED,
-            tuned=_TUNED,
-            reference=table(atari=_UNCLIPPED | {"atari_episodic_life": False, "atari_full_action_space": True}),
-            benchmark=table(atari=_UNCLIPPED),
-            data_efficient=replay.DATA_EFFICIENT_SEQUENCES,
-        ),
-        rnn_defaults={},  # trains on sequences even with use_rnn off
-    )
-]
+R2D2 = APEX.derive(
+    name="r2d2",
+    help="Recurrent Q-learning from prioritised sequences, with stored state and burn-in",
+    defining_settings=APEX.defining_settings
+    | {
+        "use_rnn": True,
+        "rnn_type": "lstm",
+        "use_prev_action_reward": True,
+        "value_rescaling": True,
+        "n_step": 5,
+        "priority_alpha": 0.9,
+        "priority_beta": 0.6,
+    },
+    defaults=replay.replay_defaults(
+        _PUBLISHED,
+        tuned=_TUNED,
+        reference=table(atari=_UNCLIPPED | {"atari_episodic_life": False, "atari_full_action_space": True}),
+        benchmark=table(atari=_UNCLIPPED),
+        data_efficient=replay.DATA_EFFICIENT_SEQUENCES,
+    ),
+    rnn_defaults={},  # trains on sequences even with use_rnn off
+)
+SPECS = [R2D2]

@@ -16,19 +16,18 @@ _PUBLISHED = (
     }
 )
 
-SPECS = [
-    DQN.variant(
-        name="rainbow",
-        help="Double, dueling, n-step, prioritised, noisy and C51 together",
-        components={
-            "double_q": True,
-            "dueling": True,
-            "n_step": 3,
-            "prioritized": True,
-            "priority_alpha": 0.5,
-            "noisy": True,
-            "distributional": "c51",
-        },
-        defaults=replay.replay_defaults(_PUBLISHED, data_efficient={"n_step": 20}),
-    )
-]
+RAINBOW = DQN.derive(
+    name="rainbow",
+    help="Double, dueling, n-step, prioritised, noisy and C51 together",
+    defining_settings={
+        "double_q": True,
+        "dueling": True,
+        "n_step": 3,
+        "prioritized": True,
+        "priority_alpha": 0.5,
+        "noisy": True,
+        "distributional": "c51",
+    },
+    defaults=replay.replay_defaults(_PUBLISHED, data_efficient={"n_step": 20}),
+)
+SPECS = [RAINBOW]

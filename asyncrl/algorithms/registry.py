@@ -9,6 +9,7 @@ from asyncrl.algorithms.spec import AlgorithmSpec
 from asyncrl.config.fields import AUTO
 
 # The files in this folder, in the order of `asyncrl list`. Each has a list named SPECS.
+# The first is the default algorithm.
 _MODULES = (
     "appo",
     "impala",
@@ -38,7 +39,7 @@ DEFAULT_ALGORITHM = next(iter(ALGORITHMS))
 
 def algorithm_spec(name: str) -> AlgorithmSpec:
     """The spec of a built-in algorithm, or of one that the user has registered."""
-    return ALGORITHMS.get(name) or CUSTOM.variant(name=name)
+    return ALGORITHMS.get(name) or CUSTOM.derive(name=name)
 
 
 def requested_spec(settings: Mapping[str, Any]) -> AlgorithmSpec:

@@ -25,7 +25,7 @@ def residual_target(t: Transition, settings: ResidualSettings) -> "Tensor":
 
 
 SPECS = [
-    DQN.variant(
+    DQN.derive(
         name="residual_dqn",
         help="DQN with no target network, whose gradient also flows through the target",
         own_settings=ResidualSettings,

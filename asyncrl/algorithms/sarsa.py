@@ -5,7 +5,7 @@ from asyncrl.algorithms.spec import Unused
 from asyncrl.ops.q_targets import QTarget
 
 SPECS = [
-    DQN.variant(
+    DQN.derive(
         name="sarsa",
         help="DQN that bootstraps from an epsilon-greedy action",
         unused={"double_q": Unused("it samples its next action")},

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from asyncrl.config.context import EnvFamily, Settings
-from asyncrl.config.fields import specs
+from asyncrl.config.fields import settings_of
 from asyncrl.ops.q_targets import QTarget
 
 if TYPE_CHECKING:
     from asyncrl.config.defaults import ResolvedSettings
     from asyncrl.config.settings import Config
 
-Table = Mapping[EnvFamily, Settings]
-Tables = Mapping[str | None, Table]
+DefaultsByFamily = Mapping[EnvFamily, Settings]
+DefaultsByPreset = Mapping[str | None, DefaultsByFamily]
 """By preset. The key None has the defaults of a run without a preset."""
 
 
@@ -30,10 +30,10 @@ class AlgorithmSpec:
     name: str
     help: str
     implementation: str
-    """The import path, `module:Class`, of its `BaseAlgorithm`."""
+    """The import path, `module:Class`, of its `AlgorithmImplementation`."""
     objective: Literal["actor_critic", "q_learning", "custom"]
-    data_source: Literal["rollouts", "epochs", "replay"]
-    placement: Literal["asynchronous", "synchronous", "hogwild"]
+    data_source: Literal["circular_buffer", "epochs", "replay"]
+    training_mode: Literal["asynchronous", "synchronous", "hogwild"]
     """An asynchronous algorithm also runs synchronously, with `async_rl` off. The other two have no choice."""
     alternative: str | None = None
     """The relative to suggest to a user who asks for the other value of `async_rl`."""
@@ -49,24 +49,24 @@ class AlgorithmSpec:
     unused_when: Callable[[Any], Mapping[str, Unused]] = lambda config: {}
     """From a `Config`, the exceptions that depend on the values of its own settings."""
 
-    components: Settings = field(default_factory=dict)
-    """The values that make this algorithm what it is. They hold under every preset."""
-    defaults: Tables
-    rnn_defaults: Tables = field(default_factory=dict)
+    defining_settings: Settings = field(default_factory=dict)
+    """The values that define this algorithm. They apply under every preset, unless `defaults` has others."""
+    defaults: DefaultsByPreset
+    rnn_defaults: DefaultsByPreset = field(default_factory=dict)
     """What changes in `defaults` when the user gives `use_rnn`."""
 
     target_network: bool = False
     q_target: QTarget = field(default_factory=QTarget)
     """For a Q learner with a replay."""
 
-    def variant(self, **changes: Any) -> Self:
-        """Another algorithm, which differs from this one in `changes`. Its `unused` adds to this one's."""
+    def derive(self, **changes: Any) -> Self:
+        """Another algorithm, which differs in `changes`. Each replaces a field, but `unused` adds."""
         changes["unused"] = {**self.unused, **changes.get("unused", {})}
         return dataclasses.replace(self, **changes)
 
     @property
     def settings_read(self) -> frozenset[str]:
-        return self.settings.union(specs(self.own_settings) if self.own_settings else ()).difference(self.unused)
+        return self.settings.union(settings_of(self.own_settings) if self.own_settings else ()).difference(self.unused)
 
     @property
     def is_q_learner(self) -> bool:
@@ -78,17 +78,17 @@ class AlgorithmSpec:
 
     @property
     def hogwild(self) -> bool:
-        return self.placement == "hogwild"
+        return self.training_mode == "hogwild"
 
     @property
     def batch_is_one_rollout(self) -> bool:
         """Whether an update trains on one rollout of all the learner's envs, so that `batch_size` is not a choice."""
-        return self.data_source == "rollouts" and self.placement != "asynchronous"
+        return self.data_source == "circular_buffer" and self.training_mode != "asynchronous"
 
     @property
-    def batch_is_any_trajectories(self) -> bool:
+    def batch_is_multiple_of_rollout(self) -> bool:
         """Whether a batch is a free choice of how many whole trajectories."""
-        return self.data_source == "rollouts" and self.placement == "asynchronous"
+        return self.data_source == "circular_buffer" and self.training_mode == "asynchronous"
 
     # A subclass in the algorithm's own file overrides the methods below where it has rules of its own.
 

@@ -24,7 +24,7 @@ from asyncrl.runs.folder import RunFolder
 from asyncrl.system.signals import StopRequest
 from asyncrl.system.torch_defaults import float32_default
 from asyncrl.workers.learner.worker import starting_model
-from asyncrl.workers.receiver import Trajectory, TrajectoryReceiver
+from asyncrl.workers.receiver import Trajectories, TrajectoryReceiver
 from asyncrl.workers.weight_sync import WeightSync
 
 _POLL_SEC = 0.002
@@ -124,7 +124,7 @@ class Sampler:
             }
             yield timesteps | {STATE: batch.state}
 
-    def _receive(self, trajectory: Trajectory) -> None:
+    def _receive(self, trajectory: Trajectories) -> None:
         self._plan.first.progress.add(trajectory)
         self._batcher.add(trajectory)
 

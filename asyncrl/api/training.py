@@ -10,7 +10,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from asyncrl.config.fields import coerce, specs
+from asyncrl.config.fields import coerce, settings_of
 from asyncrl.config.files import merge_settings, read_settings_file
 from asyncrl.config.given import Given
 from asyncrl.config.settings import Config, chosen
@@ -68,7 +68,7 @@ def gather_settings(config: ConfigSource, settings: Mapping[str, Any]) -> Given:
     overrides = coerce(Config, settings)
     if isinstance(config, Config):
         values = coerce(Config, chosen(config))
-        complete = values.keys() == specs(Config).keys()  # a run's own Config, which is like its config.json
+        complete = values.keys() == settings_of(Config).keys()  # a run's own Config, which is like its config.json
         base = Given(values, recorded=values if complete else ())
     elif isinstance(config, str | PathLike):
         base = read_settings_file(Path(config).expanduser(), overrides)

@@ -10,7 +10,7 @@ from asyncrl.cli.command import Command
 from asyncrl.cli.flags import take_flags
 from asyncrl.cli.output import OutputFlags, output
 from asyncrl.config.fields import setting
-from asyncrl.config.settings import GROUPS, FileFlag
+from asyncrl.config.settings import SECTIONS, FileFlag
 from asyncrl.core import log
 
 
@@ -62,6 +62,6 @@ COMMAND = Command(
     "bench",
     "Measure the frames per second of the envs alone, of sampling and of full training, and name the bottleneck. "
     "It takes train's flags, and keeps no files.",
-    (_BenchFlags, OutputFlags, FileFlag, *GROUPS),
+    (_BenchFlags, OutputFlags, FileFlag, *SECTIONS),
     _bench,
 )

@@ -6,13 +6,24 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-from asyncrl.config.fields import AUTO, BOOLEANS, SettingSpec, T, build, canonical, defaults, specs, unknown_setting
+from asyncrl.config.fields import (
+    AUTO,
+    BOOLEANS,
+    SettingSpec,
+    T,
+    build,
+    canonical,
+    defaults,
+    settings_of,
+    unknown_setting,
+)
+from asyncrl.config.settings import Config
 from asyncrl.core.errors import SettingsError, refuse
 
 
 def split_arguments(arguments: Sequence[str], groups: Sequence[type]) -> tuple[list[str], dict[str, Any]]:
     """The positional arguments, and each flag's value, still as text."""
-    known = {name: spec for group in groups for name, spec in specs(group).items()}
+    known = {name: spec for group in groups for name, spec in settings_of(group).items()}
     positionals, flags, rest = [], dict[str, Any](), list(arguments)
 
     def next_is_value() -> bool:
@@ -40,7 +51,7 @@ def split_arguments(arguments: Sequence[str], groups: Sequence[type]) -> tuple[l
 
 
 def refuse_unknown(flags: dict[str, Any], groups: Sequence[type]) -> None:
-    known = [name for group in groups for name in specs(group)]
+    known = [name for group in groups for name in settings_of(group)]
     refuse([unknown_setting(key, known) for key in flags if canonical(key) not in known])
 
 
@@ -55,8 +66,8 @@ def format_help(usage: str, about: str, groups: Sequence[type]) -> str:
     lines = [f"usage: {usage}", "", textwrap.fill(about, width)]
     for group in groups:
         lines += ["", f"{group.__doc__}:"]
-        for name, spec in specs(group).items():
-            lines.append(f"  --{name}{_placeholder(spec)}  (default: {format_value(spec.default)})")
+        for name, spec in settings_of(group).items():
+            lines.append(f"  --{name}{_placeholder(spec)}{_default(name, spec)}")
             lines.append(textwrap.fill(spec.help, width, initial_indent=" " * 6, subsequent_indent=" " * 6))
     return "\n".join(lines)
 
@@ -72,7 +83,17 @@ def format_value(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
+def _default(name: str, spec: SettingSpec) -> str:
+    """Nothing where the help gives the default itself. A training setting's base value is often replaced."""
+    if name == "env" or "(default" in spec.help or "by default" in spec.help:
+        return ""
+    label = "base default" if settings_of(Config).get(name) == spec else "default"
+    return f"  ({label}: {format_value(spec.default)})"
+
+
 def _placeholder(spec: SettingSpec) -> str:
+    if spec.value_type is tuple and spec.parse:
+        return " NAME ..."
     if spec.choices:
         return f" {'|'.join(spec.choices)}"
     return {bool: "", int: " N", float: " X", tuple: " N ...", dict: " JSON"}.get(spec.value_type, " TEXT")

@@ -7,7 +7,7 @@ from asyncrl.cli.command import Command
 from asyncrl.cli.flags import take_flags
 from asyncrl.config.command_settings import SweepSettings
 from asyncrl.config.fields import coerce
-from asyncrl.config.settings import GROUPS, Config
+from asyncrl.config.settings import SECTIONS, Config
 from asyncrl.core.plugins import load_plugin
 
 
@@ -25,7 +25,7 @@ COMMAND = Command(
     "Run a grid of settings and seeds, each trial in TRAIN_DIR/EXPERIMENT/, and resume it when run again. FILE is "
     "YAML settings with grid_search, seeds and variants, or one of RLlib's experiment files. The experiment is named "
     "after the file by default. train's flags override the file in every trial.",
-    (SweepSettings, *GROUPS),
+    (SweepSettings, *SECTIONS),
     _sweep,
     takes="FILE",
 )

@@ -8,10 +8,10 @@ import asyncrl
 from asyncrl.cli.command import Command
 from asyncrl.cli.flags import format_value, take_flags
 from asyncrl.cli.output import OutputFlags, output
-from asyncrl.config.fields import setting, specs
+from asyncrl.config.fields import setting, settings_of
 from asyncrl.config.plain_values import encode_settings
 from asyncrl.config.sample_factory import SampleFactorySettings
-from asyncrl.config.settings import GROUPS, FileFlag, chosen
+from asyncrl.config.settings import SECTIONS, FileFlag, chosen
 from asyncrl.core.errors import SettingsError
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def _settings_read(flags: dict[str, Any]) -> dict[str, dict[str, Any]]:
     plan = dry_run(given)
     for note in plan.notes:
         logger.warning(note)
-    unread = plan.review.unused.keys() | specs(SampleFactorySettings).keys()
+    unread = plan.review.unused.keys() | settings_of(SampleFactorySettings).keys()
     values = encode_settings({name: value for name, value in chosen(plan.config).items() if name not in unread})
     return {name: {"value": value, "source": plan.sources[name]} for name, value in values.items()}
 
@@ -57,7 +57,7 @@ def _table(settings: dict[str, dict[str, Any]]) -> str:
 COMMAND = Command(
     "train",
     "Train an agent. Only --env is needed: the rest is chosen for that env family and this machine, "
-    "which replaces many of the defaults below. --dry_run shows what is chosen, and why.",
-    (FileFlag, DryRunFlag, OutputFlags, *GROUPS),
+    "which replaces many of the base defaults below. --dry_run shows what is chosen, and why.",
+    (FileFlag, DryRunFlag, OutputFlags, *SECTIONS),
     _train,
 )

@@ -48,7 +48,7 @@ def _replay_conflicts(c: Config) -> Iterator[str]:
 
 
 def _size_conflicts(c: Config, given: Mapping[str, Any], width: int) -> Iterator[str]:
-    if c.spec.data_source == "rollouts" and c.batch_size % c.rollout:
+    if c.spec.data_source == "circular_buffer" and c.batch_size % c.rollout:
         nearest_valid = max(round(c.batch_size / c.rollout), 1) * c.rollout
         yield f"--batch_size={c.batch_size} must be a multiple of --rollout={c.rollout}, such as {nearest_valid}."
     if "num_envs" in given and not 0 <= c.num_envs - given["num_envs"] < width:
@@ -62,12 +62,12 @@ def _size_conflicts(c: Config, given: Mapping[str, Any], width: int) -> Iterator
 
 
 def _placement_conflicts(c: Config) -> Iterator[str]:
-    if c.spec.placement == "synchronous" and c.async_rl:
+    if c.spec.training_mode == "synchronous" and c.async_rl:
         yield f"{c.algo} is synchronous, so --async_rl must be off. Or use --algo {c.spec.alternative}."
     if c.spec.hogwild and not c.async_rl:
         yield f"{c.algo} is asynchronous, so --async_rl must be on. Or use --algo {c.spec.alternative}."
     if c.spec.hogwild and (c.device != "cpu" or c.inference != "local"):
         yield (
-            f"Each {c.algo} replica acts and trains on a CPU core. "
+            f"Each {c.algo} worker acts and trains on a CPU core. "
             "Leave out --device and --inference, or use --algo impala."
         )

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from asyncrl.algorithms.common.tables import table
-from asyncrl.algorithms.registry import algorithm_spec, requested_spec
+from asyncrl.algorithms.registry import ALGORITHMS, algorithm_spec, requested_spec
 from asyncrl.config.context import EnvFamily, Settings
 from asyncrl.config.fields import AUTO, defaults
 from asyncrl.config.settings import LIMITS, Config
-from asyncrl.core.errors import SettingsError
+from asyncrl.core.errors import SettingsError, listed
 
 ENV_FAMILY_DEFAULTS = table(
     {"policy_init_gain": 2**0.5},
@@ -30,10 +30,11 @@ def default_layers(
     """The tables that replace base values, by the name that `--dry_run` prints. Later ones win."""
     spec = algorithm_spec(algo)
     if preset not in spec.defaults:
-        raise SettingsError(f"--preset={preset} reuses steps from a replay, and {algo} has none. Use --algo rainbow.")
+        others = [name for name, other in ALGORITHMS.items() if preset in other.defaults]
+        raise SettingsError(f"{algo} has no --preset={preset}. Leave it out, or use one of {listed(others, 'or')}.")
     layers = {} if preset else {f"default for {family} envs": ENV_FAMILY_DEFAULTS[family]}
     name = f"preset {preset}" if preset else f"default of {algo} for {family} envs"
-    layers |= {f"part of {algo}": spec.components, name: spec.defaults[preset][family]}
+    layers |= {f"part of {algo}": spec.defining_settings, name: spec.defaults[preset][family]}
     if use_rnn and preset in spec.rnn_defaults:
         layers[f"{name}, with use_rnn"] = spec.rnn_defaults[preset][family]
     return layers
@@ -71,11 +72,11 @@ class ResolvedSettings(dict[str, Any]):
         self.force("the env decides it", **from_env)
 
         if any(self.fixed.get(limit) is not None for limit in LIMITS):
-            self.suggest("another limit is set", train_for_steps=None)
+            self.set_unless_fixed("another limit is set", train_for_steps=None)
         if "learning_rate" in self.fixed and isinstance(self["lr_schedule"], tuple):
-            self.suggest("learning_rate is set", lr_schedule="constant")
+            self.set_unless_fixed("learning_rate is set", lr_schedule="constant")
         if self["lr_schedule"] == "linear_decay" and not has_horizon(self):
-            self.suggest("no limit to decay towards", lr_schedule="constant")
+            self.set_unless_fixed("no limit to decay towards", lr_schedule="constant")
 
     def force(self, rule: str, /, **values: Any) -> None:
         """Set values, even those that the user fixed."""
@@ -83,11 +84,11 @@ class ResolvedSettings(dict[str, Any]):
             if self[name] != value:
                 self[name], self.sources[name] = value, f"rule: {rule}"
 
-    def suggest(self, rule: str, /, **values: Any) -> None:
+    def set_unless_fixed(self, rule: str, /, **values: Any) -> None:
         """Set the values that the user has not fixed."""
         self.force(rule, **{name: value for name, value in values.items() if name not in self.fixed})
 
-    def fill(self, rule: str, /, **values: Any) -> None:
+    def set_if_auto(self, rule: str, /, **values: Any) -> None:
         """Set the values that are still AUTO."""
         self.force(rule, **{name: value for name, value in values.items() if self[name] is AUTO})
 

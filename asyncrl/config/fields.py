@@ -55,7 +55,7 @@ def setting(default: Any, help: str, **rules: Any) -> Any:
 
 
 @functools.cache
-def specs(cls: type) -> Mapping[str, SettingSpec]:
+def settings_of(cls: type) -> Mapping[str, SettingSpec]:
     """The settings of a dataclass, by name."""
     found = {}
     for field in dataclasses.fields(cls):
@@ -67,7 +67,7 @@ def specs(cls: type) -> Mapping[str, SettingSpec]:
 
 
 def defaults(cls: type) -> dict[str, Any]:
-    return {name: spec.default for name, spec in specs(cls).items()}
+    return {name: spec.default for name, spec in settings_of(cls).items()}
 
 
 def canonical(name: str) -> str:
@@ -86,7 +86,7 @@ def unknown_setting(key: str, known: Collection[str]) -> str:
 
 def coerce(cls: type, raw: Mapping[str, Any]) -> dict[str, Any]:
     """Typed values for settings of `cls`. One error reports every bad name and value."""
-    known, values, problems = specs(cls), {}, []
+    known, values, problems = settings_of(cls), {}, []
     for key, value in raw.items():
         name = canonical(key)
         if name not in known:

@@ -108,6 +108,6 @@ def policy_problems(s: Mapping[str, Any], several_agents: bool, hogwild: bool) -
     if pool and count > 1:
         yield "--self_play=pool is for one policy. Leave it out: several policies play each other."
     if hogwild and (count > 1 or pool):
-        yield f"{s['algo']}'s replicas share one policy. Use --algo impala for several policies or a pool."
+        yield f"{s['algo']}'s workers share one policy. Use --algo impala for several policies or a pool."
     if s["pbt_perturb_min"] > s["pbt_perturb_max"]:
         yield "--pbt_perturb_min is above --pbt_perturb_max. Swap them."

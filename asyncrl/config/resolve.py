@@ -40,17 +40,17 @@ def validated_config(settings: ResolvedSettings, costs: EnvCosts) -> Config:
 
 def apply_rules(s: ResolvedSettings, hardware: Hardware, costs: EnvCosts) -> ResolvedSettings:
     s.force("the device found", device=hardware.device)
-    s.fill("random", seed=secrets.randbelow(2**31))
-    s.fill("local on a CPU, central on a GPU", inference="local" if hardware.device == "cpu" else "central")
-    s.fill(f"{s.spec.name} is {s.spec.placement}", async_rl=s.spec.placement != "synchronous")
-    s.fill("the env decides it", native_vector_env=False)
-    s.fill("follows policy_mapping and with_pbt", num_policies=default_policy_count(s))
+    s.set_if_auto("random", seed=secrets.randbelow(2**31))
+    s.set_if_auto("local on a CPU, central on a GPU", inference="local" if hardware.device == "cpu" else "central")
+    s.set_if_auto(f"{s.spec.name} is {s.spec.training_mode}", async_rl=s.spec.training_mode != "synchronous")
+    s.set_if_auto("the env decides it", native_vector_env=False)
+    s.set_if_auto("follows policy_mapping and with_pbt", num_policies=default_policy_count(s))
     refuse(list(policy_problems(s, several_agents=costs.agents > 0, hogwild=s.spec.hogwild)))
     _choose_normalization(s)
     if s.spec.is_q_learner:
         _choose_q_settings(s, hardware.ranks)
     choose_sizes(s, hardware, costs)
-    s.fill("the fastest for this device and network", precision=_fastest_precision(s, hardware, costs))
+    s.set_if_auto("the fastest for this device and network", precision=_fastest_precision(s, hardware, costs))
     s.spec.apply_rules(s)
     _choose_loss(s)
     return s
@@ -67,35 +67,37 @@ def for_policy(config: Config, policy: int, agents: int) -> Config:
 def _choose_normalization(s: ResolvedSettings) -> None:
     """Adapt to the units of the env's actions, pixels and rewards, unless they are known or the user states them."""
     rule = "adapts to the env's units"
-    s.suggest(rule, center_one_sided_actions=True)
+    s.set_unless_fixed(rule, center_one_sided_actions=True)
     if s.family == "pixels" and s["preset"] != "benchmark":  # Doom's and Atari's are known to span 0 to 255
         base = defaults(Config) | default_settings(s["preset"], s["algo"], s.family, s["use_rnn"])
-        s.suggest(rule, stretch_pixels=all(s[name] == base[name] for name in ("pixel_mean", "pixel_scale")))
+        s.set_unless_fixed(rule, stretch_pixels=all(s[name] == base[name] for name in ("pixel_mean", "pixel_scale")))
     known = bool(s["preset"]) or (s.family == "atari" and s["atari_clip_rewards"] is not False)
     stated = s["reward_scale"] != 1 or bool(s.fixed.keys() & {"v_min", "v_max"})
     sees_rewards = s.spec.is_q_learner or s["use_prev_action_reward"]
-    s.suggest(rule, normalize_rewards=sees_rewards and not (known or stated))
+    s.set_unless_fixed(rule, normalize_rewards=sees_rewards and not (known or stated))
     if s.spec.uses_replay and not known:
         # With value rescaling, the atoms lie close together near 0 and still reach far.
-        s.suggest(rule, value_rescaling=True, v_min=-400.0, v_max=400.0)
+        s.set_unless_fixed(rule, value_rescaling=True, v_min=-400.0, v_max=400.0)
 
 
 def _choose_q_settings(s: ResolvedSettings, ranks: int) -> None:
     if s.fixed.keys() & {"epsilon_start", "epsilon_final"}:
-        s.suggest("an epsilon is set", epsilon_ladder=False)
+        s.set_unless_fixed("an epsilon is set", epsilon_ladder=False)
     if s["noisy"]:
-        s.suggest("a noisy network explores by itself", epsilon_ladder=False, epsilon_final=0.0)
-        s.suggest("a noisy network explores by itself", epsilon_start=s["epsilon_final"])
+        s.set_unless_fixed("a noisy network explores by itself", epsilon_ladder=False, epsilon_final=0.0)
+        s.set_unless_fixed("a noisy network explores by itself", epsilon_start=s["epsilon_final"])
     frame_skip = 4 if s.family in ("doom", "atari") else 1
     steps = min(s["train_for_steps"] or math.inf, (s["train_for_frames"] or math.inf) / frame_skip)
     if steps < math.inf and not s["preset"]:  # a short run must still reach a low epsilon, and start training
         decay_steps = min(s["epsilon_decay_steps"], math.ceil(steps / 4))
-        s.suggest("at most a quarter of the run", epsilon_decay_steps=decay_steps)
+        s.set_unless_fixed("at most a quarter of the run", epsilon_decay_steps=decay_steps)
         if s.spec.uses_replay:
-            s.suggest("at most a tenth of the run", replay_start=min(s["replay_start"], int(steps / 10 / ranks)))
+            s.set_unless_fixed(
+                "at most a tenth of the run", replay_start=min(s["replay_start"], int(steps / 10 / ranks))
+            )
     if s.spec.uses_replay:
         if s["distributional"]:
-            s.suggest("the actors know only expected values", actor_priorities=False)
+            s.set_unless_fixed("the actors know only expected values", actor_priorities=False)
         if not s["use_rnn"]:
             s.force("there is no recurrent state", burn_in=0)
 
@@ -113,10 +115,10 @@ def _fastest_precision(s: ResolvedSettings, hardware: Hardware, costs: EnvCosts)
 
 
 def _choose_loss(s: ResolvedSettings) -> None:
-    s.fill(f"off for {s.spec.name}", with_vtrace=False, kl_target=0.0)
+    s.set_if_auto(f"off for {s.spec.name}", with_vtrace=False, kl_target=0.0)
     wants_kl = any(s.given.get(name) for name in ("kl_loss_coeff", "kl_target"))
-    s.fill("on if kl_loss_coeff or kl_target is given", use_kl_loss=wants_kl)
-    s.fill(
+    s.set_if_auto("on if kl_loss_coeff or kl_target is given", use_kl_loss=wants_kl)
+    s.set_if_auto(
         f"circular_buffer_size times num_epochs, at least {_MIN_TARGET_PERIOD}",
         target_update_every=max(s["circular_buffer_size"] * s["num_epochs"], _MIN_TARGET_PERIOD),
     )

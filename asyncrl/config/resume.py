@@ -12,7 +12,7 @@ from asyncrl.core.errors import SettingsError
 RECORD_KEYS = ("format_version", "auto", "task_source", "run_id")
 """The entries of a run's config.json that are not settings."""
 LOCATION_SETTINGS = ("experiment", "train_dir", "restart_behavior")
-"""Settings that locate one run's directory, and so never carry over from its config.json."""
+"""Settings that locate one run's folder, and so never carry over from its config.json."""
 DEPEND_ON_LIMIT = ("epsilon_decay_steps", "replay_start")
 
 DEPEND_ON_ENV_NAME = ("atari_sticky_actions", "atari_noop_max", "atari_flicker")
@@ -40,7 +40,7 @@ _DERIVED = {
     *("use_kl_loss", "kl_loss_coeff", "kl_target", "num_policies", *DEPEND_ON_ENV_NAME),
 }
 _DERIVED_FOR_Q = {
-    *(name for spec in ALGORITHMS.values() if spec.is_q_learner for name in spec.components),
+    *(name for spec in ALGORITHMS.values() if spec.is_q_learner for name in spec.defining_settings),
     *("epsilon_start", "epsilon_final", "sequence_length", "sequence_overlap", "burn_in", *DEPEND_ON_LIMIT),
 } - {"value_rescaling"}
 

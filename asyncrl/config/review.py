@@ -11,7 +11,7 @@ from asyncrl.config.given import Given
 from asyncrl.config.resolve import apply_rules, validated_config
 from asyncrl.config.sample_factory import differences
 from asyncrl.config.settings import Config
-from asyncrl.config.usage import EnvTraits, UnusedRule, unused_settings
+from asyncrl.config.unused_settings import EnvTraits, UnusedRule, unused_settings
 from asyncrl.core.errors import listed, refuse
 
 _SIZES = ("rollout", "batch_size", "sequence_length", "sequence_overlap")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from asyncrl.config.context import EnvFamily
-from asyncrl.config.fields import setting, specs
+from asyncrl.config.fields import setting, settings_of
 from asyncrl.core.plugins import REGISTERED
 
 if TYPE_CHECKING:
@@ -72,14 +72,14 @@ class SampleFactorySettings:
 class SampleFactoryEnjoyFlags:
     """Sample Factory compatibility"""
 
-    experiment: str | None = setting(None, "Name of the run's directory in train_dir, as an alternative to RUN.")
-    train_dir: str | None = setting(None, "The directory that holds the experiment (default train_dir).")
+    experiment: str | None = setting(None, "Name of the run's folder in train_dir, as an alternative to RUN.")
+    train_dir: str | None = setting(None, "The folder that holds the experiment (default train_dir).")
     algo: str | None = setting(None, "The algorithm's name. If given, it must match the run's.")
     load_checkpoint_kind: str | None = setting(None, "An alias of --checkpoint.", choices=("latest", "best"))
     max_num_episodes: int | None = setting(None, "An alias of --episodes.", low=1)
     eval_deterministic: bool | None = setting(None, "An alias of --deterministic.")
     policy_index: int | None = setting(None, "An alias of --policy.", low=0)
-    save_video: bool = setting(False, "Record replay.mp4 in the run's directory.")
+    save_video: bool = setting(False, "Record replay.mp4 in the run's folder.")
     no_render: bool = setting(False, "Open no window. Without a video, only print the scores, as evaluate does.")
 
 
@@ -91,11 +91,11 @@ def translate_env_name(name: str) -> str:
 def differences(c: "Config", explicit: Mapping[str, Any], family: EnvFamily) -> Iterator[str]:
     """How this run departs from what the flags that the user wrote mean in Sample Factory."""
     compatibility_flags = {
-        name: explicit[name] for name in specs(SampleFactorySettings) if explicit.get(name) is not None
+        name: explicit[name] for name in settings_of(SampleFactorySettings) if explicit.get(name) is not None
     }
     for name, value in compatibility_flags.items():
         if not _matches_behavior(c, name, value, family):
-            yield f"Warning: --{name}={value} has no effect here. {specs(SampleFactorySettings)[name].help}"
+            yield f"Warning: --{name}={value} has no effect here. {settings_of(SampleFactorySettings)[name].help}"
     decays = c.lr_schedule == "linear_decay" and "lr_schedule" not in explicit
     if "learning_rate" in explicit and decays and c.preset != "reference":
         yield (

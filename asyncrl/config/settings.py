@@ -29,7 +29,7 @@ PRESETS = {
 }
 LIMITS = ("train_for_steps", "train_for_frames", "train_for_seconds", "stop_at_score")
 PLUGIN_HELP = "A .py file or module to import first, which registers custom envs, encoders or algorithms."
-OPPONENT_HELP = "The opponent in a multi-agent env: random, a run directory or a checkpoint file."
+OPPONENT_HELP = "The opponent in a multi-agent env: random, a run folder or a checkpoint file."
 
 Schedule = str | tuple[tuple[int, float], ...]
 EnvLike = str | Callable[..., Any]
@@ -86,7 +86,7 @@ class RunSettings:
     algo_kwargs: dict[str, Any] = setting({}, "Keyword arguments for a custom algorithm, as JSON.")
     env: EnvLike = setting(
         AUTO,
-        "The env to train on: a built-in name, a Gymnasium id, module:factory or path/to/file.py:factory.",
+        "Required for a new run: a built-in name, a Gymnasium id, module:factory or path/to/file.py:factory.",
         parse=parse_env,
     )
     env_kwargs: dict[str, Any] = setting({}, "Keyword arguments for the env, as JSON.")
@@ -96,13 +96,13 @@ class RunSettings:
         "A named set of network, learning and env-count settings that is the same on every machine.",
         choices=tuple(PRESETS),
     )
-    train_dir: str = setting("train_dir", "The directory that holds the runs.")
+    train_dir: str = setting("train_dir", "The folder that holds the runs.")
     experiment: str | None = setting(
-        None, "Name of the run's directory in train_dir. By default, each run gets a new directory."
+        None, "Name of the run's folder in train_dir. By default, each run gets a new folder."
     )
     variant: str | None = setting(None, "A label by which `asyncrl report` groups runs.")
     init_from: str | None = setting(
-        None, "Initialise the weights and the network settings from this run directory or checkpoint file."
+        None, "Initialise the weights and the network settings from this run folder or checkpoint file."
     )
     restart_behavior: str = setting(
         "resume",
@@ -112,9 +112,14 @@ class RunSettings:
     seed: int = setting(
         AUTO, "Random seed for the weights, the envs and the actions. auto picks one at random.", low=0, high=2**63
     )
-    train_for_steps: int | None = setting(None, "Stop after this many env steps, counted across resumes.", low=1)
+    train_for_steps: int | None = setting(
+        None, "Stop after this many steps (agent actions), counted across resumes.", low=1
+    )
     train_for_frames: int | None = setting(
-        None, "Stop after this many frames (steps times frame skip). train_for_env_steps is an alias.", low=1
+        None,
+        "Stop after this many frames (steps times frame skip). "
+        "Sample Factory's name, train_for_env_steps, is an alias.",
+        low=1,
     )
     train_for_seconds: float | None = setting(None, "Stop after this many seconds of training.", low=1e-3)
     stop_at_score: float | None = setting(None, "Stop when the mean score of the last 100 episodes reaches this value.")
@@ -192,7 +197,7 @@ class EvalSettings:
 
     eval_every_steps: int | None = setting(
         None,
-        "Steps between evaluations on separate envs. A last one runs when training ends. 0 or none disables them.",
+        "Steps between evaluations on separate envs. A last one runs at the run's limit. 0 or none disables them.",
         low=0,
     )
     eval_episodes: int = setting(10, "Number of episodes in each evaluation.", low=1)
@@ -204,7 +209,7 @@ class EvalSettings:
         27_000, "Truncate an evaluation episode after this many steps, and report it as capped.", low=1
     )
     eval_opponent: str | None = setting(None, OPPONENT_HELP)
-    eval_video: bool = setting(False, "Record the first episode of each evaluation in the run's videos directory.")
+    eval_video: bool = setting(False, "Record the first episode of each evaluation in the run's videos folder.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -272,9 +277,13 @@ class ModelSettings:
     encoder_mlp_layers: tuple[int, ...] = setting(
         (64, 64), "Widths of the dense layers for observations that are not images.", low=1, high=2**16
     )
-    nonlinearity: str = setting("tanh", "The encoder's activation function.", choices=("relu", "elu", "tanh"))
+    nonlinearity: str = setting(
+        "tanh", "The activation function of the built-in hidden layers.", choices=("relu", "elu", "tanh")
+    )
     layer_norm: bool = setting(False, "Apply layer normalisation before each activation.")
-    policy_init_gain: float = setting(1.0, "Gain of the encoder's orthogonal initialisation.", low=1e-3)
+    policy_init_gain: float = setting(
+        1.0, "Gain of the orthogonal initialisation of the built-in hidden layers.", low=1e-3
+    )
     action_init_gain: float = setting(0.01, "Gain of the action head's initialisation.", low=0)
     initial_stddev: float = setting(
         1.0, "Initial standard deviation of Box actions, in units where their bounds are -1 and 1.", low=1e-3
@@ -335,12 +344,16 @@ class LearningSettings:
 
     rollout: int = setting(
         32,
-        "Length of a trajectory in timesteps, which is also how far gradients propagate back in time.",
+        "Length of a trajectory in timesteps. Gradients propagate back this far, or sequence_length with a replay.",
         low=1,
         high=2**16,
     )
     batch_size: int = setting(
-        512, "Timesteps in one update. For appo and impala, it must be a multiple of rollout.", low=1, high=2**24
+        512,
+        "Timesteps in one update. It must be a multiple of rollout for appo and impala, and of sequence_length with a "
+        "replay. a2c and a3c always use one rollout.",
+        low=1,
+        high=2**24,
     )
     num_epochs: int = setting(1, "Number of times that each collected timestep is trained on (IMPACT's K).", low=1)
     gamma: float = setting(0.99, "The discount factor.", low=0, high=1)
@@ -377,7 +390,7 @@ class LearningSettings:
     target_update_every: int = setting(
         AUTO,
         "Updates between refreshes of the target network. For appo, auto is circular_buffer_size times num_epochs, "
-        "and at least 8 without --preset reference.",
+        "and at least 8 without --preset reference. It is also the period of the adaptive KL weight.",
         low=1,
     )
     max_policy_lag: int = setting(
@@ -404,7 +417,7 @@ else:
         "_SpecSettings", [], bases=_ALGORITHM_GROUPS[::-1], frozen=True, kw_only=True
     )
 
-GROUPS = (
+SECTIONS = (
     RunSettings,
     EnvSettings,
     EvalSettings,

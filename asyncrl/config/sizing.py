@@ -27,13 +27,13 @@ def choose_sizes(s: ResolvedSettings, hardware: Hardware, costs: EnvCosts) -> No
     if s.spec.uses_replay:
         _fit_sequences(s)
     elif costs.step_seconds * s["rollout"] > _MAX_TRAJECTORY_SEC and "batch_size" not in s.fixed:
-        s.suggest("the env is slow", rollout=min(s["rollout"], _SHORT_ROLLOUT))
+        s.set_unless_fixed("the env is slow", rollout=min(s["rollout"], _SHORT_ROLLOUT))
 
     envs = math.ceil(s["num_envs"] * s["num_policies"] / max(costs.agents, 1))
-    s.suggest("each policy gets as many agents as it would alone", num_envs=envs)
+    s.set_unless_fixed("each policy gets as many agents as it would alone", num_envs=envs)
     _choose_workers(s, hardware, costs, cheap=not images and costs.step_seconds < _CHEAP_STEP_SEC)
     threads = max(_learner_threads(s, hardware) // s["num_policies"], 1) if images else 1
-    s.fill("follows the cores and the network", learner_threads=threads)
+    s.set_if_auto("follows the cores and the network", learner_threads=threads)
 
     agents = agents_per_policy(s, costs, s["num_envs_per_worker" if s.spec.hogwild else "num_envs"])
     if s.spec.batch_is_one_rollout:
@@ -43,10 +43,10 @@ def choose_sizes(s: ResolvedSettings, hardware: Hardware, costs: EnvCosts) -> No
         # A large batch of images takes much memory, so with images the growth is capped by the worker count.
         counted = min(agents, _MIN_ENVS_PER_WORKER * s["num_workers"]) if images else agents
         growth = min(max(counted // defaults(Config)["num_envs"], 1), _MAX_BATCH_GROWTH)
-        s.suggest("grows with num_envs", batch_size=s["batch_size"] * growth)
+        s.set_unless_fixed("grows with num_envs", batch_size=s["batch_size"] * growth)
         if costs.step_seconds * s["batch_size"] / s["num_workers"] > _MAX_TRAJECTORY_SEC:
-            s.suggest("the env is slow", batch_size=min(s["batch_size"], agents * s["rollout"]))
-    if s.spec.batch_is_any_trajectories:
+            s.set_unless_fixed("the env is slow", batch_size=min(s["batch_size"], agents * s["rollout"]))
+    if s.spec.batch_is_multiple_of_rollout:
         _fit_batch_to_rollout(s)
 
 
@@ -64,15 +64,15 @@ def _choose_workers(s: ResolvedSettings, hardware: Hardware, costs: EnvCosts, ch
     total_is_set = "num_envs" in s.fixed or s["preset"] is not None
     if s["num_envs_per_worker"] is not AUTO:
         per_worker = _round_up(s["num_envs_per_worker"], width)
-        s.fill(rule, num_workers=max(s["num_envs"] // per_worker, 1) if total_is_set else max_workers)
+        s.set_if_auto(rule, num_workers=max(s["num_envs"] // per_worker, 1) if total_is_set else max_workers)
         s.force("num_workers times num_envs_per_worker", num_envs=s["num_workers"] * per_worker)
     elif total_is_set:
         s.force("a whole number of vector envs", num_envs=_round_up(s["num_envs"], width))
-        s.fill(rule, num_workers=min(max_workers, s["num_envs"] // width))
+        s.set_if_auto(rule, num_workers=min(max_workers, s["num_envs"] // width))
     else:
         envs_in_memory = max(hardware.free_bytes // 2 // max(costs.nbytes * width, 1), 1) * width
         # More copies of a cheap env would spend the default budget in fewer updates, and save little time.
-        s.fill(
+        s.set_if_auto(
             rule, num_workers=min(max_workers, envs_in_memory // width, _MAX_CHEAP_WORKERS if cheap else max_workers)
         )
         min_per_worker = 1 if cheap else math.ceil(_MIN_ENVS_PER_WORKER / max(costs.agents, 1))
@@ -117,9 +117,9 @@ def _fit_batch_to_rollout(s: ResolvedSettings) -> None:
     rule, rollout, batch_size = "a batch is whole rollouts", s["rollout"], s["batch_size"]
     if "batch_size" in s.fixed:
         divisors = (length for length in range(rollout, rollout // 4, -1) if batch_size % length == 0)
-        s.suggest(rule, rollout=next(divisors, min(rollout, batch_size)))
+        s.set_unless_fixed(rule, rollout=next(divisors, min(rollout, batch_size)))
     else:
-        s.suggest(rule, batch_size=_nearest_multiple(batch_size, rollout))
+        s.set_unless_fixed(rule, batch_size=_nearest_multiple(batch_size, rollout))
 
 
 def _fit_sequences(s: ResolvedSettings) -> None:
@@ -133,12 +133,14 @@ def _fit_sequences(s: ResolvedSettings) -> None:
         overlap = max(length - stride, 0)
     elif "sequence_length" not in s.fixed:
         length = overlap + _nearest_multiple(max(length - overlap, overlap), unit)
-    s.suggest("sequences fit their given sizes and the rollout", sequence_length=length, sequence_overlap=overlap)
+    s.set_unless_fixed(
+        "sequences fit their given sizes and the rollout", sequence_length=length, sequence_overlap=overlap
+    )
     if aligned and (stride := length - overlap) > 0:
         divisors = (count for count in range(1, stride + 1) if stride % count == 0)
         nearest = min(divisors, key=lambda count: abs(math.log(count / s["rollout"])))
-        s.suggest("sequences start where rollouts do", rollout=nearest)
-    s.suggest("a batch is whole sequences", batch_size=_nearest_multiple(s["batch_size"], length))
+        s.set_unless_fixed("sequences start where rollouts do", rollout=nearest)
+    s.set_unless_fixed("a batch is whole sequences", batch_size=_nearest_multiple(s["batch_size"], length))
 
 
 def _nearest_multiple(count: int, unit: int) -> int:

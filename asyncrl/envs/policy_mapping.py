@@ -16,7 +16,7 @@ AgentPolicies = tuple[int, ...]
 """The policy of each agent of one env. Index `num_policies` is the opponent pool."""
 
 
-class PolicyGroup(NamedTuple):
+class PolicyAgents(NamedTuple):
     """One policy's agents in an env shard."""
 
     policy: int
@@ -30,7 +30,7 @@ class EnvShard(NamedTuple):
     """Envs that are stepped together, and their agents' policies. `pool` is the opponent pool's index, if any."""
 
     envs: range
-    groups: tuple[PolicyGroup, ...]
+    groups: tuple[PolicyAgents, ...]
     agent_policies: tuple[AgentPolicies, ...]
     pool: int | None = None
 

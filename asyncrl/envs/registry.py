@@ -52,7 +52,7 @@ def find_env_spec(
             env_spec = dataclasses.replace(env_spec, registered_ids=export_ids())
         if atari := [name for name, value in settings.items() if name.startswith("atari_") and value is not None]:
             raise SettingsError(
-                f"--{atari[0]} is for Atari's fast path, and {env_spec.name} is not on it. Leave it out."
+                f"--{atari[0]} is for the built-in Atari envs, and {env_spec.name} is not one. Leave it out."
             )
     return dataclasses.replace(env_spec, obs_keys=settings.get("obs_keys", ()), info_keys=settings.get("info_keys", ()))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import gymnasium
 
-from asyncrl.config.fields import build, coerce, specs
+from asyncrl.config.fields import build, coerce, settings_of
 from asyncrl.config.plain_values import decode
 from asyncrl.config.resume import DEPEND_ON_ENV_NAME
 from asyncrl.config.sample_factory import ENV_NAMES, translate_env_name
@@ -28,7 +28,7 @@ def saved_env_spec(record: Record, env: EnvLike | None, changes: Mapping[str, An
     if env is None and record["task_source"] == "code":
         plugins.find("env", record["env"], record.get("plugin"))
     kwargs, settings = _split_atari_settings(changes)
-    saved = dict(vars(build(EnvSettings, {name: record[name] for name in specs(EnvSettings) if name in record})))
+    saved = dict(vars(build(EnvSettings, {name: record[name] for name in settings_of(EnvSettings) if name in record})))
     sticky = settings.get("atari_sticky_actions", kwargs.get("repeat_action_probability"))
     if sticky not in (None, saved["atari_sticky_actions"]) and "atari_noop_max" in record["auto"]:
         saved["atari_noop_max"] = None  # it followed from the old sticky actions

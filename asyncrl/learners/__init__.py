@@ -1,1 +1,1 @@
-"""The algorithms, which know nothing of processes. Private: the public names are in `asyncrl`."""
+"""The update loop, and the torch code of each algorithm. Specs and defaults are in `algorithms/`."""

@@ -14,7 +14,7 @@ from asyncrl.core.trajectory import FieldSpec
 from asyncrl.learners import actor_critic_losses as losses
 from asyncrl.learners import actor_critic_targets as targets
 from asyncrl.learners.actor_critic_targets import PolicyOutputs, PolicyUpdate
-from asyncrl.learners.base import BaseAlgorithm
+from asyncrl.learners.base import AlgorithmImplementation
 from asyncrl.learners.communicator import Communicator
 from asyncrl.learners.data.circular_buffer import CircularBuffer
 from asyncrl.learners.recipe import DataSource, Loss, Recipe, Stateful
@@ -25,7 +25,7 @@ PolicyRecipe = Recipe[ActorCritic, PolicyOutputs]
 Transforms = Sequence[Callable[[PolicyUpdate], None]]
 
 
-class ActorCriticAlgorithm(BaseAlgorithm[ActorCritic]):
+class ActorCriticAlgorithm(AlgorithmImplementation[ActorCritic]):
     def build_model(self) -> ActorCritic:
         return ActorCritic(self.spaces, self.config)
 
@@ -34,7 +34,7 @@ class ActorCriticAlgorithm(BaseAlgorithm[ActorCritic]):
             model,
             source=CircularBuffer(self.config, model.device),
             transforms=[targets.update_input_statistics],
-            returns=[targets.returns_of_live_policy, targets.update_return_statistics],
+            target_stages=[targets.returns_of_live_policy, targets.update_return_statistics],
             policy_loss=losses.policy_gradient,
         )
 
@@ -44,14 +44,14 @@ class ActorCriticAlgorithm(BaseAlgorithm[ActorCritic]):
         *,
         source: DataSource,
         transforms: Transforms = (),
-        returns: Transforms,
+        target_stages: Transforms,
         policy_loss: Callable[[PolicyUpdate], Loss],
         kl: Callable[[PolicyUpdate], Tensor] = losses.kl_to_behaviour_policy,
-        state: Sequence[Stateful] = (),
+        stateful_parts: Sequence[Stateful] = (),
     ) -> PolicyRecipe:
         """The recipe around the parts that differ between actor-critics.
 
-        `returns` fill in the targets `returns` and `advantages`, in the units of the reward.
+        `target_stages` fill in the targets `returns` and `advantages`, in the units of the reward.
         """
         targets.clear_initial_variance(model)
         kl_penalty = losses.KlPenalty(self.config, model.device, kl)
@@ -59,11 +59,11 @@ class ActorCriticAlgorithm(BaseAlgorithm[ActorCritic]):
             source=source,
             transforms=[targets.mask_stale_steps, *transforms],
             forward=targets.forward,
-            targets=[*returns, targets.normalize_advantages],
+            targets=[*target_stages, targets.normalize_advantages],
             losses=[policy_loss, losses.value_loss, kl_penalty.loss, losses.exploration_loss],
             diagnostics=[kl_penalty.diagnostics, losses.diagnostics],
             after_update=[kl_penalty.adapt],
-            state=[kl_penalty, *state],
+            stateful_parts=[kl_penalty, *stateful_parts],
         )
 
     def fields(self, model: ActorCritic) -> dict[str, FieldSpec]:
@@ -102,5 +102,5 @@ class A3c(ActorCriticAlgorithm):
     def recipe(self, model: ActorCritic, communicator: Communicator) -> PolicyRecipe:
         return dataclasses.replace(
             super().recipe(model, communicator),
-            scale_loss=lambda update, mean: mean * update.count / len(update.batch.state),
+            scale_loss=lambda update, mean: mean * update.valid_count / len(update.batch.state),
         )

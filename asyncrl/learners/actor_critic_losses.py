@@ -68,7 +68,7 @@ class KlPenalty(Stateful):
     def adapt(self, update: PolicyUpdate) -> None:
         """Just before each refresh of the target network, when the KL from it is at its largest."""
         c = update.config
-        if c.use_kl_loss and c.kl_target and (update.number + 1) % c.target_update_every == 0:
+        if c.use_kl_loss and c.kl_target and (update.version + 1) % c.target_update_every == 0:
             self._weight = losses.adapt_kl_weight(self._weight, update.metrics["kl"], c.kl_target)
 
     def state_dict(self) -> dict[str, Any]:
@@ -81,7 +81,7 @@ class KlPenalty(Stateful):
 
 def diagnostics(update: PolicyUpdate) -> Metrics:
     steps, values = update.batch.steps, update.outputs.values[: len(update.valid)]
-    collected, lag = steps["valid"].sum().clamp(min=1), update.number - steps["policy_version"]
+    collected, lag = steps["valid"].sum().clamp(min=1), update.version - steps["policy_version"]
     all_reduce = update.communicator.all_reduce
     return {
         "explained_variance": explained_variance(values, update.targets["returns"], update.valid, all_reduce),

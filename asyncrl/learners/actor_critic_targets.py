@@ -17,7 +17,8 @@ from asyncrl.ops.statistics import standardize
 class PolicyOutputs:
     """The policy covers the T steps. The features and values also cover any bootstrap timestep after them."""
 
-    parameters: Tensor
+    distribution_params: Tensor
+    """The logits, then the means and log standard deviations."""
     policy: Distribution
     log_prob: Tensor
     """Of the actions taken."""
@@ -34,7 +35,7 @@ PolicyUpdate = Update[ActorCritic, PolicyOutputs]
 def mask_stale_steps(update: PolicyUpdate) -> None:
     version = update.batch.steps["policy_version"]
     if update.config.async_rl:
-        update.valid = update.valid & (update.number - version < update.config.max_policy_lag)
+        update.valid = update.valid & (update.version - version < update.config.max_policy_lag)
     if update.oldest_version:
         update.valid = update.valid & (version >= update.oldest_version)
 
@@ -122,5 +123,5 @@ def pop_art(update: PolicyUpdate, returns: Tensor) -> None:
     has_variance = std * inverse_std > 0
     factor = torch.where(has_variance, std * inverse_std, 1).float()
     offset = torch.where(has_variance, (mean - statistics.mean) * inverse_std, 0).float()
-    communicator.rescale(head.weight, factor)
-    communicator.rescale(head.bias, factor, offset)
+    communicator.scale_and_shift(head.weight, factor)
+    communicator.scale_and_shift(head.bias, factor, offset)

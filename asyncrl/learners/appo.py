@@ -26,18 +26,18 @@ class Appo(ActorCriticAlgorithm):
                 model,
                 source=source,
                 transforms=[targets.update_input_statistics],
-                returns=[returns, targets.update_return_statistics],
-                policy_loss=_clipped_loss,
+                target_stages=[returns, targets.update_return_statistics],
+                policy_loss=_behaviour_ratio_loss,
             )
         target = TargetPolicy(model)
         return self.assemble(
             model,
             source=source,
             transforms=[targets.update_input_statistics],
-            returns=[target.evaluate, _returns_of_target_policy, targets.update_return_statistics],
+            target_stages=[target.evaluate, _returns_of_target_policy, targets.update_return_statistics],
             policy_loss=_impact_loss,
             kl=_kl_from_target_policy,
-            state=[target],
+            stateful_parts=[target],
         )
 
 
@@ -47,7 +47,9 @@ class TargetPolicy(TargetNetwork[ActorCritic]):
         batch, equals_model = update.batch, self.is_due(update)
         self.refresh_if_due(update)
         if (key := f"target {self.refreshes}") not in batch.cache:
-            parameters = update.outputs.parameters if equals_model else self.network(batch.steps, batch.state)[0]
+            parameters = (
+                update.outputs.distribution_params if equals_model else self.network(batch.steps, batch.state)[0]
+            )
             batch.cache = {key: parameters.detach()}
         policy = update.model.distribution(batch.cache[key], batch.steps.get(MASK))
         update.distributions["target"] = policy
@@ -74,7 +76,7 @@ def _returns_once_per_batch(update: PolicyUpdate) -> None:
     update.targets |= batch.cache
 
 
-def _clipped_loss(update: PolicyUpdate) -> Loss:
+def _behaviour_ratio_loss(update: PolicyUpdate) -> Loss:
     ratio = losses.probability_ratio(update.outputs.log_prob, update.batch.steps["log_prob"])
     high = 1 + update.config.ppo_clip_ratio
     return clipped_surrogate(update, ratio.clamp(1 / _MAX_RATIO, _MAX_RATIO), 1 / high, high)

@@ -20,11 +20,11 @@ from asyncrl.models.layers import skip_init
 from asyncrl.system.torch_defaults import float32_default
 
 
-class BaseAlgorithm(ABC, Generic[M]):
+class AlgorithmImplementation(ABC, Generic[M]):
     """The class that an `AlgorithmSpec` names. It is small and picklable, and each process builds its part from it."""
 
     value_needs_mask: ClassVar[bool] = False
-    """Whether `value` is that of the best legal action. If so, the value that `act` records is in other units."""
+    """True for Q learners, whose `act` also records values in the `RewardScaler`'s units, not the reward's."""
 
     def __init__(self, config: Config, spaces: Spaces) -> None:
         self.config, self.spaces = config, spaces
@@ -94,7 +94,7 @@ class BaseAlgorithm(ABC, Generic[M]):
         """Log what the user should know of the network at start-up."""
 
 
-def make_algorithm(config: Config, spaces: Spaces) -> BaseAlgorithm[Any]:
+def make_algorithm(config: Config, spaces: Spaces) -> AlgorithmImplementation[Any]:
     if spaces.continuous_size and not config.spec.continuous_actions:
         raise SettingsError(
             f"{config.algo} learns a value for each action, so it cannot take the continuous actions in "

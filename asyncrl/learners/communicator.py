@@ -34,7 +34,7 @@ class Communicator:
         """The sum of each scalar over the learners, in one collective."""
         return dict(scalars)
 
-    def rescale(self, parameter: Tensor, factor: Tensor, offset: Tensor | float = 0.0) -> None:
+    def scale_and_shift(self, parameter: Tensor, factor: Tensor, offset: Tensor | float = 0.0) -> None:
         """Multiply a parameter and add to it, outside of the optimiser's step."""
         parameter.data.mul_(factor).add_(offset)
 
@@ -74,8 +74,8 @@ class HogwildCommunicator(Communicator):
             shared = torch.from_numpy(self._shared[name])
             local.data = shared.copy_(local) if self._initializes else shared
 
-    def rescale(self, parameter: Tensor, factor: Tensor, offset: Tensor | float = 0.0) -> None:
-        super().rescale(parameter, factor, offset)
+    def scale_and_shift(self, parameter: Tensor, factor: Tensor, offset: Tensor | float = 0.0) -> None:
+        super().scale_and_shift(parameter, factor, offset)
         self._weights.narrow(0, int(parameter.storage_offset()), parameter.numel()).mul_(factor).add_(offset)
 
     def step(self, optimizer: Optimizer, learning_rate: float) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from asyncrl.core.errors import RunError, SettingsError
 from asyncrl.core.spaces import MASK
 from asyncrl.core.trajectory import STATE, FieldSpec, step_fields
-from asyncrl.learners.base import BaseAlgorithm
+from asyncrl.learners.base import AlgorithmImplementation
 from asyncrl.learners.communicator import Communicator
 from asyncrl.learners.data.batch import as_float32
 from asyncrl.learners.data.circular_buffer import CircularBuffer
@@ -44,11 +44,11 @@ def _loss(update: CustomUpdate) -> Loss:
             f"shape [T, B], here {list(shape)}. asyncrl takes the means, over the valid steps."
         )
     metrics = {f"algo/{name}": update.mean(x) for name, x in terms.items() if name != "loss"}
-    metrics["policy_lag_mean"] = update.mean(update.number - steps["policy_version"])
+    metrics["policy_lag_mean"] = update.mean(update.version - steps["policy_version"])
     return Loss(update.mean(terms["loss"]), metrics)
 
 
-class CustomAlgorithm(BaseAlgorithm[CustomNetwork]):
+class CustomAlgorithm(AlgorithmImplementation[CustomNetwork]):
     def build_model(self) -> CustomNetwork:
         with user_code_errors(f"The algorithm {self.config.algo!r}"):
             return CustomNetwork(self.spaces, self.config)

@@ -14,7 +14,7 @@ from asyncrl.learners.communicator import Communicator
 from asyncrl.learners.data.replay import ReplaySource
 from asyncrl.learners.q_learning import Exploration, QAlgorithm, epsilon_of
 from asyncrl.learners.q_loss import QOutputs
-from asyncrl.learners.recipe import Recipe, Stateful, Trajectory
+from asyncrl.learners.recipe import Recipe, Stateful, Trajectories
 from asyncrl.learners.target_network import TargetNetwork
 from asyncrl.models.encoders import Timesteps
 from asyncrl.models.q_network import QNetwork
@@ -35,7 +35,7 @@ class InputStatistics(Stateful):
         self._model, self._communicator = model, communicator
         self._pending: list[dict[str, Tensor]] = []
 
-    def observe(self, trajectory: Trajectory, updates: int) -> None:
+    def observe(self, trajectory: Trajectories, updates: int) -> None:
         if names := self._model.inputs.measured_fields():
             self._pending.append({name: torch.tensor(trajectory[name][:-1]) for name in ("valid", *names)})
             if self._communicator.size == 1:
@@ -65,10 +65,12 @@ class Dqn(QAlgorithm):
             source=source,
             transforms=[target.refresh_if_due] if target else [],
             forward=partial(q_loss.forward, generator=generator),
-            targets=[partial(q_loss.fill_target, target=target.network if target else None, generator=generator)],
+            targets=[
+                partial(q_loss.fill_td_target, target_network=target.network if target else None, generator=generator)
+            ],
             losses=[q_loss.td_loss],
             after_update=[source.update_priorities],
-            state=[exploration, statistics, target] if target else [exploration, statistics],
+            stateful_parts=[exploration, statistics, target] if target else [exploration, statistics],
         )
 
     def _actor_priorities(self, model: QNetwork, steps: Arrays) -> np.ndarray:

@@ -11,7 +11,7 @@ from asyncrl.config.settings import Config
 from asyncrl.learners.communicator import Communicator
 from asyncrl.learners.data.batch import Batch
 from asyncrl.learners.optim import make_optimizer
-from asyncrl.learners.recipe import Metrics, Recipe, Trajectory, Update
+from asyncrl.learners.recipe import Metrics, Recipe, Trajectories, Update
 from asyncrl.models.model import Model
 
 
@@ -24,7 +24,7 @@ class Learner:
         self.fraction_done = 0.0
         """Of the run, for schedules. The owner sets it."""
         self._communicator, self._oldest_version = communicator, 0
-        self._stateful = (*recipe.state, recipe.source)
+        self._stateful = (*recipe.stateful_parts, recipe.source)
         modules = recipe.optimizers or {"optimizer": model}
         self.optimizers = {name: make_optimizer(module, config) for name, module in modules.items()}
         for optimizer in self.optimizers.values():
@@ -36,8 +36,8 @@ class Learner:
     def free_capacity(self) -> int:
         return self.source.free_capacity()
 
-    def add(self, trajectory: Trajectory) -> None:
-        for part in self.recipe.state:
+    def add(self, trajectory: Trajectories) -> None:
+        for part in self.recipe.stateful_parts:
             part.observe(trajectory, self.updates)
         self.source.add(trajectory)
 
@@ -46,8 +46,8 @@ class Learner:
 
         They include `trained_steps`, and `skipped`, which is true if a gradient was not finite and was not applied.
         """
-        for hook in self.recipe.before_update:
-            hook()
+        for stage in self.recipe.before_update:
+            stage()
         update = self.new_update(self.source.next(self))
         self.loss(update).backward()
         norms = [self._communicator.step(optimizer, learning_rate) for optimizer in self.optimizers.values()]
@@ -76,7 +76,7 @@ class Learner:
         update.metrics = self._communicator.all_reduce_scalars(means)
         for diagnostic in recipe.diagnostics:
             update.metrics |= diagnostic(update)
-        update.metrics["trained_steps"] = update.count
+        update.metrics["trained_steps"] = update.valid_count
         return recipe.scale_loss(update, loss)
 
     def counters(self) -> dict[str, Any]:

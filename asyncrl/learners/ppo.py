@@ -16,7 +16,7 @@ from asyncrl.ops.losses import probability_ratio
 class Ppo(ActorCriticAlgorithm):
     def recipe(self, model: ActorCritic, communicator: Communicator) -> PolicyRecipe:
         source = Epochs(self.config, model.device, _prepare_rollout)
-        return self.assemble(model, source=source, returns=[_stored_returns], policy_loss=_ppo_loss)
+        return self.assemble(model, source=source, target_stages=[_stored_returns], policy_loss=_ppo_loss)
 
 
 def _prepare_rollout(rollout: PolicyUpdate) -> dict[str, Tensor]:

@@ -25,7 +25,7 @@ class Pqn(QAlgorithm):
             source=Epochs(self.config, model.device, lambda rollout: _prepare_rollout(rollout, generator)),
             forward=lambda update: _forward(update, generator),
             losses=[_loss],
-            state=[exploration],
+            stateful_parts=[exploration],
         )
 
 
@@ -51,7 +51,7 @@ def _forward(update: PqnUpdate, generator: torch.Generator | None) -> Tensor:
 
 def _loss(update: PqnUpdate) -> Loss:
     model, values, returns = update.model, update.outputs, update.batch.steps["returns"]
-    weights = update.valid / update.count.clamp(min=1)
+    weights = update.valid / update.valid_count.clamp(min=1)
     metrics = {
         "value_mean": (model.inputs.rewards.denormalize(model.unscale(values.detach())) * weights).sum(),
         "td_error": ((returns - values.detach()).abs() * weights).sum(),

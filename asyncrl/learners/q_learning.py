@@ -15,8 +15,8 @@ from asyncrl.core.errors import SettingsError
 from asyncrl.core.seeds import derive_seed
 from asyncrl.core.spaces import MASK, Spaces
 from asyncrl.core.trajectory import ENV, FieldSpec
-from asyncrl.learners.base import BaseAlgorithm
-from asyncrl.learners.recipe import Stateful, Trajectory
+from asyncrl.learners.base import AlgorithmImplementation
+from asyncrl.learners.recipe import Stateful, Trajectories
 from asyncrl.models.encoders import Timesteps
 from asyncrl.models.q_network import QNetwork
 from asyncrl.ops.q_learning import epsilon_greedy, epsilon_ladder
@@ -51,7 +51,7 @@ class Exploration(Stateful):
     def draw_noise(self) -> None:
         self._model.draw_noise(self.generator)
 
-    def observe(self, trajectory: Trajectory, updates: int) -> None:
+    def observe(self, trajectory: Trajectories, updates: int) -> None:
         valid = trajectory["valid"][:-1]
         if valid.any():
             self._policy_lag = updates - float(trajectory["policy_version"][:-1][valid].mean())
@@ -73,7 +73,7 @@ class Exploration(Stateful):
             self.generator.manual_seed(derive_seed(self._config.seed, "learner's noise", state["updates"]))
 
 
-class QAlgorithm(BaseAlgorithm[QNetwork]):
+class QAlgorithm(AlgorithmImplementation[QNetwork]):
     value_needs_mask = True
 
     def __init__(self, config: Config, spaces: Spaces) -> None:
@@ -116,7 +116,9 @@ class QAlgorithm(BaseAlgorithm[QNetwork]):
 
     def log_summary(self) -> None:
         c = self.config
-        if not c.use_rnn and (c.spec.components.get("use_rnn") or c.match_rnn_parameters):  # an ablation of the core
+        if not c.use_rnn and (
+            c.spec.defining_settings.get("use_rnn") or c.match_rnn_parameters
+        ):  # an ablation of the core
             with_core = type(self)(dataclasses.replace(c, use_rnn=True), self.spaces)
             count, recurrent = (sum(p.numel() for p in a.empty_model().parameters()) for a in (self, with_core))
             hint = "" if c.match_rnn_parameters else " --match_rnn_parameters evens that out."

@@ -39,16 +39,16 @@ def forward(update: QUpdate, generator: torch.Generator | None) -> QOutputs:
     return QOutputs(features, state, model.predict(features, generator), model.actions.join(batch.steps["action"]))
 
 
-def fill_target(update: QUpdate, target: QNetwork | None, generator: torch.Generator | None) -> None:
+def fill_td_target(update: QUpdate, target_network: QNetwork | None, generator: torch.Generator | None) -> None:
     """Fill in the target `q`. Without a target network it comes from the online one, and has a gradient."""
-    with torch.set_grad_enabled(target is None):
-        update.targets["q"] = _target(update, target, generator)
+    with torch.set_grad_enabled(target_network is None):
+        update.targets["q"] = _target(update, target_network, generator)
 
 
 def td_loss(update: QUpdate) -> Loss:
     c, valid = update.config, update.valid
     losses, errors, values = _step_losses(update)
-    weights = valid / update.count.clamp(min=1)
+    weights = valid / update.valid_count.clamp(min=1)
     metrics = {"value_mean": (update.model.inputs.rewards.denormalize(values) * weights).sum()}
     if not c.distributional:
         metrics["td_error"] = (errors.abs() * weights).sum()
@@ -56,7 +56,7 @@ def td_loss(update: QUpdate) -> Loss:
     return Loss((losses * weights * update.batch.steps["weight"]).sum(), metrics, priorities)
 
 
-def _target(update: QUpdate, target: QNetwork | None, generator: torch.Generator | None) -> Tensor:
+def _target(update: QUpdate, target_network: QNetwork | None, generator: torch.Generator | None) -> Tensor:
     """[T, B, N]: what the prediction for the action taken should be. N counts atoms or quantiles, or is 1."""
     c, model, batch, outputs = update.config, update.model, update.batch, update.outputs
     steps, rule, length = batch.steps, c.spec.q_target, len(update.valid)
@@ -68,24 +68,24 @@ def _target(update: QUpdate, target: QNetwork | None, generator: torch.Generator
         return network.values(network.predict(features, generator), mask)
 
     online_features = outputs.features
-    if c.double_q or target is None:
+    if c.double_q or target_network is None:
         rest = _slice(batch.timesteps, c.burn_in + length, None)
         online_features = torch.cat((outputs.features, model(rest, outputs.state)[0]))
     skipped = 0
-    if target is None:
-        target, features = model, online_features
+    if target_network is None:
+        target_network, features = model, online_features
     else:
         if not (c.use_rnn or rule.needs_values):  # nothing reads timestep 0
             skipped = 1
-        target.draw_noise(generator)
-        features = target(_slice(batch.timesteps, skipped, None), batch.state)[0][c.burn_in :]
+        target_network.draw_noise(generator)
+        features = target_network(_slice(batch.timesteps, skipped, None), batch.state)[0][c.burn_in :]
     next_features = _gather(features, (next_index - skipped).clamp(min=0))
-    prediction = target.predict(next_features, generator)
-    next_values = selection_values = target.values(prediction, next_mask)
+    prediction = target_network.predict(next_features, generator)
+    next_values = selection_values = target_network.values(prediction, next_mask)
     if c.double_q:
         selection_values = q_values(model, _gather(online_features, next_index), next_mask)
     elif c.distributional == "iqn":  # a separate draw of quantiles, or the draw's noise would bias the target upwards
-        selection_values = q_values(target, next_features, next_mask)
+        selection_values = q_values(target_network, next_features, next_mask)
     if rule.epsilon_greedy:
         next_action = ops.epsilon_greedy(selection_values, epsilon_of(c, model, steps[ENV]), generator)
     else:
@@ -100,7 +100,7 @@ def _target(update: QUpdate, target: QNetwork | None, generator: torch.Generator
         return model.rescale(torch.addcmul(reward[..., None], discount[..., None], quantiles))
     values = next_values
     if rule.needs_values:
-        values = q_values(target, features[:length], None if masks is None else masks[:length])
+        values = q_values(target_network, features[:length], None if masks is None else masks[:length])
     targets = rule.compute(Transition(outputs.action, reward, discount, values, next_values, next_action), c)
     return model.rescale(torch.where(update.valid, targets, 0)).unsqueeze(-1)  # padding has no legal action
 

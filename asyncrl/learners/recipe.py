@@ -1,6 +1,7 @@
 """The parts from which an algorithm assembles its update. `learner.py` runs them in this order:
 
-data source -> transforms -> forward pass -> targets -> loss terms -> optimisers -> after-update
+before-update -> data source -> transforms -> forward pass -> targets -> loss terms -> diagnostics -> loss scaling ->
+optimisers -> after-update
 """
 
 from abc import ABC, abstractmethod
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 M = TypeVar("M", bound=Model)
 Outputs = TypeVar("Outputs")
 Metrics = dict[str, Tensor]
-Trajectory = Mapping[str, np.ndarray]
+Trajectories = Mapping[str, np.ndarray]
 
 
 class Update(Generic[M, Outputs]):
@@ -36,11 +37,11 @@ class Update(Generic[M, Outputs]):
     """Of the forward pass, with gradients."""
 
     def __init__(
-        self, model: M, config: Config, communicator: Communicator, batch: Batch, number: int, oldest_version: int
+        self, model: M, config: Config, communicator: Communicator, batch: Batch, version: int, oldest_version: int
     ) -> None:
         self.model, self.config, self.communicator, self.batch = model, config, communicator, batch
-        self.number = number
-        """How many updates came before this one, which is also the version of the weights."""
+        self.version = version
+        """The version of the weights, which is the number of updates before this one."""
         self.oldest_version = oldest_version
         """Steps from earlier versions were taken by weights that PBT has since replaced."""
         self.valid = batch.steps["valid"]
@@ -52,7 +53,7 @@ class Update(Generic[M, Outputs]):
         self.metrics: Metrics = {}
 
     @cached_property
-    def count(self) -> Tensor:
+    def valid_count(self) -> Tensor:
         """The number of valid steps, over all ranks."""
         return self.communicator.all_reduce(self.valid.sum())
 
@@ -62,7 +63,7 @@ class Update(Generic[M, Outputs]):
 
     @cached_property
     def _divisor(self) -> Tensor:
-        return self.count.clamp(min=1)
+        return self.valid_count.clamp(min=1)
 
 
 class Loss(NamedTuple):
@@ -78,7 +79,7 @@ class Loss(NamedTuple):
 class Stateful:
     """A part that keeps state between updates. Its entries go at the top level of the learner's state."""
 
-    def observe(self, trajectory: Trajectory, updates: int) -> None:
+    def observe(self, trajectory: Trajectories, updates: int) -> None:
         """Called with each trajectory, before the data source gets it."""
 
     def counters(self, updates: int) -> dict[str, Any]:
@@ -106,7 +107,7 @@ class DataSource(Stateful, ABC):
         """How many agents' trajectories the next `add` can take."""
 
     @abstractmethod
-    def add(self, trajectory: Trajectory) -> None:
+    def add(self, trajectory: Trajectories) -> None:
         """Copy what is needed. The arrays are reused once this returns."""
 
     @abstractmethod
@@ -143,5 +144,5 @@ class Recipe(Generic[M, Outputs]):
     optimizers: Mapping[str, nn.Module] = field(default_factory=dict)
     """Modules with no parameter in common, each with an optimiser of this name. By default, the whole model."""
     after_update: Sequence[Callable[[Update[M, Outputs]], None]] = ()
-    state: Sequence[Stateful] = ()
+    stateful_parts: Sequence[Stateful] = ()
     """Every part above that keeps state, other than the data source."""

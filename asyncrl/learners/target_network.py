@@ -15,7 +15,7 @@ class TargetNetwork(Stateful, Generic[M]):
         self.refreshes = 0
 
     def is_due(self, update: Update[M, Any]) -> bool:
-        return update.number % update.config.target_update_every == 0 or not self.refreshes
+        return update.version % update.config.target_update_every == 0 or not self.refreshes
 
     def refresh_if_due(self, update: Update[M, Any]) -> None:
         """A transform, which goes after those that update the normalisers, since the copy includes them."""

@@ -232,7 +232,10 @@ def _restore_items(replay: Replay, header: dict[str, Any], index: dict[str, np.n
     items = Items(index["envs"].astype(np.int64), index["numbers"].cumsum())
     leaves = replay.leaves(items)
     kept = replay.holds(items) & (replay.tree.leaves[leaves] > 0) & (index["weights"] > 0)
-    replay.usage.uses[leaves[kept]], replay.usage.inserted_at[leaves[kept]] = index["uses"][kept], index["born"][kept]
+    replay.usage.uses[leaves[kept]], replay.usage.inserted_at[leaves[kept]] = (
+        index["uses"][kept],
+        index["born"][kept],
+    )
     if header["alpha"]:
         weights = index["weights"][kept] ** (replay.alpha / header["alpha"])
         for indices in np.array_split(np.arange(len(weights)), replay.layout.envs):

@@ -8,15 +8,15 @@ import numpy as np
 from asyncrl.core.trajectory import ENV, STATE
 from asyncrl.ops.n_step import n_step
 from asyncrl.replay.layout import Layout
+from asyncrl.replay.sample_counts import Usage
 from asyncrl.replay.store import Store
 from asyncrl.replay.sum_tree import SumTree
-from asyncrl.replay.usage import Usage
 
 Arrays = dict[str, np.ndarray]
 PriorityFunction = Callable[[Arrays], np.ndarray]
 """Computes the initial priorities of new items from their steps, which include the actor's `q` and `next_value`."""
 
-_MIN_PRIORITY = 1e-6  # a weight of 0 would mean that there is no item
+_MIN_PRIORITY = 1e-6  # a sampling mass of 0 would mean that there is no item
 
 
 class Items(NamedTuple):
@@ -70,8 +70,8 @@ class Replay:
         if len(new.envs):
             steps, leaves = self._steps(new, with_actor_values=self._priority_function is not None), self.leaves(new)
             prioritize = self._priority_function
-            weights = self._weights(prioritize(steps)) if prioritize else self.max_priority**self.alpha
-            self.tree.set(leaves, weights * steps["valid"].any(axis=0))
+            masses = self._sampling_masses(prioritize(steps)) if prioritize else self.max_priority**self.alpha
+            self.tree.set(leaves, masses * steps["valid"].any(axis=0))
             self.usage.insert(leaves, self.steps)
 
     def sample(self, count: int, beta: float) -> Sample:
@@ -81,8 +81,8 @@ class Replay:
         self.usage.sample(leaves, self.steps)
         envs, positions = np.divmod(leaves, self._per_env)
         items = Items(envs, self._oldest[envs] + (positions - self._oldest[envs]) % self._per_env)
-        starts, steps, weights = items.numbers * layout.stride, self._steps(items), self.tree.leaves[leaves]
-        steps |= {"weight": ((weights / weights.min()) ** -beta).astype(np.float32), ENV: envs}
+        starts, steps, masses = items.numbers * layout.stride, self._steps(items), self.tree.leaves[leaves]
+        steps |= {"weight": ((masses / masses.min()) ** -beta).astype(np.float32), ENV: envs}
         if layout.state_size:
             steps[STATE] = self.store.state_before(envs, starts)
         if layout.transitions:
@@ -92,10 +92,10 @@ class Replay:
             timesteps = starts + np.arange(layout.window)[:, None]
         return Sample(items, self.store.read(layout.inputs, envs, timesteps), steps)
 
-    def reprioritize(self, items: Items, priorities: np.ndarray) -> None:
+    def update_priorities(self, items: Items, priorities: np.ndarray) -> None:
         """Set new priorities, skipping any that are not finite and items that were evicted after being sampled."""
         kept = self.holds(items) & np.isfinite(priorities)
-        self.tree.set(self.leaves(items)[kept], self._weights(priorities[kept]))
+        self.tree.set(self.leaves(items)[kept], self._sampling_masses(priorities[kept]))
 
     def holds(self, items: Items) -> np.ndarray:
         return (items.numbers >= self._oldest[items.envs]) & (items.numbers < self._next[items.envs])
@@ -110,7 +110,7 @@ class Replay:
         size = min(int((self.store.end - self.store.begin).sum()), self.steps)
         return {"replay_size": size, **self.usage.metrics(held=self.tree.leaves[: len(self.usage.uses)] > 0)}
 
-    def _weights(self, priorities: np.ndarray) -> np.ndarray:
+    def _sampling_masses(self, priorities: np.ndarray) -> np.ndarray:
         priorities = np.where(np.isfinite(priorities), priorities, self.max_priority).astype(np.float64)
         self.max_priority = float(priorities.max(initial=self.max_priority))
         return priorities.clip(min=_MIN_PRIORITY) ** self.alpha

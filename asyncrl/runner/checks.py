@@ -79,7 +79,7 @@ def check_opponent(config: Config, env_spec: EnvSpec, env_probe: Probe) -> None:
 def check_ranks(config: Config, rank: Rank | None) -> None:
     if rank and config.spec.hogwild:
         raise SettingsError(
-            f"{config.algo}'s replicas share one machine's memory. Use --algo impala, or start it without torchrun."
+            f"{config.algo}'s workers share one machine's memory. Use --algo impala, or start it without torchrun."
         )
     if rank and (config.num_policies > 1 or config.self_play == "pool"):
         raise SettingsError(

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
-from asyncrl.config.fields import AUTO, defaults, specs
+from asyncrl.config.fields import AUTO, defaults, settings_of
 from asyncrl.config.plain_values import comparable
 from asyncrl.config.resume import LOCATION_SETTINGS
 from asyncrl.config.settings import Config, MachineSettings, RunSettings
@@ -100,7 +100,7 @@ def _find_folder(given: Mapping[str, Any]) -> tuple[RunFolder | None, RunFolder 
 def _refuse_changes(given: Mapping[str, Any], config: Config, finished: RunFolder, limit: str) -> None:
     """A finished run trains no further, so new settings for its training would have no effect."""
     saved, now = recorded_settings(finished.read_record()), vars(config)
-    unimportant = {*specs(RunSettings), *specs(MachineSettings)} - {"algo_kwargs", "seed", "num_envs"}
+    unimportant = {*settings_of(RunSettings), *settings_of(MachineSettings)} - {"algo_kwargs", "seed", "num_envs"}
     changed = [
         name
         for name in given

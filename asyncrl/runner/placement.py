@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 
 from asyncrl.config.settings import Config
-from asyncrl.envs.policy_mapping import AgentPolicies, EnvShard, PolicyGroup, agent_counts
+from asyncrl.envs.policy_mapping import AgentPolicies, EnvShard, PolicyAgents, agent_counts
 
 # On shared cores, a learner that is behind must get a whole core. At equal priority, the workers fill their slots
 # and then leave a core idle while the learner catches up.
@@ -21,7 +21,7 @@ def shard_envs(
     def make_shard(envs: list[int]) -> EnvShard:
         mappings, policy_groups = tuple(agent_policies[env] for env in envs), []
         for policy, count in sorted(agent_counts(list(mappings)).items()):
-            policy_groups.append(PolicyGroup(policy, groups[policy], range(agents[policy], agents[policy] + count)))
+            policy_groups.append(PolicyAgents(policy, groups[policy], range(agents[policy], agents[policy] + count)))
             groups[policy], agents[policy] = groups[policy] + 1, agents[policy] + count
         return EnvShard(range(first_index + envs[0], first_index + envs[-1] + 1), tuple(policy_groups), mappings, pool)
 

@@ -12,12 +12,12 @@ from typing import Any
 from asyncrl.algorithms.registry import requested_spec
 from asyncrl.config.context import EnvCosts, EnvFamily, Hardware
 from asyncrl.config.defaults import ResolvedSettings
-from asyncrl.config.fields import AUTO, defaults, specs
+from asyncrl.config.fields import AUTO, defaults, settings_of
 from asyncrl.config.given import Given
 from asyncrl.config.resume import LOCATION_SETTINGS, kept_on_resume
 from asyncrl.config.review import Review, review_settings
 from asyncrl.config.settings import Config, chosen
-from asyncrl.config.usage import EnvTraits
+from asyncrl.config.unused_settings import EnvTraits
 from asyncrl.core import log, plugins, user_code
 from asyncrl.core.errors import SettingsError, UntrustedEnvError
 from asyncrl.core.spaces import Spaces
@@ -145,12 +145,12 @@ def make_plan(
     }
     if config.precision != review.config.precision:
         sources["precision"] = "rule: int16 is not available"
-    was_auto, given = record["auto"] if record else specs(Config), review.given
+    was_auto, given = record["auto"] if record else settings_of(Config), review.given
     return Plan(
         config=config,
         env_spec=env_spec,
         env_family=env.family,
-        auto=[name for name in specs(Config) if (given[name] is AUTO if name in given else name in was_auto)],
+        auto=[name for name in settings_of(Config) if (given[name] is AUTO if name in given else name in was_auto)],
         policies=policies,
         agent_policies=agent_policies,
         notes=notes,

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.algorithms.common.q_learning import QNetworkSettings
-from asyncrl.config.fields import specs
+from asyncrl.config.fields import settings_of
 from asyncrl.config.resolve import for_policy
 from asyncrl.config.settings import Config, ModelSettings
 from asyncrl.core.errors import refuse
 from asyncrl.core.spaces import Spaces
 from asyncrl.core.trajectory import FieldSpec, step_fields
 from asyncrl.envs.spec import EnvSpec
-from asyncrl.learners.base import BaseAlgorithm, make_algorithm
+from asyncrl.learners.base import AlgorithmImplementation, make_algorithm
 from asyncrl.runs.checkpoints import Checkpoint
 from asyncrl.runs.folder import RunFolder
 from asyncrl.runs.lookup import open_checkpoint
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class PolicyPlan:
-    algorithm: BaseAlgorithm[Any]
+    algorithm: AlgorithmImplementation[Any]
     fields: dict[str, FieldSpec]
     weights_layout: dict[str, FieldSpec]
     """The layout of the weights in shared memory."""
@@ -87,7 +87,7 @@ def check_same_policies(given: Mapping[str, Any], saved: Mapping[str, Any]) -> N
 
 
 def _check_fits(config: Config, spaces: Spaces, checkpoint: Checkpoint) -> None:
-    names = "algo", "preset", "optimizer", *specs(ModelSettings), *specs(QNetworkSettings)
+    names = "algo", "preset", "optimizer", *settings_of(ModelSettings), *settings_of(QNetworkSettings)
     problems = _changes(vars(config), recorded_settings(checkpoint["config"]), *names)
     if mismatch := spaces.mismatch(Spaces.from_description(checkpoint["spaces"])):
         problems.append(f"{config.env} does not fit the checkpoint: {mismatch}. Start another --experiment.")

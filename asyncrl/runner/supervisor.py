@@ -10,10 +10,10 @@ from asyncrl.runner.executors.base import Event, Executor, Failed, Ready, Starte
 from asyncrl.runner.executors.forking import may_fork
 from asyncrl.runner.executors.processes import ProcessExecutor
 from asyncrl.runner.executors.serial import SerialExecutor
+from asyncrl.runner.fault_limits import FaultTracker
 from asyncrl.runner.jobs import Job
 from asyncrl.runner.monitoring.reporter import Reporter
 from asyncrl.runner.plan import Plan
-from asyncrl.runner.restarts import FaultTracker
 from asyncrl.runs.progress import run_limit_reached
 from asyncrl.system.heartbeat import clock
 from asyncrl.system.signals import StopRequest

@@ -29,7 +29,13 @@ from asyncrl.system import machine
 from asyncrl.system.core_claims import CoreClaim
 from asyncrl.system.thread_count import ThreadCount
 from asyncrl.workers.evaluator import EvaluatorSpec
-from asyncrl.workers.inference import ActorSpec, InferenceHandles, InferenceSpec, LocalRolloutHandles, LocalRolloutSpec
+from asyncrl.workers.inference import (
+    InferenceHandles,
+    InferenceSpec,
+    LocalRolloutHandles,
+    LocalRolloutSpec,
+    PolicyRunnerSpec,
+)
 from asyncrl.workers.learner.hogwild import HogwildRolloutSpec
 from asyncrl.workers.learner.job import LearnerHandles, LearnerSpec
 from asyncrl.workers.learner.pbt import PbtHandles, SearchSpace, make_shared_scores
@@ -194,10 +200,12 @@ class _Wiring:
             synchronous=not self._config.async_rl,
         )
 
-    def _actor(self, policy: int, worker: int, restarts: int) -> ActorSpec:
-        # In a synchronous run the seed must not depend on the worker. There, `Actor` varies it by group.
+    def _actor(self, policy: int, worker: int, restarts: int) -> PolicyRunnerSpec:
+        # In a synchronous run the seed must not depend on the worker. There, `PolicyRunner` varies it by group.
         seed = derive_seed(self._seed(restarts), "actions", worker if self._config.async_rl else 0)
-        return ActorSpec(self._policies[policy].algorithm, derive_seed(seed, "policy", policy) if policy else seed)
+        return PolicyRunnerSpec(
+            self._policies[policy].algorithm, derive_seed(seed, "policy", policy) if policy else seed
+        )
 
     def _served_by(self, worker: int) -> dict[int, _PolicyResources]:
         return {policy: resources for policy, resources in enumerate(self._policies) if worker in resources.links}

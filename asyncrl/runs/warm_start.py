@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from asyncrl.algorithms.common.q_learning import QNetworkSettings
 from asyncrl.algorithms.registry import algorithm_spec
 from asyncrl.algorithms.spec import AlgorithmSpec
-from asyncrl.config.fields import specs
+from asyncrl.config.fields import settings_of
 from asyncrl.config.settings import ModelSettings
 from asyncrl.core.errors import SettingsError
 from asyncrl.runs.checkpoints import Checkpoint
@@ -18,9 +18,9 @@ from asyncrl.runs.record import recorded_settings
 def network_settings(source: Checkpoint, spec: AlgorithmSpec) -> dict[str, Any]:
     """The source's settings that a new run of `spec` inherits, unless the user overrides them."""
     saved = recorded_settings(source["config"])
-    names = list(specs(ModelSettings))
+    names = list(settings_of(ModelSettings))
     if spec.is_q_learner and spec.name == saved["algo"]:
-        names += specs(QNetworkSettings)
+        names += settings_of(QNetworkSettings)
     settings = {name: saved[name] for name in names}
     if not (algorithm_spec(saved["algo"]).is_q_learner or saved["use_prev_action_reward"]):  # its weights saw no reward
         del settings["normalize_rewards"]

@@ -1,8 +1,8 @@
 """Trajectory slots.
 
 Each group of envs has its own few slots. A slot belongs to the actor (the group's rollout worker, and the
-inference that it is waiting for) until `submit`, and to the learner from then until `release`. Only a `SlotHandle`
-travels between them. A group with no free slot waits, which bounds both memory and policy lag.
+inference that it is waiting for) until the learner `accept`s it, and then to the learner until `release`.
+Only a `SlotHandle` travels between them. A group with no free slot waits, which bounds memory and policy lag.
 
 Owner and generation are in shared memory. A group's new worker can `reclaim` what the learner does not hold,
 and the learner then ignores handles that the old worker had sent. The new worker likewise ignores those that the
@@ -27,7 +27,7 @@ class SlotHandle(NamedTuple):
 
 
 class Slots:
-    """The slots of one policy. `widths` is the number of envs in each group."""
+    """The slots of one policy. `widths` is the number of agents in each group."""
 
     def __init__(self, fields: Mapping[str, FieldSpec], rollout: int, widths: list[int], state_size: int) -> None:
         self.rollout, self.groups, self._widths, self._names = rollout, len(widths), widths, list(fields)

@@ -12,7 +12,7 @@ from torch import Tensor
 from asyncrl.config.settings import Config
 from asyncrl.core.errors import RunError
 from asyncrl.core.trajectory import STATE, input_fields
-from asyncrl.learners.base import BaseAlgorithm
+from asyncrl.learners.base import AlgorithmImplementation
 from asyncrl.models.model import Model
 from asyncrl.shared_mem.arrays import SharedArrays
 from asyncrl.shared_mem.broadcast import Broadcast
@@ -45,24 +45,24 @@ def acting_precision(config: Config, device: str) -> str:
 
 
 @dataclass(frozen=True)
-class ActorSpec:
-    algorithm: BaseAlgorithm[Any]
+class PolicyRunnerSpec:
+    algorithm: AlgorithmImplementation[Any]
     seed: int
     """For sampling actions."""
 
-    def build(self, device: str, weights: Weights, slots: Slots, timer: StageTimer) -> "Actor":
+    def build(self, device: str, weights: Weights, slots: Slots, timer: StageTimer) -> "PolicyRunner":
         """An actor whose copy of the policy follows the learner's published weights."""
         precision = acting_precision(self.algorithm.config, device)
         model = self.algorithm.empty_model().place(device, precision, trainable=False)
-        return Actor(self.algorithm, model, WeightSync(model, weights), self.seed, slots, timer)
+        return PolicyRunner(self.algorithm, model, WeightSync(model, weights), self.seed, slots, timer)
 
 
-class Actor:
+class PolicyRunner:
     """Runs the policy. Recurrent state is in the slots, not here."""
 
     def __init__(
         self,
-        algorithm: BaseAlgorithm[Any],
+        algorithm: AlgorithmImplementation[Any],
         model: Model,
         source: WeightSource,
         seed: int,
@@ -128,7 +128,7 @@ class InferenceWorker(Component):
     def __init__(
         self,
         policy: int,
-        actor: Actor,
+        actor: PolicyRunner,
         requests: Queue,
         responses: list[Queue],
         rollout: int,
@@ -180,7 +180,7 @@ class InferenceHandles:
 @dataclass(frozen=True)
 class InferenceSpec(ComponentSpec[InferenceHandles]):
     policy: int
-    actor: ActorSpec
+    actor: PolicyRunnerSpec
 
     def build(self, handles: InferenceHandles, emit: Emit) -> InferenceWorker:
         timer, slots = StageTimer(emit), handles.slots
@@ -200,7 +200,7 @@ class LocalRolloutSpec(ComponentSpec[LocalRolloutHandles]):
     """A rollout worker that runs each of its policies itself, on the CPU."""
 
     sampling: SamplingSpec
-    actors: Mapping[int, ActorSpec]
+    actors: Mapping[int, PolicyRunnerSpec]
 
     def build(self, handles: LocalRolloutHandles, emit: Emit) -> Component:
         timer, acts = StageTimer(emit), {}

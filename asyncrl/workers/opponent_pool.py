@@ -9,13 +9,13 @@ import numpy as np
 
 from asyncrl.core.errors import SettingsError
 from asyncrl.core.seeds import derive_seed
-from asyncrl.learners.base import BaseAlgorithm
+from asyncrl.learners.base import AlgorithmImplementation
 from asyncrl.runs.checkpoints import Checkpoints, read_checkpoint
 from asyncrl.shared_mem.weights import Weights
 from asyncrl.workers.component import Component, ComponentSpec, Emit
 from asyncrl.workers.learner.job import LearnerHandles
 from asyncrl.workers.learner.worker import starting_model
-from asyncrl.workers.receiver import Trajectory, TrajectoryReceiver
+from asyncrl.workers.receiver import Trajectories, TrajectoryReceiver
 from asyncrl.workers.weight_sync import WeightSync
 
 _MIN_STEPS_PER_VERSION = 4096  # with very short games, reading checkpoints would be most of the work
@@ -23,7 +23,7 @@ _MIN_STEPS_PER_VERSION = 4096  # with very short games, reading checkpoints woul
 
 @dataclass(frozen=True)
 class PoolSpec(ComponentSpec[LearnerHandles]):
-    algorithm: BaseAlgorithm[Any]
+    algorithm: AlgorithmImplementation[Any]
     checkpoints: Checkpoints
     resume_from: Path | None
 
@@ -57,7 +57,7 @@ class OpponentPool(Component):
     def close(self) -> None:
         self._receiver.close()
 
-    def _count(self, trajectory: Trajectory) -> None:
+    def _count(self, trajectory: Trajectories) -> None:
         self._steps += int(np.count_nonzero(trajectory["valid"][:-1]))
         self._episodes += int(np.count_nonzero(trajectory["episode_length"][:-1]))
 

@@ -12,7 +12,7 @@ import numpy as np
 from asyncrl.core.trajectory import STATE, agents_of
 from asyncrl.shared_mem.slots import SlotHandle, Slots
 
-Trajectory = dict[str, np.ndarray]
+Trajectories = dict[str, np.ndarray]
 
 
 class TrajectoryReceiver:
@@ -60,7 +60,7 @@ class TrajectoryReceiver:
             self._waiting = deque(sorted(self._waiting, key=lambda entry: entry[0].slot))
         return len(self._waiting) >= needed
 
-    def deliver(self, agents: int, take: Callable[[Trajectory], None]) -> None:
+    def deliver(self, agents: int, take: Callable[[Trajectories], None]) -> None:
         """Call `take` with the trajectories of up to this many agents."""
         trajectory = self._slots.trajectory(self._waiting[0][0].slot)
         width = len(trajectory[STATE])

@@ -8,7 +8,7 @@ import pytest
 from helpers import ROOT
 
 from asyncrl.algorithms.registry import ALGORITHMS
-from asyncrl.config.fields import specs
+from asyncrl.config.fields import settings_of
 from asyncrl.config.settings import Config
 
 
@@ -30,8 +30,8 @@ def test_no_code_outside_the_specs_tests_an_algorithms_name():
 
 @pytest.mark.parametrize("spec", ALGORITHMS.values(), ids=ALGORITHMS)
 def test_a_spec_names_only_real_settings_and_algorithms(spec):
-    assert {*spec.settings_read, *spec.unused, *spec.components} <= specs(Config).keys()
-    assert spec.placement == "asynchronous" or ALGORITHMS[spec.alternative].placement != spec.placement
+    assert {*spec.settings_read, *spec.unused, *spec.defining_settings} <= settings_of(Config).keys()
+    assert spec.training_mode == "asynchronous" or ALGORITHMS[spec.alternative].training_mode != spec.training_mode
 
 
 def test_the_specs_and_the_help_import_no_torch():

@@ -10,7 +10,7 @@ from helpers import QUICK, ROOT, in_process, make_config, plan_run
 import asyncrl
 from asyncrl.cli.flags import split_arguments
 from asyncrl.config.context import ENV_FAMILIES
-from asyncrl.config.fields import specs
+from asyncrl.config.fields import settings_of
 from asyncrl.config.sample_factory import ENV_NAMES, SampleFactoryEnjoyFlags, SampleFactorySettings, differences
 from asyncrl.config.settings import Config
 from asyncrl.envs.atari.protocol import named_protocol
@@ -104,4 +104,8 @@ def test_enjoy_finds_the_run_by_its_experiment(capsys):
 
 def test_the_docs_table_has_every_flag():
     text = (ROOT / "docs/sample-factory.md").read_text()
-    assert not [name for name in (*specs(SampleFactorySettings), *specs(SampleFactoryEnjoyFlags)) if name not in text]
+    assert not [
+        name
+        for name in (*settings_of(SampleFactorySettings), *settings_of(SampleFactoryEnjoyFlags))
+        if name not in text
+    ]

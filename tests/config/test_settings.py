@@ -127,7 +127,7 @@ def test_a_config_holds_only_what_was_chosen():
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_every_preset_is_made_of_valid_settings_and_resolves_whole(family, preset, algo):
     if preset == "data_efficient" and algo not in REPLAY_ALGORITHMS:
-        with pytest.raises(SettingsError, match="Use --algo rainbow"):
+        with pytest.raises(SettingsError, match=r"has no --preset=data_efficient.* rainbow"):
             make_config(family, preset=preset, algo=algo)
         return
     assert coerce(Config, default_settings(preset, algo, family)) == default_settings(preset, algo, family)

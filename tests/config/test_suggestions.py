@@ -4,7 +4,7 @@ import pytest
 from helpers import in_process
 
 from asyncrl.config.command_settings import EvaluateSettings
-from asyncrl.config.fields import specs
+from asyncrl.config.fields import settings_of
 from asyncrl.config.other_names import _SETTINGS
 from asyncrl.config.settings import Config
 
@@ -49,4 +49,4 @@ def test_a_name_of_something_else_gets_no_guess(line, capsys):
 
 
 def test_every_name_that_is_offered_exists():
-    assert _SETTINGS.keys() <= specs(Config).keys() | specs(EvaluateSettings).keys()
+    assert _SETTINGS.keys() <= settings_of(Config).keys() | settings_of(EvaluateSettings).keys()

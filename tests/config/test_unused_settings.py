@@ -14,7 +14,7 @@ from asyncrl.algorithms.common.actor_critic import ActorCriticSettings
 from asyncrl.algorithms.common.q_learning import QLearningSettings, QNetworkSettings
 from asyncrl.algorithms.common.replay import ReplaySettings, TargetSettings
 from asyncrl.algorithms.registry import ALGORITHMS
-from asyncrl.config.fields import specs
+from asyncrl.config.fields import settings_of
 from asyncrl.config.settings import Config, LearningSettings, ModelSettings, chosen
 from asyncrl.core import log
 from asyncrl.core.errors import SettingsError
@@ -52,7 +52,7 @@ def record_of(**settings):
         ({}, {"normalize_rewards": True}, "--normalize_returns"),
         ({}, {"initial_stddev": 0.1}, "no Box actions"),
         ({}, {"rmsprop_eps": 0.1}, "Add --optimizer rmsprop"),
-        ({}, {"atari_frame_stack": 2}, "Atari's fast path"),
+        ({}, {"atari_frame_stack": 2}, "the built-in Atari envs"),
         ({"algo": "apex"}, {"epsilon_decay_steps": 7}, "Add --epsilon_ladder=False"),
         ({"algo": "dqn"}, {"priority_alpha": 0.1}, "Add --prioritized"),
         ({"algo": "dqn"}, {"gae_lambda": 0.1}, "Set --n_step"),
@@ -126,7 +126,7 @@ def test_every_setting_declared_as_used_is_read_by_the_network_or_the_learner(se
     assert asyncrl.run(**settings).summary["updates"]
     groups = ModelSettings, LearningSettings, ActorCriticSettings, QNetworkSettings, QLearningSettings, TargetSettings
     extra = ALGORITHMS[settings["algo"]].own_settings
-    names = {name for group in (*groups, ReplaySettings, extra) if group for name in specs(group)}
+    names = {name for group in (*groups, ReplaySettings, extra) if group for name in settings_of(group)}
     # Only an evaluation reads the first. The plan reads the second, and gives it to the spaces.
     assert names - unread.keys() - seen <= {"eval_epsilon", "center_one_sided_actions"}
 
@@ -153,9 +153,11 @@ def test_an_overridden_setting_is_printed(settings, note):
 def test_a_released_config_repeats_its_run_and_warns_only_of_what_its_user_chose(run):
     record = read_json(run / "config.json")
     plan = plan_run(run / "config.json", env=record["env"])
-    same = (specs(ModelSettings).keys() | specs(QNetworkSettings).keys()) - plan.review.unused.keys()
+    same = (settings_of(ModelSettings).keys() | settings_of(QNetworkSettings).keys()) - plan.review.unused.keys()
     now = json.loads(json.dumps(chosen(plan.config)))
-    assert {name: now[name] for name in same} == {name: record.get(name, specs(Config)[name].default) for name in same}
+    assert {name: now[name] for name in same} == {
+        name: record.get(name, settings_of(Config)[name].default) for name in same
+    }
     assert not [name for name in record["auto"] if f"no use for --{name}" in notes_of(plan)]
 
 

@@ -41,7 +41,7 @@ def build(algo, spaces=SPACES, device="cpu", **settings):
 
 
 def target_network(learner):
-    return next((part.network for part in learner.recipe.state if isinstance(part, TargetNetwork)), None)
+    return next((part.network for part in learner.recipe.stateful_parts if isinstance(part, TargetNetwork)), None)
 
 
 def perturb(model):
@@ -223,7 +223,7 @@ def test_the_loss_its_gradient_and_the_priorities_match_the_formula(algo, settin
     monkeypatch.setattr(q_learning, "epsilon_greedy", lambda *x: explored.append(explore(*x)) or explored[-1])
     held = learner.source.replay.held()
     if c.prioritized:
-        learner.source.replay.reprioritize(learner.source.replay.sample(30, 0).items, np.linspace(0.1, 3, 30))
+        learner.source.replay.update_priorities(learner.source.replay.sample(30, 0).items, np.linspace(0.1, 3, 30))
     chances = learner.source.replay.tree.leaves[learner.source.replay.leaves(held)]
     sample = learner.source.replay.sample(ITEMS, 0.7)
     rows, steps = ({name: torch.from_numpy(x) for name, x in part.items()} for part in sample[1:])

@@ -26,6 +26,7 @@ SKILLS = {
     "lstm": MEMORY | {"rnn_type": "lstm"},
     "time_limit": {"env": "toy_time_limit", "train_for_steps": 20_000, "gamma": 0.9},
 }
+OTHER_ALGORITHMS = [algo for algo in ALGORITHMS if algo not in (*Q_ALGORITHMS, "appo")]
 FORMS = {
     "impact": {},
     "clipped": {"appo_form": "clipped"},
@@ -34,7 +35,7 @@ FORMS = {
     "a3c_rmsprop": {"algo": "a3c", "optimizer": "rmsprop", "num_workers": 2},
     "soap": {"optimizer": "soap"},
     "a3c_soap": {"algo": "a3c", "optimizer": "soap", "num_workers": 2},
-    **{algo: {"algo": algo} for algo in ("impala", "ppo", "a2c", "a3c")},
+    **{algo: {"algo": algo} for algo in OTHER_ALGORITHMS},
 }
 PLACEMENTS = {
     "serial": {"serial_mode": True},
@@ -50,7 +51,7 @@ IN_CI = {
 }
 MAIN_SKILLS = ("discrete", "continuous", "lstm", "time_limit")
 IN_FULL = {
-    *itertools.product(MAIN_SKILLS, ("impact", "impala", "ppo", "a2c", "a3c"), ("serial", "local")),
+    *itertools.product(MAIN_SKILLS, ("impact", *OTHER_ALGORITHMS), ("serial", "local")),
     *itertools.product(MAIN_SKILLS, ("clipped", "impact_kl", "clipped_vtrace"), ("serial",)),
     *itertools.product(("discrete",), ("clipped", "impala", "ppo", "a2c"), ("central",)),
     ("gru", "ppo", "serial"),

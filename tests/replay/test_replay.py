@@ -76,7 +76,7 @@ def test_the_tree_finds_what_a_running_sum_does_and_never_an_empty_leaf(weights)
 def test_items_are_drawn_and_weighted_by_priority_to_the_power_alpha_once():
     replay = make(alpha=0.5)
     feed(replay, envs=[0])
-    replay.reprioritize(replay.held(), np.array([1.0, 4, 16]))
+    replay.update_priorities(replay.held(), np.array([1.0, 4, 16]))
     sample = replay.sample(7000, beta=0.5)
     assert np.bincount(sample.items.numbers).tolist() == pytest.approx([1000, 2000, 4000], abs=1)
     assert sample.steps["weight"] == pytest.approx(np.array([1, 2, 4])[sample.items.numbers] ** -0.5)
@@ -131,7 +131,7 @@ def test_a_nearly_empty_replay_or_one_huge_priority_gives_any_batch_size():
     assert Counter(zip(*replay.sample(100_000, 1).items, strict=True)) == {(1, 0): 100_000}
     feed(replay, rollouts=3)
     held = replay.held()
-    replay.reprioritize(held, np.where(np.arange(len(held.envs)) == 4, 1e30, 0))
+    replay.update_priorities(held, np.where(np.arange(len(held.envs)) == 4, 1e30, 0))
     sample = replay.sample(100_000, 1)
     assert set(zip(*sample.items, strict=True)) == {(0, 4)}
     assert np.isfinite(sample.steps["weight"]).all()
@@ -143,8 +143,8 @@ def test_a_late_or_nan_priority_changes_nothing():
     early = replay.sample(20, 1).items
     feed(replay, rollouts=9)
     before = replay.tree.leaves.copy()
-    replay.reprioritize(early, np.full(20, 50.0))
-    replay.reprioritize(replay.sample(2, 1).items, np.array([np.nan, np.inf]))
+    replay.update_priorities(early, np.full(20, 50.0))
+    replay.update_priorities(replay.sample(2, 1).items, np.array([np.nan, np.inf]))
     assert (replay.tree.leaves == before).all()
     assert replay.max_priority == 1
 
@@ -161,9 +161,9 @@ def test_no_return_runs_into_the_episodes_of_a_new_worker():
 def test_uses_are_counted_as_items_are_evicted():
     replay = make(stacked=None, envs=1, capacity=12)
     feed(replay, envs=[0])
-    replay.reprioritize(replay.held(), np.array([5.0, 1, 0]))
+    replay.update_priorities(replay.held(), np.array([5.0, 1, 0]))
     feed(replay, envs=[0], valid=np.zeros((5, 1), bool))
-    replay.reprioritize(Items(np.array([0]), np.array([3])), np.zeros(1))
+    replay.update_priorities(Items(np.array([0]), np.array([3])), np.zeros(1))
     replay.sample(6, 1)
     assert (replay.metrics()["replay_age_mean"], replay.metrics()["replay_never_sampled"]) == (0, None)
     assert replay.metrics()["replay_not_yet_sampled"] == 0.5
@@ -182,7 +182,7 @@ def test_the_age_is_the_steps_since_an_item_was_inserted():
     feed(replay, envs=[0])
     first = replay.held()
     feed(replay, envs=[1], rollouts=3)
-    replay.reprioritize(first, np.full(3, 1e30))
+    replay.update_priorities(first, np.full(3, 1e30))
     replay.sample(4, 1)
     assert replay.metrics()["replay_age_mean"] == 12
 
@@ -264,7 +264,7 @@ def contents(replay):
 
 def use(replay):
     items = replay.sample(8, 1).items
-    replay.reprioritize(items, 1.0 + items.numbers % 5)
+    replay.update_priorities(items, 1.0 + items.numbers % 5)
 
 
 def segments():

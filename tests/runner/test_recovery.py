@@ -11,7 +11,7 @@ import asyncrl
 from asyncrl.core import log
 from asyncrl.runner.executors.base import SIGNAL_DELAY_SEC
 from asyncrl.runner.executors.stalls import StallDetector
-from asyncrl.runner.restarts import FaultTracker
+from asyncrl.runner.fault_limits import FaultTracker
 from asyncrl.system import heartbeat
 from asyncrl.workers.component import Fault
 

@@ -11,7 +11,7 @@ from helpers import QUICK, ROOT, USER_ENVS, load, make_config, read_json, read_l
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import asyncrl
-from asyncrl.config.fields import specs
+from asyncrl.config.fields import settings_of
 from asyncrl.runs.folder import RunFolder
 from asyncrl.runs.format import FORMAT_VERSION
 from asyncrl.runs.progress import Progress
@@ -43,7 +43,7 @@ def test_what_a_run_writes(capsys):
     assert printed[0] == printed[-1] == f"Run folder: {RUN.absolute()}"
 
     config = read_json(RUN / "config.json")
-    assert set(specs(asyncrl.Config)) <= config.keys()
+    assert set(settings_of(asyncrl.Config)) <= config.keys()
     assert "auto" not in config.values()
     assert "gamma" in config["auto"] and "seed" not in config["auto"]
 

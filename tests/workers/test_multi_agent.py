@@ -16,7 +16,7 @@ import asyncrl
 from asyncrl.config.context import EnvCosts
 from asyncrl.core.trajectory import empty_timestep, step_fields
 from asyncrl.envs.batch.factory import open_shard
-from asyncrl.envs.policy_mapping import EnvShard, PolicyGroup, assign_policies
+from asyncrl.envs.policy_mapping import EnvShard, PolicyAgents, assign_policies
 from asyncrl.envs.probe import probe
 from asyncrl.envs.registry import find_env_spec
 from asyncrl.runs.ratings import Ratings
@@ -32,7 +32,7 @@ def roll_out(steps, **kwargs):
     env_spec, faults = find_env_spec(Shifts, kwargs, {}), []
     found = probe(env_spec)
     env_spec, count = dataclasses.replace(env_spec, agents=tuple(found.agents)), len(found.agents)
-    shard = EnvShard(range(1), (PolicyGroup(0, 0, range(count)),), ((0,) * count,))
+    shard = EnvShard(range(1), (PolicyAgents(0, 0, range(count)),), ((0,) * count,))
     group = open_shard(env_spec, [found.spaces], shard, 0, faults.append)
     timesteps = [empty_timestep(step_fields(found.spaces), count) for _ in range(steps + 1)]
     for timestep in timesteps:  # slots hold whatever was there before

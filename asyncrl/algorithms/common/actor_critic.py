@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from asyncrl.algorithms.common.tables import NATURE_CNN, SOAP, SOAP_ON_ATARI, table
 from asyncrl.config.context import Settings
-from asyncrl.config.fields import AUTO, setting, specs
+from asyncrl.config.fields import AUTO, setting, settings_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +50,7 @@ class ActorCriticSettings:
 
 ACTOR_CRITIC_SETTINGS = frozenset(
     {
-        *specs(ActorCriticSettings),
+        *settings_of(ActorCriticSettings),
         *("normalize_returns", "actor_critic_share_weights", "initial_stddev", "max_policy_lag"),
         *("num_epochs", "gae_lambda", "target_update_every", "pbt_optimize_gamma"),
     }
@@ -83,12 +83,12 @@ TUNED = table(
 ADAM_FOR_RNN = table(vectors={"optimizer": "adam"})
 """Without momentum, a recurrent core does not learn to remember from small batches."""
 
-CLIPPED_ON_DOOM: Settings = {
+PPO_AND_APPO_ON_DOOM: Settings = {
     "learning_rate": 5e-4,
     "lr_schedule": "linear_decay",
     "exploration_loss_coeff": 0.01,
 }
-CLIPPED_ON_CONTINUOUS: Settings = SOAP | {
+PPO_AND_APPO_ON_CONTINUOUS: Settings = SOAP | {
     # With fewer envs, more noise or a lower lambda, a robot that falls early learns to crawl on its back.
     "num_envs": 64,
     "initial_stddev": 0.3,

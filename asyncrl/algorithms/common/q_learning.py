@@ -6,7 +6,7 @@ from typing import Any
 from asyncrl.algorithms.common.tables import NATURE_CNN, table
 from asyncrl.algorithms.spec import Unused
 from asyncrl.config.context import Settings
-from asyncrl.config.fields import BOOLEANS, setting, specs
+from asyncrl.config.fields import BOOLEANS, setting, settings_of
 
 
 def _parse_distribution(value: Any) -> str | None:
@@ -76,7 +76,7 @@ class QLearningSettings:
     )
 
 
-Q_SETTINGS = frozenset({*specs(QNetworkSettings), *specs(QLearningSettings)})
+Q_SETTINGS = frozenset({*settings_of(QNetworkSettings), *settings_of(QLearningSettings)})
 NOT_DISTRIBUTIONAL = {"distributional": Unused("its target is defined on expected values, not on distributions")}
 NO_TARGET_NETWORK = {"target_update_every": Unused("it has no target network")}
 

@@ -1,4 +1,7 @@
-"""The settings and defaults that the Q learners with a replay share. Published periods are in updates."""
+"""The settings and defaults that the Q learners with a replay share.
+
+The papers' periods for the target network are converted to updates.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,9 +9,9 @@ from typing import Any
 
 from asyncrl.algorithms.common import q_learning
 from asyncrl.algorithms.common.tables import SOAP_ON_ATARI, merge, table
-from asyncrl.algorithms.spec import Table, Tables
+from asyncrl.algorithms.spec import DefaultsByFamily, DefaultsByPreset
 from asyncrl.config.context import Settings
-from asyncrl.config.fields import setting, specs
+from asyncrl.config.fields import setting, settings_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +70,11 @@ class ReplaySettings:
     )
 
 
-REPLAY_SETTINGS = q_learning.Q_SETTINGS | {*specs(TargetSettings), *specs(ReplaySettings), "target_update_every"}
+REPLAY_SETTINGS = q_learning.Q_SETTINGS | {
+    *settings_of(TargetSettings),
+    *settings_of(ReplaySettings),
+    "target_update_every",
+}
 
 _TUNED = merge(
     q_learning.TUNED,
@@ -157,11 +164,11 @@ _NO_CHANGE = table()
 def replay_defaults(
     published: Settings,
     *,
-    tuned: Table = _NO_CHANGE,
-    reference: Table = _NO_CHANGE,
-    benchmark: Table = _NO_CHANGE,
+    tuned: DefaultsByFamily = _NO_CHANGE,
+    reference: DefaultsByFamily = _NO_CHANGE,
+    benchmark: DefaultsByFamily = _NO_CHANGE,
     data_efficient: Mapping[str, Any] = {},
-) -> Tables:
+) -> DefaultsByPreset:
     """An algorithm's tables. Each keyword has its changes to what the replay algorithms share under that preset.
 
     Both `reference` and `benchmark` build on `published`. The benchmark's workload must never change, so a correction
@@ -176,7 +183,7 @@ def replay_defaults(
     }
 
 
-def sequence_defaults(published: Settings = PUBLISHED_SEQUENCES) -> Tables:
+def sequence_defaults(published: Settings = PUBLISHED_SEQUENCES) -> DefaultsByPreset:
     """The sequences that a feed-forward algorithm trains on when the user gives it a recurrent core."""
     return {
         None: table(TUNED_SEQUENCES),

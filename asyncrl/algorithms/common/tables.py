@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from asyncrl.algorithms.spec import Table
+from asyncrl.algorithms.spec import DefaultsByFamily
 from asyncrl.config.context import ENV_FAMILIES, IMAGE_FAMILIES, Settings
 
 SOAP: Settings = {"optimizer": "soap", "adam_beta2": 0.99, "adam_eps": 1e-8}
@@ -21,7 +21,7 @@ def table(
     images: Mapping[str, Any] = {},
     vectors: Mapping[str, Any] = {},
     **families: Settings,
-) -> Table:
+) -> DefaultsByFamily:
     """One flat dict for each env family. Later wins: `common`, `images` or `vectors`, the family's keyword."""
     assert families.keys() <= set(ENV_FAMILIES)
     return {
@@ -30,6 +30,6 @@ def table(
     }
 
 
-def merge(*tables: Table) -> Table:
+def merge(*tables: DefaultsByFamily) -> DefaultsByFamily:
     """Later tables win."""
     return {family: {name: x for each in tables for name, x in each[family].items()} for family in ENV_FAMILIES}

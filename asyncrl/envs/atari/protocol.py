@@ -39,7 +39,7 @@ class AtariProtocol:
         """This protocol, overridden by the user's settings and by the ALE keyword arguments that map to a setting."""
         if unknown := [key for key in kwargs if key not in _ALE_KWARGS]:
             raise SettingsError(
-                f"Atari's fast path does not take {unknown[0]!r} in --env_kwargs. "
+                f"A built-in Atari env does not take {unknown[0]!r} in --env_kwargs. "
                 "Use the --atari_ settings, or build the env in a custom factory."
             )
         wanted = {**settings, **coerce(EnvSettings, {_ALE_KWARGS[key]: value for key, value in kwargs.items()})}
@@ -62,7 +62,7 @@ class AtariProtocol:
 
 
 def named_protocol(name: str) -> AtariProtocol | None:
-    """The protocol that an env's name stands for, or None if the env is not on Atari's fast path."""
+    """The protocol that an env's name stands for, or None if the env is not a built-in Atari env."""
     if match := re.fullmatch(r"atari_(\w+?)(_flicker)?", name):
         game = next((game for game in RANDOM_AND_HUMAN if game.replace("_", "") == match[1].replace("_", "")), None)
         if game:

@@ -24,7 +24,7 @@ Results = Counter[tuple[str, str, float]]
 
 
 class EnvBatch(ABC):
-    """Steps the envs of one shard. Each policy in the shard has a `PolicyGroup`, with separate timesteps.
+    """Steps the envs of one shard. Each policy in the shard has a `PolicyAgents`, with separate timesteps.
 
     An instance is one env, or one vector env of `width` envs. An instance that raises, or returns a value outside its
     spaces, is reported to `on_fault` and then rebuilt. Its failed step and unfinished episodes are dropped. To give up,

@@ -9,7 +9,7 @@ import numpy as np
 from asyncrl.core.spaces import MASK
 from asyncrl.learners.data.batch import Batch
 from asyncrl.learners.learner import Learner
-from asyncrl.learners.recipe import DataSource, Recipe, Trajectory
+from asyncrl.learners.recipe import DataSource, Recipe, Trajectories
 from asyncrl.runner.plan import Plan
 from asyncrl.shared_mem.queues import Request
 from asyncrl.workers.component import Component, Emit, StageTimer
@@ -25,7 +25,7 @@ class _DiscardingSource(DataSource):
     def free_capacity(self) -> int:
         return sys.maxsize
 
-    def add(self, trajectory: Trajectory) -> None:
+    def add(self, trajectory: Trajectories) -> None:
         pass
 
     def next(self, learner: Learner) -> Batch:

@@ -14,7 +14,7 @@ from asyncrl.core.errors import RunError
 from asyncrl.core.spaces import MASK
 from asyncrl.core.trajectory import ENV, STATE, agents_of
 from asyncrl.envs.batch.factory import open_shard
-from asyncrl.learners.base import BaseAlgorithm
+from asyncrl.learners.base import AlgorithmImplementation
 from asyncrl.learners.communicator import Communicator
 from asyncrl.models.model import Model
 from asyncrl.models.q_network import QNetwork
@@ -26,8 +26,8 @@ from asyncrl.system import machine
 from asyncrl.system.threads import torch_threads
 from asyncrl.system.torch_defaults import training_defaults
 from asyncrl.workers.component import StageTimer
-from asyncrl.workers.inference import Actor, acting_precision
-from asyncrl.workers.receiver import Trajectory
+from asyncrl.workers.inference import PolicyRunner, acting_precision
+from asyncrl.workers.receiver import Trajectories
 
 _MAX_FAULTS = 5
 
@@ -58,7 +58,7 @@ def stage_costs(plan: Plan, seconds: float) -> dict[str, Cost]:
         widths = sorted({env.batch, c.num_envs, 2 * c.num_envs})
         inference = min(_inference_cost(plan, model, sample, width, budget / len(widths)) for width in widths)
         sizes = [c.batch_size]
-        if c.spec.batch_is_any_trajectories:  # otherwise the batch size is tied to the envs or to the replay ratio
+        if c.spec.batch_is_multiple_of_rollout:  # otherwise the batch size is tied to the envs or to the replay ratio
             sizes = sorted({max(c.batch_size // c.rollout * halves // 2, 1) * c.rollout for halves in (1, 2, 4)})
         learner = min(_learner_cost(plan, sample, size, budget / len(sizes)) for size in sizes)
     return {"env": env, "inference": inference, "learner": learner}
@@ -73,12 +73,12 @@ def _timed(work: Callable[[], int], seconds: float) -> float:
     return (time.perf_counter() - started) / steps
 
 
-def _actor(plan: Plan, model: Model, width: int) -> tuple[Actor, Slots]:
+def _actor(plan: Plan, model: Model, width: int) -> tuple[PolicyRunner, Slots]:
     slots = Slots(plan.first.fields, plan.config.rollout, [width], plan.first.state_size)
-    return Actor(plan.first.algorithm, model, _FixedWeights(), 0, slots, StageTimer(lambda _: None)), slots
+    return PolicyRunner(plan.first.algorithm, model, _FixedWeights(), 0, slots, StageTimer(lambda _: None)), slots
 
 
-def _env_cost(plan: Plan, model: Model, seconds: float) -> tuple[Cost, Trajectory]:
+def _env_cost(plan: Plan, model: Model, seconds: float) -> tuple[Cost, Trajectories]:
     """The cost of one worker's envs, and a trajectory that the policy collected in them."""
     faults = itertools.count(1)
 
@@ -108,14 +108,14 @@ def _env_cost(plan: Plan, model: Model, seconds: float) -> tuple[Cost, Trajector
     return Cost(spent / steps, width), sample
 
 
-def _widened(sample: Trajectory, width: int) -> Trajectory:
+def _widened(sample: Trajectories, width: int) -> Trajectories:
     agents = np.arange(width) % len(sample[STATE])
     wide = {name: x.take(agents, axis=0 if name == STATE else 1) for name, x in sample.items()}
     wide[ENV][:] = range(width)
     return wide
 
 
-def _inference_cost(plan: Plan, model: Model, sample: Trajectory, width: int, seconds: float) -> Cost:
+def _inference_cost(plan: Plan, model: Model, sample: Trajectories, width: int, seconds: float) -> Cost:
     actor, slots = _actor(plan, model, width)
     for name, x in _widened(sample, width).items():
         slots.trajectory(0)[name][:] = x % plan.first.algorithm.config.num_envs if name == ENV else x
@@ -128,9 +128,9 @@ def _inference_cost(plan: Plan, model: Model, sample: Trajectory, width: int, se
     return Cost(_timed(act, seconds), width)
 
 
-def _learner_cost(plan: Plan, sample: Trajectory, batch_size: int, seconds: float) -> Cost:
+def _learner_cost(plan: Plan, sample: Trajectories, batch_size: int, seconds: float) -> Cost:
     c = dataclasses.replace(plan.first.algorithm.config, batch_size=batch_size)
-    algorithm: BaseAlgorithm[Any] = type(plan.first.algorithm)(c, plan.first.algorithm.spaces)
+    algorithm: AlgorithmImplementation[Any] = type(plan.first.algorithm)(c, plan.first.algorithm.spaces)
     model = algorithm.build_model().place(c.device, c.precision, trainable=True)
     all_agents, start = _widened(sample, c.num_envs), 0
     with contextlib.closing(algorithm.build_learner(model, Communicator())) as learner:
@@ -148,6 +148,6 @@ def _learner_cost(plan: Plan, sample: Trajectory, batch_size: int, seconds: floa
             metrics["skipped"].item()  # wait for the device
             return steps
 
-        while c.spec.batch_is_any_trajectories and learner.updates < c.num_epochs * (c.num_epochs - 1):
+        while c.spec.batch_is_multiple_of_rollout and learner.updates < c.num_epochs * (c.num_epochs - 1):
             train()  # the first batches are reused less
         return Cost(_timed(train, seconds), batch_size)

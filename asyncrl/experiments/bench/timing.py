@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.algorithms.registry import requested_spec
-from asyncrl.config.fields import specs
+from asyncrl.config.fields import settings_of
 from asyncrl.config.given import Given
 from asyncrl.config.settings import LIMITS, EvalSettings
 from asyncrl.runner.launch import execute
@@ -30,7 +30,9 @@ def endless_plan(given: Mapping[str, Any]) -> Plan:
         changes |= {"epsilon_decay_steps": 1}
     if spec.uses_replay:
         changes |= {"replay_start": 0, "save_replay_every_sec": 0.0}
-    return make_plan(Given({**given, **changes}, {*Given.of(given).recorded, *changes, *specs(EvalSettings)}), None)
+    return make_plan(
+        Given({**given, **changes}, {*Given.of(given).recorded, *changes, *settings_of(EvalSettings)}), None
+    )
 
 
 class _Timer(Display):

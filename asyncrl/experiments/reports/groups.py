@@ -8,13 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncrl.config.fields import specs
+from asyncrl.config.fields import settings_of
 from asyncrl.config.settings import LIMITS, EnvSettings, EvalSettings, RunSettings, SampleFactorySettings
 from asyncrl.experiments.reports.reading import RunData
 
 _POINTS = 200
-_PROTOCOL = [name for name in specs(EnvSettings) if name.startswith("atari_")]
-_IGNORED_FOR_GROUPING = {*specs(RunSettings), *specs(EvalSettings), *specs(SampleFactorySettings), "info_keys"}
+_PROTOCOL = [name for name in settings_of(EnvSettings) if name.startswith("atari_")]
+_IGNORED_FOR_GROUPING = {
+    *settings_of(RunSettings),
+    *settings_of(EvalSettings),
+    *settings_of(SampleFactorySettings),
+    "info_keys",
+}
 _IGNORED_FOR_GROUPING -= {"algo", "algo_kwargs", "env_kwargs", "preset", "init_from"}
 _IGNORED_FOR_GROUPING |= {"num_envs_per_worker", "save_replay_every_sec"}
 

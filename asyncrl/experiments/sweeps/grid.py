@@ -29,7 +29,7 @@ _TOO_MANY = f"there are more than {_MAX_TRIALS:,} trials. Search fewer values."
 @dataclass(frozen=True)
 class Trial:
     name: str
-    """The trial's directory name, made of its variant, values and seed, so that it is stable as the grid grows."""
+    """The trial's folder name, made of its variant, values and seed, so that it is stable as the grid grows."""
     settings: Settings
     translated: frozenset[str] = frozenset()
     """The settings that come from another library's file."""
@@ -142,6 +142,6 @@ def _text(value: Any) -> str:
 
 
 def _folder_name(text: str) -> str:
-    """A safe directory name. If characters are replaced or cut, a checksum keeps names distinct."""
+    """A safe folder name. If characters are replaced or cut, a checksum keeps names distinct."""
     safe = re.sub(r"^[.-]|[^\w=,.+-]", "_", text).encode()[:_MAX_NAME_BYTES].decode(errors="ignore")
     return text if safe == text else f"{safe}_{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:8]}"

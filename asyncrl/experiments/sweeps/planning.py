@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.config.context import EnvCosts, Hardware
-from asyncrl.config.fields import AUTO, specs
+from asyncrl.config.fields import AUTO, settings_of
 from asyncrl.config.given import Given
 from asyncrl.config.plain_values import encode, encode_settings
 from asyncrl.config.resume import DEPEND_ON_LIMIT
@@ -27,7 +27,13 @@ from asyncrl.runs.record import recorded_settings
 logger = logging.getLogger(__name__)
 
 _MAX_PROBLEMS = 10
-_MAY_CHANGE = {*specs(RunSettings), *specs(EvalSettings), *specs(MachineSettings), *DEPEND_ON_LIMIT, "info_keys"}
+_MAY_CHANGE = {
+    *settings_of(RunSettings),
+    *settings_of(EvalSettings),
+    *settings_of(MachineSettings),
+    *DEPEND_ON_LIMIT,
+    "info_keys",
+}
 _MAY_CHANGE -= {"algo", "algo_kwargs", "env", "env_kwargs", "preset", "num_envs", "async_rl"}
 
 

@@ -5,7 +5,7 @@ import math
 
 from asyncrl.config.context import Settings
 from asyncrl.config.defaults import ResolvedSettings
-from asyncrl.config.fields import specs
+from asyncrl.config.fields import settings_of
 from asyncrl.config.settings import Config
 from asyncrl.envs.atari.protocol import named_protocol
 from asyncrl.experiments.sweeps.rllib_config import RllibConfig
@@ -95,7 +95,7 @@ class Translator:
         s |= config.renamed(_LSTM, active=recurrent)
         s |= config.renamed({"model.fcnet_hiddens": "encoder_mlp_layers"}, active=not self._atari)
         activation = "model.conv_activation" if self._atari else "model.fcnet_activation"
-        if config.remaining.get(activation) in specs(Config)["nonlinearity"].choices:
+        if config.remaining.get(activation) in settings_of(Config)["nonlinearity"].choices:
             s["nonlinearity"] = config.take(activation)
         if self._atari:
             if config.remaining.get("observation_filter") == "NoFilter":
@@ -125,7 +125,7 @@ class Translator:
             epsilon = s.get("rmsprop_eps", 0.1)
             if config.remaining.get("framework") == "torch":  # PyTorch adds epsilon after the square root
                 epsilon **= 2
-            s["rmsprop_eps"] = max(epsilon / summed_steps**2, specs(Config)["rmsprop_eps"].low or 0)
+            s["rmsprop_eps"] = max(epsilon / summed_steps**2, settings_of(Config)["rmsprop_eps"].low or 0)
         if s.get("max_grad_norm"):
             s["max_grad_norm"] /= summed_steps
         scaled = [f"{name}={s[name]:g}" for name in ("max_grad_norm", "rmsprop_eps") if s.get(name)]
@@ -215,7 +215,7 @@ class Translator:
             self._set_batch(batch, rollout or 1)
         if batch and rollout and "num_epochs" in s:  # a round of rollouts arrives at once, and its last batch waits
             lag = 5 * (envs * rollout * s["num_epochs"] // s["batch_size"])
-            if lag > specs(Config)["max_policy_lag"].default:
+            if lag > settings_of(Config)["max_policy_lag"].default:
                 s["max_policy_lag"] = lag
         if self._algo == "impala" and not self._config.new_stack:
             return batch or _DEFAULT_IMPALA_BATCH

@@ -18,7 +18,7 @@ class Batch:
     timesteps: dict[str, Tensor]
     """What the network runs over, as [T', B, ...]. It includes any timesteps for burn-in and bootstrapping."""
     steps: dict[str, Tensor]
-    """The steps that can have a loss, as [T, B, ...]."""
+    """The part that can have a loss, as [T, B, ...]. Its field `valid` marks the timesteps that are real steps."""
     state: Tensor
     """The recurrent state before the first timestep."""
     uses: int = 0

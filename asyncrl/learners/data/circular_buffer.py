@@ -9,7 +9,7 @@ import torch
 from asyncrl.config.settings import Config
 from asyncrl.learners.data.batch import Batch, Batcher
 from asyncrl.learners.learner import Learner
-from asyncrl.learners.recipe import DataSource, Trajectory
+from asyncrl.learners.recipe import DataSource, Trajectories
 
 
 class CircularBuffer(DataSource):
@@ -29,7 +29,7 @@ class CircularBuffer(DataSource):
     def free_capacity(self) -> int:
         return self._batcher.free_capacity
 
-    def add(self, trajectory: Trajectory) -> None:
+    def add(self, trajectory: Trajectories) -> None:
         self._batcher.add(trajectory)
 
     def next(self, learner: Learner) -> Batch:

@@ -12,7 +12,7 @@ from asyncrl.config.settings import Config
 from asyncrl.core.seeds import derive_seed
 from asyncrl.learners.data.batch import Batch, Batcher
 from asyncrl.learners.learner import Learner
-from asyncrl.learners.recipe import DataSource, Trajectory, Update
+from asyncrl.learners.recipe import DataSource, Trajectories, Update
 
 
 class Epochs(DataSource):
@@ -35,7 +35,7 @@ class Epochs(DataSource):
     def free_capacity(self) -> int:
         return self._batcher.free_capacity
 
-    def add(self, trajectory: Trajectory) -> None:
+    def add(self, trajectory: Trajectories) -> None:
         self._batcher.add(trajectory)
 
     def next(self, learner: Learner) -> Batch:
@@ -56,6 +56,6 @@ class Epochs(DataSource):
             self._state = self._state.repeat(c.rollout, 1)
         size, device = len(self._state), self._state.device
         count = min(math.ceil(c.num_envs * c.rollout / c.batch_size), size)
-        generator = torch.Generator().manual_seed(derive_seed(c.seed, "minibatches", rollout.number))
+        generator = torch.Generator().manual_seed(derive_seed(c.seed, "minibatches", rollout.version))
         for _ in range(c.num_epochs):
             self._minibatches += torch.randperm(size, generator=generator).to(device).tensor_split(count)

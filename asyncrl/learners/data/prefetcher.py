@@ -40,7 +40,7 @@ class Prefetcher:
         self._ahead = self._pool.submit(self._prepare, *job) if self._pool else self._prepare(*job)
         return sample._replace(timesteps=self._upload(sample.timesteps), steps=self._upload(sample.steps))
 
-    def update_priorities(self, items: Items, priorities: Tensor) -> None:
+    def queue_priorities(self, items: Items, priorities: Tensor) -> None:
         """The priorities are copied to the host with the next batch, so that only the thread waits for the device."""
         self._priorities = items, priorities
 
@@ -50,7 +50,7 @@ class Prefetcher:
 
     def _prepare(self, beta: float, priorities: tuple[Items, Tensor] | None) -> PrefetchedSample:
         if priorities:
-            self._replay.reprioritize(priorities[0], priorities[1].cpu().numpy())
+            self._replay.update_priorities(priorities[0], priorities[1].cpu().numpy())
         sample = self._replay.sample(self._count, beta)
         return PrefetchedSample(
             sample.items, self._tensors(sample.timesteps), self._tensors(sample.steps), int(sample.steps["valid"].sum())

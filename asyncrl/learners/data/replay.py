@@ -16,7 +16,7 @@ from asyncrl.core.trajectory import STATE
 from asyncrl.learners.data.batch import Batch
 from asyncrl.learners.data.prefetcher import Prefetcher
 from asyncrl.learners.learner import Learner
-from asyncrl.learners.recipe import DataSource, Trajectory, Update
+from asyncrl.learners.recipe import DataSource, Trajectories, Update
 from asyncrl.replay.archive import Archive, UnusableReplay
 from asyncrl.replay.layout import Layout
 from asyncrl.replay.replay import Arrays, Replay
@@ -64,7 +64,7 @@ class ReplaySource(DataSource):
     def free_capacity(self) -> int:
         return max(_TIMESTEPS_PER_ADD // self._config.rollout, 1)
 
-    def add(self, trajectory: Trajectory) -> None:
+    def add(self, trajectory: Trajectories) -> None:
         c, replay = self._config, self.replay
         counted = max(replay.steps, c.replay_start)
         replay.add(trajectory)
@@ -84,9 +84,9 @@ class ReplaySource(DataSource):
         return Batch(timesteps, steps, state, items=items)
 
     def update_priorities(self, update: Update[Any, Any]) -> None:
-        """An after-update hook."""
+        """An after-update stage."""
         if update.batch.items is not None and update.priorities is not None:
-            self._prefetcher.update_priorities(update.batch.items, update.priorities)
+            self._prefetcher.queue_priorities(update.batch.items, update.priorities)
 
     def counters(self, updates: int) -> dict[str, Any]:
         return self.replay.metrics()

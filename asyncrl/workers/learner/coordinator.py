@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from asyncrl.learners.communicator import Communicator
 from asyncrl.runs.checkpoints import Checkpoint, read_checkpoint
 from asyncrl.runs.progress import Progress
-from asyncrl.workers.receiver import Trajectory
+from asyncrl.workers.receiver import Trajectories
 
 if TYPE_CHECKING:
     from asyncrl.workers.learner.worker import LearnerWorker
@@ -44,7 +44,7 @@ class Coordinator:
         """Schedules advance before the new steps are counted, so that the last steps still get a rate above 0."""
         self.worker.advance_schedules()
 
-    def on_trajectory(self, trajectory: Trajectory) -> None:
+    def on_trajectory(self, trajectory: Trajectories) -> None:
         self.worker.learner.add(trajectory)
 
     def on_message(self, message: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from asyncrl.core.trajectory import FieldSpec
-from asyncrl.learners.base import BaseAlgorithm
+from asyncrl.learners.base import AlgorithmImplementation
 from asyncrl.learners.communicator import HogwildCommunicator
 from asyncrl.runs.checkpoints import Checkpoint
 from asyncrl.shared_mem.arrays import SharedArrays
@@ -17,14 +17,14 @@ from asyncrl.shared_mem.slots import SlotHandle, Slots
 from asyncrl.system import heartbeat
 from asyncrl.system.torch_defaults import training_defaults
 from asyncrl.workers.component import Component, Emit, StageTimer
-from asyncrl.workers.inference import Actor, LocalRolloutHandles, LocalRolloutSpec
+from asyncrl.workers.inference import LocalRolloutHandles, LocalRolloutSpec, PolicyRunner
 from asyncrl.workers.learner.coordinator import Coordinator
 from asyncrl.workers.learner.worker import LearnerWorker
-from asyncrl.workers.receiver import Trajectory
+from asyncrl.workers.receiver import Trajectories
 from asyncrl.workers.rollout import LocalInference, PolicyChannel, RolloutWorker
 
 
-def hogwild_layout(algorithm: BaseAlgorithm[Any]) -> dict[str, FieldSpec]:
+def hogwild_layout(algorithm: AlgorithmImplementation[Any]) -> dict[str, FieldSpec]:
     shared = HogwildCommunicator.layout(algorithm.empty_model(), algorithm.config)
     return shared | {"learning_rate": FieldSpec((), "float64"), "version": FieldSpec((), "int64")}
 
@@ -38,7 +38,7 @@ class Replica:
     @training_defaults()
     def __init__(
         self,
-        algorithm: BaseAlgorithm[Any],
+        algorithm: AlgorithmImplementation[Any],
         envs: int,
         shared: SharedArrays,
         slots: Slots,
@@ -82,7 +82,7 @@ class HogwildRolloutSpec(LocalRolloutSpec):
         assert isinstance(shared, SharedArrays)
         [shard] = self.sampling.shards
         replica = Replica(actor.algorithm, len(shard.groups[0].agents), shared, channel.slots, channel.learner, timer)
-        act = Actor(actor.algorithm, replica.model, replica, actor.seed, channel.slots, timer).act
+        act = PolicyRunner(actor.algorithm, replica.model, replica, actor.seed, channel.slots, timer).act
         channels = {0: PolicyChannel(channel.slots, replica)}
         return RolloutWorker(self.sampling, channels, handles.broadcast, LocalInference({0: act}), timer, emit)
 
@@ -102,7 +102,7 @@ class HogwildCoordinator(Coordinator):
         self._shared["version"][...] = worker.learner.updates
         self._shared["learning_rate"][...] = worker.scheduled_learning_rate()
 
-    def on_trajectory(self, trajectory: Trajectory) -> None:
+    def on_trajectory(self, trajectory: Trajectories) -> None:
         self._shared["learning_rate"][...] = self.worker.scheduled_learning_rate()
 
     def on_message(self, message: dict[str, float]) -> None:

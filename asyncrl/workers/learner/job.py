@@ -5,7 +5,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from asyncrl.learners.base import BaseAlgorithm
+from asyncrl.learners.base import AlgorithmImplementation
 from asyncrl.runs.checkpoints import Checkpoint, Checkpoints
 from asyncrl.shared_mem.arrays import SharedArrays
 from asyncrl.shared_mem.slots import Slots
@@ -34,7 +34,7 @@ class LearnerHandles:
 
 @dataclass(frozen=True, kw_only=True)
 class LearnerSpec(ComponentSpec[LearnerHandles]):
-    algorithm: BaseAlgorithm[Any]
+    algorithm: AlgorithmImplementation[Any]
     policy: int
     frame_skip: int
     record: dict[str, Any]

@@ -9,7 +9,7 @@ from asyncrl.config.settings import Config
 from asyncrl.core.errors import RunError
 from asyncrl.core.seeds import derive_seed, seed_globals, seeded_globals
 from asyncrl.core.trajectory import ENV
-from asyncrl.learners.base import BaseAlgorithm
+from asyncrl.learners.base import AlgorithmImplementation
 from asyncrl.learners.metrics import UpdateLog
 from asyncrl.learners.optim.schedule import learning_rate
 from asyncrl.models.model import Model
@@ -26,7 +26,7 @@ from asyncrl.workers.component import Component, Emit, Report, StageTimer
 from asyncrl.workers.learner.checkpointing import CheckpointHook
 from asyncrl.workers.learner.coordinator import Coordinator
 from asyncrl.workers.learner.hook import Hook
-from asyncrl.workers.receiver import Trajectory, TrajectoryReceiver
+from asyncrl.workers.receiver import Trajectories, TrajectoryReceiver
 from asyncrl.workers.weight_sync import WeightSync
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ _REPORT_EVERY_SEC, _TIMEOUT_WHILE_PUBLISHING_SEC = 0.5, 1e-3
 _MAX_STALE_TRAJECTORIES = 100
 
 
-def starting_model(algorithm: BaseAlgorithm[Any], saved: Checkpoint | None) -> Model:
+def starting_model(algorithm: AlgorithmImplementation[Any], saved: Checkpoint | None) -> Model:
     """A model with the weights of the checkpoint, of `init_from`, or else newly initialised."""
     with seeded_globals(derive_seed(algorithm.config.seed, "weights")), float32_default():
         model = algorithm.empty_model() if saved else algorithm.build_model()
@@ -212,13 +212,13 @@ class LearnerWorker(Component):
         for hook in self.hooks:
             hook.after_training()
 
-    def _receive(self, trajectory: Trajectory) -> None:
+    def _receive(self, trajectory: Trajectories) -> None:
         self._coordinator.local_progress().add(trajectory)
         self._coordinator.on_trajectory(trajectory)
         if self._weight_sync:
             self._check_weights_arrive(trajectory)
 
-    def _check_weights_arrive(self, trajectory: Trajectory) -> None:
+    def _check_weights_arrive(self, trajectory: Trajectories) -> None:
         env, version = int(trajectory[ENV][0, 0]), int(trajectory["policy_version"][-2, 0])
         previous, count = self._stale.get(env, (-1, 0))
         self._stale[env] = version, count + 1 if previous == version < self.learner.updates else 0

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from asyncrl.algorithms.registry import ALGORITHMS
 from asyncrl.config.context import EnvFamily
-from asyncrl.config.fields import specs
+from asyncrl.config.fields import settings_of
 from asyncrl.config.policy_settings import PbtSettings
 from asyncrl.config.settings import Config, EnvSettings, EvalSettings
 from asyncrl.core.errors import listed
@@ -168,8 +168,8 @@ def _network(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
 
 def _inputs(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
     if env.family != "atari":
-        names = [name for name in specs(EnvSettings) if name.startswith("atari_")]
-        yield UnusedRule(names, f"that is for Atari's fast path, and {c.env} is not on it")
+        names = [name for name in settings_of(EnvSettings) if name.startswith("atari_")]
+        yield UnusedRule(names, f"that is for the built-in Atari envs, and {c.env} is not one")
     if not any(spaces.continuous_size for spaces in env.spaces):
         yield UnusedRule(["center_one_sided_actions"], f"{c.env} has no Box actions")
     images = [leaf for leaf in env.leaves if leaf.is_image]
@@ -200,7 +200,7 @@ def _frames(leaf: "Leaf") -> int:
 
 def _policies(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
     if not c.with_pbt:
-        names = [name for name in specs(PbtSettings) if name != "with_pbt"]
+        names = [name for name in settings_of(PbtSettings) if name != "with_pbt"]
         yield UnusedRule(names, "population-based training is off", "Add --with_pbt.", "with_pbt")
     if c.self_play != "pool":
         names = ["pool_share", "pool_size", "pool_every_steps"]
@@ -212,7 +212,7 @@ def _policies(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
 
 def _run(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
     if not c.eval_every_steps:
-        names = [name for name in specs(EvalSettings) if name != "eval_every_steps"]
+        names = [name for name in settings_of(EvalSettings) if name != "eval_every_steps"]
         yield UnusedRule(names, "it does not evaluate while it trains", "Add --eval_every_steps.", "eval_every_steps")
     if c.eval_frames:
         yield UnusedRule(["eval_episodes"], "--eval_frames sets the length of an evaluation", "Give one of the two.")
@@ -227,4 +227,4 @@ def _run(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
     if c.serial_mode:
         yield UnusedRule(["set_workers_cpu_affinity"], "there are no worker processes", harmless=True)
     elif c.spec.hogwild:
-        yield UnusedRule(["learner_threads"], f"each {c.algo} replica trains on one thread", harmless=True)
+        yield UnusedRule(["learner_threads"], f"each {c.algo} worker trains on one thread", harmless=True)
