@@ -1,5 +1,6 @@
 """A few updates on known trajectories. As a program, it is one rank, and saves what came of them."""
 
+import copy
 import os
 import sys
 
@@ -29,8 +30,8 @@ CASES = {
 }
 
 
-def build(algo, communicator, width):
-    config = make_config(algo=algo, **SMALL, **CASES[algo], num_envs=width, batch_size=width * ROLLOUT)
+def build(algo, communicator, width, **settings):
+    config = make_config(algo=algo, **SMALL | (settings or CASES[algo]), num_envs=width, batch_size=width * ROLLOUT)
     algorithm = make_algorithm(config, Spaces(Box(-1, 3, (3,)), Discrete(3)))
     model = algorithm.build_model()
     acted = [[random_trajectory(algorithm, model, WIDTH, 2 * i + rank) for rank in (0, 1)] for i in range(ROUNDS)]
@@ -67,13 +68,25 @@ def as_rank(algo, communicator, index):
     }
 
 
+def with_default_soap(communicator, width, choose):
+    """SOAP's state after the first update, and the weights after the last. `choose` picks from each round's pair."""
+    torch.manual_seed(0)
+    model, learner, acted = build("a2c", communicator, width, optimizer="soap")
+    states = []
+    for trajectories in acted:
+        learner.add(choose(trajectories))
+        learner.update(0.01)
+        states.append(copy.deepcopy({"model": model.state_dict(), "optimizer": learner.state_dict()["optimizer"]}))
+    return states[0], states[-1]["model"]
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     rank = Rank.from_environment()
     store = rank.open_store(serve=rank.hosts_store)
     communicator = DistributedCommunicator(rank, make_config())
-    torch.save(
-        {algo: as_rank(algo, communicator, rank.index) for algo in CASES}, f"{sys.argv[1]}/{os.environ['RANK']}.pt"
-    )
+    results = {algo: as_rank(algo, communicator, rank.index) for algo in CASES}
+    results["default soap"] = with_default_soap(communicator, WIDTH, lambda pair: pair[rank.index])
+    torch.save(results, f"{sys.argv[1]}/{os.environ['RANK']}.pt")
     communicator.all_reduce(torch.zeros(1))
     communicator.close()

@@ -129,5 +129,5 @@ def test_make_env_takes_a_name_or_a_run_but_never_runs_a_runs_own_code():
         assert env.reset(seed=0)[0]["screen"].shape == (72, 128, 3)
     custom_run = asyncrl.run(**QUICK, env=user_envs.Counter, train_for_steps=32).run_dir
     for opens in (asyncrl.make_env, asyncrl.evaluate_run):
-        with pytest.raises(asyncrl.SettingsError, match="code of its own"):
+        with pytest.raises(asyncrl.SettingsError, match="custom code"):
             opens(custom_run)

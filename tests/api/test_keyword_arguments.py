@@ -3,12 +3,13 @@
 import collections
 import json
 import math
+import os
 from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
-from helpers import QUICK, in_process, load, plan_run
+from helpers import QUICK, ROOT, in_process, load, plan_run
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -74,7 +75,8 @@ def test_the_env_gets_one_value_in_training_resuming_evaluating_repeating_and_on
     assert "Changed env_kwargs" not in capsys.readouterr().out
 
 
-def test_a_sweeps_trial_gets_the_files_value_and_is_then_known_as_finished(capsys):
+def test_a_sweeps_trial_gets_the_files_value_and_is_then_known_as_finished(capsys, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)  # the trial imports this file
     settings = "".join(f"{name}: {value}\n" for name, value in QUICK.items())
     env_settings = f"env: '{__file__}:Noting'\ntrain_for_steps: 32\nenv_kwargs: {{table: {{1: .nan, a: .inf}}}}"
     Path("grid.yaml").write_text(settings + env_settings)

@@ -104,7 +104,7 @@ def paid_50():
 def test_the_score_is_the_return_from_below_a_normalising_wrapper(env, capsys):
     result = asyncrl.run(**BRIEF, env=env)
     assert result.summary["score_mean"] == 150 != result.summary["return_mean"]
-    assert "own returns" in capsys.readouterr().out
+    assert "the returns before that wrapper" in capsys.readouterr().out
     assert asyncrl.evaluate_run(result.run_dir, env=env, episodes=3)["scores"] == [150] * 3
 
 

@@ -5,7 +5,7 @@ import itertools
 import gymnasium
 import numpy as np
 import pytest
-from helpers import Q_ALGORITHMS, USER_ENVS
+from helpers import Q_ALGORITHMS, USER_ENVS, make_config
 
 import asyncrl
 from asyncrl.algorithms.registry import ALGORITHMS
@@ -72,6 +72,15 @@ def test_it_learns_the_toy_and_the_saved_policy_keeps_the_skill(skill, form, pla
     else:
         assert scores["mean"] > 0.9
         assert result.summary["score_mean"] > 0.8
+
+
+@pytest.mark.parametrize("algo", ["appo", *(pytest.param(algo, marks=pytest.mark.full) for algo in OTHER_ALGORITHMS)])
+def test_with_default_settings_a_recurrent_policy_learns_to_remember(algo):
+    limits = {"train_for_steps": make_config(algo=algo).train_for_steps, "stop_at_score": 0.95}
+    settings = {"env": "toy_memory", "use_rnn": True, "seed": 0, "serial_mode": True, "device": "cpu"}
+    result = asyncrl.run(algo=algo, **settings, **limits)
+    assert result.summary["outcome"] == "stop_at_score"
+    assert asyncrl.evaluate_run(result.run_dir, episodes=50, deterministic=True)["mean"] > 0.9
 
 
 def test_without_a_core_the_memory_toy_cannot_be_solved():

@@ -77,6 +77,15 @@ def test_two_ranks_keep_identical_weights_which_are_those_of_one_learner_on_the_
         assert max((x - start[name]).abs().max() for name, x in model.named_parameters()) > 1e-3, algo
 
 
+def test_with_soaps_default_sides_two_ranks_keep_identical_weights_and_gather_the_joined_batchs_covariances(updated):
+    """From the second update on, rounding chooses the axes that no gradient spans, so one learner may differ."""
+    (after_one, last), (_, other_last) = (result["default soap"] for result in updated)
+    torch.testing.assert_close(last, other_last, rtol=0, atol=0)
+    alone, _ = rank_updates.with_default_soap(Communicator(), 2 * rank_updates.WIDTH, rank_updates.join)
+    assert any(x.shape == (6, 6) and x.any() for name, x in alone["optimizer"].items() if name.startswith("cov"))
+    torch.testing.assert_close(after_one, alone, rtol=1e-4, atol=1e-6)
+
+
 @pytest.mark.full
 def test_two_ranks_learn_cartpole_and_one_process_resumes_the_run():
     # Until it is solved, the policy swings far from the mean of its last episodes.

@@ -46,8 +46,7 @@ def test_mutations_have_the_stated_rates_and_sizes():
 def test_pbt_rescues_a_population_whose_learning_rate_is_useless(placement):
     settings = SMALL | placement | {"env": "toy_discrete", "learning_rate": 1e-7, "train_for_steps": 12_000}
     settings |= {"num_epochs": 1, "circular_buffer_size": 1, "lr_schedule": "constant"}
-    # Only a reset can rescue the rate, and a review this soon may undo one by chance. So there must be many.
-    mutations = {"pbt_mutation_rate": 0.5, "pbt_reset_rate": 0.6, "pbt_period_env_steps": 200}
+    mutations = {"pbt_mutation_rate": 0.5, "pbt_period_env_steps": 200}
     plain, evolved = (asyncrl.run(**settings | own).summary for own in ({"with_pbt": False}, mutations))
     assert max(own["score_mean"] for own in plain["policies"]) < 0.7
     assert min(own["score_mean"] for own in evolved["policies"]) > 0.85
