@@ -64,7 +64,8 @@ def _algorithm(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
     for spec in ALGORITHMS.values():
         for name in spec.settings_read - read:
             readers.setdefault(name, []).append(spec.name)
-    for name, algorithms in readers.items():
+    for name in filter(readers.__contains__, settings_of(Config)):  # in the order of --help
+        algorithms = readers[name]
         if len(algorithms) <= _MAX_SUGGESTED_ALGORITHMS:
             yield UnusedRule([name], f"the algorithm is {c.algo}", f"Use --algo {listed(algorithms, 'or')}.")
         else:

@@ -44,7 +44,7 @@ def test_settings_change_the_protocol_and_are_refused_elsewhere():
         assert (env.observation_space.shape, env.action_space.n) == ((2, 42, 42), 18)
     with pytest.raises(asyncrl.SettingsError, match="does not take 'obs_type'"):
         find_env_spec("ALE/Pong-v5", {"obs_type": "ram"})
-    with pytest.raises(asyncrl.SettingsError, match="--atari_flicker: that is for Atari"):
+    with pytest.raises(asyncrl.SettingsError, match="--atari_flicker: that is for the built-in Atari envs"):
         asyncrl.run(env="CartPole-v1", atari_flicker=0.5)
 
 
