@@ -51,6 +51,8 @@ def apply_rules(s: ResolvedSettings, hardware: Hardware, costs: EnvCosts) -> Res
         _choose_q_settings(s, hardware.ranks)
     choose_sizes(s, hardware, costs)
     s.set_if_auto("the fastest for this device and network", precision=_fastest_precision(s, hardware, costs))
+    captures = hardware.device.startswith("cuda") or (hardware.device == "cpu" and s.family not in IMAGE_FAMILIES)
+    s.set_if_auto("graph on a GPU, and on a CPU without images", update_mode="graph" if captures else "eager")
     s.spec.apply_rules(s)
     _choose_loss(s)
     return s

@@ -16,7 +16,10 @@ LOCATION_SETTINGS = ("experiment", "train_dir", "restart_behavior")
 DEPEND_ON_LIMIT = ("epsilon_decay_steps", "replay_start")
 
 DEPEND_ON_ENV_NAME = ("atari_sticky_actions", "atari_noop_max", "atari_flicker")
-_DEPEND_ON_MACHINE = ("device", "precision", "inference", "num_workers", "learner_threads", "native_vector_env")
+_DEPEND_ON_MACHINE = (
+    *("device", "precision", "update_mode", "inference"),
+    *("num_workers", "learner_threads", "native_vector_env"),
+)
 _DEPENDENTS: dict[str, tuple[str, ...]] = {
     "env": DEPEND_ON_ENV_NAME,
     "atari_sticky_actions": ("atari_noop_max",),

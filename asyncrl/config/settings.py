@@ -223,6 +223,12 @@ class MachineSettings:
         "the hardware and the network. Without images, auto is fp32, or int16 with 128 or more envs.",
         choices=("fp32", "bf16", "int16"),
     )
+    update_mode: str = setting(
+        AUTO,
+        "How the learner runs its update: graph captures it, as a CUDA graph on a GPU and as a fused program on a CPU, "
+        "and eager runs its Python every time. auto is graph, except for images on a CPU.",
+        choices=("graph", "eager"),
+    )
     inference: str = setting(
         AUTO,
         "Where actions are computed: central batches all workers' requests on the device, and local runs in each "

@@ -9,7 +9,7 @@ from torch import Tensor
 from asyncrl.config.settings import Config
 from asyncrl.core.spaces import MASK
 from asyncrl.learners.actor_critic_targets import PolicyUpdate
-from asyncrl.learners.recipe import Loss, Metrics, Stateful
+from asyncrl.learners.recipe import FinishedUpdate, Loss, Metrics, Stateful
 from asyncrl.ops import losses
 from asyncrl.ops.statistics import explained_variance
 
@@ -65,11 +65,11 @@ class KlPenalty(Stateful):
     def diagnostics(self, update: PolicyUpdate) -> Metrics:
         return {"kl_weight": self._weight} if update.config.use_kl_loss else {}
 
-    def adapt(self, update: PolicyUpdate) -> None:
+    def adapt(self, update: FinishedUpdate) -> None:
         """Just before each refresh of the target network, when the KL from it is at its largest."""
         c = update.config
-        if c.use_kl_loss and c.kl_target and (update.version + 1) % c.target_update_every == 0:
-            self._weight = losses.adapt_kl_weight(self._weight, update.metrics["kl"], c.kl_target)
+        if c.use_kl_loss and c.kl_target and update.updates % c.target_update_every == 0:
+            self._weight.copy_(losses.adapt_kl_weight(self._weight, update.metrics["kl"], c.kl_target))
 
     def state_dict(self) -> dict[str, Any]:
         return {"kl_weight": self._weight, "kl_loss_coeff": self._initial_weight}

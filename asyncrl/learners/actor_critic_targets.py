@@ -42,7 +42,7 @@ def mask_stale_steps(update: PolicyUpdate) -> None:
 
 def update_input_statistics(update: PolicyUpdate) -> None:
     """On the first use of a batch."""
-    if update.batch.uses == 1:
+    if update.batch.first_use:
         steps = update.batch.steps
         initialize_values(update)
         update.model.inputs.update_statistics(steps, steps["valid"], update.communicator.all_reduce)
@@ -81,7 +81,7 @@ def returns_of_behaviour_policy(update: PolicyUpdate, bootstrap_values: Tensor) 
 
 def update_return_statistics(update: PolicyUpdate) -> None:
     """On the first use of a batch."""
-    if update.batch.uses == 1 and update.model.returns.enabled:
+    if update.batch.first_use and update.model.returns.enabled:
         pop_art(update, update.targets["returns"])
         update.outputs.normalized_values = update.model.values(update.outputs.critic_features)
 

@@ -2,15 +2,17 @@
 
 from torch import Tensor
 
+from asyncrl.config.settings import Config
 from asyncrl.core.spaces import MASK
 from asyncrl.learners import actor_critic_targets as targets
 from asyncrl.learners.actor_critic import ActorCriticAlgorithm, PolicyRecipe
 from asyncrl.learners.actor_critic_losses import clipped_surrogate
 from asyncrl.learners.actor_critic_targets import PolicyUpdate
 from asyncrl.learners.communicator import Communicator
+from asyncrl.learners.data.batch import Batch
 from asyncrl.learners.data.circular_buffer import CircularBuffer
 from asyncrl.learners.recipe import Loss
-from asyncrl.learners.target_network import TargetNetwork
+from asyncrl.learners.target_network import REFRESH, TargetNetwork
 from asyncrl.models.actor_critic import ActorCritic
 from asyncrl.ops import losses
 
@@ -42,16 +44,21 @@ class Appo(ActorCriticAlgorithm):
 
 
 class TargetPolicy(TargetNetwork[ActorCritic]):
+    def schedule(self, batch: Batch, updates: int, config: Config) -> list[str]:
+        events = super().schedule(batch, updates, config)
+        if batch.cached_at != self.refreshes:
+            batch.cache, batch.cached_at = {}, self.refreshes
+        return events
+
     def evaluate(self, update: PolicyUpdate) -> None:
         """Refresh if it is due, and fill in the target policy. It runs at most once on a batch for each refresh."""
-        batch, equals_model = update.batch, self.is_due(update)
+        batch = update.batch
         self.refresh_if_due(update)
-        if (key := f"target {self.refreshes}") not in batch.cache:
-            parameters = (
-                update.outputs.distribution_params if equals_model else self.network(batch.steps, batch.state)[0]
-            )
-            batch.cache = {key: parameters.detach()}
-        policy = update.model.distribution(batch.cache[key], batch.steps.get(MASK))
+        if REFRESH in update.events:
+            batch.cache = {"target": update.outputs.distribution_params.detach()}
+        elif not batch.cache:
+            batch.cache = {"target": self.network(batch.steps, batch.state)[0]}
+        policy = update.model.distribution(batch.cache["target"], batch.steps.get(MASK))
         update.distributions["target"] = policy
         update.targets["target_log_prob"] = policy.log_prob(batch.steps["action"])
 

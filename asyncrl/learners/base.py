@@ -59,6 +59,10 @@ class AlgorithmImplementation(ABC, Generic[M]):
     def has_value(self, model: M) -> bool:
         return True
 
+    def acts_statically(self, model: M) -> bool:
+        """Whether `act` can be captured."""
+        return True
+
     def build_learner(self, model: M, communicator: Communicator) -> Learner:
         return Learner(model, self.config, communicator, self.recipe(model, communicator))
 

@@ -22,6 +22,8 @@ class Communicator:
 
     size = 1
     """How many learners make each update together."""
+    shares_state = False
+    """Whether other processes change the weights and statistics while an update runs."""
 
     def join(self, model: nn.Module, optimizer: Optimizer) -> None:
         """Called once for each optimiser, as the learner is built."""
@@ -53,6 +55,8 @@ class HogwildCommunicator(Communicator):
     must be consistent with one another, so its steps hold the `lock`.
     """
 
+    shares_state = True
+
     def __init__(
         self, shared: Mapping[str, np.ndarray], lock: Callable[[], AbstractContextManager[None]], initializes: bool
     ) -> None:
@@ -68,6 +72,7 @@ class HogwildCommunicator(Communicator):
 
     def join(self, model: nn.Module, optimizer: Optimizer) -> None:
         self._local_weights, self._needs_lock = optimizer.weights, not optimizer.ELEMENTWISE
+        optimizer.stepped = self._weights
         if self._initializes:
             self._weights.copy_(optimizer.weights)
         for name, local in (optimizer.statistics | _statistics(model)).items():
@@ -80,7 +85,7 @@ class HogwildCommunicator(Communicator):
 
     def step(self, optimizer: Optimizer, learning_rate: float) -> Tensor:
         with self.locked():
-            return optimizer.step(learning_rate, self._weights)
+            return optimizer.step(learning_rate)
 
     def locked(self) -> AbstractContextManager[None]:
         """A context in which the optimiser's statistics are consistent."""

@@ -25,7 +25,7 @@ CustomUpdate = Update[CustomNetwork, Tensor]
 
 
 def _update_input_statistics(update: CustomUpdate) -> None:
-    if update.batch.uses == 1:
+    if update.batch.first_use:
         update.model.inputs.update_statistics(update.batch.steps, update.valid, update.communicator.all_reduce)
 
 

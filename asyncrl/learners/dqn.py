@@ -87,7 +87,7 @@ class Dqn(QAlgorithm):
         self, model: QNetwork, timesteps: Timesteps, state: Tensor, generator: torch.Generator | None
     ) -> tuple[dict[str, Tensor], Tensor]:
         c, recorded = self.config, self.fields(model)
-        if recorded or c.use_rnn or generator is None or not (state.is_cpu and self.spaces.has_images):
+        if generator is None or self.acts_statically(model):
             outputs, state = super().act(model, timesteps, state, generator)
             return {name: outputs[name] for name in ("action", *recorded)}, state
         # Nothing needs the values of an env that acts at random, and early in a run most do.
@@ -99,6 +99,9 @@ class Dqn(QAlgorithm):
             model.draw_noise(generator)
             action[:, greedy] = model.actions.split(self._values(model, seen, state[greedy], generator)[0].argmax(-1))
         return {"action": action}, state
+
+    def acts_statically(self, model: QNetwork) -> bool:
+        return bool(self.fields(model)) or self.config.use_rnn or model.device.type != "cpu" or not self.spaces.has_images
 
     def layout(self, model: QNetwork) -> Layout:
         c, fields = self.config, step_fields(self.spaces) | self.fields(model)

@@ -1,18 +1,29 @@
 """The update loop, which every algorithm shares."""
 
 import functools
+import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from asyncrl.config.settings import Config
+from asyncrl.graphs.step import Capture, StaticStep
+from asyncrl.graphs.tape import Tensors
 from asyncrl.learners.communicator import Communicator
-from asyncrl.learners.data.batch import Batch
+from asyncrl.learners.data.batch import Batch, under
 from asyncrl.learners.optim import make_optimizer
-from asyncrl.learners.recipe import Metrics, Recipe, Trajectories, Update
+from asyncrl.learners.recipe import FinishedUpdate, Metrics, Recipe, Trajectories, Update
 from asyncrl.models.model import Model
+
+_EAGER_UPDATES = 2
+"""Of each kind, before it is captured. A kind that occurs only at the start is not worth capturing."""
+
+
+def may_capture(model: Model, config: Config) -> bool:
+    return config.update_mode == "graph" and model.device.type in ("cpu", "cuda") and not model.uncapturable_module()
 
 
 class Learner:
@@ -26,7 +37,11 @@ class Learner:
         self._communicator, self._oldest_version = communicator, 0
         self._stateful = (*recipe.stateful_parts, recipe.source)
         modules = recipe.optimizers or {"optimizer": model}
-        self.optimizers = {name: make_optimizer(module, config) for name, module in modules.items()}
+        self.capture = Capture("The update", may_capture(model, config), _EAGER_UPDATES, not communicator.shares_state)
+        self.optimizers = {name: make_optimizer(module, config, self.capture) for name, module in modules.items()}
+        self._version = torch.zeros((), dtype=torch.int64, device=model.device)
+        self._gradient_step = StaticStep(self._compute_gradient, model.device, self.capture, unchecked=["metrics"])
+        self._metric_names: dict[Hashable, list[str]] = {}
         for optimizer in self.optimizers.values():
             communicator.join(model, optimizer)
 
@@ -48,17 +63,27 @@ class Learner:
         """
         for stage in self.recipe.before_update:
             stage()
-        update = self.new_update(self.source.next(self))
-        self.loss(update).backward()
+        batch = self.source.next(self)
+        events = self.schedule(batch)
+        values, tensors = batch.flatten()
+        self._version.fill_(self.updates)
+        results = self._gradient_step(variant := (values, events), tensors)
+        batch.cache = batch.cache or {name: x.clone() for name, x in under("cache/", results).items()}
+        metrics = dict(zip(self._metric_names[variant], results["metrics"].clone().unbind(), strict=True))
         norms = [self._communicator.step(optimizer, learning_rate) for optimizer in self.optimizers.values()]
         norm = functools.reduce(Tensor.hypot, norms)
         self.updates += 1
         for after_update in self.recipe.after_update:
-            after_update(update)
-        return update.metrics | {"grad_norm": norm, "skipped": ~norm.isfinite()}
+            after_update(FinishedUpdate(self.config, batch, self.updates, metrics, results.get("priorities")))
+        return metrics | {"grad_norm": norm, "skipped": ~(norm < math.inf)}
 
-    def new_update(self, batch: Batch) -> Update[Any, Any]:
-        return Update(self.model, self.config, self._communicator, batch, self.updates, self._oldest_version)
+    def schedule(self, batch: Batch) -> frozenset[str]:
+        """The events of the coming update."""
+        return frozenset(event for part in self._stateful for event in part.schedule(batch, self.updates, self.config))
+
+    def new_update(self, batch: Batch, events: frozenset[str] = frozenset()) -> Update[Any, Any]:
+        self._version.fill_(self.updates)
+        return self._update_of(batch, events)
 
     def loss(self, update: Update[Any, Any]) -> Tensor:
         """Run the stages from the transforms to the loss terms, and fill in `update`."""
@@ -103,9 +128,12 @@ class Learner:
 
     def set_hyperparameters(self, config: Config) -> None:
         """Continue with other values of the settings that population-based training mutates."""
+        if config == self.config:
+            return
         self.config = config
+        self._gradient_step.forget()
         for optimizer in self.optimizers.values():
-            optimizer.settings = config
+            optimizer.set_hyperparameters(config)
 
     def load_from_donor(self, state: Mapping[str, Any]) -> None:
         """Continue from another learner's state, whose weights the model now has. The counters stay as they are."""
@@ -113,6 +141,21 @@ class Learner:
         self.load_state_dict({**state, **counters})
         self.updates += 1  # the count is also the version of the weights
         self._oldest_version = self.updates
+        self._gradient_step.forget()
 
     def close(self) -> None:
         self.source.close()
+
+    def _update_of(self, batch: Batch, events: frozenset[str]) -> Update[Any, Any]:
+        return Update(self.model, self.config, self._communicator, batch, events, self._version, self._oldest_version)
+
+    def _compute_gradient(self, variant: tuple[Hashable, frozenset[str]], tensors: Tensors) -> Tensors:
+        values, events = variant
+        batch = Batch.unflatten(values, tensors)
+        was_cached = bool(batch.cache)
+        self.loss(update := self._update_of(batch, events)).backward()
+        self._metric_names[variant] = list(update.metrics)
+        results = {} if was_cached else {f"cache/{name}": x for name, x in batch.cache.items()}
+        if update.priorities is not None:
+            results["priorities"] = update.priorities
+        return results | {"metrics": torch.stack([x.detach().float() for x in update.metrics.values()])}

@@ -2,10 +2,13 @@
 
 before-update -> data source -> transforms -> forward pass -> targets -> loss terms -> diagnostics -> loss scaling ->
 optimisers -> after-update
+
+The stages from the transforms to the loss scaling get an `Update`. They are captured and replayed, so they must be static
+(`graphs/step.py`): they may branch on the settings, `Update.events` and `Batch.first_use`, but on no count or value.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -37,9 +40,18 @@ class Update(Generic[M, Outputs]):
     """Of the forward pass, with gradients."""
 
     def __init__(
-        self, model: M, config: Config, communicator: Communicator, batch: Batch, version: int, oldest_version: int
+        self,
+        model: M,
+        config: Config,
+        communicator: Communicator,
+        batch: Batch,
+        events: frozenset[str],
+        version: Tensor,
+        oldest_version: int,
     ) -> None:
         self.model, self.config, self.communicator, self.batch = model, config, communicator, batch
+        self.events = events
+        """What the recipe's stateful parts have scheduled for this update."""
         self.version = version
         """The version of the weights, which is the number of updates before this one."""
         self.oldest_version = oldest_version
@@ -66,6 +78,17 @@ class Update(Generic[M, Outputs]):
         return self.valid_count.clamp(min=1)
 
 
+class FinishedUpdate(NamedTuple):
+    """What the after-update stages get. They run eagerly, and must copy the `priorities` to keep them."""
+
+    config: Config
+    batch: Batch
+    updates: int
+    """How many there have been, this one included."""
+    metrics: Metrics
+    priorities: Tensor | None
+
+
 class Loss(NamedTuple):
     """The result of a loss term. The loss and the metrics are this rank's part of a mean over all ranks."""
 
@@ -81,6 +104,10 @@ class Stateful:
 
     def observe(self, trajectory: Trajectories, updates: int) -> None:
         """Called with each trajectory, before the data source gets it."""
+
+    def schedule(self, batch: Batch, updates: int, config: Config) -> Iterable[str]:
+        """The names of the occasional work that the coming update must do. Called once before each."""
+        return ()
 
     def counters(self, updates: int) -> dict[str, Any]:
         """Totals and current values to report."""
@@ -143,6 +170,6 @@ class Recipe(Generic[M, Outputs]):
     """Metrics that are reported as they are, with no sum over ranks."""
     optimizers: Mapping[str, nn.Module] = field(default_factory=dict)
     """Modules with no parameter in common, each with an optimiser of this name. By default, the whole model."""
-    after_update: Sequence[Callable[[Update[M, Outputs]], None]] = ()
+    after_update: Sequence[Callable[[FinishedUpdate], None]] = ()
     stateful_parts: Sequence[Stateful] = ()
     """Every part above that keeps state, other than the data source."""

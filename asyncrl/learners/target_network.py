@@ -4,7 +4,11 @@ import copy
 from collections.abc import Mapping
 from typing import Any, Generic
 
+from asyncrl.config.settings import Config
+from asyncrl.learners.data.batch import Batch
 from asyncrl.learners.recipe import M, Stateful, Update
+
+REFRESH = "refresh the target network"
 
 
 class TargetNetwork(Stateful, Generic[M]):
@@ -14,14 +18,16 @@ class TargetNetwork(Stateful, Generic[M]):
         self.network = copy.deepcopy(model).requires_grad_(False)
         self.refreshes = 0
 
-    def is_due(self, update: Update[M, Any]) -> bool:
-        return update.version % update.config.target_update_every == 0 or not self.refreshes
+    def schedule(self, batch: Batch, updates: int, config: Config) -> list[str]:
+        if updates % config.target_update_every and self.refreshes:
+            return []
+        self.refreshes += 1
+        return [REFRESH]
 
     def refresh_if_due(self, update: Update[M, Any]) -> None:
         """A transform, which goes after those that update the normalisers, since the copy includes them."""
-        if self.is_due(update):
+        if REFRESH in update.events:
             self.network.load_state_dict(update.model.state_dict())
-            self.refreshes += 1
 
     def counters(self, updates: int) -> dict[str, Any]:
         return {"target_updates": self.refreshes}

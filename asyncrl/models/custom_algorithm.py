@@ -3,6 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from typing import ClassVar
 
 import torch
 from gymnasium import Space
@@ -20,6 +21,9 @@ class Algorithm(nn.Module, ABC):
     asyncrl supplies the encoder and the core, samples, batches, optimises and saves. Each process builds the class
     as `cls(feature_size, action_space, config, **algo_kwargs)`. Buffers reach the actors along with the weights.
     """
+
+    capturable: ClassVar[bool] = False
+    """Set this if `act` and `loss` only compute with tensors, so that a graph can replay them without their Python."""
 
     def __init__(self, feature_size: int, action_space: Space[object], config: Config) -> None:
         super().__init__()
@@ -45,3 +49,7 @@ class CustomNetwork(Model):
         self.head: Algorithm = build(
             self.feature_size, spaces.action_space, config, **copy.deepcopy(config.algo_kwargs)
         )
+
+    @property
+    def user_modules(self) -> list[nn.Module]:
+        return [self.head]

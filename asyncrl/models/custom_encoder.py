@@ -49,6 +49,10 @@ class CustomEncoder(nn.Module):
         self.sizes: list[int] = [features.shape[1]]
         self.train()
 
+    @property
+    def user_modules(self) -> list[nn.Module]:
+        return [self.own]
+
     def forward(self, images: list[Tensor], vector: Tensor | None) -> Tensor:
         image_inputs, vector_inputs = iter(images), iter(() if vector is None else vector.split(self._widths, 1))
         leaves = []

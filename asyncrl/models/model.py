@@ -51,6 +51,11 @@ class Model(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    def uncapturable_module(self) -> str | None:
+        """The name of a user's module that has not set `capturable`. A graph would not rerun its Python."""
+        modules = (module for part in self.modules() for module in getattr(part, "user_modules", ()))
+        return next((type(module).__name__ for module in modules if not getattr(module, "capturable", False)), None)
+
     def place(self, device: str, precision: str, trainable: bool) -> Self:
         """Move to a device. With bf16, a model that only acts holds its towers in bf16 to save casting each time."""
         self._bf16 = precision == "bf16"

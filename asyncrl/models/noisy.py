@@ -23,7 +23,7 @@ class NoisyLinear(nn.Module):
 
     def draw(self, generator: torch.Generator | None) -> None:
         normal = torch.randn(self.noise.shape, generator=generator, device=self.noise.device)
-        self.noise = normal.abs().sqrt_().copysign_(normal)
+        torch.mul(normal.abs().sqrt_(), normal.sign(), out=self.noise)
 
     def forward(self, x: Tensor) -> Tensor:
         mean = linear(x, self.weight, self.bias)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from asyncrl.graphs.foreign import is_recording
 from asyncrl.ops.statistics import AllReduce
 
 
@@ -26,14 +27,14 @@ class PixelRange(nn.Module):
         self._fit(torch.tensor(low), torch.tensor(high))
 
     def forward(self, pixels: Tensor) -> Tensor:
-        if pixels.is_cpu and not torch.compiler.is_exporting() and self.gain == 1:
+        if _may_branch(pixels) and self.gain == 1:
             return pixels
         return (pixels.clamp(self.low, self.high) - self.low) * self.gain
 
     @torch.no_grad()
     def update(self, pixels: Tensor, valid: Tensor, all_reduce: AllReduce) -> None:
         """Widen the range to cover the valid timesteps of pixels [T, B, ...]."""
-        if pixels.is_cpu and self.extremes.sum() > 255 // 2:  # the range can only grow
+        if _may_branch(pixels) and self.extremes.sum() > 255 // 2:  # the range can only grow
             return
         pixels = pixels.flatten(2)
         per_image = torch.stack((pixels.amax(-1).int(), -pixels.amin(-1).int()), -1)
@@ -48,3 +49,8 @@ class PixelRange(nn.Module):
         self.low.copy_(torch.where(gain > 1, low, 0))
         self.high.copy_(torch.where(gain > 1, high, 255))
         self.gain.copy_(gain)
+
+
+def _may_branch(pixels: Tensor) -> bool:
+    """Whether reading a value is free, and no graph would keep the branch."""
+    return pixels.is_cpu and not (torch.compiler.is_exporting() or is_recording())

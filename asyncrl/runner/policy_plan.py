@@ -77,6 +77,8 @@ def plan_policy(
             logger.info(label + describe_fit(model, open_checkpoint(source)[1], source))
         if resumed:
             logger.info(f"{label}This run has no checkpoint yet, so it starts from step 0.")
+    if config.update_mode == "graph" and not policy and (module := model.uncapturable_module()):
+        logger.info(f"Updates run eagerly, since {module} does not set `capturable = True`. A graph would be faster.")
     shared = hogwild_layout(algorithm) if algorithm.hogwild else weights_layout(model)
     sizes = model.state_size, sum(p.numel() for p in model.parameters())
     return PolicyPlan(algorithm, fields, shared, *sizes, progress, latest[0] if latest else None)

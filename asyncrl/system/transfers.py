@@ -16,6 +16,17 @@ def copy(to: Tensor, source: Tensor) -> None:
     to.copy_(source, non_blocking=to.is_cuda or source.is_cuda)
 
 
+def upload(x: Tensor, device: torch.device) -> Tensor:
+    """x on the device. A copy from pageable memory would wait for all the work that is queued there."""
+    return x.pin_memory().to(device, non_blocking=True) if x.is_cpu and device.type == "cuda" else x.to(device)
+
+
+def download(x: Tensor) -> Tensor:
+    """A copy of x on the host, which is complete once a later `CudaEvent` is reached."""
+    copy(host := host_tensor(x.shape, x.dtype, x.device), x)
+    return host
+
+
 class CudaEvent:
     """Marks the end of the work queued on a device so far."""
 

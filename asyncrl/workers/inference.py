@@ -12,7 +12,9 @@ from torch import Tensor
 from asyncrl.config.settings import Config
 from asyncrl.core.errors import RunError
 from asyncrl.core.trajectory import STATE, input_fields
+from asyncrl.graphs.step import Capture
 from asyncrl.learners.base import AlgorithmImplementation
+from asyncrl.learners.learner import may_capture
 from asyncrl.models.model import Model
 from asyncrl.shared_mem.arrays import SharedArrays
 from asyncrl.shared_mem.broadcast import Broadcast
@@ -20,9 +22,8 @@ from asyncrl.shared_mem.queues import Queue, Request
 from asyncrl.shared_mem.slots import Slots
 from asyncrl.shared_mem.weights import Weights
 from asyncrl.system import machine
-from asyncrl.system.torch_defaults import float32_default
 from asyncrl.workers.component import Component, ComponentSpec, Emit, Healthy, StageTimer
-from asyncrl.workers.forward import EagerForward, GraphedForward
+from asyncrl.workers.forward import CpuForward, DeviceForward, static_act
 from asyncrl.workers.rollout import LocalInference, PolicyChannel, RolloutWorker, SamplingSpec
 from asyncrl.workers.weight_sync import WeightSync
 
@@ -73,11 +74,10 @@ class PolicyRunner:
         self._seed, self._slots, self._timer = seed, slots, timer
         device = model.device
         self._generator = torch.Generator(device).manual_seed(seed)
-        self._forward: EagerForward | GraphedForward = EagerForward(self._act)
-        if device.type != "cpu":
-            # A graph would replay whatever a user's Python did on its first call.
-            built_in = algorithm.config.spec.objective != "custom" and not algorithm.config.encoder
-            self._forward = GraphedForward(self._act, device, self._generator, built_in)
+        captures = may_capture(model, algorithm.config) and algorithm.acts_statically(model)
+        capture = Capture("Inference", captures, check=not algorithm.hogwild)
+        step = static_act(self._act, device, capture, lambda: source.version)
+        self._forward = CpuForward(step) if device.type == "cpu" else DeviceForward(step, device)
         self.batches_requests = algorithm.config.async_rl
         self._inputs = [*input_fields(algorithm.spaces), STATE]
         self._timesteps: dict[int, list[dict[str, np.ndarray]]] = {}
@@ -96,8 +96,7 @@ class PolicyRunner:
 
     def _act_on_batch(self, requests: list[Request]) -> None:
         timesteps = [self._timesteps_of(slot)[t % (self._slots.rollout + 1)] for slot, t in requests]
-        with torch.inference_mode(), float32_default():
-            outputs = self._forward({name: [timestep[name] for timestep in timesteps] for name in self._inputs})
+        outputs = self._forward({name: [timestep[name] for timestep in timesteps] for name in self._inputs})
         if self._algorithm.spaces.continuous_size and not np.isfinite(outputs["action"]).all():
             raise RunError(
                 "The network gave an action that is NaN or infinite, and it was not sent to the env. "

@@ -1,8 +1,9 @@
 """A training batch, and how trajectories are regrouped into batches."""
 
 from collections import deque
-from collections.abc import Container, Mapping
+from collections.abc import Container, Hashable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,13 +26,38 @@ class Batch:
     """How often a circular buffer has served this batch, this time included."""
     cache: dict[str, Tensor] = field(default_factory=dict)
     """What was computed on an earlier use."""
+    cached_at: int = 0
+    """For the stage that fills the cache, to tell whether it is out of date."""
     items: Items | None = None
     """Where its sequences are in the replay."""
+    length: int | None = None
+    """T, if `steps` are the first T of `timesteps`."""
+
+    @classmethod
+    def of_timesteps(cls, timesteps: dict[str, Tensor], state: Tensor, length: int) -> "Batch":
+        return cls(timesteps, {name: x[:length] for name, x in timesteps.items()}, state, length=length)
 
     @classmethod
     def of_trajectories(cls, timesteps: dict[str, Tensor], state: Tensor) -> "Batch":
         """From T + 1 timesteps, of which the last is only there to bootstrap from."""
-        return cls(timesteps, {name: x[:-1] for name, x in timesteps.items()}, state)
+        return cls.of_timesteps(timesteps, state, len(next(iter(timesteps.values()))) - 1)
+
+    @property
+    def first_use(self) -> bool:
+        return self.uses == 1
+
+    def flatten(self) -> tuple[Hashable, dict[str, Tensor]]:
+        """What an update may know of the batch: the plain values, and the tensors."""
+        parts = {"timesteps": self.timesteps, "steps": {} if self.length else self.steps, "cache": self.cache}
+        tensors = {f"{part}/{name}": x for part, fields in parts.items() for name, x in fields.items()}
+        return (self.length, self.first_use), tensors | {STATE: self.state}
+
+    @classmethod
+    def unflatten(cls, values: Any, tensors: Mapping[str, Tensor]) -> "Batch":
+        (length, first_use), timesteps, state = values, under("timesteps/", tensors), tensors[STATE]
+        batch = cls.of_timesteps(timesteps, state, length) if length else cls(timesteps, under("steps/", tensors), state)
+        batch.uses, batch.cache = int(first_use), under("cache/", tensors)
+        return batch
 
     def bootstrap_inputs(self, recurrent: bool) -> dict[str, Tensor]:
         """What a network must run over to give the value of the last timestep."""
@@ -73,6 +99,11 @@ class Batcher:
             state = timesteps.pop(STATE)[0]
             self.full.append(Batch.of_trajectories(timesteps, state))
             self._filling, self._filled = {}, 0
+
+
+def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors whose names have this prefix, without it."""
+    return {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
 
 
 def as_float32(timesteps: Mapping[str, Tensor], names: Container[str]) -> dict[str, Tensor]:

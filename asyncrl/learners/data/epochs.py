@@ -13,6 +13,7 @@ from asyncrl.core.seeds import derive_seed
 from asyncrl.learners.data.batch import Batch, Batcher
 from asyncrl.learners.learner import Learner
 from asyncrl.learners.recipe import DataSource, Trajectories, Update
+from asyncrl.system.transfers import upload
 
 
 class Epochs(DataSource):
@@ -40,14 +41,14 @@ class Epochs(DataSource):
 
     def next(self, learner: Learner) -> Batch:
         if not self._minibatches:
-            self._begin(learner.new_update(self._batcher.full.popleft()))
+            self._begin(learner.new_update(self._batcher.full.popleft()), learner.updates)
         indices = self._minibatches.popleft()
         steps = {name: x.index_select(1, indices) for name, x in self._steps.items()}
         if not self._minibatches:
             self._steps = {}
-        return Batch(steps, steps, self._state.index_select(0, indices))
+        return Batch(steps, steps, self._state.index_select(0, indices), length=len(steps["valid"]))
 
-    def _begin(self, rollout: Update[Any, Any]) -> None:
+    def _begin(self, rollout: Update[Any, Any], updates: int) -> None:
         c = self._config
         with torch.no_grad():
             self._steps, self._state = rollout.batch.steps | self._prepare(rollout), rollout.batch.state
@@ -56,6 +57,7 @@ class Epochs(DataSource):
             self._state = self._state.repeat(c.rollout, 1)
         size, device = len(self._state), self._state.device
         count = min(math.ceil(c.num_envs * c.rollout / c.batch_size), size)
-        generator = torch.Generator().manual_seed(derive_seed(c.seed, "minibatches", rollout.version))
-        for _ in range(c.num_epochs):
-            self._minibatches += torch.randperm(size, generator=generator).to(device).tensor_split(count)
+        generator = torch.Generator().manual_seed(derive_seed(c.seed, "minibatches", updates))
+        orders = torch.stack([torch.randperm(size, generator=generator) for _ in range(c.num_epochs)])
+        for order in upload(orders, device):
+            self._minibatches += order.tensor_split(count)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from asyncrl.replay.replay import Arrays, Items, Replay
-from asyncrl.system.transfers import Uploader
+from asyncrl.system.transfers import CudaEvent, Uploader, download
 
 
 class PrefetchedSample(NamedTuple):
@@ -15,6 +15,12 @@ class PrefetchedSample(NamedTuple):
     timesteps: dict[str, Tensor]
     steps: dict[str, Tensor]
     valid_steps: int
+
+
+class _Priorities(NamedTuple):
+    items: Items
+    values: Tensor
+    copied: CudaEvent
 
 
 class Prefetcher:
@@ -25,7 +31,7 @@ class Prefetcher:
         self._upload = Uploader(device)
         self._pool = ThreadPoolExecutor(1, "asyncrl replay") if threaded else None
         self._ahead: Future[PrefetchedSample] | PrefetchedSample | None = None
-        self._priorities: tuple[Items, Tensor] | None = None
+        self._priorities: _Priorities | None = None
 
     @property
     def replay(self) -> Replay:
@@ -41,16 +47,17 @@ class Prefetcher:
         return sample._replace(timesteps=self._upload(sample.timesteps), steps=self._upload(sample.steps))
 
     def queue_priorities(self, items: Items, priorities: Tensor) -> None:
-        """The priorities are copied to the host with the next batch, so that only the thread waits for the device."""
-        self._priorities = items, priorities
+        """They take effect with the next batch, so that only the thread waits for their copy from the device."""
+        self._priorities = _Priorities(items, download(priorities), CudaEvent(self._device))
 
     def close(self) -> None:
         if self._pool:
             self._pool.shutdown()
 
-    def _prepare(self, beta: float, priorities: tuple[Items, Tensor] | None) -> PrefetchedSample:
+    def _prepare(self, beta: float, priorities: _Priorities | None) -> PrefetchedSample:
         if priorities:
-            self._replay.update_priorities(priorities[0], priorities[1].cpu().numpy())
+            priorities.copied.wait()
+            self._replay.update_priorities(priorities.items, priorities.values.numpy())
         sample = self._replay.sample(self._count, beta)
         return PrefetchedSample(
             sample.items, self._tensors(sample.timesteps), self._tensors(sample.steps), int(sample.steps["valid"].sum())

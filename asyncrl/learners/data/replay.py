@@ -16,7 +16,7 @@ from asyncrl.core.trajectory import STATE
 from asyncrl.learners.data.batch import Batch
 from asyncrl.learners.data.prefetcher import Prefetcher
 from asyncrl.learners.learner import Learner
-from asyncrl.learners.recipe import DataSource, Trajectories, Update
+from asyncrl.learners.recipe import DataSource, FinishedUpdate, Trajectories
 from asyncrl.replay.archive import Archive, UnusableReplay
 from asyncrl.replay.layout import Layout
 from asyncrl.replay.replay import Arrays, Replay
@@ -83,7 +83,7 @@ class ReplaySource(DataSource):
         state = steps[STATE] if STATE in steps else steps["weight"].new_zeros(len(steps["weight"]), self._state_size)
         return Batch(timesteps, steps, state, items=items)
 
-    def update_priorities(self, update: Update[Any, Any]) -> None:
+    def update_priorities(self, update: FinishedUpdate) -> None:
         """An after-update stage."""
         if update.batch.items is not None and update.priorities is not None:
             self._prefetcher.queue_priorities(update.batch.items, update.priorities)

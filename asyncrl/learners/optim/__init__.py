@@ -3,6 +3,7 @@
 from torch import nn
 
 from asyncrl.config.settings import LearningSettings
+from asyncrl.graphs.step import Capture
 from asyncrl.learners.optim.base import Optimizer
 from asyncrl.learners.optim.elementwise import Adam, CenteredRmsProp, RAdam, RmsProp
 from asyncrl.learners.optim.soap import Soap
@@ -16,5 +17,5 @@ _OPTIMIZERS: dict[str, type[Optimizer]] = {
 }
 
 
-def make_optimizer(model: nn.Module, settings: LearningSettings) -> Optimizer:
-    return _OPTIMIZERS[settings.optimizer](model, settings)
+def make_optimizer(model: nn.Module, settings: LearningSettings, capture: Capture | None = None) -> Optimizer:
+    return _OPTIMIZERS[settings.optimizer](model, settings, capture or Capture())

@@ -1,13 +1,16 @@
 """The optimisers' base class: flat buffers, gradient clipping and saved state."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from asyncrl.config.settings import LearningSettings
+from asyncrl.graphs.step import Capture, StaticStep
+from asyncrl.graphs.tape import Tensors
 
 MIN_SQUARE = 1e-30  # keeps the statistic of an idle weight from decaying into denormals, which are very slow
 
@@ -22,7 +25,7 @@ class Optimizer(ABC):
     ELEMENTWISE = True
     """If not, a step mixes the statistics of many weights, in sums whose rounding depends on the machine."""
 
-    def __init__(self, model: nn.Module, settings: LearningSettings) -> None:
+    def __init__(self, model: nn.Module, settings: LearningSettings, capture: Capture) -> None:
         self.settings = settings
         self._parameters = dict(model.named_parameters())
         device = next(model.parameters()).device
@@ -34,21 +37,35 @@ class Optimizer(ABC):
         for name, parameter in self._parameters.items():
             parameter.data = weights[name].copy_(parameter.data)
             parameter.grad = gradients[name]
+        self.stepped = self.weights
+        """The weights that a step changes. They may be replaced, before the first step, by those of another model."""
+        self._learning_rate = torch.zeros((), device=device)
+        self._static_step = StaticStep(self._step, device, capture)
 
-    def step(self, learning_rate: float, weights: Tensor | None = None) -> Tensor:
-        """Clip, apply and clear the gradient, and return its norm. If that is not finite, nothing else changes.
+    def step(self, learning_rate: float) -> Tensor:
+        """Clip, apply and clear the gradient, and return its norm. If that is not finite, nothing else changes."""
+        self._learning_rate.fill_(learning_rate)
+        return self._static_step(self._begin_step(), {})["norm"].clone()
 
-        The step is applied to `weights`, if given, instead of the model's parameters.
-        """
+    def set_hyperparameters(self, settings: LearningSettings) -> None:
+        self.settings = settings
+        self._static_step.forget()
+
+    def _begin_step(self) -> Hashable:
+        """Do the work that only some steps have. The result is the `variant` that `_apply` gets."""
+        return None
+
+    def _step(self, variant: Hashable, inputs: Tensors) -> Tensors:
         norm = self.gradient.dot(self.gradient).sqrt()
         if max_norm := self.settings.max_grad_norm:
             self.gradient.mul_((max_norm / (norm + 1e-6)).clamp(max=1))
-        self._apply(self.weights if weights is None else weights, learning_rate, norm.isfinite())
+        self._apply(self.stepped, self._learning_rate, norm < math.inf, variant)
         self.gradient.zero_()
-        return norm
+        return {"norm": norm}
 
     @abstractmethod
-    def _apply(self, weights: Tensor, learning_rate: float, finite: Tensor) -> None: ...
+    def _apply(self, weights: Tensor, learning_rate: Tensor, finite: Tensor, variant: Hashable) -> None:
+        """This must be static, as `StaticStep` defines it."""
 
     def state_dict(self) -> dict[str, Any]:
         """Moments by parameter name, so that a checkpoint does not depend on the flat layout."""
@@ -71,3 +88,8 @@ class Optimizer(ABC):
             views[name] = flat.as_strided(parameter.shape, parameter.stride(), offset)
             offset += parameter.numel()
         return views
+
+
+def bias_correction(decay: float, steps: Tensor) -> Tensor:
+    """1 - decay ** steps."""
+    return -torch.expm1(steps * math.log(max(decay, 1e-30)))

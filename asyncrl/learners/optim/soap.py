@@ -5,12 +5,15 @@ and cannot take a long step along a weak direction that mixes weights. In the ro
 """
 
 import functools
+from collections.abc import Hashable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from asyncrl.config.settings import LearningSettings
-from asyncrl.learners.optim.base import MIN_SQUARE, Optimizer
+from asyncrl.graphs.step import Capture
+from asyncrl.learners.optim.base import MIN_SQUARE, Optimizer, bias_correction
 
 _DECAY = 0.98
 _RIDGE = 1e-7  # as a fraction of the trace: without it, the axes of idle units would be made of rounding errors
@@ -36,10 +39,10 @@ class _RotatedWeight:
             rotated = rotated @ rotation if side else rotation.T @ rotated
         x.copy_(rotated.view_as(x))
 
-    def update_covariances(self) -> None:
+    def update_covariances(self, decay: Tensor) -> None:
         for side, (covariance, _) in self._sides.items():
             g = self.gradient.flatten(1).T if side else self.gradient.flatten(1)
-            covariance.addmm_(g, g.T, beta=_DECAY, alpha=1 - _DECAY)
+            covariance.mul_(decay).addmm_(g, g.T, alpha=1 - _DECAY)
 
     def refresh_axes(self) -> None:
         """One step of orthogonal iteration, strongest axis first. The moments follow their axes.
@@ -66,8 +69,9 @@ class Soap(Optimizer):
 
     MOMENTS, ELEMENTWISE = ("first", "second"), False
 
-    def __init__(self, model: nn.Module, settings: LearningSettings) -> None:
-        super().__init__(model, settings)
+    def __init__(self, model: nn.Module, settings: LearningSettings, capture: Capture) -> None:
+        super().__init__(model, settings, capture)
+        self._attempts = 0
         self._rotated: dict[str, list[int]] = {}
         for name, parameter in self._parameters.items():
             for side, size in enumerate(parameter.flatten(1).shape if parameter.dim() > 1 else ()):
@@ -89,22 +93,37 @@ class Soap(Optimizer):
             for name, sides in self._rotated.items()
         ]
 
-    def _apply(self, weights: Tensor, learning_rate: float, finite: Tensor) -> None:
-        if not finite:
-            return
-        s, first, second = self.settings, self.statistics["first"], self.statistics["second"]
-        steps = int(self.statistics["steps"].add_(1))
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._attempts = int(state["steps"])
+
+    def _begin_step(self) -> bool:
+        """Refresh the axes if that is due, and return whether this step updates the covariances.
+
+        A GPU's count of steps is not read back, so its schedule counts the skipped steps too.
+        """
+        every, on_cpu = self.settings.soap_refresh_every, self.weights.is_cpu
+        self._attempts += 1
+        steps = int(self.statistics["steps"]) + 1 if on_cpu else self._attempts
         warming_up = steps < _WARMUP_STEPS
-        for matrix in self._matrices:
-            if steps % s.soap_refresh_every == 0 or (warming_up and steps.bit_count() == 1):
+        due = steps % every == 0 or (warming_up and steps.bit_count() == 1)
+        if due and not (on_cpu and not self.gradient.dot(self.gradient).isfinite()):
+            for matrix in self._matrices:
                 matrix.refresh_axes()
-            if warming_up or steps % max(s.soap_refresh_every // _COVARIANCE_UPDATES, 1) == 0:
-                matrix.update_covariances()
+        return warming_up or steps % max(every // _COVARIANCE_UPDATES, 1) == 0
+
+    def _apply(self, weights: Tensor, learning_rate: Tensor, finite: Tensor, variant: Hashable) -> None:
+        s, first, second = self.settings, self.statistics["first"], self.statistics["second"]
+        gradient, enabled = self._finite_gradient(finite), finite.float()
+        steps, decay = self.statistics["steps"].add_(enabled).clamp(min=1), 1 - (1 - _DECAY) * enabled
+        for matrix in self._matrices:
+            if variant:
+                matrix.update_covariances(decay)
             matrix.rotate(matrix.gradient)
-        first.lerp_(self.gradient, 1 - s.adam_beta1)
-        second.lerp_(self.gradient.square_().clamp_(min=MIN_SQUARE), 1 - s.adam_beta2)
-        std = torch.div(second, 1 - s.adam_beta2**steps, out=self.gradient).sqrt_().add_(s.adam_eps)
-        direction = torch.div(first, std, out=self.gradient)
+        first.lerp_(gradient, (1 - s.adam_beta1) * enabled)
+        second.lerp_(gradient.square_().clamp_(min=MIN_SQUARE), (1 - s.adam_beta2) * enabled)
+        std = torch.div(second, bias_correction(s.adam_beta2, steps), out=gradient).sqrt_().add_(s.adam_eps)
+        direction = torch.div(first, std, out=gradient)
         for matrix in self._matrices:
             matrix.rotate(matrix.gradient, back=True)
-        weights.add_(direction, alpha=-learning_rate / (1 - s.adam_beta1**steps))
+        weights.addcmul_(direction, -learning_rate * enabled / bias_correction(s.adam_beta1, steps))

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from asyncrl.graphs.foreign import call_kernel, is_recording
 from asyncrl.models.kernels.compiler import library
 
 T = TypeVar("T")
@@ -67,7 +68,7 @@ class Int16Matmul:
 
     def forward(self, x: Tensor) -> Tensor:
         y = torch.empty((x.shape[0], self._width))
-        _call("forward", self._layer(x), x, *self._packed, self._bias, y)
+        call_kernel(functools.partial(_bind_forward, self._layer(x)), [y], [x, *self._packed, self._bias])
         return y
 
     def backward(
@@ -78,7 +79,8 @@ class Int16Matmul:
         grad_x = torch.empty_like(x) if needs_grad_x else None
         per_thread = torch.zeros(layer.threads, layer.taps + 1, layer.outputs)
         transposed = self._transposed if needs_grad_x else (None, None)
-        _call("backward", layer, x, y, grad_y.contiguous(), *transposed, per_thread, grad_x)
+        read = [x, y, grad_y.contiguous(), *transposed]
+        call_kernel(functools.partial(_bind_backward, layer), [per_thread, grad_x], read)
         summed = per_thread.sum(0) if len(per_thread) > 1 else per_thread[0]
         return grad_x, summed[:-1], summed[-1]
 
@@ -122,7 +124,7 @@ class QuantizedWeights(Generic[T]):
         self._cache: tuple[list[int], T] | None = None
 
     def get(self, weights: list[Tensor], make: Callable[[], T]) -> T:
-        if not self.frozen:
+        if not self.frozen or is_recording():
             return make()
         versions = [weight._version for weight in weights]
         if not self._cache or self._cache[0] != versions:
@@ -134,14 +136,32 @@ def _pack(matrix: Tensor) -> tuple[Tensor, Tensor]:
     height, width = matrix.shape
     assert matrix.dtype == torch.float32 and height % 2 == 0 and width % PANEL == 0
     packed, scales = torch.empty(height // 2 * width, dtype=torch.int32), torch.empty(width)
-    source = matrix.detach().contiguous()
-    library().pack(_pointer(source), ctypes.c_int64(height), ctypes.c_int64(width), _pointer(packed), _pointer(scales))
+    call_kernel(_bind_pack, [packed, scales], [matrix.detach().contiguous()])
     return packed, scales
 
 
-def _call(name: str, layer: _Layer, *tensors: Tensor | None) -> None:
-    if getattr(library(), name)(ctypes.byref(layer), *map(_pointer, tensors)):
-        raise MemoryError
+def _bind_pack(packed: Tensor, scales: Tensor, matrix: Tensor) -> Callable[[], object]:
+    sizes = map(ctypes.c_int64, matrix.shape)
+    return functools.partial(library().pack, _pointer(matrix), *sizes, _pointer(packed), _pointer(scales))
+
+
+def _bind_forward(layer: _Layer, y: Tensor, *read: Tensor) -> Callable[[], None]:
+    return _bind("forward", layer, *read, y)
+
+
+def _bind_backward(layer: _Layer, per_thread: Tensor, grad_x: Tensor | None, *read: Tensor | None) -> Callable[[], None]:
+    return _bind("backward", layer, *read, per_thread, grad_x)
+
+
+def _bind(name: str, layer: _Layer, *tensors: Tensor | None) -> Callable[[], None]:
+    kernel, pointers, max_threads = getattr(library(), name), [_pointer(x) for x in tensors], layer.threads
+
+    def call() -> None:
+        layer.threads = min(max_threads, torch.get_num_threads())
+        if kernel(ctypes.byref(layer), *pointers):
+            raise MemoryError
+
+    return call
 
 
 def _pointer(x: Tensor | None) -> ctypes.c_void_p:

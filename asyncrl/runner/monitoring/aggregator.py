@@ -17,6 +17,7 @@ class MetricsAggregator:
     def __init__(self, plan: Plan, ratings: Ratings) -> None:
         self.ratings = ratings
         self.steps_by_rank: dict[int, list[int]] = {}
+        self.update_mode = "eager"
         self._plan = plan
         self._values: dict[int, Values] = {}
         self._arrivals = [deque([(each.progress.seconds, each.progress.frames)]) for each in plan.policies]
@@ -26,6 +27,7 @@ class MetricsAggregator:
 
     def add(self, values: Values) -> None:
         values = dict(values)
+        self.update_mode = values.pop("update_mode")
         self.steps_by_rank[policy := values["policy"]] = values.pop("steps_by_rank")
         self._values[policy], arrivals = values, self._arrivals[policy]
         if values["frames"] > arrivals[-1][1]:

@@ -177,6 +177,7 @@ class Reporter:
         self.summary = finite_or_none(values) | {
             "format_version": FORMAT_VERSION,
             "outcome": outcome,
+            "update_mode": self._aggregator.update_mode,
             "parameters": self._plan.policies[values["policy"]].parameters,
             "steps_by_rank": [sum(steps) for steps in by_rank],
             "stage_seconds": dict(self._stage_seconds),

@@ -51,6 +51,10 @@ class Coordinator:
         """Something other than a slot has come from a rollout worker."""
         raise TypeError(f"a rollout worker sent {message!r}")
 
+    def update_mode(self) -> str:
+        """How the updates really run."""
+        return self.worker.learner.capture.mode
+
     def stop_reason(self) -> str | None:
         """Why training ends now, if it does. At any limit but time, collected steps are trained on first."""
         reached = self.worker.progress.reached()

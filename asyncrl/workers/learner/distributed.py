@@ -12,6 +12,7 @@ from torch import Tensor, distributed, nn
 
 from asyncrl.config.settings import Config
 from asyncrl.core.errors import RunError
+from asyncrl.graphs.foreign import call_collective
 from asyncrl.learners.communicator import Communicator
 from asyncrl.learners.optim.base import Optimizer
 from asyncrl.runs.checkpoints import Checkpoint
@@ -51,16 +52,14 @@ class DistributedCommunicator(Communicator):
 
     def all_reduce(self, x: Tensor, largest: bool = False) -> Tensor:
         reduced = x.detach().clone(memory_format=torch.contiguous_format)
-        with _detecting_lost_ranks():
-            distributed.all_reduce(reduced, distributed.ReduceOp.MAX if largest else distributed.ReduceOp.SUM)
+        call_collective(_maximum if largest else _sum, reduced)
         return reduced
 
     def all_reduce_scalars(self, scalars: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return dict(zip(scalars, self.all_reduce(torch.stack([x.float() for x in scalars.values()])), strict=True))
 
     def step(self, optimizer: Optimizer, learning_rate: float) -> Tensor:
-        with _detecting_lost_ranks():
-            distributed.all_reduce(optimizer.gradient)
+        _sum(optimizer.gradient)
         norm = optimizer.step(learning_rate)
         if not optimizer.ELEMENTWISE:
             with _detecting_lost_ranks():
@@ -85,6 +84,16 @@ class DistributedCommunicator(Communicator):
     def close(self) -> None:
         with self._environment:
             distributed.destroy_process_group()
+
+
+def _sum(x: Tensor) -> None:
+    with _detecting_lost_ranks():
+        distributed.all_reduce(x)
+
+
+def _maximum(x: Tensor) -> None:
+    with _detecting_lost_ranks():
+        distributed.all_reduce(x, distributed.ReduceOp.MAX)
 
 
 def _interfaces(rank: Rank) -> dict[str, str]:

@@ -68,7 +68,7 @@ class Replica:
             metrics = self._learner.update(float(self._shared["learning_rate"]))
             # Not atomic: a lost increment only blurs the policy lag. The learner worker's count is exact.
             self._shared["version"][...] += 1
-            self._link.send({name: float(value) for name, value in metrics.items()})
+            self._link.send((self._learner.capture.mode, {name: float(value) for name, value in metrics.items()}))
         self._stale = True
         self._link.send(handle)
         self._timer.add("learner", started)
@@ -94,7 +94,7 @@ class HogwildCoordinator(Coordinator):
     runs_updates = False
 
     def __init__(self, shared: SharedArrays) -> None:
-        self._shared = shared
+        self._shared, self._update_mode = shared, "eager"
         self.communicator = HogwildCommunicator(shared.arrays, shared.locked, initializes=True)
 
     def attach(self, worker: LearnerWorker) -> None:
@@ -105,9 +105,13 @@ class HogwildCoordinator(Coordinator):
     def on_trajectory(self, trajectory: Trajectories) -> None:
         self._shared["learning_rate"][...] = self.worker.scheduled_learning_rate()
 
-    def on_message(self, message: dict[str, float]) -> None:
-        """The metrics of a replica's update."""
-        self.worker.update_log.add(dict(zip(message, torch.tensor(list(message.values())), strict=True)))
+    def update_mode(self) -> str:
+        return self._update_mode
+
+    def on_message(self, message: tuple[str, dict[str, float]]) -> None:
+        """The mode and metrics of a replica's update."""
+        self._update_mode, metrics = message
+        self.worker.update_log.add(dict(zip(metrics, torch.tensor(list(metrics.values())), strict=True)))
         self.worker.learner.updates += 1
 
     def snapshot(self, build: Callable[[], Checkpoint]) -> Checkpoint:

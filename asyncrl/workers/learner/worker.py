@@ -155,6 +155,7 @@ class LearnerWorker(Component):
             "policy": self.spec.policy,
             **self.progress.values(),
             "learning_rate": self.scheduled_learning_rate(),
+            "update_mode": self._coordinator.update_mode(),
             "policy_lag_mean": None,
             "steps_by_rank": self.progress.steps_by_rank,
             **self.learner.counters(),
