@@ -44,8 +44,10 @@ class Sampler:
         exit_if_imported_by_worker()
         self._plan = plan = make_plan(gather_settings(config, settings), None)
         self.config = c = plan.config
+        plan.env_spec.close()
         if (
             plan.first.algorithm.hogwild
+            or plan.env_spec.tensor_env
             or c.eval_every_steps
             or c.batch_size % c.rollout
             or plan.has_opponents
@@ -53,7 +55,7 @@ class Sampler:
         ):
             raise SettingsError(
                 "A Sampler needs a batch_size that is a multiple of rollout. It does not support a3c, "
-                "eval_every_steps, several policies or an opponent pool."
+                "eval_every_steps, tensor envs, several policies or an opponent pool."
             )
         self.model = starting_model(plan.first.algorithm, None).place(c.device, c.precision, trainable=True)
         self._batcher = Batcher(c.batch_size // c.rollout, self.model.device)
@@ -81,7 +83,7 @@ class Sampler:
             handles = learner.handles
             self._weight_sync = WeightSync(self.model, handles.weights)
             self._weight_sync.publish(self._batches)
-            self._receiver = TrajectoryReceiver(handles.slots, handles.rollout_workers, not self.config.async_rl)
+            self._receiver = TrajectoryReceiver(handles.sampling, not self.config.async_rl)
             stack.callback(self._receiver.close)
             self._stop = StopRequest()
             self._workers = asyncio.create_task(execute(self._plan, folder, Display(), self._stop, lambda *_: others))

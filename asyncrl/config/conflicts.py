@@ -3,18 +3,24 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from asyncrl.config.context import EnvCosts
 from asyncrl.config.defaults import has_horizon
 from asyncrl.config.settings import Config
 
 
-def conflicts(config: Config, given: Mapping[str, Any], vector_width: int) -> list[str]:
+def conflicts(config: Config, given: Mapping[str, Any], costs: EnvCosts) -> list[str]:
     """One message for each conflict. `given` has the values that the user wrote."""
     c, problems = config, []
     if c.spec.is_q_learner and c.v_min >= c.v_max:
         problems.append(f"--v_min={c.v_min:g} must be below --v_max={c.v_max:g}.")
     if c.spec.uses_replay:
         problems += _replay_conflicts(c)
-    problems += _size_conflicts(c, given, vector_width)
+    problems += _size_conflicts(c, {} if costs.on_device else given, costs.width)
+    if costs.on_device and (c.spec.hogwild or c.num_policies > 1 or c.self_play == "pool" or c.policy_mapping):
+        problems.append(
+            f"{c.env} is a tensor env, which one learner steps in its own process. "
+            "Train one policy, with any algorithm but a3c, and without PBT, a pool or --policy_mapping."
+        )
     problems += _placement_conflicts(c)
     if given.get("lr_schedule") == "linear_decay" and not has_horizon(vars(c)):
         problems.append(

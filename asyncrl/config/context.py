@@ -29,4 +29,6 @@ class EnvCosts:
     step_seconds: float = 0.0
     nbytes: int = 0
     agents: int = 0
-    """The number of agents in a PettingZoo parallel env, or 0 for any other env."""
+    """The number of agents in a PettingZoo parallel env or a VMAS env, or 0 for any other env."""
+    on_device: bool = False
+    """Whether it is a tensor env."""

@@ -12,12 +12,11 @@ from asyncrl.config.defaults import ResolvedSettings, default_settings
 from asyncrl.config.fields import defaults
 from asyncrl.config.policy_settings import default_policy_count, policy_problems
 from asyncrl.config.settings import Config
-from asyncrl.config.sizing import agents_per_policy, choose_sizes
+from asyncrl.config.sizing import choose_sizes
 from asyncrl.core.errors import refuse
 from asyncrl.core.seeds import derive_seed
 
 _MIN_TARGET_PERIOD = 8
-_MIN_AGENTS_FOR_INT16 = 128  # with fewer agents, Python overhead dominates a small network's time
 _UNPADDED_CONVNETS = ("convnet_small", "convnet_simple", "convnet_atari", "convnet_a3c", "convnet_data_efficient")
 
 
@@ -34,7 +33,7 @@ def resolve(
 
 def validated_config(settings: ResolvedSettings, costs: EnvCosts) -> Config:
     config = Config(**settings)
-    refuse(conflicts(config, settings.given, costs.width))
+    refuse(conflicts(config, settings.given, costs))
     return config
 
 
@@ -50,7 +49,7 @@ def apply_rules(s: ResolvedSettings, hardware: Hardware, costs: EnvCosts) -> Res
     if s.spec.is_q_learner:
         _choose_q_settings(s, hardware.ranks)
     choose_sizes(s, hardware, costs)
-    s.set_if_auto("the fastest for this device and network", precision=_fastest_precision(s, hardware, costs))
+    s.set_if_auto("the fastest for this device and network", precision=_fastest_precision(s, hardware))
     captures = hardware.device.startswith("cuda") or (hardware.device == "cpu" and s.family not in IMAGE_FAMILIES)
     s.set_if_auto("graph on a GPU, and on a CPU without images", update_mode="graph" if captures else "eager")
     s.spec.apply_rules(s)
@@ -104,10 +103,9 @@ def _choose_q_settings(s: ResolvedSettings, ranks: int) -> None:
             s.force("there is no recurrent state", burn_in=0)
 
 
-def _fastest_precision(s: ResolvedSettings, hardware: Hardware, costs: EnvCosts) -> str:
+def _fastest_precision(s: ResolvedSettings, hardware: Hardware) -> str:
     if s.family not in IMAGE_FAMILIES:
-        many_agents = agents_per_policy(s, costs, s["num_envs"]) >= _MIN_AGENTS_FOR_INT16
-        return "int16" if hardware.int16 and many_agents else "fp32"
+        return "fp32"
     if not hardware.bf16:
         return "int16" if hardware.int16 else "fp32"
     # In these cases int16 leaves much of the network in fp32, and bf16 leaves none.

@@ -73,7 +73,7 @@ def review_settings(
 
     config, used = validated_config(settings, costs), given.without(dropped)
     notes = [f"Warning: {text}" for text in describe_unused(warned)]
-    notes += _override_notes(config, used)
+    notes += _override_notes(config, used, from_env if costs.on_device else {})
     if sizes := {name: value for name, value in used.explicit().items() if name in _SIZES}:
         notes += _resize_notes(settings, resolve_without(dropped | sizes), sizes)
     notes += differences(config, used.explicit(), env.family)
@@ -91,11 +91,15 @@ def describe_unused(unused: Mapping[str, UnusedRule], subject: str = "This run",
     return [f"{subject} has no use for {listed(names)}: {reason}.{fix}" for (reason, fix), names in flags.items()]
 
 
-def _override_notes(config: Config, given: Given) -> Iterator[str]:
+def _override_notes(config: Config, given: Given, from_tensor_env: Mapping[str, Any]) -> Iterator[str]:
     for name, value in given.items():
         if name in ("env", "native_vector_env") or value in (AUTO, None, getattr(config, name)):
             continue
-        if name in ("num_envs", "num_envs_per_worker"):
+        if name in ("num_envs", "device") and from_tensor_env:
+            reason = f"that is the tensor env's. A factory gets --{name} if it has a parameter of that name"
+        elif name in from_tensor_env:
+            reason = "a tensor env runs in the learner's process"
+        elif name in ("num_envs", "num_envs_per_worker"):
             reason = "the factory's vector envs cannot be split"
         elif name == "batch_size":
             reason = f"an update of {config.algo} is one rollout of all its learner's envs"

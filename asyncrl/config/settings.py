@@ -220,7 +220,7 @@ class MachineSettings:
     precision: str = setting(
         AUTO,
         "Numeric precision of the encoder and core. With images, auto is int16 (fixed point) or bf16, whichever suits "
-        "the hardware and the network. Without images, auto is fp32, or int16 with 128 or more envs.",
+        "the hardware and the network. Without images, auto is fp32.",
         choices=("fp32", "bf16", "int16"),
     )
     update_mode: str = setting(

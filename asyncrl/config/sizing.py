@@ -1,5 +1,6 @@
 """How many workers, envs and threads a run gets, and how long its rollouts and batches are."""
 
+import dataclasses
 import math
 
 from asyncrl.config.context import IMAGE_FAMILIES, EnvCosts, Hardware, Settings
@@ -15,6 +16,7 @@ _SHORT_ROLLOUT = 8
 _EXPENSIVE_STEP_SEC = 3e-3
 _TIMESTEPS_PER_THREAD = 8
 _LIGHT_REPLAY_RATIO = 4
+_MAX_BATCHES_PER_ROLLOUT, _MIN_ROLLOUTS, _MAX_TENSOR_THREADS = 16, 200, 8
 _CHEAP_STEP_SEC, _MAX_CHEAP_WORKERS = 1e-3, 8
 
 
@@ -22,7 +24,7 @@ def choose_sizes(s: ResolvedSettings, hardware: Hardware, costs: EnvCosts) -> No
     """Every rule that changes `num_envs`, `rollout` or `batch_size` runs from here, in this order."""
     images = s.family in IMAGE_FAMILIES
     if s["serial_mode"] or not s["async_rl"] or s["preset"]:  # a reproducible run must not depend on a timing
-        costs = EnvCosts(costs.width, agents=costs.agents)
+        costs = dataclasses.replace(costs, step_seconds=0.0, nbytes=0)
 
     if s.spec.uses_replay:
         _fit_sequences(s)
@@ -33,6 +35,8 @@ def choose_sizes(s: ResolvedSettings, hardware: Hardware, costs: EnvCosts) -> No
     s.set_unless_fixed("each policy gets as many agents as it would alone", num_envs=envs)
     _choose_workers(s, hardware, costs, cheap=not images and costs.step_seconds < _CHEAP_STEP_SEC)
     threads = max(_learner_threads(s, hardware) // s["num_policies"], 1) if images else 1
+    if costs.on_device and hardware.device == "cpu":  # there are no workers, and the batches are large
+        threads = min(hardware.cores, _MAX_TENSOR_THREADS)
     s.set_if_auto("follows the cores and the network", learner_threads=threads)
 
     agents = agents_per_policy(s, costs, s["num_envs_per_worker" if s.spec.hogwild else "num_envs"])
@@ -46,6 +50,8 @@ def choose_sizes(s: ResolvedSettings, hardware: Hardware, costs: EnvCosts) -> No
         s.set_unless_fixed("grows with num_envs", batch_size=s["batch_size"] * growth)
         if costs.step_seconds * s["batch_size"] / s["num_workers"] > _MAX_TRAJECTORY_SEC:
             s.set_unless_fixed("the env is slow", batch_size=min(s["batch_size"], agents * s["rollout"]))
+    if costs.on_device and not s["preset"] and not s.spec.uses_replay:
+        _fit_tensor_env(s, agents * s["rollout"])
     if s.spec.batch_is_multiple_of_rollout:
         _fit_batch_to_rollout(s)
 
@@ -111,6 +117,15 @@ def _learner_threads(s: ResolvedSettings, hardware: Hardware) -> int:
     if s.spec.uses_replay:
         threads = min(threads, s["batch_size"] // _TIMESTEPS_PER_THREAD)
     return max(threads, 1)
+
+
+def _fit_tensor_env(s: ResolvedSettings, steps_per_rollout: int) -> None:
+    """All the envs act with the same weights, so the policy lag is the number of updates in one rollout."""
+    batch_size = max(s["batch_size"], steps_per_rollout // _MAX_BATCHES_PER_ROLLOUT)
+    s.set_unless_fixed(f"at most {_MAX_BATCHES_PER_ROLLOUT} batches in a rollout", batch_size=batch_size)
+    if s["train_for_steps"]:
+        steps = max(s["train_for_steps"], _MIN_ROLLOUTS * steps_per_rollout)
+        s.set_unless_fixed(f"at least {_MIN_ROLLOUTS} rollouts", train_for_steps=steps)
 
 
 def _fit_batch_to_rollout(s: ResolvedSettings) -> None:

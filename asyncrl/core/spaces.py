@@ -136,6 +136,11 @@ class Spaces:
         by_path = {leaf.path: [x] for leaf, x in zip(self.obs_leaves, leaves, strict=True)}
         return _assemble(self.observation_space, (), by_path)[0]
 
+    def nest_actions(self, leaves: list[Any]) -> Any:
+        """Nest one value per action leaf, like the action space."""
+        by_path = {leaf.path: [x] for leaf, x in zip(self.action_leaves, leaves, strict=True)}
+        return _assemble(self.action_space, (), by_path)[0]
+
     def find_mask(self, obs: Any, info: Mapping[str, Any]) -> Any:
         """The action mask that came with an observation, or None."""
         if not self.action_choices:
@@ -208,7 +213,7 @@ class Spaces:
 
     def decode_batch(self, actions: np.ndarray) -> Any:
         """[B, action_size] to what a vector env of B takes."""
-        return _assemble(self.action_space, (), {leaf.path: [x] for leaf, x in self._decode_leaves(actions)})[0]
+        return self.nest_actions([x for _, x in self._decode_leaves(actions)])
 
     def random_actions(self, random: np.random.Generator, count: int, masks: np.ndarray | None = None) -> np.ndarray:
         """[count, action_size] of legal actions."""

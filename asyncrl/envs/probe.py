@@ -1,18 +1,23 @@
-"""Building one env to find its spaces, step time and memory use. That env is closed before any other is built."""
+"""Building one env to find its spaces, step time and memory use. That env is closed before any other is built.
+
+A tensor env is the exception. It is built once, as the run wants it, and stays open.
+"""
 
 import contextlib
 import gc
+import inspect
 import re
 import time
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 import psutil
-from gymnasium.vector import SyncVectorEnv
+import torch
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import FrameStackObservation
 
 from asyncrl.config.context import EnvCosts
@@ -25,11 +30,24 @@ from asyncrl.envs.outputs import read_info, read_reward, read_shaping, select_ke
 from asyncrl.envs.parallel import Agent, Game
 from asyncrl.envs.single_env_view import SingleEnvView
 from asyncrl.envs.spec import EnvSpec, old_gym_message
+from asyncrl.envs.tensor.codec import Codec, actor_keys, find_mask, raise_if_any
+from asyncrl.envs.tensor.env import TensorEnv
+from asyncrl.envs.tensor.vector_view import VectorView
 from asyncrl.envs.wrappers import MaskInInfo, layers, normalizes_rewards
 from asyncrl.system import heartbeat
 
 _MAX_STEPS, _TIME_BUDGET_SEC = 5, 0.2
+_TENSOR_ENVS = {"cpu": 256, "gpu": 4096}
 _SPACES = ("observation_space", "action_space")
+
+
+class TensorOptions(NamedTuple):
+    """What the factory is asked for, in case it returns a tensor env. None leaves it the factory's default."""
+
+    num_envs: int | None = None
+    device: str | None = None
+    seed: int = 0
+    render_mode: str | None = None
 
 
 @dataclass(frozen=True)
@@ -44,17 +62,25 @@ class Probe:
     normalizes_rewards: bool = False
     reuses_env_object: bool = False
     """The factory returns the same env every time."""
+    tensor_env: TensorEnv | None = None
+
+    def completed(self, env_spec: EnvSpec) -> EnvSpec:
+        """The spec, with what the probe has found."""
+        return replace(env_spec, vector_width=self.vector_width, agents=tuple(self.agents), tensor_env=self.tensor_env)
 
     @property
     def named_agents(self) -> dict[str, Spaces]:
         return {str(agent): spaces for agent, spaces in self.agents.items()}
 
 
-def probe(env_spec: EnvSpec, trial: bool = False, index: int = 0) -> Probe:
+def probe(env_spec: EnvSpec, trial: bool = False, index: int = 0, options: TensorOptions = TensorOptions()) -> Probe:
     """A `trial` also takes a few random steps, to time them and to check what they return."""
     memory = _process_tree_rss() if trial else 0
     with env_spec.wrap_errors(), _kill_children_on_error(), seeded_globals(0), in_background():
-        with contextlib.closing(env_spec.make(index)) as env:
+        built = _build(env_spec, index, options)
+        if isinstance(built, VectorView):
+            return _probe_tensor_env(env_spec, built.tensor_env)
+        with contextlib.closing(SingleEnvView(built) if isinstance(built, VectorEnv) else built) as env:
             heartbeat.beat()
             probe_env = _probe_single_agent if isinstance(env, gymnasium.Env) else _probe_multi_agent
             try:
@@ -73,13 +99,50 @@ def probe(env_spec: EnvSpec, trial: bool = False, index: int = 0) -> Probe:
         result = replace(
             result, normalizes_rewards=normalizes_rewards(env.envs if isinstance(env, SingleEnvView) else env)
         )
-        del env, steps
+        del env, built, steps
         reuses_env_object = env_spec.source in ("code", "gymnasium") and _returns_same_env(env_spec, index, innermost)
     return replace(
         result,
         reuses_env_object=reuses_env_object,
         costs=replace(result.costs, step_seconds=seconds / width, nbytes=nbytes),
     )
+
+
+def _build(env_spec: EnvSpec, index: int, options: TensorOptions) -> Any:
+    """Only a tensor env gets `num_envs` and `device`, so any other env that was given them is built again."""
+    parameters = inspect.signature(env_spec.factory).parameters
+    device = options.device or ("cuda" if "device" in parameters and torch.cuda.is_available() else "cpu")
+    on_gpu = options.device != "cpu" and "num_envs" in parameters and torch.cuda.is_available()
+    fallbacks = {"num_envs": _TENSOR_ENVS["gpu" if on_gpu else "cpu"], "device": device}
+    extra = {
+        name: getattr(options, name) or fallback
+        for name, fallback in fallbacks.items()
+        if name in parameters
+        and name not in env_spec.kwargs
+        and (getattr(options, name) or parameters[name].default is inspect.Parameter.empty)
+    }
+    with seeded_globals(options.seed):
+        built = env_spec.build(index, options.seed, options.render_mode, **extra)
+    if isinstance(built, VectorView) or not extra:
+        return built
+    built.close()
+    return env_spec.build(index)
+
+
+def _probe_tensor_env(env_spec: EnvSpec, env: TensorEnv) -> Probe:
+    with contextlib.ExitStack() as on_error, torch.no_grad():
+        on_error.callback(env.close)
+        keys = env_spec.obs_keys or actor_keys(env.observation_space)
+        spaces = _declared_spaces(replace(env_spec, obs_keys=keys), env.observation_space, env.action_space)
+        obs, info = env.reset(0)
+        spaces = Spaces(spaces.observation_space, spaces.action_space, find_mask(spaces, obs, info) is not None)
+        try:
+            raise_if_any((codec := Codec(env, spaces)).problems(codec.inputs(obs, info)))
+        except BadValue as error:
+            raise SettingsError(f"After a reset of {env_spec.name}, {error}. Fix the env or its space.") from None
+        on_error.pop_all()
+    costs = EnvCosts(env.num_envs, agents=env.agents if env.agents > 1 else 0, on_device=True)
+    return Probe(spaces, env.width, costs, {}, tensor_env=env)
 
 
 def _innermost(env: Any) -> list[Any]:

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import gymnasium
 from gymnasium.vector import VectorEnv
@@ -17,7 +17,11 @@ from asyncrl.envs.atari.protocol import AtariProtocol
 from asyncrl.envs.parallel import Agent, is_parallel
 from asyncrl.envs.registered_ids import import_ids
 from asyncrl.envs.single_env_view import SingleEnvView
+from asyncrl.envs.tensor.detection import as_tensor_env
 from asyncrl.envs.wrappers import adapt
+
+if TYPE_CHECKING:
+    from asyncrl.envs.tensor.env import TensorEnv
 
 Source = Literal["doom", "atari", "toy", "gymnasium", "code"]
 
@@ -49,14 +53,19 @@ class EnvSpec:
     """The entry of a vector env's `info` that ends the training episode, while the game and its score go on."""
     registered_ids: Mapping[str, bytes] = field(default_factory=dict)
     """The Gymnasium ids that the factory may use, and that a worker would otherwise lack."""
+    tensor_env: "TensorEnv | None" = None
+    """The factory's result, once a probe has found it to be a tensor env. It is built only once, and stays open."""
 
-    def build(self, index: int = 0, seed: int = 0, render_mode: str | None = None) -> Any:
+    def build(self, index: int = 0, seed: int = 0, render_mode: str | None = None, **extra: Any) -> Any:
         """Call the factory, passing `env_index`, `seed` and `render_mode` only if its signature has them.
 
         A factory that takes a single dict, as RLlib's do, gets `kwargs` as that dict. Each env gets a deep copy.
+        A tensor env is returned as a vector env.
         """
+        if self.tensor_env:
+            return _vector_view(self.tensor_env, owns=False)
         import_ids(self.registered_ids)
-        offered = {"env_index": index, "seed": seed, "render_mode": render_mode}
+        offered = {"env_index": index, "seed": seed, "render_mode": render_mode, **extra}
         signature = inspect.signature(self.factory)
         kwargs = {name: value for name, value in offered.items() if name in signature.parameters and value is not None}
         env_kwargs = copy.deepcopy(dict(self.kwargs))
@@ -69,6 +78,8 @@ class EnvSpec:
         except TypeError as error:
             raise SettingsError(f"--env_kwargs do not fit {self.name}: {error}.") from None
         env = self.factory(**kwargs)
+        if tensor_env := as_tensor_env(env, self.name):
+            return _vector_view(tensor_env, owns=True)
         if isinstance(env, gymnasium.Env | VectorEnv):
             return adapt(env)
         if not is_parallel(env, self.name):
@@ -76,7 +87,8 @@ class EnvSpec:
                 raise SettingsError(old_gym_message(self.name, "it is a gym.Env"))
             raise SettingsError(
                 f"{self.name} returned a {type(env).__name__}. It must return a gymnasium.Env or VectorEnv, "
-                "or a PettingZoo ParallelEnv with possible_agents."
+                "a PettingZoo ParallelEnv with possible_agents, or a tensor env with num_envs, device, "
+                "single_observation_space, single_action_space, reset and step."
             )
         return env
 
@@ -84,6 +96,11 @@ class EnvSpec:
         """One Gymnasium env or parallel env, whatever the factory returns."""
         env = self.build(index, seed, render_mode)
         return SingleEnvView(env) if isinstance(env, VectorEnv) else env
+
+    def close(self) -> None:
+        if self.tensor_env:
+            with self.wrap_errors():
+                self.tensor_env.close()
 
     def score_metrics(self, score: float | None) -> dict[str, float | None]:
         """Metrics derived from a score, such as Atari's human-normalised score."""
@@ -112,6 +129,12 @@ def old_gym_message(name: str, evidence: str) -> str:
         "(observation, info) and step returns (observation, reward, terminated, truncated, info). Or wrap it with "
         "Shimmy (pip install shimmy): shimmy.GymV21CompatibilityV0(env=...), or GymV26CompatibilityV0 for Gym 0.26."
     )
+
+
+def _vector_view(tensor_env: "TensorEnv", owns: bool) -> VectorEnv[Any, Any, Any]:
+    from asyncrl.envs.tensor.vector_view import VectorView  # it imports torch
+
+    return VectorView(tensor_env, owns)
 
 
 def _as_arguments(signature: inspect.Signature, offered: Mapping[str, Any], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,10 @@
 """The update of every replay algorithm, from DQN to R2D2. Their specs and settings say how they differ."""
 
+import copy
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,11 +21,13 @@ from asyncrl.learners.recipe import Recipe, Stateful, Trajectories
 from asyncrl.learners.target_network import TargetNetwork
 from asyncrl.models.encoders import Timesteps
 from asyncrl.models.q_network import QNetwork
+from asyncrl.models.reward_scaler import RewardScaler
 from asyncrl.ops.q_learning import epsilon_greedy, sequence_priority
 from asyncrl.replay.archive import check_version
 from asyncrl.replay.layout import Layout
 from asyncrl.replay.replay import Arrays
 from asyncrl.replay.resource_checks import check_capacity, check_disk
+from asyncrl.system.transfers import upload
 
 
 class InputStatistics(Stateful):
@@ -31,13 +36,17 @@ class InputStatistics(Stateful):
     Ranks receive trajectories at different times, so they collect the steps and all-reduce before each update.
     """
 
-    def __init__(self, model: QNetwork, communicator: Communicator) -> None:
+    def __init__(self, model: QNetwork, communicator: Communicator, needs_host_scale: bool) -> None:
         self._model, self._communicator = model, communicator
         self._pending: list[dict[str, Tensor]] = []
+        self.host_rewards = model.inputs.rewards
+        """The reward scale on the host. With a GPU it is a twin, so that reading it does not wait for the device."""
+        if needs_host_scale and model.device.type == "cuda":
+            self.host_rewards = copy.deepcopy(model.inputs.rewards).cpu()
 
     def observe(self, trajectory: Trajectories, updates: int) -> None:
         if names := self._model.inputs.measured_fields():
-            self._pending.append({name: torch.tensor(trajectory[name][:-1]) for name in ("valid", *names)})
+            self._pending.append({name: torch.as_tensor(trajectory[name][:-1]).clone() for name in ("valid", *names)})
             if self._communicator.size == 1:
                 self._update()
 
@@ -45,19 +54,27 @@ class InputStatistics(Stateful):
         if self._communicator.size > 1 and self._pending:
             self._update()
 
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.host_rewards.load_state_dict(self._model.inputs.rewards.state_dict())
+
     def _update(self) -> None:
-        first = self._pending[0]
-        steps = {name: torch.cat([x[name] for x in self._pending], 1).to(self._model.device) for name in first}
-        self._model.inputs.update_statistics(steps, steps["valid"], self._communicator.all_reduce)
+        first, inputs, all_reduce = self._pending[0], self._model.inputs, self._communicator.all_reduce
+        steps = {name: torch.cat([x[name] for x in self._pending], 1) for name in first}
+        if self.host_rewards is not inputs.rewards and inputs.rewards.enabled:
+            self.host_rewards.update(steps["reward"].cpu(), steps["terminated"].cpu(), steps["valid"], all_reduce)
+        steps = {name: upload(x, self._model.device) for name, x in steps.items()}
+        inputs.update_statistics(steps, steps["valid"], all_reduce)
         self._pending = [{name: x[:, :0] for name, x in first.items()}]  # a rank with no new steps still takes part
 
 
 class Dqn(QAlgorithm):
     def recipe(self, model: QNetwork, communicator: Communicator) -> Recipe[QNetwork, QOutputs]:
         c = self.config
-        exploration, statistics = Exploration(model, c, communicator.size), InputStatistics(model, communicator)
+        from_actors = c.prioritized and c.actor_priorities
+        exploration = Exploration(model, c, communicator.size)
+        statistics = InputStatistics(model, communicator, needs_host_scale=from_actors)
         target = TargetNetwork(model) if c.spec.has_target_network(c) else None
-        priorities = partial(self._actor_priorities, model) if c.prioritized and c.actor_priorities else None
+        priorities = partial(self._actor_priorities, model, statistics.host_rewards) if from_actors else None
         source = ReplaySource(c, self.layout(model), model.state_size, model.device, self.spaces.has_images, priorities)
         generator = exploration.generator
         return Recipe(
@@ -73,10 +90,10 @@ class Dqn(QAlgorithm):
             stateful_parts=[exploration, statistics, target] if target else [exploration, statistics],
         )
 
-    def _actor_priorities(self, model: QNetwork, steps: Arrays) -> np.ndarray:
+    def _actor_priorities(self, model: QNetwork, scale: RewardScaler, steps: Arrays) -> np.ndarray:
         """The priorities of new sequences, from the TD errors of the values that the actor recorded."""
         x = {name: torch.from_numpy(array) for name, array in steps.items()}
-        reward = model.inputs.rewards(x["reward"], x["discount"])
+        reward = scale(x["reward"], x["discount"])
         errors = model.rescale(torch.addcmul(reward, x["discount"].float(), x["next_value"])) - model.rescale(x["q"])
         return sequence_priority(errors, x["valid"], self.config.priority_max_share).numpy()
 

@@ -14,7 +14,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -30,7 +29,8 @@ if TYPE_CHECKING:
 M = TypeVar("M", bound=Model)
 Outputs = TypeVar("Outputs")
 Metrics = dict[str, Tensor]
-Trajectories = Mapping[str, np.ndarray]
+Trajectories = Mapping[str, Any]
+"""NumPy arrays. From a tensor env, all but `valid`, `policy_version` and the episodes' totals are tensors."""
 
 
 class Update(Generic[M, Outputs]):

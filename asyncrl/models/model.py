@@ -1,6 +1,7 @@
 """The base of every network: input preprocessing, then towers of encoder and core. Subclasses add the heads."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Self
 
 import torch
@@ -68,9 +69,17 @@ class Model(nn.Module):
             self.towers.to(torch.bfloat16)
         if not trainable:
             self.requires_grad_(False)
-            for tower in self.towers.children():
-                tower.get_submodule("encoder").eval()  # a custom encoder may have dropout or batch norm
+            self._train_encoders(False)
         return self.to(device)
+
+    @contextlib.contextmanager
+    def acting(self) -> Iterator[None]:
+        """A context in which a trainable model acts as an actor's copy would."""
+        self._train_encoders(False)
+        try:
+            yield
+        finally:
+            self._train_encoders(True)
 
     def features(self, timesteps: Timesteps, state: Tensor) -> tuple[list[Tensor], Tensor]:
         """Each tower's fp32 outputs [T, B, feature_size], and the final recurrent state [B, state_size]."""
@@ -94,6 +103,10 @@ class Model(nn.Module):
         """Roughly how many activations training keeps for one timestep."""
         dense = sum(m.in_features + m.out_features for m in self.modules() if isinstance(m, nn.Linear))
         return dense + sum(m.floats_per_image for m in self.modules() if isinstance(m, ImageEncoder))
+
+    def _train_encoders(self, training: bool) -> None:
+        for tower in self.towers.children():
+            tower.get_submodule("encoder").train(training)  # a custom encoder may have dropout or batch norm
 
     def _previous_step(self, timesteps: Timesteps) -> list[Tensor]:
         if self.prev_choices is None:

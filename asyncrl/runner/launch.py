@@ -45,6 +45,7 @@ async def train(
         with stop.interrupting(), PrivateGlobals().in_use():
             stop.raise_if_signalled()
             plan = make_plan(given, resumed, rank=rank)
+        stack.callback(plan.env_spec.close)
         stop.raise_if_signalled()
         c = plan.config
         display = make_display(f"{c.algo} on {c.env}")
@@ -86,7 +87,8 @@ def dry_run(given: Mapping[str, Any]) -> Plan:
     """The plan that `train` would follow. Nothing is written."""
     resumed = _find_folder(given)[2]
     with PrivateGlobals().in_use():
-        return make_plan(given, resumed)
+        (plan := make_plan(given, resumed)).env_spec.close()
+    return plan
 
 
 def _find_folder(given: Mapping[str, Any]) -> tuple[RunFolder | None, RunFolder | None, RunFolder | None]:

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import secrets
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,10 +23,11 @@ from asyncrl.core.errors import SettingsError, UntrustedEnvError
 from asyncrl.core.spaces import Spaces
 from asyncrl.envs.atari.protocol import named_protocol
 from asyncrl.envs.policy_mapping import AgentPolicies, agent_counts, assign_policies, spaces_by_policy
-from asyncrl.envs.probe import Probe, probe
+from asyncrl.envs.probe import Probe, TensorOptions, probe
 from asyncrl.envs.registry import find_env_spec, refers_to_code
 from asyncrl.envs.spec import EnvSpec
 from asyncrl.runner.checks import check_env_spec, check_opponent, check_ranks, find_hardware, with_usable_precision
+from asyncrl.runner.device_choice import is_faster_on_cpu
 from asyncrl.runner.executors.stalls import Watchdog
 from asyncrl.runner.policy_plan import PolicyPlan, check_same_policies, plan_policy
 from asyncrl.runner.resource_checks import check_layers, check_open_files, check_resources, check_shm
@@ -38,6 +39,8 @@ from asyncrl.runs.warm_start import network_settings
 from asyncrl.system.ranks import Rank
 
 logger = logging.getLogger(__name__)
+
+_IN_ONE_PROCESS = {"serial_mode": True, "num_workers": 1, "inference": "local"}
 
 
 @dataclass(frozen=True)
@@ -98,8 +101,22 @@ def make_plan(
 
     `adjust_resources` maps the measured hardware and env costs to those that the settings are chosen for.
     Other ranks take their settings from rank 0's record, just as a resume takes them from the saved one.
+    The caller must close the plan's `env_spec`.
     """
-    given = Given.of(given)
+    with ExitStack() as on_error:
+        plan = _make_plan(Given.of(given), resumed, adjust_resources, rank, rank_0_record, on_error)
+        on_error.pop_all()
+    return plan
+
+
+def _make_plan(
+    given: Given,
+    resumed: RunFolder | None,
+    adjust_resources: AdjustResources,
+    rank: Rank | None,
+    rank_0_record: Record | None,
+    on_error: ExitStack,
+) -> Plan:
     record = resumed.read_record() if resumed else rank_0_record
     has_checkpoint = bool(resumed and resumed.checkpoints().exist())
     saved, kept = _earlier_settings(record, given) if record else ({}, {})
@@ -113,17 +130,32 @@ def make_plan(
     if has_checkpoint:
         check_same_policies(fixed, saved)
 
-    hardware = find_hardware(fixed.get("device", "cpu" if requested_spec(fixed).hogwild else AUTO))
-    local_ranks = rank.local_count if rank else 1
-    free_bytes = hardware.free_bytes // local_ranks
-    hardware = dataclasses.replace(hardware, free_bytes=free_bytes, ranks=rank.count if rank else 1)
-    env_spec, found = _probe_env(fixed, "env" in given)
+    device = fixed.get("device", "cpu" if requested_spec(fixed).hogwild else AUTO)
+    hardware, seed = find_hardware(device), fixed.get("seed", secrets.randbelow(2**31))
+    env_spec, found = _probe_env(fixed, "env" in given, seed)
+    on_error.callback(env_spec.close)
     from_env: dict[str, Any] = {"env": env_spec.name, "native_vector_env": bool(env_spec.native)}
     if env_spec.protocol:
         from_env |= env_spec.protocol.settings()
+    if tensor_env := env_spec.tensor_env:
+        hardware = find_hardware(str(tensor_env.device))
+        from_env |= _IN_ONE_PROCESS | dict.fromkeys(("num_envs", "num_envs_per_worker"), tensor_env.num_envs)
+        from_env |= {"seed": seed, "device": hardware.device}
     agent_spaces = list(found.agents.values()) or [found.spaces]
     env = EnvTraits(_env_family(env_spec, agent_spaces), agent_spaces)
-    review = review_settings(given, saved, kept, from_env, env, *adjust_resources(hardware, found.costs))
+    local_ranks = rank.local_count if rank else 1
+
+    def review_for(hardware: Hardware) -> Review:
+        shared = dataclasses.replace(
+            hardware, free_bytes=hardware.free_bytes // local_ranks, ranks=rank.count if rank else 1
+        )
+        return review_settings(given, saved, kept, from_env, env, *adjust_resources(shared, found.costs))
+
+    review = review_for(hardware)
+    may_choose = device is AUTO and hardware.device != "cpu" and not (tensor_env or rank)
+    if may_choose and is_faster_on_cpu(review.config, agent_spaces):
+        review = review_for(hardware := find_hardware("cpu"))
+        review.notes.append("This network is small enough to train faster on the CPU. --device cuda uses the GPU.")
 
     with log.captured() as notes:
         config = with_usable_precision(review.config)
@@ -173,7 +205,10 @@ def _plan_policies(
             "Build a new env inside the function, as in `lambda: MyEnv()`."
         )
     spaces = spaces_by_policy(config, found.named_agents) if env_spec.agents else [found.spaces] * config.num_policies
-    agent_policies = assign_policies(config, list(found.named_agents), env_spec.vector_width or 1)
+    if env_spec.tensor_env:
+        agent_policies: list[AgentPolicies] = [(0,) * env_spec.tensor_env.agents] * config.num_envs
+    else:
+        agent_policies = assign_policies(config, list(found.named_agents), env_spec.vector_width or 1)
     check_env_spec(config, env_spec, spaces)
     check_opponent(config, env_spec, found)
     check_layers(config)
@@ -192,13 +227,15 @@ def _earlier_settings(record: Record, given: Mapping[str, Any]) -> tuple[dict[st
     return saved, {name: value for name, value in kept.items() if name not in LOCATION_SETTINGS}
 
 
-def _probe_env(settings: Mapping[str, Any], env_was_given: bool) -> tuple[EnvSpec, Probe]:
+def _probe_env(settings: Mapping[str, Any], env_was_given: bool, seed: int) -> tuple[EnvSpec, Probe]:
     watchdog = Watchdog((defaults(Config) | dict(settings))["stall_timeout_sec"])
     watchdog.detector.name = "The first env"
     with closing(watchdog), watchdog.watching(starting=True):
         env_spec = _find_env(settings, env_was_given)
         check_shm(env_spec, 1)
-        found = probe(env_spec, trial=True)
+        render_mode = "rgb_array" if settings.get("eval_video") and env_spec.source == "code" else None
+        options = TensorOptions(settings.get("num_envs"), settings.get("device"), seed, render_mode)
+        found = probe(env_spec, trial=True, options=options)
     wanted = settings.get("native_vector_env", AUTO)
     if wanted is True and not (env_spec.native or found.vector_width):
         qualifier = " that takes --env_kwargs" if env_spec.kwargs else ""
@@ -207,8 +244,7 @@ def _probe_env(settings: Mapping[str, Any], env_was_given: bool) -> tuple[EnvSpe
             "Leave out --native_vector_env, or return a vector env from a factory."
         )
     native = env_spec.native if wanted else None
-    env_spec = dataclasses.replace(env_spec, vector_width=found.vector_width, agents=tuple(found.agents), native=native)
-    return env_spec, found
+    return dataclasses.replace(found.completed(env_spec), native=native), found
 
 
 def _find_env(settings: Mapping[str, Any], env_was_given: bool) -> EnvSpec:
@@ -236,6 +272,11 @@ def _log_env_notes(c: Config, found: Probe, env_spec: EnvSpec, hardware: Hardwar
     costs = found.costs
     if any(spaces.masked for spaces in (found.spaces, *found.agents.values())):
         logger.info("Found an action mask. Only legal actions are taken, and policy.act needs the mask too.")
+    if env_spec.tensor_env and not c.obs_keys and env_spec.tensor_env.observation_space != found.spaces.observation_space:
+        logger.info(
+            f"The policy sees only {found.spaces.obs_leaves[-1].name.partition(']')[0]}], and not the env's privileged "
+            "observations. --obs_keys chooses others."
+        )
     if found.normalizes_rewards:
         logger.info("A wrapper normalises this env's rewards. Scores are the returns before that wrapper.")
     if c.num_envs * costs.nbytes > hardware.free_bytes and not env_spec.env_bytes:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +82,6 @@ async def _train_other_rank(
     plan.first.progress.load_state_dict(message["progress"])
     rendezvous.post("plan")
     folder = RunFolder(Path(message["path"]))
-    return folder.path, await execute(
-        plan, folder, FaultsOnly(f"Rank {rendezvous.rank.index}: "), stop, callbacks=callbacks
-    )
+    with closing(plan.env_spec):
+        display = FaultsOnly(f"Rank {rendezvous.rank.index}: ")
+        return folder.path, await execute(plan, folder, display, stop, callbacks=callbacks)

@@ -1,6 +1,7 @@
 """One forward pass for one timestep of several groups: arrays in, arrays out."""
 
 from collections.abc import Callable, Hashable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from asyncrl.core.trajectory import STATE
 from asyncrl.graphs.step import Capture, StaticStep
+from asyncrl.learners.base import AlgorithmImplementation
+from asyncrl.models.model import Model
 from asyncrl.system.torch_defaults import float32_default
 from asyncrl.system.transfers import CudaEvent, copy, host_tensor
 
@@ -18,12 +21,20 @@ Act = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 """Maps the concatenated inputs to the policy's output fields and the next state."""
 
 
+def acting(algorithm: AlgorithmImplementation[Any], model: Model, generator: torch.Generator | None) -> Act:
+    def act(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        timesteps = {name: x.unsqueeze(0) for name, x in inputs.items() if name != STATE}
+        outputs, state = algorithm.act(model, timesteps, inputs[STATE], generator)
+        return {name: x.squeeze(0) for name, x in outputs.items()} | {STATE: state}
+
+    return act
+
+
 def static_act(
     act: Act, device: torch.device, capture: Capture, version: Callable[[], Hashable] | None = None
 ) -> StaticStep:
     def step(_: None, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        # In inference mode, a recording would get composite operations whole.
-        with torch.no_grad() if capture.enabled else torch.inference_mode(), float32_default():
+        with torch.no_grad(), float32_default():  # in inference mode, a recording would get composite operations whole
             return act(inputs)
 
     return StaticStep(step, device, capture, version)

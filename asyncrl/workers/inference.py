@@ -7,7 +7,6 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from asyncrl.config.settings import Config
 from asyncrl.core.errors import RunError
@@ -23,7 +22,7 @@ from asyncrl.shared_mem.slots import Slots
 from asyncrl.shared_mem.weights import Weights
 from asyncrl.system import machine
 from asyncrl.workers.component import Component, ComponentSpec, Emit, Healthy, StageTimer
-from asyncrl.workers.forward import CpuForward, DeviceForward, static_act
+from asyncrl.workers.forward import CpuForward, DeviceForward, acting, static_act
 from asyncrl.workers.rollout import LocalInference, PolicyChannel, RolloutWorker, SamplingSpec
 from asyncrl.workers.weight_sync import WeightSync
 
@@ -70,13 +69,13 @@ class PolicyRunner:
         slots: Slots,
         timer: StageTimer,
     ) -> None:
-        self._algorithm, self._model, self._source = algorithm, model, source
+        self._algorithm, self._source = algorithm, source
         self._seed, self._slots, self._timer = seed, slots, timer
         device = model.device
         self._generator = torch.Generator(device).manual_seed(seed)
         captures = may_capture(model, algorithm.config) and algorithm.acts_statically(model)
         capture = Capture("Inference", captures, check=not algorithm.hogwild)
-        step = static_act(self._act, device, capture, lambda: source.version)
+        step = static_act(acting(algorithm, model, self._generator), device, capture, lambda: source.version)
         self._forward = CpuForward(step) if device.type == "cpu" else DeviceForward(step, device)
         self.batches_requests = algorithm.config.async_rl
         self._inputs = [*input_fields(algorithm.spaces), STATE]
@@ -108,11 +107,6 @@ class PolicyRunner:
             for name, values in outputs.items():
                 timestep[name][:] = values[span]
             timestep["policy_version"][:] = self._source.version
-
-    def _act(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        timesteps = {name: x.unsqueeze(0) for name, x in inputs.items() if name != STATE}
-        outputs, state = self._algorithm.act(self._model, timesteps, inputs[STATE], self._generator)
-        return {name: x.squeeze(0) for name, x in outputs.items()} | {STATE: state}
 
     def _timesteps_of(self, slot: int) -> list[dict[str, np.ndarray]]:
         if slot not in self._timesteps:

@@ -5,7 +5,7 @@ import sys
 from collections import deque
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,11 @@ from asyncrl.shared_mem.slots import SlotHandle, Slots
 Trajectories = dict[str, np.ndarray]
 
 
+class SlotLinks(NamedTuple):
+    slots: Slots
+    rollout_workers: list[Connection]
+
+
 class TrajectoryReceiver:
     """Hands out trajectories no faster than they are asked for, so the learner never holds a second copy of a slot.
 
@@ -22,17 +27,11 @@ class TrajectoryReceiver:
     and are released only when more is asked for, by which time the learner has published its new weights.
     """
 
-    def __init__(
-        self,
-        slots: Slots,
-        rollout_workers: list[Connection],
-        synchronous: bool,
-        on_message: Callable[[Any], None] = lambda _: None,
-    ) -> None:
-        self._slots, self._rollout_workers, self._synchronous = slots, rollout_workers, synchronous
+    def __init__(self, links: SlotLinks, synchronous: bool, on_message: Callable[[Any], None] = lambda _: None) -> None:
+        (self._slots, self._rollout_workers), self._synchronous = links, synchronous
         self._on_message = on_message
         self._selector = selectors.DefaultSelector()
-        for index, connection in enumerate(rollout_workers):
+        for index, connection in enumerate(self._rollout_workers):
             self._selector.register(connection, selectors.EVENT_READ, index)
         self._waiting: deque[tuple[SlotHandle, Connection]] = deque()
         self._consumed: list[tuple[SlotHandle, Connection]] = []

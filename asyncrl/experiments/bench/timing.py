@@ -11,6 +11,7 @@ from asyncrl.algorithms.registry import requested_spec
 from asyncrl.config.fields import settings_of
 from asyncrl.config.given import Given
 from asyncrl.config.settings import LIMITS, EvalSettings
+from asyncrl.core.errors import SettingsError
 from asyncrl.runner.launch import execute
 from asyncrl.runner.monitoring.display import Display, Values
 from asyncrl.runner.plan import Plan, make_plan
@@ -30,9 +31,15 @@ def endless_plan(given: Mapping[str, Any]) -> Plan:
         changes |= {"epsilon_decay_steps": 1}
     if spec.uses_replay:
         changes |= {"replay_start": 0, "save_replay_every_sec": 0.0}
-    return make_plan(
-        Given({**given, **changes}, {*Given.of(given).recorded, *changes, *settings_of(EvalSettings)}), None
-    )
+    recorded = {*Given.of(given).recorded, *changes, *settings_of(EvalSettings)}
+    plan = make_plan(Given({**given, **changes}, recorded), None)
+    if plan.env_spec.tensor_env:
+        plan.env_spec.close()
+        raise SettingsError(
+            "bench times the worker processes, and a tensor env has none. "
+            "Use train with --train_for_seconds: its status line has the FPS and each stage's share of the time."
+        )
+    return plan
 
 
 class _Timer(Display):

@@ -77,19 +77,16 @@ class Batcher:
     def free_capacity(self) -> int:
         return self._width - self._filled
 
-    def add(self, trajectory: Mapping[str, np.ndarray]) -> None:
+    def add(self, trajectory: Mapping[str, np.ndarray | Tensor]) -> None:
         """Take up to `free_capacity` agents."""
         # With a leading axis of 1 on the state, agents are axis 1 of every field.
         fields = {
-            name: torch.from_numpy(x[None] if name == STATE else x)
+            name: torch.as_tensor(x[None] if name == STATE else x)
             for name, x in trajectory.items()
             if not name.startswith("episode_")
         }
         if not self._filling:
-            self._filling = {
-                name: host_tensor((len(x), self._width, *x.shape[2:]), x.dtype, self._device)
-                for name, x in fields.items()
-            }
+            self._filling = {name: self._empty_like(x) for name, x in fields.items()}
         agents = len(trajectory[STATE])
         for name, x in fields.items():
             self._filling[name].narrow(1, self._filled, agents).copy_(x)
@@ -99,6 +96,10 @@ class Batcher:
             state = timesteps.pop(STATE)[0]
             self.full.append(Batch.of_trajectories(timesteps, state))
             self._filling, self._filled = {}, 0
+
+    def _empty_like(self, x: Tensor) -> Tensor:
+        shape = len(x), self._width, *x.shape[2:]
+        return host_tensor(shape, x.dtype, self._device) if x.is_cpu else x.new_empty(shape)
 
 
 def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -67,7 +67,7 @@ class ReplaySource(DataSource):
     def add(self, trajectory: Trajectories) -> None:
         c, replay = self._config, self.replay
         counted = max(replay.steps, c.replay_start)
-        replay.add(trajectory)
+        replay.add({name: x.cpu().numpy() if isinstance(x, torch.Tensor) else x for name, x in trajectory.items()})
         if replay.tree.total:
             self._owed_steps += c.replay_ratio * max(replay.steps - counted, 0)
         else:

@@ -8,7 +8,6 @@ from typing import Any
 from asyncrl.learners.base import AlgorithmImplementation
 from asyncrl.runs.checkpoints import Checkpoint, Checkpoints
 from asyncrl.shared_mem.arrays import SharedArrays
-from asyncrl.shared_mem.slots import Slots
 from asyncrl.shared_mem.weights import Weights
 from asyncrl.system.ranks import Rank
 from asyncrl.workers.component import ComponentSpec, Emit
@@ -20,14 +19,15 @@ from asyncrl.workers.learner.pbt import PbtHandles, PbtHook, SearchSpace
 from asyncrl.workers.learner.population import PopulationHook
 from asyncrl.workers.learner.ranks import RankCoordinator
 from asyncrl.workers.learner.worker import LearnerWorker
+from asyncrl.workers.receiver import SlotLinks
+from asyncrl.workers.tensor_sampler import TensorSampling
 
 
 @dataclass(frozen=True)
 class LearnerHandles:
-    slots: Slots
-    rollout_workers: list[Connection]
-    weights: Weights | SharedArrays
-    """The snapshot that inference follows, or the arrays that hogwild replicas share."""
+    sampling: SlotLinks | TensorSampling
+    weights: Weights | SharedArrays | None
+    """The snapshot that inference follows, or the arrays that hogwild replicas share. A tensor env needs neither."""
     evaluator: Connection | None = None
     pbt: PbtHandles | None = None
 
@@ -68,4 +68,4 @@ class LearnerSpec(ComponentSpec[LearnerHandles]):
     def _coordinator(self, handles: LearnerHandles) -> Coordinator:
         if self.rank:
             return RankCoordinator(self.rank, self.algorithm.config)
-        return Coordinator() if isinstance(handles.weights, Weights) else HogwildCoordinator(handles.weights)
+        return HogwildCoordinator(handles.weights) if isinstance(handles.weights, SharedArrays) else Coordinator()

@@ -27,6 +27,7 @@ from asyncrl.workers.learner.checkpointing import CheckpointHook
 from asyncrl.workers.learner.coordinator import Coordinator
 from asyncrl.workers.learner.hook import Hook
 from asyncrl.workers.receiver import Trajectories, TrajectoryReceiver
+from asyncrl.workers.tensor_sampler import TensorSampler, TensorSampling
 from asyncrl.workers.weight_sync import WeightSync
 
 if TYPE_CHECKING:
@@ -78,11 +79,13 @@ class LearnerWorker(Component):
         seed_globals(derive_seed(c.seed, "learner's globals", self.progress.steps))
 
         self.training_done = False
-        self.receiver = TrajectoryReceiver(
-            handles.slots, handles.rollout_workers, not c.async_rl, coordinator.on_message
-        )
         self._weight_sync = WeightSync(self.model, handles.weights) if isinstance(handles.weights, Weights) else None
         self._timer = StageTimer(emit if coordinator.runs_updates else lambda _: None)
+        self.receiver: TrajectoryReceiver | TensorSampler
+        if isinstance(handles.sampling, TensorSampling):
+            self.receiver = TensorSampler(handles.sampling, spec.algorithm, self.learner, self._timer, self.save)
+        else:
+            self.receiver = TrajectoryReceiver(handles.sampling, not c.async_rl, coordinator.on_message)
         self._metrics: dict[str, float] = {}
         self._stale: dict[int, tuple[int, int]] = {}
         """For an env, the version of the weights that last acted, and for how many trajectories it has been old."""
