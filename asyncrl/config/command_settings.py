@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 
 from asyncrl.config.fields import setting
-from asyncrl.config.settings import OPPONENT_HELP, PLUGIN_HELP, EnvLike, parse_env
+from asyncrl.config.settings import OPPONENT_HELP, PLUGIN_HELP, EnvLike, parse_device, parse_env
+
+MAX_EVAL_ENVS = 16
+"""The most envs that an evaluation builds by default. More would add start-up time and memory, and little speed."""
 
 _POLICY_HELP = "Index of the policy to load. By default, the best policy of a population, or else 0."
 
@@ -32,6 +35,12 @@ class EvaluateSettings(PlaySettings):
     frames: int | None = setting(
         None, "Play whole episodes until this many frames have been played. Replaces episodes.", low=1
     )
+    num_envs: int | None = setting(
+        None,
+        f"Number of envs that play side by side. By default, as many as the policy trained on, up to {MAX_EVAL_ENVS}.",
+        low=1,
+    )
+    device: str = setting("cpu", "The policy's device: auto, cpu, cuda, cuda:N or mps.", parse=parse_device)
 
 
 @dataclass(frozen=True, kw_only=True)

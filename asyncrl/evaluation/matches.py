@@ -1,19 +1,22 @@
 """Playing whole games of several agents."""
 
+import contextlib
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from asyncrl.config.command_settings import PlaySettings
-from asyncrl.core.seeds import derive_seed
+from asyncrl.core.seeds import derive_seed, seed_globals
 from asyncrl.core.spaces import Spaces
 from asyncrl.envs.parallel import Agent, AgentObservation, Game, outcome
 from asyncrl.envs.spec import EnvSpec
-from asyncrl.evaluation.episodes import Episode, Player
+from asyncrl.evaluation.episodes import Episode
+from asyncrl.evaluation.player import Player
 from asyncrl.evaluation.policy import Policy
+from asyncrl.evaluation.quota import Quota
 from asyncrl.runs.checkpoints import Checkpoint
 from asyncrl.system.heartbeat import beat
 
@@ -29,16 +32,35 @@ class MatchPlayer(Player):
         checkpoint: Checkpoint,
         env_spec: EnvSpec,
         settings: PlaySettings,
-        env_index: int,
+        env_indices: range,
+        device: str,
         spaces: Mapping[Agent, Spaces],
         others: Mapping[Agent, Checkpoint | None],
     ) -> None:
-        super().__init__(checkpoint, env_spec, settings, env_index)
+        super().__init__(checkpoint, env_spec, settings, env_indices, device)
         self._agent_spaces, seed = spaces, derive_seed(settings.seed, "other players")
         distinct = {id(saved): saved for saved in others.values() if saved}
-        built = {key: Policy(saved, derive_seed(seed, "policy", i)) for i, (key, saved) in enumerate(distinct.items())}
+        built = {
+            key: Policy(saved, derive_seed(seed, "policy", i), device)
+            for i, (key, saved) in enumerate(distinct.items())
+        }
         self._others = {agent: built.get(id(saved)) for agent, saved in others.items()}
         self._random = np.random.default_rng(seed)
+
+    def play(self, env: Any, index: int, after_step: Callable[[], None] = lambda: None) -> Episode:
+        with self._playing():
+            seed_globals(derive_seed(self._settings.seed, "playing globals", index))
+            return self._play(env, index, after_step)
+
+    def play_all(self, quota: Quota, first: int) -> Generator[Episode]:
+        """Play one game at a time."""
+        with contextlib.closing(self.make_env()) as env:
+            index = first
+            while quota.counts(index):
+                episode = self.play(env, index)
+                quota.record(index, episode.steps)
+                yield episode
+                index += 1
 
     def _play(self, env: Any, index: int, after_step: Callable[[], None]) -> Episode:
         s, env_spec, others = self._settings, self.env_spec, dict(self._others)

@@ -12,14 +12,16 @@ from asyncrl.envs.parallel import Agent
 from asyncrl.envs.policy_mapping import policy_by_agent
 from asyncrl.envs.probe import Probe, probe
 from asyncrl.envs.spec import EnvSpec
-from asyncrl.evaluation.episodes import Player
 from asyncrl.evaluation.matches import MatchPlayer
+from asyncrl.evaluation.player import Player, default_num_envs, plays_sub_envs
 from asyncrl.evaluation.saved_env import saved_env_spec
 from asyncrl.runs.checkpoints import Checkpoint
 from asyncrl.runs.lookup import PathLike, open_checkpoint, run_of
 
 
-def open_player(run: PathLike, settings: PlaySettings) -> tuple[Path, Player]:
+def open_player(
+    run: PathLike, settings: PlaySettings, num_envs: int | None = None, device: str = "cpu"
+) -> tuple[Path, Player]:
     """Return the path of the checkpoint that the settings pick, and its player. The env's spaces are checked."""
     load_plugin(vars(settings))
     path, checkpoint = open_checkpoint(run, settings.checkpoint, settings.policy)
@@ -27,8 +29,11 @@ def open_player(run: PathLike, settings: PlaySettings) -> tuple[Path, Player]:
     found = probe(env_spec)
     if not found.agents:
         _check_spaces_match(checkpoint, found.spaces, env_spec.name, "Check --env.")
-    env_spec = dataclasses.replace(env_spec, agents=tuple(found.agents))
-    return path, make_player(run_of(Path(run).expanduser()), checkpoint, env_spec, settings, found=found)
+    env_spec = dataclasses.replace(env_spec, agents=tuple(found.agents), vector_width=found.vector_width)
+    _check_num_envs(env_spec, num_envs)
+    record = checkpoint["config"]
+    env_indices = range(num_envs or default_num_envs(record["num_envs"], record.get("num_policies", 1)))
+    return path, make_player(run_of(Path(run).expanduser()), checkpoint, env_spec, settings, env_indices, device, found)
 
 
 def make_player(
@@ -36,14 +41,15 @@ def make_player(
     checkpoint: Checkpoint,
     env_spec: EnvSpec,
     settings: PlaySettings,
-    env_index: int = 0,
+    env_indices: range,
+    device: str = "cpu",
     found: Probe | None = None,
 ) -> Player:
     """Build the player for a checkpoint. Other agents' policies are loaded from the folder `run`."""
     if not env_spec.agents:
         check_has_opponents(env_spec, settings.opponent, "--opponent")
-        return Player(checkpoint, env_spec, settings, env_index)
-    spaces = (found or probe(env_spec, index=env_index)).agents
+        return Player(checkpoint, env_spec, settings, env_indices, device)
+    spaces = (found or probe(env_spec, index=env_indices[0])).agents
     mapping, our_policy = checkpoint["config"].get("policy_mapping"), checkpoint.get("policy", 0)
     agent_policies = policy_by_agent(mapping, spaces, our_policy)
     other_policies = {agent: policy for agent, policy in agent_policies.items() if policy != our_policy}
@@ -56,7 +62,7 @@ def make_player(
         )
     else:
         others = open_opponents(str(run), other_policies, spaces, by_policy=True)
-    return MatchPlayer(checkpoint, env_spec, settings, env_index, spaces, others)
+    return MatchPlayer(checkpoint, env_spec, settings, env_indices, device, spaces, others)
 
 
 def check_has_opponents(env_spec: EnvSpec, opponent: str | None, flag: str) -> None:
@@ -80,6 +86,16 @@ def open_opponents(
             opened[policy], spaces[agent], f"{agent}, played by {source},", "Name another --opponent, or random."
         )
     return {agent: opened[policy] for agent, policy in agent_policies.items()}
+
+
+def _check_num_envs(env_spec: EnvSpec, num_envs: int | None) -> None:
+    if env_spec.agents and num_envs not in (None, 1):
+        raise SettingsError(f"{env_spec.name} has agents, and so plays one game at a time. Leave out --num_envs.")
+    if plays_sub_envs(env_spec) and num_envs not in (None, env_spec.vector_width):
+        raise SettingsError(
+            f"{env_spec.name} returns a vector env of {env_spec.vector_width} envs, which is built once. "
+            "Leave out --num_envs."
+        )
 
 
 def _check_spaces_match(checkpoint: Checkpoint, spaces: Spaces, name: str, fix: str) -> None:

@@ -1,7 +1,6 @@
 """Scoring a checkpoint on fresh envs."""
 
 import contextlib
-import itertools
 import logging
 import statistics
 from collections.abc import Generator
@@ -11,8 +10,11 @@ from typing import Any
 from asyncrl.config.command_settings import EvaluateSettings
 from asyncrl.config.fields import build
 from asyncrl.envs.spec import EnvSpec
-from asyncrl.evaluation.episodes import Episode, Player
+from asyncrl.evaluation.devices import find_device
+from asyncrl.evaluation.episodes import Episode
+from asyncrl.evaluation.player import Player
 from asyncrl.evaluation.players import open_player
+from asyncrl.evaluation.quota import Quota
 from asyncrl.evaluation.video import Video
 from asyncrl.evaluation.watching import show_episodes
 from asyncrl.runs.lookup import PathLike
@@ -26,10 +28,11 @@ def evaluate_run(run_dir: PathLike, **settings: Any) -> dict[str, Any]:
     """Score a run, and return what `evaluate --json` prints.
 
     The keywords are that command's flags: env, plugin, episodes, frames, deterministic, checkpoint, policy, opponent,
-    seed and max_episode_steps.
+    seed, max_episode_steps, num_envs and device.
     """
     options = build(EvaluateSettings, settings)
-    path, player = open_player(run_dir, options)
+    device = find_device(settings.get("device", options.device))  # `build` would take auto for the default
+    path, player = open_player(run_dir, options, options.num_envs, device)
     result = summarize(list(play_sample(player, options)), player.env_spec, options.deterministic)
     if result["warning"]:
         logger.warning(result["warning"])
@@ -38,13 +41,14 @@ def evaluate_run(run_dir: PathLike, **settings: Any) -> dict[str, Any]:
 
 def play_sample(player: Player, settings: EvaluateSettings, video: Path | None = None) -> Generator[Episode]:
     """Play the evaluation's episodes. One that exceeds the frame budget is finished, to avoid a bias to short ones."""
-    frames = 0
-    with contextlib.closing(_episodes(player, video)) as episodes:
-        for count, episode in enumerate(episodes, 1):
-            yield episode
-            frames += episode.steps * player.env_spec.frame_skip
-            if frames >= settings.frames if settings.frames else count == settings.episodes:
-                return
+    quota = Quota(settings.episodes, settings.frames and -(-settings.frames // player.env_spec.frame_skip))
+    if video:
+        with contextlib.closing(Video(video)) as screen:
+            [recorded] = show_episodes(player, screen, 1)
+        quota.record(0, recorded.steps)
+        yield recorded
+    if quota.counts(first := 1 if video else 0):
+        yield from player.play_all(quota, first)
 
 
 def summarize(episodes: list[Episode], env_spec: EnvSpec, deterministic: bool) -> dict[str, Any]:
@@ -72,13 +76,3 @@ def summarize(episodes: list[Episode], env_spec: EnvSpec, deterministic: bool) -
         **env_spec.score_metrics(statistics.fmean(scores)),
         **({"protocol": env_spec.protocol.describe()} if env_spec.protocol else {}),
     }
-
-
-def _episodes(player: Player, video: Path | None) -> Generator[Episode]:
-    if video:
-        with contextlib.closing(Video(video)) as screen:
-            [recorded] = show_episodes(player, screen, 1)
-        yield recorded
-    with contextlib.closing(player.make_env()) as env:
-        for index in itertools.count(1 if video else 0):
-            yield player.play(env, index)

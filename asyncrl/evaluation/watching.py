@@ -13,7 +13,8 @@ import numpy as np
 from asyncrl.config.command_settings import EnjoySettings
 from asyncrl.core.errors import SettingsError
 from asyncrl.envs.spec import EnvSpec
-from asyncrl.evaluation.episodes import Episode, Player
+from asyncrl.evaluation.episodes import Episode
+from asyncrl.evaluation.player import Player
 from asyncrl.evaluation.players import open_player
 from asyncrl.evaluation.video import Screen, Video, Window, WindowClosed
 from asyncrl.runs.lookup import PathLike

@@ -12,6 +12,7 @@ from asyncrl.config.resolve import for_policy
 from asyncrl.core import plugins
 from asyncrl.core.seeds import derive_seed
 from asyncrl.envs.policy_mapping import EnvShard, agent_counts
+from asyncrl.evaluation.player import default_num_envs
 from asyncrl.learners.pbt import mutable_settings
 from asyncrl.runner.cuda_modes import cuda_modes, needs_cuda_modes
 from asyncrl.runner.jobs import ContextFactory, Job, ProcessOptions
@@ -157,9 +158,11 @@ class _Wiring:
 
     def evaluator(self, policy: int, restarts: int) -> Jobs:
         plan, c = self._plan, self._config
-        # The evaluation env's index follows the training envs', since an env may derive a port or a folder from it.
-        env_index = c.num_envs * (plan.rank.count if plan.rank else 1) // (plan.env_spec.vector_width or 1) + policy
-        spec = EvaluatorSpec(c, plan.env_spec, self._folder, env_index, restarted=restarts > 0)
+        # An env may derive a port from its index. So these follow the training envs', and the policies' interleave.
+        first = c.num_envs * (plan.rank.count if plan.rank else 1) // (plan.env_spec.vector_width or 1) + policy
+        count = default_num_envs(c.num_envs, c.num_policies)
+        env_indices = range(first, first + count * c.num_policies, c.num_policies)
+        spec = EvaluatorSpec(c, plan.env_spec, self._folder, env_indices, restarted=restarts > 0)
         link = self._policies[policy].evaluation_link[1]
         return [Job(self._name("evaluator", policy), spec, link, user_factories=self._user_factories)]
 

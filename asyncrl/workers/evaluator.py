@@ -29,7 +29,8 @@ class EvaluatorSpec(ComponentSpec[Connection]):
     config: Config
     env_spec: EnvSpec
     run: RunFolder
-    env_index: int
+    env_indices: range
+    """The `env_index` of each env that it may build."""
     restarted: bool
 
     def build(self, handles: Connection, emit: Emit) -> Component:
@@ -37,10 +38,14 @@ class EvaluatorSpec(ComponentSpec[Connection]):
 
 
 class Evaluator(Component):
-    """Plays one episode per `step`. Answers each checkpoint with a summary that has its `steps`, or None on failure."""
+    """Answers each checkpoint with a summary that has its `steps`, or None on failure.
+
+    Each `step` plays all the envs until the next episode in order has ended.
+    """
 
     def __init__(self, spec: EvaluatorSpec, learner: Connection, emit: Emit) -> None:
-        self._config, self._env_spec, self._run, self._env_index = spec.config, spec.env_spec, spec.run, spec.env_index
+        self._config, self._env_spec, self._run = spec.config, spec.env_spec, spec.run
+        self._env_indices = spec.env_indices
         self._learner, self._emit = learner, emit
         self._playing: Generator[Episode] | None = None
         self._episodes: list[Episode] = []
@@ -82,6 +87,6 @@ class Evaluator(Component):
             frames=c.eval_frames,
             opponent=c.eval_opponent,
         )
-        player = make_player(self._run.path, checkpoint, self._env_spec, settings, self._env_index)
+        player = make_player(self._run.path, checkpoint, self._env_spec, settings, self._env_indices)
         video = self._run.of_policy(checkpoint["policy"]).videos / f"step_{steps:012d}.mp4"
         yield from play_sample(player, settings, video if c.eval_video else None)
