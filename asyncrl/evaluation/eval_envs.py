@@ -115,6 +115,8 @@ class SubEnvs:
     def start(self, episodes: Mapping[int, int], others_playing: bool) -> list[int]:
         if self._mode == AutoresetMode.DISABLED and self._at_final_obs.any():
             self._reset_ended()
+        elif not others_playing and self._at_final_obs[list(episodes)].any():  # next-step autoreset
+            self.step([], np.zeros((0, self._spaces.action_size)))
         ready = [env for env in episodes if self._at_first_obs[env]]
         if ready or others_playing:
             return ready

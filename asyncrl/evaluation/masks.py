@@ -15,7 +15,7 @@ def read_masks(spaces: Spaces, masks: Any, acting: np.ndarray) -> np.ndarray:
     count, choices = len(acting), spaces.action_choices
     if isinstance(masks, tuple) and all(isinstance(x, np.ndarray) and x.ndim > 1 and len(x) == count for x in masks):
         masks = np.concatenate([head.reshape(count, -1) for head in masks], axis=1)
-    if not np.iterable(masks) or len(masks) != count:
+    if not hasattr(masks, "__len__") or getattr(masks, "ndim", 1) == 0 or len(masks) != count:
         raise BadValue(f"{MASK} must have one mask for each of the {count} envs")
     if (rows := _as_numbers(masks)) is not None and rows.shape[1] == sum(choices):
         flat = rows > 0

@@ -95,8 +95,7 @@ class Player:
             try:
                 env = self.make_env(position=len(envs))
             except (RunError, SettingsError) as error:
-                cause = str(error).strip().splitlines()[-1]
-                logger.warning(f"Evaluating on {len(envs)} of {count} envs, since another failed to build: {cause}")
+                logger.warning(f"Evaluating on {len(envs)} of {count} envs, since another failed to build. {error}")
                 break
             if any(env.unwrapped is other.unwrapped for other in envs):
                 logger.warning(f"Evaluating on {len(envs)} of {count} envs, since the factory returned one twice.")
