@@ -27,9 +27,7 @@ test-gpu: $(INSTALLED)
 	$(GPU_TESTS)
 
 gpu: $(INSTALLED)
-	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit(f'PyTorch {torch.__version__} finds no GPU.')"
-	$(GPU_TESTS)
-	for env in doom_battle atari_pong; do $(BIN)/asyncrl bench --env $$env --preset benchmark --device cuda --seconds 5 || exit; done
+	$(BIN)/python -u benchmarks/gpu_report.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -38,7 +36,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 bench: $(INSTALLED)
-	status=0; for name in doom_battle pong cartpole ceiling many_workers neighbours ranks dqn memory replay replay_saves commands; do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
+	status=0; for name in doom_battle pong cartpole tensor_env update_modes ceiling many_workers neighbours ranks dqn memory replay replay_saves commands; do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 bench-faults: $(INSTALLED)
 	status=0; for name in faults stops soak; do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status

@@ -18,7 +18,7 @@ PEERS = {
     "TorchRL": Peer("torchrl", "torchrl_ppo.py cartpole"),
     "rl_games": Peer("rl-games", "rl_games_ppo.py cartpole"),
 }
-TARGETS = [Target(("Stable-Baselines3",), bound, ours=name) for name, bound in zip(OURS, (2, 10), strict=True)]
+TARGETS = [Target(("Stable-Baselines3",), bound, ours=name) for name, bound in zip(OURS, (2.5, 12), strict=True)]
 
 if __name__ == "__main__":
     sys.exit(compare(__doc__, OURS, PEERS, TARGETS))

@@ -8,7 +8,7 @@ from side_by_side import Peer, compare
 from asyncrl.system import machine
 
 PEERS = {"Stable-Baselines3": Peer("stable-baselines3", "stable_baselines3_dqn.py")}
-TARGETS = [Target(tuple(PEERS), 2.5 if machine.cpu_has_bf16() else 1.5)]
+TARGETS = [Target(tuple(PEERS), 2.5 if machine.cpu_has_bf16() else 2)]
 
 if __name__ == "__main__":
     sys.exit(compare(__doc__, {"asyncrl": "--algo dqn --env atari_pong"}, PEERS, TARGETS))

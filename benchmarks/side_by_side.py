@@ -70,7 +70,8 @@ def run_asyncrl(flags: list[str], folder: Path, seconds: float) -> Measures:
     lines = [json.loads(line) for line in (folder / "run" / "metrics.jsonl").read_text().splitlines()[:-1]]
     config = json.loads((folder / "run" / "config.json").read_text())
     # Like the peers' counters, this one has only frames that were trained on.
-    reuse, start = (config["replay_ratio"], config["replay_start"]) if "replay_size" in lines[-1] else (1, 0)
+    from_replay = "replay_size" in lines[-1]
+    reuse, start = (config["replay_ratio"], config["replay_start"]) if from_replay else (config["num_epochs"], 0)
     frames = [(x["seconds"], x["trained_steps"] / reuse * x["frames"] / max(x["steps"], 1)) for x in lines]
     fraction = lines[-1]["trained_steps"] / reuse / (lines[-1]["steps"] - start)
     print(f"  {config['precision']}, {config['inference']} inference", file=sys.stderr)
@@ -85,9 +86,12 @@ def compare(about: str | None, ours: dict[str, str], peers: dict[str, Peer], tar
     parser.add_argument("--seconds", type=float, default=60, help="how long each trains after its first update")
     parser.add_argument("--venvs", type=Path, default=HERE.parent / ".peers", help="where the peers are installed")
     parser.add_argument("--out", type=Path, default=HERE.parent / "bench_results", help="for the table and the plot")
+    parser.add_argument("--peers", nargs="+", choices=list(peers), default=list(peers), help="run only these")
     args, extra = parser.parse_known_args()
     if args.seconds < 40 or args.rounds < 1:
         parser.error("a rate needs --seconds of 40 or more, and at least one round")
+    peers = {name: peers[name] for name in args.peers}
+    targets = [target for target in targets if peers.keys() >= set(target.against)]
     commands = {name: peer.command(args.venvs) for name, peer in peers.items()}
     results: dict[str, list[Measures]] = {name: [] for name in (*ours, *peers)}
     for round_ in range(1, args.rounds + 1):

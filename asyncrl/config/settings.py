@@ -204,6 +204,9 @@ class EvalSettings:
     eval_frames: int | None = setting(
         None, "Evaluate on whole episodes until this many frames have been played. Replaces eval_episodes.", low=1
     )
+    eval_num_envs: int | None = setting(
+        None, "Number of envs that play an evaluation side by side. By default, those of training, at most 16.", low=1
+    )
     eval_deterministic: bool = setting(False, "Take the most likely action during evaluation, instead of sampling.")
     eval_max_episode_steps: int = setting(
         27_000, "Truncate an evaluation episode after this many steps, and report it as capped.", low=1

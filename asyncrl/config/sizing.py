@@ -61,6 +61,11 @@ def agents_per_policy(s: Settings, costs: EnvCosts, envs: int) -> int:
     return max(envs * max(costs.agents, 1) // s["num_policies"], 1)
 
 
+def cores_beside_gpu(inference_workers: int) -> int:
+    """What one policy needs to keep a GPU busy. The learner has one core to launch and one to copy its batches."""
+    return 2 + inference_workers
+
+
 def _choose_workers(s: ResolvedSettings, hardware: Hardware, costs: EnvCosts, cheap: bool) -> None:
     max_workers, rule = _max_workers(s, hardware, costs.step_seconds), "follows the cores and the envs"
     if "num_workers" not in s.fixed and s["num_workers"] is not AUTO:
@@ -95,7 +100,8 @@ def _max_workers(s: ResolvedSettings, hardware: Hardware, step_seconds: float) -
     if s["serial_mode"]:
         return 1
     if hardware.device != "cpu":
-        return max(hardware.cores - 1 - s["policy_workers_per_policy"], 1)
+        spare = hardware.cores - s["num_policies"] * cores_beside_gpu(s["policy_workers_per_policy"])
+        return max(spare, hardware.cores // 2, 1)
     if s.spec.uses_replay and step_seconds < _EXPENSIVE_STEP_SEC:  # the learner is most of the work
         return max(round(hardware.cores / (1 + max(s["replay_ratio"], 1))), 1)
     # An asynchronous learner is about half of the work. With few cores, it runs while the workers wait.

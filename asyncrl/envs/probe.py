@@ -11,7 +11,7 @@ import time
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -41,7 +41,8 @@ _TENSOR_ENVS = {"cpu": 256, "gpu": 4096}
 _SPACES = ("observation_space", "action_space")
 
 
-class TensorOptions(NamedTuple):
+@dataclass(frozen=True)
+class TensorOptions:
     """What the factory is asked for, in case it returns a tensor env. None leaves it the factory's default."""
 
     num_envs: int | None = None

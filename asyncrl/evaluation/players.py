@@ -1,6 +1,6 @@
 """Building a `Player`: its checkpoint, a matching env, and any other agents' policies."""
 
-import dataclasses
+import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from asyncrl.core.plugins import load_plugin
 from asyncrl.core.spaces import Spaces
 from asyncrl.envs.parallel import Agent
 from asyncrl.envs.policy_mapping import policy_by_agent
-from asyncrl.envs.probe import Probe, probe
+from asyncrl.envs.probe import Probe, TensorOptions, probe
 from asyncrl.envs.spec import EnvSpec
 from asyncrl.evaluation.matches import MatchPlayer
 from asyncrl.evaluation.player import Player, default_num_envs, plays_sub_envs
@@ -20,20 +20,33 @@ from asyncrl.runs.lookup import PathLike, open_checkpoint, run_of
 
 
 def open_player(
-    run: PathLike, settings: PlaySettings, num_envs: int | None = None, device: str = "cpu"
+    run: PathLike,
+    settings: PlaySettings,
+    num_envs: int | None = None,
+    device: str = "cpu",
+    render_mode: str | None = None,
 ) -> tuple[Path, Player]:
-    """Return the path of the checkpoint that the settings pick, and its player. The env's spaces are checked."""
+    """Return the path of the checkpoint that the settings pick, and its player. The env's spaces are checked.
+
+    The caller must close the player's `env_spec`.
+    """
     load_plugin(vars(settings))
     path, checkpoint = open_checkpoint(run, settings.checkpoint, settings.policy)
     env_spec = saved_env_spec(checkpoint["config"], settings.env)
-    found = probe(env_spec)
-    if not found.agents:
-        _check_spaces_match(checkpoint, found.spaces, env_spec.name, "Check --env.")
-    env_spec = dataclasses.replace(env_spec, agents=tuple(found.agents), vector_width=found.vector_width)
-    _check_num_envs(env_spec, num_envs)
-    record = checkpoint["config"]
-    env_indices = range(num_envs or default_num_envs(record["num_envs"], record.get("num_policies", 1)))
-    return path, make_player(run_of(Path(run).expanduser()), checkpoint, env_spec, settings, env_indices, device, found)
+    rendering = render_mode if env_spec.source == "code" else None
+    found = probe(
+        env_spec, options=TensorOptions(num_envs, None if device == "cpu" else device, settings.seed, rendering)
+    )
+    env_spec, record = found.completed(env_spec), checkpoint["config"]
+    with contextlib.ExitStack() as on_error:
+        on_error.callback(env_spec.close)
+        if not found.agents:
+            _check_spaces_match(checkpoint, found.spaces, env_spec.name, "Check --env.")
+        _check_num_envs(env_spec, num_envs)
+        env_indices = range(num_envs or default_num_envs(record["num_envs"], record.get("num_policies", 1)))
+        player = make_player(run_of(Path(run).expanduser()), checkpoint, env_spec, settings, env_indices, device, found)
+        on_error.pop_all()
+    return path, player
 
 
 def make_player(
@@ -91,10 +104,10 @@ def open_opponents(
 def _check_num_envs(env_spec: EnvSpec, num_envs: int | None) -> None:
     if env_spec.agents and num_envs not in (None, 1):
         raise SettingsError(f"{env_spec.name} has agents, and so plays one game at a time. Leave out --num_envs.")
-    if plays_sub_envs(env_spec) and num_envs not in (None, env_spec.vector_width):
+    width = env_spec.tensor_env.num_envs if env_spec.tensor_env else env_spec.vector_width
+    if plays_sub_envs(env_spec) and num_envs not in (None, width):
         raise SettingsError(
-            f"{env_spec.name} returns a vector env of {env_spec.vector_width} envs, which is built once. "
-            "Leave out --num_envs."
+            f"{env_spec.name} returns a vector env of {width} envs, which is built once. Leave out --num_envs."
         )
 
 

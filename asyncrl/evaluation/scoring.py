@@ -33,7 +33,8 @@ def evaluate_run(run_dir: PathLike, **settings: Any) -> dict[str, Any]:
     options = build(EvaluateSettings, settings)
     device = find_device(settings.get("device", options.device))  # `build` would take auto for the default
     path, player = open_player(run_dir, options, options.num_envs, device)
-    result = summarize(list(play_sample(player, options)), player.env_spec, options.deterministic)
+    with contextlib.closing(player.env_spec):
+        result = summarize(list(play_sample(player, options)), player.env_spec, options.deterministic)
     if result["warning"]:
         logger.warning(result["warning"])
     return result | {"env": player.env_spec.name, "checkpoint": str(path), "steps": player.trained_steps}

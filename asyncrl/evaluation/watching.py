@@ -23,10 +23,10 @@ _DEFAULT_FPS = 30
 
 
 def watch(run: PathLike, settings: EnjoySettings) -> None:
-    _, player = open_player(run, settings)
+    _, player = open_player(run, settings, render_mode="rgb_array")
     screen: Screen = Video(Path(settings.video)) if settings.video else Window(f"asyncrl: {player.env_spec.name}")
     count = settings.episodes or (1 if settings.video else None)
-    with contextlib.closing(screen), contextlib.suppress(WindowClosed):
+    with contextlib.closing(player.env_spec), contextlib.closing(screen), contextlib.suppress(WindowClosed):
         for number, episode in enumerate(show_episodes(player, screen, count), 1):
             note = {1: ", won", 0.5: ", drawn", 0: ", lost", None: ""}[episode.outcome]
             if episode.capped:

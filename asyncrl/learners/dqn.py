@@ -118,7 +118,9 @@ class Dqn(QAlgorithm):
         return {"action": action}, state
 
     def acts_statically(self, model: QNetwork) -> bool:
-        return bool(self.fields(model)) or self.config.use_rnn or model.device.type != "cpu" or not self.spaces.has_images
+        return (
+            bool(self.fields(model)) or self.config.use_rnn or model.device.type != "cpu" or not self.spaces.has_images
+        )
 
     def layout(self, model: QNetwork) -> Layout:
         c, fields = self.config, step_fields(self.spaces) | self.fields(model)

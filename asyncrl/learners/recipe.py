@@ -3,8 +3,8 @@
 before-update -> data source -> transforms -> forward pass -> targets -> loss terms -> diagnostics -> loss scaling ->
 optimisers -> after-update
 
-The stages from the transforms to the loss scaling get an `Update`. They are captured and replayed, so they must be static
-(`graphs/step.py`): they may branch on the settings, `Update.events` and `Batch.first_use`, but on no count or value.
+The stages from the transforms to the loss scaling get an `Update`. They are captured and replayed, so they must be
+static (`graphs/step.py`). They may branch on the settings, `Update.events` and `Batch.first_use`, but on no count.
 """
 
 from abc import ABC, abstractmethod

@@ -7,7 +7,6 @@ import cloudpickle
 import torch
 
 from asyncrl.config.context import Hardware
-from asyncrl.config.fields import AUTO
 from asyncrl.config.settings import Config
 from asyncrl.core import plugins
 from asyncrl.core.errors import SettingsError
@@ -15,8 +14,10 @@ from asyncrl.core.spaces import Spaces
 from asyncrl.envs.policy_mapping import policy_by_agent
 from asyncrl.envs.probe import Probe
 from asyncrl.envs.spec import EnvSpec
+from asyncrl.evaluation.devices import find_device
 from asyncrl.evaluation.players import check_has_opponents, open_opponents
 from asyncrl.evaluation.watching import check_renders
+from asyncrl.graphs.cpu.instructions import library
 from asyncrl.models.kernels.compiler import why_unavailable
 from asyncrl.runner.monitoring.wandb_log import check_wandb
 from asyncrl.system import machine
@@ -26,17 +27,10 @@ logger = logging.getLogger(__name__)
 
 
 def find_hardware(device: str) -> Hardware:
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if device is AUTO:
-        device = "cuda" if gpus else "cpu"
+    device = find_device(device)
     bf16 = device == "cpu" and machine.cpu_has_bf16()
     if device.startswith("cuda"):
-        if int(device.partition(":")[2] or 0) >= gpus:
-            available = f"only {gpus} GPUs, counted from 0" if gpus else "no GPU"
-            raise SettingsError(f"--device={device}: PyTorch {torch.__version__} finds {available}. Use --device=auto.")
         bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
-    elif device == "mps" and not torch.backends.mps.is_available():
-        raise SettingsError("--device=mps: PyTorch finds no Apple GPU. Use --device=auto.")
     int16 = device == "cpu" and machine.cpu_favours_int16() and not (bf16 and why_unavailable())
     return Hardware(machine.usable_cores(), device, bf16, machine.available_memory(), int16)
 
@@ -46,6 +40,13 @@ def with_usable_precision(config: Config) -> Config:
         logger.warning(f"Using precision=fp32, not the faster int16: {reason}.")
         return dataclasses.replace(config, precision="fp32")
     return config
+
+
+def prepare_fused_kernels(config: Config) -> None:
+    """Compile them now if need be, so that the workers do not all do so at once."""
+    on_cpu = config.device == "cpu" or config.inference == "local"
+    if config.update_mode == "graph" and on_cpu and isinstance(reason := library(), str):
+        logger.warning(f"Graphs on the CPU replay torch's operations, which is slower than fusing them: {reason}.")
 
 
 def check_env_spec(config: Config, env_spec: EnvSpec, spaces: list[Spaces]) -> None:

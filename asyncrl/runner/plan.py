@@ -26,7 +26,15 @@ from asyncrl.envs.policy_mapping import AgentPolicies, agent_counts, assign_poli
 from asyncrl.envs.probe import Probe, TensorOptions, probe
 from asyncrl.envs.registry import find_env_spec, refers_to_code
 from asyncrl.envs.spec import EnvSpec
-from asyncrl.runner.checks import check_env_spec, check_opponent, check_ranks, find_hardware, with_usable_precision
+from asyncrl.evaluation.player import default_num_envs
+from asyncrl.runner.checks import (
+    check_env_spec,
+    check_opponent,
+    check_ranks,
+    find_hardware,
+    prepare_fused_kernels,
+    with_usable_precision,
+)
 from asyncrl.runner.device_choice import is_faster_on_cpu
 from asyncrl.runner.executors.stalls import Watchdog
 from asyncrl.runner.policy_plan import PolicyPlan, check_same_policies, plan_policy
@@ -159,6 +167,7 @@ def _make_plan(
 
     with log.captured() as notes:
         config = with_usable_precision(review.config)
+        prepare_fused_kernels(config)
         notes += review.notes
         _log_env_notes(config, found, env_spec, hardware)
         check_ranks(config, rank)
@@ -169,8 +178,8 @@ def _make_plan(
         nbytes = check_resources(config, env_spec, policies, resumed, local_ranks)
         policies[0].algorithm.log_summary()
     check_open_files(config)
-    evaluation_envs = len(policies) if config.eval_every_steps else 0
-    check_shm(env_spec, (local_ranks * config.num_envs + evaluation_envs) * max(len(env_spec.agents), 1))
+    evaluating = len(policies) * evaluation_envs(config) if config.eval_every_steps else 0
+    check_shm(env_spec, (local_ranks * config.num_envs + evaluating) * max(len(env_spec.agents), 1))
 
     sources = review.sources | {
         name: "init_from" for name in inherited if not saved and review.sources[name] == "resume"
@@ -194,6 +203,12 @@ def _make_plan(
         review=review,
         run_id=record.get("run_id") if record else secrets.token_hex(8),
     )
+
+
+def evaluation_envs(config: Config) -> int:
+    """How many envs each policy's evaluator may build."""
+    count = config.eval_num_envs or default_num_envs(config.num_envs, config.num_policies)
+    return count if config.eval_frames else min(count, config.eval_episodes)
 
 
 def _plan_policies(
@@ -272,7 +287,11 @@ def _log_env_notes(c: Config, found: Probe, env_spec: EnvSpec, hardware: Hardwar
     costs = found.costs
     if any(spaces.masked for spaces in (found.spaces, *found.agents.values())):
         logger.info("Found an action mask. Only legal actions are taken, and policy.act needs the mask too.")
-    if env_spec.tensor_env and not c.obs_keys and env_spec.tensor_env.observation_space != found.spaces.observation_space:
+    if (
+        env_spec.tensor_env
+        and not c.obs_keys
+        and env_spec.tensor_env.observation_space != found.spaces.observation_space
+    ):
         logger.info(
             f"The policy sees only {found.spaces.obs_leaves[-1].name.partition(']')[0]}], and not the env's privileged "
             "observations. --obs_keys chooses others."

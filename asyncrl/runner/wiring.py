@@ -12,12 +12,11 @@ from asyncrl.config.resolve import for_policy
 from asyncrl.core import plugins
 from asyncrl.core.seeds import derive_seed
 from asyncrl.envs.policy_mapping import EnvShard, agent_counts
-from asyncrl.evaluation.player import default_num_envs
 from asyncrl.learners.pbt import mutable_settings
 from asyncrl.runner.cuda_modes import cuda_modes, needs_cuda_modes
 from asyncrl.runner.jobs import ContextFactory, Job, ProcessOptions
 from asyncrl.runner.placement import assign_cores, pins_workers, shard_envs, worker_niceness
-from asyncrl.runner.plan import Plan
+from asyncrl.runner.plan import Plan, evaluation_envs
 from asyncrl.runner.policy_plan import PolicyPlan
 from asyncrl.runs.checkpoints import NoCheckpoints
 from asyncrl.runs.folder import RunFolder
@@ -41,7 +40,9 @@ from asyncrl.workers.learner.hogwild import HogwildRolloutSpec
 from asyncrl.workers.learner.job import LearnerHandles, LearnerSpec
 from asyncrl.workers.learner.pbt import PbtHandles, SearchSpace, make_shared_scores
 from asyncrl.workers.opponent_pool import PoolSpec
+from asyncrl.workers.receiver import SlotLinks
 from asyncrl.workers.rollout import CentralRolloutHandles, CentralRolloutSpec, PolicyChannel, SamplingSpec
+from asyncrl.workers.tensor_sampler import TensorSampling
 
 Jobs = list[Job[Any]]
 
@@ -60,6 +61,8 @@ def wire(
     if c.eval_every_steps:
         for policy in range(c.num_policies):
             jobs += _RestartGroup(partial(wiring.evaluator, policy))()
+    if plan.env_spec.tensor_env:  # the learner steps it
+        return jobs
     if c.inference == "central":  # a kill can corrupt their queues, so they restart together
         jobs += _RestartGroup(wiring.central_sampling)()
     else:
@@ -95,12 +98,11 @@ class _PolicyResources:
         self.weights = SharedArrays(plan.weights_layout) if plan.algorithm.hogwild else Weights(plan.weights_layout)
         self.shaping = Broadcast() if c.with_pbt else None
         self.links = {worker: Pipe() for worker in dict.fromkeys(self.worker_of_group)}
-        self.evaluation_link: tuple[Any, Any] = Pipe() if c.eval_every_steps else (None, None)
 
-    def learner_handles(self, pbt_scores: SharedArrays | None = None) -> LearnerHandles:
+    def learner_handles(self, evaluator: Any = None, pbt_scores: SharedArrays | None = None) -> LearnerHandles:
         pbt = PbtHandles(pbt_scores, self.shaping) if pbt_scores and self.shaping else None
         links = [learner_end for learner_end, _ in self.links.values()]
-        return LearnerHandles(self.slots, links, self.weights, self.evaluation_link[0], pbt)
+        return LearnerHandles(SlotLinks(self.slots, links), self.weights, evaluator, pbt)
 
     def channel(self, worker: int) -> PolicyChannel:
         return PolicyChannel(self.slots, self.links[worker][1], self.shaping)
@@ -116,9 +118,11 @@ class _Wiring:
         self._device_contexts: list[ContextFactory] = [partial(cuda_modes, c)] if needs_cuda_modes(c) else []
         self._local_rollout = HogwildRolloutSpec if plan.first.algorithm.hogwild else local_rollout
         first_env = c.num_envs * plan.rank.index if plan.rank else 0
-        self._shards = shard_envs(c, plan.agent_policies, plan.env_spec.vector_width or 1, first_env)
-        plans = [*plan.policies, _pool_plan(plan)] if c.self_play == "pool" else plan.policies
-        self._policies = [_PolicyResources(policy, each, self._shards) for policy, each in enumerate(plans)]
+        if not plan.env_spec.tensor_env:
+            self._shards = shard_envs(c, plan.agent_policies, plan.env_spec.vector_width or 1, first_env)
+            plans = [*plan.policies, _pool_plan(plan)] if c.self_play == "pool" else plan.policies
+            self._policies = [_PolicyResources(policy, each, self._shards) for policy, each in enumerate(plans)]
+        self._evaluation_links: list[Any] = [Pipe() if c.eval_every_steps else (None, None) for _ in plan.policies]
         self._pbt_scores = make_shared_scores(c.num_policies) if c.with_pbt else None
         allowed, usable = machine.allowed_cores(), machine.usable_cores()
         self._claim = CoreClaim(allowed, c.num_workers if pins_workers(c, allowed, usable) else 0)
@@ -133,7 +137,7 @@ class _Wiring:
         plan, c, folder = self._plan, self._config, self._folder.of_policy(policy)
         checkpoints = folder.checkpoints(c.keep_checkpoints)
         spec = LearnerSpec(
-            algorithm=self._policies[policy].algorithm,
+            algorithm=plan.policies[policy].algorithm,
             policy=policy,
             frame_skip=plan.env_spec.frame_skip,
             record=plan.record(self._folder),
@@ -147,7 +151,11 @@ class _Wiring:
         contexts = list(self._device_contexts)
         if c.learner_threads > 1 and c.async_rl and not c.serial_mode:  # the count can change how sums are rounded
             contexts.append(ThreadCount(c.learner_threads).adapting)
-        handles = self._policies[policy].learner_handles(self._pbt_scores)
+        if plan.env_spec.tensor_env:
+            sampling = TensorSampling(plan.env_spec, self._seed(0), self._broadcast)
+            handles = LearnerHandles(sampling, None, self._evaluation_links[policy][0])
+        else:
+            handles = self._policies[policy].learner_handles(self._evaluation_links[policy][0], self._pbt_scores)
         process = ProcessOptions(self._other_cores, c.learner_threads, saves=True)
         return Job(self._name("learner", policy), spec, handles, process, self._user_factories, contexts)
 
@@ -160,10 +168,10 @@ class _Wiring:
         plan, c = self._plan, self._config
         # An env may derive a port from its index. So these follow the training envs', and the policies' interleave.
         first = c.num_envs * (plan.rank.count if plan.rank else 1) // (plan.env_spec.vector_width or 1) + policy
-        count = default_num_envs(c.num_envs, c.num_policies)
+        count = evaluation_envs(c)
         env_indices = range(first, first + count * c.num_policies, c.num_policies)
         spec = EvaluatorSpec(c, plan.env_spec, self._folder, env_indices, restarted=restarts > 0)
-        link = self._policies[policy].evaluation_link[1]
+        link = self._evaluation_links[policy][1]
         return [Job(self._name("evaluator", policy), spec, link, user_factories=self._user_factories)]
 
     def local_sampling(self, worker: int, restarts: int) -> Jobs:

@@ -89,4 +89,5 @@ class Evaluator(Component):
         )
         player = make_player(self._run.path, checkpoint, self._env_spec, settings, self._env_indices)
         video = self._run.of_policy(checkpoint["policy"]).videos / f"step_{steps:012d}.mp4"
-        yield from play_sample(player, settings, video if c.eval_video else None)
+        episodes = play_sample(player, settings, video if c.eval_video else None)
+        yield from list(episodes) if self._env_spec.tensor_env else episodes  # training shares that env

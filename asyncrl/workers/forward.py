@@ -58,7 +58,11 @@ class CpuForward:
         batch = {name: torch.from_numpy(x[0] if len(x) == 1 else np.concatenate(x)) for name, x in inputs.items()}
         outputs = _as_arrays(self._step(None, batch))
         if captured := self._step.captured(None, batch):
-            self._programs[count] = _as_arrays(captured.inputs), captured.graph.replay, _as_arrays(captured.graph.outputs)
+            self._programs[count] = (
+                _as_arrays(captured.inputs),
+                captured.graph.replay,
+                _as_arrays(captured.graph.outputs),
+            )
         return outputs
 
 

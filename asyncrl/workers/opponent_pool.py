@@ -15,7 +15,7 @@ from asyncrl.shared_mem.weights import Weights
 from asyncrl.workers.component import Component, ComponentSpec, Emit
 from asyncrl.workers.learner.job import LearnerHandles
 from asyncrl.workers.learner.worker import starting_model
-from asyncrl.workers.receiver import Trajectories, TrajectoryReceiver
+from asyncrl.workers.receiver import SlotLinks, Trajectories, TrajectoryReceiver
 from asyncrl.workers.weight_sync import WeightSync
 
 _MIN_STEPS_PER_VERSION = 4096  # with very short games, reading checkpoints would be most of the work
@@ -35,7 +35,7 @@ class OpponentPool(Component):
     """One past version controls all the pool's agents, for about one game each. Its step count is its version."""
 
     def __init__(self, spec: PoolSpec, handles: LearnerHandles) -> None:
-        assert isinstance(handles.weights, Weights)
+        assert isinstance(handles.weights, Weights) and isinstance(handles.sampling, SlotLinks)
         algorithm, resume_from = spec.algorithm, spec.resume_from
         c, self._checkpoints = algorithm.config, spec.checkpoints
         saved = read_checkpoint(resume_from) if resume_from else None
@@ -43,7 +43,7 @@ class OpponentPool(Component):
         self._model = starting_model(algorithm, saved).place("cpu", "fp32", trainable=False)
         self._weight_sync = WeightSync(self._model, handles.weights)
         self._weight_sync.publish(steps)
-        self._receiver = TrajectoryReceiver(handles.slots, handles.rollout_workers, not c.async_rl)
+        self._receiver = TrajectoryReceiver(handles.sampling, not c.async_rl)
         self._random = np.random.default_rng(derive_seed(c.seed, "opponents", steps))
         self._agents, self._min_steps = c.num_envs, min(_MIN_STEPS_PER_VERSION, c.pool_every_steps)
         self._sample_opponent()

@@ -42,6 +42,9 @@ class TrajectoryReceiver:
         """Whether part of a slot, or of a round, has been handed out and the rest has not."""
         return bool(self._taken or (self._consumed and self._waiting))
 
+    def holds_up_evaluation(self) -> bool:
+        return False
+
     def wait(self, timeout: float) -> bool:
         """Whether there is something to hand out."""
         if self.midway:

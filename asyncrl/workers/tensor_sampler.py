@@ -79,6 +79,13 @@ class TensorSampler:
     def midway(self) -> bool:
         return self._taken > 0
 
+    def holds_up_evaluation(self) -> bool:
+        """An evaluation resets the env. Before every env has ended an episode, that would hide the long ones."""
+        started = self._resets_seen == self._env.resets
+        return not started or bool(
+            self._in_first_episode.any() & (self._length.max() < self._config.eval_max_episode_steps)
+        )
+
     def wait(self, timeout: float) -> bool:
         if self._trajectory is None:
             try:
@@ -117,8 +124,10 @@ class TensorSampler:
                 "ends. Fix the env, and resume."
             ) from None
         self._end_trajectory()
-        fields = {name: x.cpu().numpy() if name.startswith(_ON_HOST) else x for name, x in self._buffers.items()}
-        return fields | {STATE: first_state}  # type: ignore[return-value]
+        fields: dict[str, Any] = {
+            name: x.cpu().numpy() if name.startswith(_ON_HOST) else x for name, x in self._buffers.items()
+        }
+        return fields | {STATE: first_state}
 
     def _reset(self) -> None:
         seed_globals(seed := derive_seed(self._sampling.seed, "tensor env", self._env.resets))
@@ -129,6 +138,7 @@ class TensorSampler:
         self._inputs = {name: zeros[name] for name in self._input_names} | observed
         self._inputs |= {"first": ~zeros["first"], ENV: self._agents.int()}
         self._score, self._length = zeros["episode_score"], zeros["episode_length"]
+        self._in_first_episode = self._inputs["first"]
         self._state = torch.zeros(self._env.width, self._learner.model.state_size, device=self._device)
 
     def _begin_trajectory(self) -> None:
@@ -169,6 +179,7 @@ class TensorSampler:
     def _episode_totals(self, step: Step, ended: Tensor) -> Tensors:
         score, length = self._score + step.reward, self._length + 1
         self._score, self._length = score * ~ended, length * ~ended
+        self._in_first_episode = self._in_first_episode & ~ended
         totals = {"score": score, "return": score * self._config.reward_scale, "length": length * ended}
         for key in self._config.info_keys:
             value = _read(step.info.get("final_info", {}), key)

@@ -45,7 +45,7 @@ def as_batch(trajectory, uses):
 
 
 def loss_of(learner, batch):
-    update = learner.new_update(batch)
+    update = learner.new_update(batch, learner.schedule(batch))
     return learner.loss(update), update.metrics
 
 

@@ -1,4 +1,4 @@
-"""How often an update reads a value back from the device, which on a GPU makes it wait.
+"""An update reads no value back from the device, which would make a GPU wait.
 
 The updates run on torch's meta device, where mixing in a CPU tensor or copying to the host raises.
 """
@@ -21,7 +21,6 @@ VECTORS = Spaces(Box(-1, 1, (3,)), Discrete(3))
 FRAMES = Spaces(Box(0, 255, (4, 36, 36), np.uint8), Discrete(3))
 MIXED = Spaces(Dict(a=Box(0, 255, (16, 16, 3), np.uint8), b=Box(-1, 1, (2,))), MultiDiscrete([2, 3]), masked=True)
 NESTED = Spaces(Nested.observation_space, Nested.action_space, masked=True)
-SOAP_READS = 2  # whether the gradient is finite, and the step count
 
 
 class CountReads(TorchDispatchMode):
@@ -50,12 +49,12 @@ def check_reads(algo, family, spaces, updates=1, **settings):
     with CountReads() as counter:
         for _ in range(updates):
             assert all(x.is_meta for x in learner.update(1e-3).values())
-    assert counter.reads == (SOAP_READS * updates if algorithm.config.optimizer == "soap" else 0)
+    assert counter.reads == 0
 
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
 @pytest.mark.parametrize(("family", "spaces"), [("discrete", VECTORS), ("atari", FRAMES)], ids=["vectors", "atari"])
-def test_with_the_default_optimiser_only_soap_reads_from_the_device(algo, family, spaces):
+def test_no_algorithm_reads_from_the_device(algo, family, spaces):
     check_reads(algo, family, spaces)
 
 

@@ -6,24 +6,30 @@ import subprocess
 import sys
 from pathlib import Path
 
+import captured_updates as captured
 import lost_rank
 import numpy as np
 import psutil
 import pytest
 import torch
 from helpers import QUICK, load, make_config, on_loopback_alone, random_trajectory, wait_until
-from test_gpu_transfers import acting, build, groups
+from tensor_envs import Cue
+from test_gpu_transfers import build, groups
 
 import asyncrl
 from asyncrl.config.context import Hardware
 from asyncrl.core import log
 from asyncrl.core.trajectory import STATE
+from asyncrl.graphs.step import Capture
 from asyncrl.learners.learner import Learner
+from asyncrl.models.cores import GRU, LSTM
+from asyncrl.models.kernels import recurrent
 from asyncrl.runner import wiring
 from asyncrl.runner.cuda_modes import cuda_modes, needs_cuda_modes
 from asyncrl.shared_mem.weights import Weights
+from asyncrl.system import cuda_ipc
 from asyncrl.system.transfers import Uploader, host_tensor
-from asyncrl.workers.forward import EagerForward, GraphedForward
+from asyncrl.workers.forward import CpuForward, DeviceForward, acting, static_act
 from asyncrl.workers.weight_sync import WeightSync, weights_layout
 
 
@@ -34,7 +40,7 @@ def needs_gpus(count):
 CUDA = pytest.param("cuda", marks=needs_gpus(1))
 on_each_device = pytest.mark.parametrize("device", ["cpu", CUDA])
 SMALL = {"env": "toy_image", "seed": 0, "num_envs": 16, "rollout": 8, "gamma": 0.5, "learning_rate": 1e-3}
-SMALL |= {"num_workers": 2, "learner_threads": 1, "set_workers_cpu_affinity": False}
+SMALL |= {"num_workers": 2, "learner_threads": 1, "set_workers_cpu_affinity": False, "update_mode": "graph"}
 SMALL |= {"encoder_conv_mlp_layers": [64], "encoder_mlp_layers": [64]}
 ACTOR_CRITIC = {"batch_size": 64, "use_rnn": True, "rnn_size": 64, "learning_rate": 2e-3, "lr_schedule": "constant"}
 REPLAY = {"replay_start": 256, "replay_capacity": 4096, "replay_ratio": 4, "batch_size": 64, "target_update_every": 20}
@@ -47,6 +53,61 @@ LEARNERS = {
     "iqn": REPLAY,
     "pqn": {"batch_size": 64},
 }
+
+
+@on_each_device
+@pytest.mark.parametrize("case", ["appo, gru", "appo, clipped, lstm", "ppo", "r2d2", "rainbow", "iqn", "pqn"])
+def test_graph_updates_agree_with_eager_ones(case, device):
+    settings = {"adam_eps": 0.01, "soap_max_side": 1, "device": device}
+    (graph, data), (eager, _) = (captured.build(case, mode, **settings) for mode in ("graph", "eager"))
+    (metrics, replays), (expected, _) = (
+        captured.train(x, data, lambda updates, _: updates == 40) for x in (graph, eager)
+    )
+    assert graph.capture.mode == "graph" and replays > 10
+    torch.testing.assert_close(metrics, expected, rtol=1e-2, atol=1e-3, equal_nan=True)
+    torch.testing.assert_close(graph.model.state_dict(), eager.model.state_dict(), rtol=1e-3, atol=1e-4)
+
+
+@on_each_device
+def test_a_tensor_env_learns_on_its_device(device):
+    settings = {"env": Cue, "seed": 0, "rollout": 8, "gamma": 0.5, "learning_rate": 5e-3, "learner_threads": 1}
+    result = asyncrl.run(**settings, device=device, batch_size=128, train_for_steps=15_000, eval_every_steps=8000)
+    assert (result.summary["update_mode"], bool(result.summary["hardware"]["gpu"])) == ("graph", device == "cuda")
+    assert asyncrl.evaluate_run(result.run_dir, env=Cue, device=device, episodes=48, deterministic=True)["mean"] > 2.8
+
+
+@pytest.fixture
+def fused_cells(device, monkeypatch):
+    """The CPU has no such kernels, so there they are literal formulas."""
+    if device != "cpu":
+        yield
+        return
+
+    def gru(x, gates, h, *_):
+        (x_r, x_z, x_n), (h_r, h_z, h_n) = x.chunk(3, 1), gates.chunk(3, 1)
+        update = (x_z + h_z).sigmoid()
+        return (1 - update) * (x_n + (x_r + h_r).sigmoid() * h_n).tanh() + update * h, x.clone()
+
+    def lstm(x, gates, c, *_):
+        i, f, g, o = (x + gates).chunk(4, 1)
+        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+        return o.sigmoid() * c.tanh(), c, x.clone()
+
+    monkeypatch.setattr(recurrent, "_has_fused_cells", lambda _: True)
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_thnn_fused_gru_cell", gru, "CPU")
+        library.impl("_thnn_fused_lstm_cell", lstm, "CPU")
+        yield
+
+
+@on_each_device
+@pytest.mark.parametrize("core", [GRU, LSTM])
+def test_fused_cells_give_what_the_trained_pass_does(core, device, fused_cells):
+    core = core(5, 7).to(device)
+    inputs = torch.randn(6, 3, 5), torch.rand(6, 3) < 0.3, torch.randn(3, core.state_size)
+    expected = core(*(inputs := [x.to(device) for x in inputs]))
+    with torch.no_grad():
+        torch.testing.assert_close(core(*inputs), expected)
 
 
 @pytest.mark.full
@@ -77,6 +138,7 @@ def test_a_run_learns_resumes_and_plays_on_the_cpu(algo, inference, precision, d
         **settings | {"num_workers": 1}, experiment="run", serial_mode=True, train_for_steps=steps + 1000
     )
     assert after.summary["updates"] > before.summary["updates"]
+    assert before.summary["update_mode"] == after.summary["update_mode"] == "graph"
     assert bool(after.summary["hardware"]["gpu"]) == (device == "cuda")
     assert asyncrl.evaluate_run(after.run_dir, deterministic=True, episodes=50)["mean"] > 0.9
 
@@ -179,8 +241,9 @@ def saved_late():
 def test_padded_batches_of_any_size_give_the_plain_results_and_fresh_noise(device):
     algorithm, model = build()
     trajectory, generator = random_trajectory(algorithm, model, 9), torch.Generator(device)
-    direct, placed = EagerForward(acting(algorithm, model, None)), copy.deepcopy(model).to(device)
-    staged = GraphedForward(acting(algorithm, placed, generator), torch.device(device), generator)
+    direct = CpuForward(static_act(acting(algorithm, model, None), torch.device("cpu"), Capture()))
+    placed, capture = copy.deepcopy(model).to(device), Capture("Inference", enabled=True)
+    staged = DeviceForward(static_act(acting(algorithm, placed, generator), placed.device, capture), placed.device)
     for t, widths in enumerate([[3], [4, 3], [1], [2, 3], [4, 5], [3]]):
         for each in (model, placed):  # a captured graph must see new weights
             each.value_head.bias.add_(1)
@@ -190,6 +253,7 @@ def test_padded_batches_of_any_size_give_the_plain_results_and_fresh_noise(devic
         for name in ("value", "distribution", STATE):
             np.testing.assert_allclose(got[name], expected[name], atol=1e-5 if device == "cpu" else 1e-2)
     assert len({staged(groups(trajectory, 0, [9]))["action"].tobytes() for _ in range(5)}) > 1
+    assert (capture.mode, capture.graphs) == ("graph", 4)
 
 
 @on_each_device
@@ -207,6 +271,35 @@ def test_staged_weights_go_out_whole_and_in_order(device):
         assert reader.version == version
         torch.testing.assert_close(follower.state_dict(), expected, rtol=0, atol=0)
         assert writer.flush(wait=True)
+
+
+@on_each_device
+@pytest.mark.parametrize("reader_can_map", [True, False])
+def test_weights_skip_the_host_unless_a_reader_cannot_map_them(reader_can_map, device, monkeypatch):
+    def refuse(*_):
+        raise OSError("not allowed")
+
+    if device == "cpu":
+        memory = []
+        monkeypatch.setattr(cuda_ipc, "share", lambda x: memory.append(x) or b"1" * 88)
+        monkeypatch.setattr(cuda_ipc, "open_shared", lambda *_: memory[0])
+    if not reader_can_map:
+        monkeypatch.setattr(cuda_ipc, "open_shared", refuse)
+    model, follower = (build()[1].to(device) for _ in range(2))
+    weights = Weights(weights_layout(model))
+    writer, reader = WeightSync(model, weights, staged=True), WeightSync(follower, weights, staged=True)
+    writer.keep_on_device()
+    for version in range(4):
+        model.value_head.bias.fill_(version)
+        writer.publish(version)
+        expected = copy.deepcopy(model.state_dict())
+        model.value_head.bias.fill_(-1)
+        if version == 3:
+            writer.publish(4, wait=False)  # unfinished, so it must not show
+        reader.fetch()
+        assert reader.version == version
+        torch.testing.assert_close(follower.state_dict(), expected, rtol=0, atol=0)
+    assert weights["value_head.bias"] == (0 if reader_can_map else 3)
 
 
 @on_each_device

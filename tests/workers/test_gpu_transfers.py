@@ -9,6 +9,7 @@ from helpers import make_config, random_trajectory
 from asyncrl.core.spaces import Spaces
 from asyncrl.core.trajectory import STATE, input_fields
 from asyncrl.learners.base import make_algorithm
+from asyncrl.workers.forward import acting
 
 SEEN = Dict(picture=Box(0, 255, (20, 20, 3), np.uint8), level=Discrete(3, start=5), speed=Box(-1, 1, (2,)))
 SPACES = Spaces(SEEN, MultiDiscrete([3, 2]), masked=True)
@@ -17,14 +18,6 @@ SPACES = Spaces(SEEN, MultiDiscrete([3, 2]), masked=True)
 def build(algo="appo"):
     algorithm = make_algorithm(make_config("pixels", algo=algo, use_rnn=True, use_prev_action_reward=True), SPACES)
     return algorithm, algorithm.build_model().requires_grad_(False)
-
-
-def acting(algorithm, model, generator):
-    def act(inputs):
-        outputs, state = algorithm.act(model, {name: x[None] for name, x in inputs.items()}, inputs[STATE], generator)
-        return {name: x[0] for name, x in outputs.items()} | {STATE: state}
-
-    return act
 
 
 def groups(trajectory, t, widths):

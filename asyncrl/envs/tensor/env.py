@@ -53,7 +53,9 @@ class TensorEnv(ABC):
         obs, reward, terminated, truncated, final_obs, info = self._step(actions)
         reward = self.per_agent(reward, "the reward")
         terminated = self.per_agent(terminated, "terminated").bool()
-        return Step(obs, reward, terminated, self.per_agent(truncated, "truncated").bool() & ~terminated, final_obs, info)
+        return Step(
+            obs, reward, terminated, self.per_agent(truncated, "truncated").bool() & ~terminated, final_obs, info
+        )
 
     def per_agent(self, x: Any, name: str) -> Tensor:
         if (x := self.tensor(x)).numel() != self.width:

@@ -30,6 +30,8 @@ from asyncrl.workers.inference import PolicyRunner, acting_precision
 from asyncrl.workers.receiver import Trajectories
 
 _MAX_FAULTS = 5
+_WARM_UP_UPDATES = 40
+"""Enough for each common kind of update to be captured."""
 
 
 class Cost(NamedTuple):
@@ -48,20 +50,33 @@ class _FixedWeights:
 def stage_costs(plan: Plan, seconds: float) -> dict[str, Cost]:
     """Each stage gets a third of `seconds`. The learner's cost covers every use of a collected step."""
     c, budget = plan.first.algorithm.config, seconds / 3
-    device = c.device if c.inference == "central" else "cpu"
     machine.keep_freed_memory()
     with machine.pinned(machine.allowed_cores()[:1]), torch_threads(1):
-        model = plan.first.algorithm.build_model().place(device, acting_precision(c, device), trainable=False)
-        if isinstance(model, QNetwork):
-            model.epsilon.fill_(c.epsilon_final)
-        env, sample = _env_cost(plan, model, budget)
+        env, sample = _env_cost(plan, model := _acting_model(plan), budget)
         widths = sorted({env.batch, c.num_envs, 2 * c.num_envs})
         inference = min(_inference_cost(plan, model, sample, width, budget / len(widths)) for width in widths)
         sizes = [c.batch_size]
         if c.spec.batch_is_multiple_of_rollout:  # otherwise the batch size is tied to the envs or to the replay ratio
             sizes = sorted({max(c.batch_size // c.rollout * halves // 2, 1) * c.rollout for halves in (1, 2, 4)})
-        learner = min(_learner_cost(plan, sample, size, budget / len(sizes)) for size in sizes)
+        learner = min(_learner_cost(plan, sample, size, budget / len(sizes))[0] for size in sizes)
     return {"env": env, "inference": inference, "learner": learner}
+
+
+@training_defaults()
+def update_seconds(plan: Plan, seconds: float) -> float:
+    """The time of one update on one thread, with the batching before it."""
+    machine.keep_freed_memory()
+    with torch_threads(1):
+        return _learner_cost(plan, _env_cost(plan, _acting_model(plan), 0)[1], plan.config.batch_size, seconds)[1]
+
+
+def _acting_model(plan: Plan) -> Model:
+    c = plan.first.algorithm.config
+    device = c.device if c.inference == "central" else "cpu"
+    model = plan.first.algorithm.build_model().place(device, acting_precision(c, device), trainable=False)
+    if isinstance(model, QNetwork):
+        model.epsilon.fill_(c.epsilon_final)
+    return model
 
 
 def _timed(work: Callable[[], int], seconds: float) -> float:
@@ -128,7 +143,8 @@ def _inference_cost(plan: Plan, model: Model, sample: Trajectories, width: int, 
     return Cost(_timed(act, seconds), width)
 
 
-def _learner_cost(plan: Plan, sample: Trajectories, batch_size: int, seconds: float) -> Cost:
+def _learner_cost(plan: Plan, sample: Trajectories, batch_size: int, seconds: float) -> tuple[Cost, float]:
+    """The cost of a collected step, and the seconds of one update."""
     c = dataclasses.replace(plan.first.algorithm.config, batch_size=batch_size)
     algorithm: AlgorithmImplementation[Any] = type(plan.first.algorithm)(c, plan.first.algorithm.spaces)
     model = algorithm.build_model().place(c.device, c.precision, trainable=True)
@@ -148,6 +164,11 @@ def _learner_cost(plan: Plan, sample: Trajectories, batch_size: int, seconds: fl
             metrics["skipped"].item()  # wait for the device
             return steps
 
-        while c.spec.batch_is_multiple_of_rollout and learner.updates < c.num_epochs * (c.num_epochs - 1):
-            train()  # the first batches are reused less
-        return Cost(_timed(train, seconds), batch_size)
+        while learner.capture.enabled and learner.updates < _WARM_UP_UPDATES:
+            train()
+        train()
+        started, updates, steps = time.perf_counter(), learner.updates, 0
+        while not steps or time.perf_counter() - started < seconds:
+            steps += train()
+        spent = time.perf_counter() - started
+        return Cost(spent / steps, batch_size), spent / (learner.updates - updates)

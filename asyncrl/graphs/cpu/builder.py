@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -29,7 +30,7 @@ class Builder:
         return self._elementwise(typed(function, out.dtype), out, out.dtype, inputs, dtypes)
 
     def compare(self, function: str, out: View, a: Value, b: Value) -> View:
-        stand_ins = (torch.empty([0] * bool(x.shape), dtype=x.dtype) if isinstance(x, View) else x for x in (a, b))
+        stand_ins: Any = (torch.empty([0] * bool(x.shape), dtype=x.dtype) if isinstance(x, View) else x for x in (a, b))
         dtype = torch.result_type(*stand_ins)
         return self._elementwise(typed(function, dtype), out, torch.bool, (a, b), (dtype, dtype))
 

@@ -92,7 +92,9 @@ def copy(out: View, x: View) -> Instruction:
     return Instruction("copy", None, shape, operands, _split(shape))
 
 
-def elementwise(function: str, out: View, result: torch.dtype, inputs: Sequence[tuple[View, torch.dtype]]) -> Instruction:
+def elementwise(
+    function: str, out: View, result: torch.dtype, inputs: Sequence[tuple[View, torch.dtype]]
+) -> Instruction:
     shape, (out_strides, *strides) = _nest(out.shape, [out, *(x for x, _ in inputs)])
     operands = [_input(x, each, dtype) for (x, dtype), each in zip(inputs, strides, strict=True)]
     return Instruction("map", function, shape, [_output(out, out_strides, result), *operands], _split(shape))
@@ -115,7 +117,9 @@ def reduction(function: str, out: View, x: View) -> Instruction:
     return Instruction("reduce_rows" if row else "reduce_each_row", function, shape, operands, split)
 
 
-def indexing(kernel: str, shape: Sequence[int], out: View, x: View, index: View, indexed: View, dim: int) -> Instruction:
+def indexing(
+    kernel: str, shape: Sequence[int], out: View, x: View, index: View, indexed: View, dim: int
+) -> Instruction:
     """`index` counts along dimension `dim` of `indexed`. The operand that is part of it has size 1 there."""
     if index.dtype != torch.int64 or out.dtype != x.dtype:
         raise Unsupported
@@ -134,7 +138,10 @@ def matmul(out: View, a: View, b: View, addend: View | None) -> Instruction:
         raise Unsupported
     _symbol("matmul")
     operands = [Operand(x, (0, x.strides[0], 1, 0), x.dtype) for x in (out, *addends)]
-    operands[1:1] = Operand(a, (0, a.strides[0], 0, a.strides[1] or 1), a.dtype), Operand(b, (0, 0, *b.strides[::-1]), b.dtype)
+    operands[1:1] = (
+        Operand(a, (0, a.strides[0], 0, a.strides[1] or 1), a.dtype),
+        Operand(b, (0, 0, *b.strides[::-1]), b.dtype),
+    )
     split = 1 if rows * columns * depth >= _MIN_SHARED_PRODUCTS else -1
     return Instruction("matmul", None, (1, rows, columns, depth), operands, split)
 

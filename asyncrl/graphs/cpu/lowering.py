@@ -6,7 +6,7 @@ A rule gets a `Builder`, the result's view, and the operation's arguments. It se
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -16,6 +16,7 @@ from asyncrl.graphs.tape import Operation
 from asyncrl.graphs.views import View
 
 Rule = Callable[..., object]
+R = TypeVar("R", bound=Rule)
 _RULES: dict[str, Rule] = {}
 _MAX_DOT_SIZE = 2**16
 """A longer product would not stay in cache between its two instructions."""
@@ -34,8 +35,8 @@ def lower(operation: Operation) -> list[Instruction] | None:
     return builder.instructions
 
 
-def _rule(*names: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
+def _rule(*names: str) -> Callable[[R], R]:
+    def register(rule: R) -> R:
         _RULES.update(dict.fromkeys(names, rule))
         return rule
 
@@ -60,8 +61,8 @@ def _on_booleans(function: str, b: Builder, out: View, x: View, y: Value = False
     b.map(function, out, x, y)
 
 
-_SAME_NAME = "mul abs sqrt exp expm1 log tanh sigmoid relu lerp sign tanh_backward sigmoid_backward where".split()
-_RULES |= {name: _mapping(name) for name in _SAME_NAME}
+_RULES |= {name: _mapping(name) for name in ("mul", "abs", "sqrt", "exp", "expm1", "log", "lerp", "sign", "where")}
+_RULES |= {name: _mapping(name) for name in ("tanh", "sigmoid", "relu", "tanh_backward", "sigmoid_backward")}
 _RULES |= {"minimum": _mapping("min"), "maximum": _mapping("max"), "sgn": _mapping("sign")}
 _RULES |= {name: _comparing(name) for name in ("eq", "ne", "lt", "le")}
 _RULES |= {"gt": _comparing("lt", swap=True), "ge": _comparing("le", swap=True)}

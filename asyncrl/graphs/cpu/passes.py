@@ -36,7 +36,9 @@ def split_invariant(items: Sequence[Item], varying: set[Buffer]) -> tuple[list[I
             if not varies[i] and not (item.pure and varying.isdisjoint(_touched(item))):
                 varies[i] = True
                 varying.update(buffer for buffer in _touched(item) if last_write.get(buffer, -1) >= i)
-    return [x for x, v in zip(items, varies, strict=True) if not v], [x for x, v in zip(items, varies, strict=True) if v]
+    return [x for x, v in zip(items, varies, strict=True) if not v], [
+        x for x, v in zip(items, varies, strict=True) if v
+    ]
 
 
 def place(items: Sequence[Item], outputs: Collection[Buffer], pool: Pool) -> dict[Buffer, UntypedStorage]:

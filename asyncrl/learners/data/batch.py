@@ -55,7 +55,9 @@ class Batch:
     @classmethod
     def unflatten(cls, values: Any, tensors: Mapping[str, Tensor]) -> "Batch":
         (length, first_use), timesteps, state = values, under("timesteps/", tensors), tensors[STATE]
-        batch = cls.of_timesteps(timesteps, state, length) if length else cls(timesteps, under("steps/", tensors), state)
+        batch = (
+            cls.of_timesteps(timesteps, state, length) if length else cls(timesteps, under("steps/", tensors), state)
+        )
         batch.uses, batch.cache = int(first_use), under("cache/", tensors)
         return batch
 

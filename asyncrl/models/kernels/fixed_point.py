@@ -149,7 +149,9 @@ def _bind_forward(layer: _Layer, y: Tensor, *read: Tensor) -> Callable[[], None]
     return _bind("forward", layer, *read, y)
 
 
-def _bind_backward(layer: _Layer, per_thread: Tensor, grad_x: Tensor | None, *read: Tensor | None) -> Callable[[], None]:
+def _bind_backward(
+    layer: _Layer, per_thread: Tensor, grad_x: Tensor | None, *read: Tensor | None
+) -> Callable[[], None]:
     return _bind("backward", layer, *read, per_thread, grad_x)
 
 

@@ -93,6 +93,8 @@ class GruFunction(_Recurrence):
     def steps(
         inputs: Tensor, state: Tensor, keep: Tensor, weights: RecurrentWeights, tape: _Tape | None
     ) -> tuple[Tensor, Tensor]:
+        if tape is None and _has_fused_cells(state):
+            return _fused_gru_steps(inputs, state, keep, weights)
         split, outputs = 2 * state.shape[-1], []
         for x_gates, x_new, keep_t in zip(inputs[..., :split], inputs[..., split:], keep, strict=True):
             h_prev = state * keep_t
@@ -126,6 +128,8 @@ class LstmFunction(_Recurrence):
     def steps(
         inputs: Tensor, state: Tensor, keep: Tensor, weights: RecurrentWeights, tape: _Tape | None
     ) -> tuple[Tensor, Tensor]:
+        if tape is None and _has_fused_cells(state):
+            return _fused_lstm_steps(inputs, state, keep, weights)
         (h, c), outputs = state.chunk(2, -1), []
         for x, keep_t in zip(inputs, keep, strict=True):
             h_prev, c_prev = h * keep_t, c * keep_t
@@ -167,6 +171,27 @@ class LstmFunction(_Recurrence):
             grad_h, grad_c = ctx.weights.grad_states(grad_all_gates).mul_(keep_t), grad_c.mul_(dc_dc_prev)
         grad_weights = ctx.weights.grad_weights(grad_gates, h_prev)
         return grad_gates.flatten(2), torch.cat((grad_h, grad_c), -1), None, None, *grad_weights
+
+
+def _has_fused_cells(state: Tensor) -> bool:
+    """CUDA has one kernel for all of a cell's gates. cuDNN's whole sequences cannot reset the state midway."""
+    return state.is_cuda
+
+
+def _fused_gru_steps(inputs: Tensor, state: Tensor, keep: Tensor, weights: RecurrentWeights) -> tuple[Tensor, Tensor]:
+    outputs = []
+    for x, keep_t in zip(inputs, keep, strict=True):
+        h_prev = state * keep_t
+        outputs.append(state := torch.ops.aten._thnn_fused_gru_cell(x, weights.gates(h_prev), h_prev)[0])
+    return torch.stack(outputs), state
+
+
+def _fused_lstm_steps(inputs: Tensor, state: Tensor, keep: Tensor, weights: RecurrentWeights) -> tuple[Tensor, Tensor]:
+    (h, c), outputs = state.chunk(2, -1), []
+    for x, keep_t in zip(inputs, keep, strict=True):
+        h, c, _ = torch.ops.aten._thnn_fused_lstm_cell(x, weights.gates(h * keep_t), c * keep_t)
+        outputs.append(h)
+    return torch.stack(outputs), torch.cat((h, c), -1)
 
 
 def _reversed_steps(*sequences: Tensor) -> list[tuple[Tensor, ...]]:

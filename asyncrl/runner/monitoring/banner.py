@@ -44,6 +44,9 @@ def banner(plan: Plan) -> Iterator[str]:
         if limits
         else "No limit is set. Ctrl-C saves and stops."
     )
+    if plan.env_spec.tensor_env:
+        yield f"The env, the policy and the learner all run on {c.device}."
+        return
     yield (
         f"An env's step takes {1000 * plan.costs.step_seconds:.3g} ms. "
         f"Expect the first update about {seconds_to_first_update(plan):,} s after the workers have started."

@@ -23,7 +23,7 @@ class EvaluationHook(Hook):
         self._worker, self._evaluator, self._shares_games = worker, evaluator, shares_games
         self._every, self._checkpoints = worker.config.eval_every_steps, worker.spec.checkpoints
         self._period, self._started_at = worker.progress.steps // self._every, worker.progress.steps
-        self._warned_of_skipping = False
+        self._warned_of_skipping = self._told_of_waiting = False
         self._running: dict[str, Any] | None = None
         """The state of training when the weights now being scored were taken."""
         self._score: float | None = None
@@ -51,6 +51,11 @@ class EvaluationHook(Hook):
         if self._worker.training_done:
             return not self._running and steps > self._started_at
         if steps // self._every == self._period:
+            return False
+        if self._worker.receiver.holds_up_evaluation():
+            if not self._told_of_waiting:
+                self._told_of_waiting = True
+                logger.info("An evaluation resets the tensor env, so each waits until every env has ended an episode.")
             return False
         self._period = steps // self._every
         if self._running and not self._warned_of_skipping:

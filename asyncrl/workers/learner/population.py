@@ -4,6 +4,7 @@ import time
 
 from asyncrl.workers.learner.hook import Hook
 from asyncrl.workers.learner.worker import LearnerWorker
+from asyncrl.workers.receiver import TrajectoryReceiver
 
 
 class PopulationHook(Hook):
@@ -32,6 +33,7 @@ class PopulationHook(Hook):
             worker.checkpointer.save()
             worker.report(reached=worker.progress.reached())
         if self._shares_games:
+            assert isinstance(worker.receiver, TrajectoryReceiver)
             worker.receiver.discard(timeout)
         elif self._reported:
             time.sleep(timeout)

@@ -80,6 +80,8 @@ class LearnerWorker(Component):
 
         self.training_done = False
         self._weight_sync = WeightSync(self.model, handles.weights) if isinstance(handles.weights, Weights) else None
+        if self._weight_sync and c.inference == "central" and c.device.startswith("cuda"):
+            self._weight_sync.keep_on_device()
         self._timer = StageTimer(emit if coordinator.runs_updates else lambda _: None)
         self.receiver: TrajectoryReceiver | TensorSampler
         if isinstance(handles.sampling, TensorSampling):
