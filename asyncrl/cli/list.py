@@ -9,6 +9,7 @@ from asyncrl.config.settings import PRESETS
 _OTHER_ENVS = {
     "CartPole-v1, ...": "Any registered Gymnasium id",
     "ALE/Pong-v5, ...": "Atari with sticky actions. PongNoFrameskip-v4 is the same as atari_pong",
+    "envpool:Id-v0": "A task from EnvPool, which the envpool extra installs",
     "module:Id-v0": "An id that importing the module registers",
     "module:factory": "A function or class that returns a Gymnasium env or vector env, or a PettingZoo parallel env",
     "path/to/file.py:factory": "The same, from a file",

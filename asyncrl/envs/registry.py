@@ -13,6 +13,7 @@ from gymnasium.envs.registration import EnvSpec as GymSpec
 
 from asyncrl.core import plugins, user_code
 from asyncrl.core.errors import SettingsError, nearest
+from asyncrl.envs import envpool_tasks
 from asyncrl.envs.atari import protocol as atari_protocol
 from asyncrl.envs.atari.protocol import named_protocol
 from asyncrl.envs.atari.scores import RANDOM_AND_HUMAN
@@ -37,7 +38,7 @@ def built_in_envs() -> dict[str, str]:
 
 def refers_to_code(name: str) -> bool:
     """Whether resolving this env name would import or run code that the name specifies."""
-    return ":" in name and not named_protocol(name)
+    return ":" in name and not (name.startswith(envpool_tasks.PREFIX) or named_protocol(name))
 
 
 def find_env_spec(
@@ -94,6 +95,8 @@ def _non_atari_spec(env: str | Callable[..., Any], kwargs: Mapping[str, Any]) ->
         return EnvSpec(env, "doom", factory, kwargs, MATCH_FRAME_SKIP, "score", _DOOM_ENGINE_BYTES, _DOOM_SHM_BYTES)
     if env in TOY_ENVS:
         return EnvSpec(env, "toy", TOY_ENVS[env], kwargs)
+    if env.startswith(envpool_tasks.PREFIX):
+        return envpool_tasks.envpool_spec(env, kwargs)
     if refers_to_code(env):
         return _code_spec(env, kwargs)
     return _gymnasium_spec(env, env, kwargs)

@@ -19,7 +19,7 @@ from asyncrl.envs.registered_ids import import_ids
 from asyncrl.envs.single_env_view import SingleEnvView
 from asyncrl.envs.wrappers import adapt
 
-Source = Literal["doom", "atari", "toy", "gymnasium", "code"]
+Source = Literal["doom", "atari", "toy", "gymnasium", "envpool", "code"]
 
 
 @dataclass(frozen=True)
