@@ -5,6 +5,7 @@ import multiprocessing
 import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -17,7 +18,8 @@ from asyncrl.config.settings import Config, chosen
 from asyncrl.core.errors import SettingsError
 from asyncrl.core.plugins import load_plugin
 from asyncrl.runner.callbacks import Callback, check_callbacks
-from asyncrl.runner.executors.forking import importing_torch
+from asyncrl.runner.executors.fork_server import early_server
+from asyncrl.runner.executors.forking import importing_torch, without_collections
 from asyncrl.runner.executors.worker_main import NO_MAIN_GUARD
 from asyncrl.system.descriptors import fill_standard_streams
 from asyncrl.system.ranks import Rank
@@ -90,13 +92,22 @@ def exit_if_imported_by_worker() -> None:
 async def _train(given: Mapping[str, Any], stop: StopRequest, callbacks: Sequence[Callback]) -> Result:
     exit_if_imported_by_worker()
     callbacks = check_callbacks(callbacks)
-    with importing_torch():  # only now, since a refused setting need not wait for it
-        from asyncrl.runner.launch import train
-        from asyncrl.runner.torchrun import train_as
+    server = early_server() if _expects_fork_server(given) else nullcontext()
+    with server, importing_torch():  # only now, since a refused setting need not wait for it
+        with without_collections():
+            from asyncrl.runner.launch import train
+            from asyncrl.runner.torchrun import train_as
 
         if rank := Rank.from_environment():
             return Result(*await train_as(rank, given, stop, callbacks))
         return Result(*await train(given, stop, callbacks))
+
+
+def _expects_fork_server(given: Mapping[str, Any]) -> bool:
+    """A guess, made before there is a plan. A server is started later if it is needed, and ended if it is not."""
+    built_in = str(given.get("env")).startswith(("doom_", "atari_", "toy_")) and not given.get("plugin")
+    forks_directly = built_in and "torch" not in sys.modules and not Path("/dev/nvidiactl").exists()
+    return not (forks_directly or given.get("serial_mode") is True)
 
 
 def _loop_is_running() -> bool:

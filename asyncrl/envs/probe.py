@@ -52,7 +52,8 @@ class Probe:
 
 def probe(env_spec: EnvSpec, trial: bool = False, index: int = 0) -> Probe:
     """A `trial` also takes a few random steps, to time them and to check what they return."""
-    memory = _process_tree_rss() if trial else 0
+    earlier = set(psutil.Process().children(recursive=True))  # such as the fork server, which is still growing
+    memory = _process_tree_rss(earlier) if trial else 0
     with env_spec.wrap_errors(), _kill_children_on_error(), seeded_globals(0), in_background():
         with contextlib.closing(env_spec.make(index)) as env:
             heartbeat.beat()
@@ -68,7 +69,7 @@ def probe(env_spec: EnvSpec, trial: bool = False, index: int = 0) -> Probe:
             except BadValue as error:
                 raise SettingsError(f"After a step of {env_spec.name}, {error}. Fix the env or its space.") from None
             width = result.costs.width
-            nbytes = env_spec.env_bytes or max(_process_tree_rss() - memory, 0) // width
+            nbytes = env_spec.env_bytes or max(_process_tree_rss(earlier) - memory, 0) // width
         innermost = [weakref.ref(inner) for inner in _innermost(env)]
         result = replace(
             result, normalizes_rewards=normalizes_rewards(env.envs if isinstance(env, SingleEnvView) else env)
@@ -248,9 +249,9 @@ def _min_step_seconds(steps: Iterator[float]) -> float:
     return min(times, default=0.0)
 
 
-def _process_tree_rss() -> int:
+def _process_tree_rss(excluded: set[psutil.Process]) -> int:
     parent, total = psutil.Process(), 0
-    for process in (parent, *parent.children(recursive=True)):
+    for process in {parent, *parent.children(recursive=True)} - excluded:
         with contextlib.suppress(psutil.Error):
             total += process.memory_info().rss
     return total

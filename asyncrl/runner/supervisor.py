@@ -3,10 +3,12 @@
 import logging
 import math
 import signal
+from contextlib import closing
 from functools import partial
 
 from asyncrl.core.errors import RunError
 from asyncrl.runner.executors.base import Event, Executor, Failed, Ready, Started
+from asyncrl.runner.executors.fork_server import take_server
 from asyncrl.runner.executors.forking import may_fork
 from asyncrl.runner.executors.processes import ProcessExecutor
 from asyncrl.runner.executors.serial import SerialExecutor
@@ -31,12 +33,16 @@ class Supervisor:
         self._unsaved = set(range(c.num_policies))
         self._training = False
         self._executor: Executor
+        self._fork_server = take_server()
         if c.serial_mode:
+            self._fork_server.close()
             self._executor = SerialExecutor(jobs, self._on_event, stop, self._aborted, c.stall_timeout_sec)
         else:
             hosts_store = plan.rank and plan.rank.hosts_store  # the store's server is a thread
             fork = partial(may_fork, plan.env_spec.source in ("doom", "atari", "toy") and not (c.plugin or hosts_store))
-            self._executor = ProcessExecutor(jobs, self._on_event, fork, c.stall_timeout_sec)
+            if fork():
+                self._fork_server.close()
+            self._executor = ProcessExecutor(jobs, self._on_event, fork, self._fork_server, c.stall_timeout_sec)
 
     async def run(self) -> None:
         """Run to the end, then save and clean up, even if cancelled. Raises RunError if the run failed."""
@@ -51,7 +57,8 @@ class Supervisor:
             if self._stop.signal:
                 logger.info(f"{signal.Signals(self._stop.signal).name}: saving and stopping. Ctrl-C forces it.")
         finally:
-            await self._executor.stop(lambda: self._stop.forced)
+            with closing(self._fork_server):
+                await self._executor.stop(lambda: self._stop.forced)
             # A signal that is sent to every process may be noticed in a worker first.
             signalled = self._stop.signal is not None
             if not signalled:

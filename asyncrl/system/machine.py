@@ -61,6 +61,13 @@ def pinned(cores: list[int] | None) -> Iterator[None]:
         pin(allowed)
 
 
+def is_alive(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
 def is_stopped(pid: int) -> bool:
     try:
         return _process(pid).status() == psutil.STATUS_STOPPED

@@ -10,6 +10,12 @@ def openmp_spin_env() -> dict[str, str]:
     return {"GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", "30000")}
 
 
+def worker_thread_env(threads: int) -> dict[str, str]:
+    """The variables that size the thread pools of a new process."""
+    names = "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"
+    return dict.fromkeys(names, str(threads)) | openmp_spin_env()
+
+
 @contextmanager
 def environment(variables: Mapping[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in variables}

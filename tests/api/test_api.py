@@ -97,7 +97,8 @@ def test_cancelling_run_async_saves_and_stops():
     with pytest.raises(asyncio.CancelledError):
         asyncio.run(cancel())
     assert load("train_dir/run")["progress"]["steps"] > 0
-    assert not [child for child in psutil.Process().children() if "--multiprocessing-fork" in child.cmdline()]
+    commands = [" ".join(child.cmdline()) for child in psutil.Process().children()]
+    assert not [command for command in commands if "--multiprocessing-fork" in command or "fork_server" in command]
 
 
 def test_a_policy_acts_in_the_envs_own_space_and_never_changes():

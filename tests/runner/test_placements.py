@@ -98,11 +98,12 @@ def test_doom_trains_in_pinned_processes_and_leaves_nothing(inference):
     assert summary["target_updates"] == -(-summary["updates"] // 8)
 
 
-def test_workers_are_forked_only_for_built_in_tasks_and_central_ones_never_import_torch():
+def test_the_main_process_forks_only_for_built_in_tasks_and_central_ones_never_import_torch():
     for env, forked in (("toy_discrete", not torch.cuda.is_available()), (f"{USER_ENVS}:Counter", False)):
         with Training(env=env, inference="central", num_workers=1, train_for_steps="1B") as training:
             training.wait_for("First update")
             rollout = training.workers()[-1]
+            assert (training.worker("learner").ppid() == training.process.pid) == forked
             assert ("--multiprocessing-fork" not in rollout.cmdline()) == forked
             assert any("libtorch" in m.path for m in rollout.memory_maps()) == forked
         shutil.rmtree(training.run_dir)

@@ -1,7 +1,7 @@
-"""Whether workers may be forked, which saves each of them seconds of imports and shares the memory that those take.
+"""Whether workers may be forked from the main process, which saves seconds of imports and the memory that those take.
 
 A fork is safe only in a process whose state asyncrl controls: no thread, thread pool, GPU or user's env.
-Anywhere else, workers are spawned.
+Anywhere else, workers come from the fork server.
 """
 
 import gc
@@ -18,19 +18,28 @@ _IMPORTED_TORCH = ContextVar("imported_torch", default=False)
 
 
 @contextmanager
+def without_collections() -> Iterator[None]:
+    """Pause the garbage collector for imports, which make no garbage and would spend a tenth of their time in it."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():  # move the new objects straight to the oldest generation, which saves two scans
+            gc.freeze()
+            gc.unfreeze()
+        if collecting:
+            gc.enable()
+
+
+@contextmanager
 def importing_torch() -> Iterator[None]:
     """Import torch. If this is its first import, keep it from starting threads within the context."""
     if "torch" in sys.modules:
         yield
         return
-    collecting = gc.isenabled()
-    gc.disable()  # the import makes no garbage, and collections would take a tenth of its time
-    try:
-        with environment(openmp_spin_env()):  # read once, on import
-            importlib.import_module("torch")
-    finally:
-        if collecting:
-            gc.enable()
+    with without_collections(), environment(openmp_spin_env()):  # read once, on import
+        importlib.import_module("torch")
     token = _IMPORTED_TORCH.set(True)
     try:
         with torch_threads(1):

@@ -2,17 +2,22 @@
 
 import asyncio
 import logging
+import multiprocessing
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from asyncrl.runner.executors.base import SIGNAL_DELAY_SEC, Event, Failed, OnEvent, Ready, Started, describe_failure
+from asyncrl.runner.executors.fork_server import UNKNOWN_STATUS, ForkServer
 from asyncrl.runner.executors.stalls import StallDetector
-from asyncrl.runner.executors.worker_process import WorkerProcess
+from asyncrl.runner.executors.worker_process import StartMethod, WorkerProcess
 from asyncrl.runner.jobs import Job
+from asyncrl.system import descriptors
 from asyncrl.system.heartbeat import clock
 from asyncrl.system.orphans import OrphanCleaner
 from asyncrl.system.signals import SAVE_SIGNAL, blocked_signals
 from asyncrl.workers.component import Fault, Report, Unclosed
+from asyncrl.workers.rollout import CentralRolloutSpec
 
 logger = logging.getLogger(__name__)
 
@@ -28,20 +33,27 @@ class _Restart:
 
 
 class ProcessExecutor:
-    def __init__(self, jobs: list[Job], on_event: OnEvent, may_fork: Callable[[], bool], stall_timeout: float) -> None:
+    def __init__(
+        self, jobs: list[Job], on_event: OnEvent, may_fork: Callable[[], bool], server: ForkServer, stall_timeout: float
+    ) -> None:
         self._to_start, self._on_event, self._may_fork, self._stall_timeout = jobs, on_event, may_fork, stall_timeout
         self._workers: list[WorkerProcess] = []
         self._restarts: list[_Restart] = []
         self._training = self._stopping = False
         self._deadline = 0.0
+        self._server = server
+        self._server_stall: StallDetector | None = None
+        self._lifeline, write_end = multiprocessing.Pipe(duplex=False)
+        with write_end:
+            self._lifeline_fd = descriptors.keep_from_forks(os.dup(write_end.fileno()))
         with blocked_signals():  # a worker that is stuck in a C call cannot notice that the main process was killed
             self._orphan_cleaner = OrphanCleaner("end_groups", str(_GRACE_SEC))
 
     async def work(self) -> None:
         self._run_due_restarts()
-        while self._to_start:
-            self._start(self._to_start.pop(0))
-        await asyncio.sleep(_POLL_SEC)
+        while self._to_start and (method := self._start_method(self._to_start[0])):
+            self._start(self._to_start.pop(0), method)
+        await asyncio.sleep(_POLL_SEC / 10 if self._to_start else _POLL_SEC)
         self._check_exits()
         await self._check_stalls()
 
@@ -66,11 +78,27 @@ class ProcessExecutor:
         finally:
             self._kill(*self._workers)
             self._orphan_cleaner.dismiss()
+            self._lifeline.close()
+            descriptors.close(self._lifeline_fd)
 
-    def _start(self, job: Job) -> None:
+    def _start_method(self, job: Job) -> StartMethod | None:
+        """None while the job waits for the fork server."""
+        if self._may_fork():
+            return "fork"
+        if isinstance(job.spec, CentralRolloutSpec):  # it needs no torch
+            return "spawn"
+        self._server.start()
+        if not self._server.importing:
+            return self._server
+        self._server_stall = self._server_stall or StallDetector("The fork server", self._stall_timeout)
+        if self._server_stall.check(0, clock.read(), starting=True):
+            self._server.close()
+        return None
+
+    def _start(self, job: Job, method: StartMethod) -> None:
         stall_detector = StallDetector(job.name, self._stall_timeout)
         try:
-            worker = WorkerProcess(job, self._may_fork(), stall_detector, self._on_worker_event)
+            worker = WorkerProcess(job, method, self._lifeline, stall_detector, self._on_worker_event)
         except OSError as error:
             self._to_start.clear()
             self._on_event(job.name, Failed(f"Its process could not be started.\n{describe_failure(error)}"))
@@ -84,7 +112,7 @@ class ProcessExecutor:
             worker.ready = True
             if self._training:
                 worker.begin()
-            elif all(other.ready for other in self._workers) and not self._stopping:
+            elif all(other.ready for other in self._workers) and not (self._to_start or self._stopping):
                 self._training = True
                 for other in self._workers:
                     other.begin()
@@ -102,7 +130,7 @@ class ProcessExecutor:
         for worker in list(self._workers):
             if (status := worker.status) is not None:
                 self._kill(worker)
-                if not (self._stopping and (status == 0 or not worker.ready)):
+                if not (self._stopping and (status in (0, UNKNOWN_STATUS) or not worker.ready)):
                     self._on_worker_lost(worker, worker.describe_exit(status))
 
     async def _check_stalls(self) -> None:

@@ -34,6 +34,18 @@ NO_MAIN_GUARD = 78
 _WAIT_SEC = 0.1
 
 
+@dataclasses.dataclass(frozen=True)
+class MainProcess:
+    """The main process, which is not the parent of a worker from the fork server."""
+
+    pid: int
+    lifeline: Connection
+    """A pipe that only the main process holds open, and never writes to."""
+
+    def has_ended(self, timeout: float = 0) -> bool:
+        return self.lifeline.poll(timeout)
+
+
 class _Interrupted(BaseException):
     pass
 
@@ -59,7 +71,7 @@ def main(
     handles: Any,
     control: Connection,
     worker_status: WorkerStatus,
-    parent_pid: int,
+    main_process: MainProcess,
     start_method: str | None,
 ) -> None:
     """The run's signals are blocked on entry. An env's own processes get the `start_method` of the user's program."""
@@ -75,7 +87,7 @@ def main(
     if process.cores:
         machine.pin(process.cores)
     machine.keep_freed_memory()
-    threading.Thread(target=_watch_parent, args=(parent_pid, process.saves), daemon=True).start()
+    threading.Thread(target=_watch_main, args=(main_process, process.saves), daemon=True).start()
     requests = _Requests()
     for number in STOP_SIGNALS:
         if signal.getsignal(number) is not signal.SIG_IGN or number == signal.SIGTERM:
@@ -99,7 +111,7 @@ def main(
             send(Failed(describe_failure(error)))
         sys.exit(1)
     finally:
-        if os.getppid() != parent_pid:
+        if main_process.has_ended():
             os.killpg(0, signal.SIGKILL)
         end_background_work()
 
@@ -147,12 +159,11 @@ def _work(
         component.close()
 
 
-def _watch_parent(parent_pid: int, saves: bool) -> None:
+def _watch_main(main_process: MainProcess, saves: bool) -> None:
     """Pause while the main process is stopped, as by Ctrl-Z, and exit when it is gone."""
-    while os.getppid() == parent_pid:
+    while not main_process.has_ended(2 * _WAIT_SEC):
         heartbeat.clock.read()
-        heartbeat.clock.held = machine.is_stopped(parent_pid)
-        time.sleep(2 * _WAIT_SEC)
+        heartbeat.clock.held = machine.is_stopped(main_process.pid)
     if saves:  # the folder's lock is gone, and another run may already be using it
         os.killpg(0, signal.SIGKILL)
     os.kill(os.getpid(), signal.SIGTERM)

@@ -9,31 +9,35 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from multiprocessing import resource_tracker
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import cloudpickle
 
 from asyncrl.core.trajectory import FieldSpec
 from asyncrl.runner.executors import worker_main
 from asyncrl.runner.executors.base import Event, Ready
+from asyncrl.runner.executors.fork_server import UNKNOWN_STATUS, ForkServer
 from asyncrl.runner.executors.stalls import StallDetector
 from asyncrl.runner.jobs import Job
 from asyncrl.shared_mem.arrays import SharedArrays
 from asyncrl.shared_mem.worker_status import STACK_SIGNAL, WorkerStatus
 from asyncrl.system import machine
 from asyncrl.system.signals import blocked_signals
-from asyncrl.system.threads import environment, openmp_spin_env
+from asyncrl.system.threads import environment, worker_thread_env
 
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _DUMP_SEC = 0.3
+
+StartMethod = Literal["fork", "spawn"] | ForkServer
 
 
 class WorkerProcess:
     def __init__(
         self,
         job: Job[Any],
-        fork: bool,
+        method: StartMethod,
+        lifeline: Connection,
         stall_detector: StallDetector,
         on_event: Callable[["WorkerProcess", Event], None],
     ) -> None:
@@ -44,13 +48,18 @@ class WorkerProcess:
         self.unclosed = range(0)
         """The envs that the worker has not closed."""
         self.worker_status = WorkerStatus()
+        fork = method == "fork"
         context: Any = multiprocessing.get_context("fork" if fork else "spawn")
         self._control, child_end = context.Pipe()
         start_method = multiprocessing.get_start_method(allow_none=True)
-        arguments = job.process, _pickled(job), job.handles, child_end, self.worker_status, os.getpid(), start_method
+        parent = worker_main.MainProcess(os.getpid(), lifeline)
+        arguments = job.process, _pickled(job), job.handles, child_end, self.worker_status, parent, start_method
         self._process = context.Process(target=worker_main.main, args=arguments, name=f"asyncrl {job.name}")
         with child_end, _inherited_state(job.process.threads, fork):
-            self._process.start()
+            if isinstance(method, ForkServer) and (forked := method.fork(self._process)):
+                self._process = forked
+            else:
+                self._process.start()
         self.pid: int = self._process.pid
         asyncio.get_running_loop().add_reader(self._control.fileno(), self._read)
 
@@ -88,6 +97,8 @@ class WorkerProcess:
                 "Each worker imports your script, and the script starts a run when it is imported. "
                 'Put that call under `if __name__ == "__main__":`.'
             )
+        if status == UNKNOWN_STATUS:
+            return f"It ended after the fork server had, so its exit status is unknown.{self._describe_stack()}"
         if status == -signal.SIGKILL:
             return "It was killed by SIGKILL. If that was not you, the system may have run out of memory."
         if status < 0:
@@ -138,7 +149,7 @@ def _inherited_state(threads: int, fork: bool) -> Iterator[None]:
     main = vars(sys.modules["__main__"])
     hidden = {"__file__": main.pop("__file__")} if not Path(main.get("__file__") or ".").exists() else {}
     try:
-        with blocked_signals(), environment(dict.fromkeys(_THREAD_VARIABLES, str(threads)) | openmp_spin_env()):
+        with blocked_signals(), environment(worker_thread_env(threads)):
             yield
     finally:
         main.update(hidden)
