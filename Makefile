@@ -38,7 +38,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 bench: $(INSTALLED)
-	status=0; for name in doom_battle pong cartpole ceiling many_workers neighbours ranks dqn memory replay replay_saves commands; do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
+	status=0; for name in doom_battle pong cartpole ceiling many_workers neighbours ranks dqn memory replay replay_saves commands start_up; do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 bench-faults: $(INSTALLED)
 	status=0; for name in faults stops soak; do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
