@@ -106,6 +106,7 @@ def test_dict_observations_and_box_actions_train(settings):
     assert (summary["frames"], summary["restarts"]) == (summary["steps"], 0)
 
 
+@pytest.mark.full
 def test_atari_scores_are_raw_whole_games_even_if_training_clips_and_ends_at_a_lost_life():
     name, fire = "envpool:SpaceInvaders-v5", 1
     raw = collect(name, 800, fire, range(1))

@@ -2,14 +2,20 @@
 
 import json
 import multiprocessing
+import os
 import signal
+import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
 import psutil
 import pytest
+import user_envs
 from helpers import PROCESSES, USER_ENVS, Training, script, wait_until
 
+from asyncrl.envs.probe import probe
+from asyncrl.envs.registry import find_env_spec
 from asyncrl.runner.executors.fork_server import ForkServer
 
 SCRIPT = """
@@ -73,6 +79,7 @@ def test_a_worker_takes_more_descriptors_than_one_message_holds_and_its_status_i
     assert [read.recv() for read, _ in pipes] == list(range(300))
 
 
+@pytest.mark.full
 def test_a_run_outlives_its_server_and_spawns_its_restarts():
     with Training(env=f"{USER_ENVS}:Counter", **PROCESSES | {"num_workers": 1}) as training:
         training.wait_for("First update")
@@ -107,3 +114,17 @@ def test_a_server_that_hangs_in_its_imports_is_given_up():
         server.suspend()
         assert training.finish() == 0
     assert "The fork server is slow" in training.output
+
+
+def test_a_process_that_grows_during_the_probe_is_not_counted_as_the_envs_memory():
+    program = "input(); memory = b'x' * 2**27; print(flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+
+        def make():
+            os.write(other.stdin.fileno(), b"\n")
+            other.stdout.readline()
+            return user_envs.Counter()
+
+        nbytes = probe(find_env_spec(make, {}), trial=True).costs.nbytes
+        other.kill()
+    assert nbytes < 2**26
