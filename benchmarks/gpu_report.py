@@ -91,6 +91,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         r = Report(arguments.device, arguments.seconds, Path(folder))
         pong = "--env=atari_pong --train_for_frames=20M"
+        cart_poles = "--env=examples/tensor_env.py:CartPoles --num_envs=4096"
         r.step("Tests of graphs and transfers", 70, lambda: r.tests("not full"))
         r.step("A default doom_battle update", 40, r.update)
         r.step("Default doom_battle", 90, r.doom)
@@ -99,7 +100,7 @@ def main() -> int:
         r.step(
             "4,096 cart-poles to 475",
             30,
-            lambda: r.score(475, "--env=examples/tensor_env.py:CartPoles --num_envs=4096"),
+            lambda: r.score(475, cart_poles),
         )
         r.step("Pong to 18 with R2D2", 490, lambda: r.score(18, f"{pong} --algo=r2d2"))
     name = torch.cuda.get_device_name(r.device) if r.device != "cpu" else "no GPU"

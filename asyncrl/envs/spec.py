@@ -23,7 +23,7 @@ from asyncrl.envs.wrappers import adapt
 if TYPE_CHECKING:
     from asyncrl.envs.tensor.env import TensorEnv
 
-Source = Literal["doom", "atari", "toy", "gymnasium", "code"]
+Source = Literal["doom", "atari", "toy", "gymnasium", "envpool", "code"]
 
 
 @dataclass(frozen=True)

@@ -164,6 +164,8 @@ def _learner_cost(plan: Plan, sample: Trajectories, batch_size: int, seconds: fl
             metrics["skipped"].item()  # wait for the device
             return steps
 
+        while c.spec.batch_is_multiple_of_rollout and learner.updates < c.num_epochs * (c.num_epochs - 1):
+            train()  # the first batches are reused less
         while learner.capture.enabled and learner.updates < _WARM_UP_UPDATES:
             train()
         train()
