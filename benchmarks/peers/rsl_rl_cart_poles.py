@@ -30,6 +30,10 @@ class CartPoles(VecEnv):
         return self.get_observations(), reward, terminated | truncated, {"time_outs": truncated & ~terminated}
 
 
+def report(runner, iteration, *_):
+    print(f"Total num frames: {(iteration + 1) * ROLLOUT * ENVS}", flush=True)
+
+
 if __name__ == "__main__":
     settings = {
         "num_steps_per_env": ROLLOUT,
@@ -41,7 +45,5 @@ if __name__ == "__main__":
     }
     torch.manual_seed(0)
     runner = OnPolicyRunner(CartPoles(), settings)
-    runner.iteration_callbacks.append(
-        lambda _, i, *__: print(f"Total num frames: {(i + 1) * ROLLOUT * ENVS}", flush=True)
-    )
+    runner.iteration_callbacks.append(report)
     runner.learn(10**9)

@@ -60,9 +60,8 @@ LEARNERS = {
 def test_graph_updates_agree_with_eager_ones(case, device):
     settings = {"adam_eps": 0.01, "soap_max_side": 1, "device": device}
     (graph, data), (eager, _) = (captured.build(case, mode, **settings) for mode in ("graph", "eager"))
-    (metrics, replays), (expected, _) = (
-        captured.train(x, data, lambda updates, _: updates == 40) for x in (graph, eager)
-    )
+    metrics, replays = captured.train(graph, data, lambda updates, _: updates == 40)
+    expected, _ = captured.train(eager, data, lambda updates, _: updates == 40)
     assert graph.capture.mode == "graph" and replays > 10
     torch.testing.assert_close(metrics, expected, rtol=1e-2, atol=1e-3, equal_nan=True)
     torch.testing.assert_close(graph.model.state_dict(), eager.model.state_dict(), rtol=1e-3, atol=1e-4)
