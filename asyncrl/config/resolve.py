@@ -50,8 +50,7 @@ def apply_rules(s: ResolvedSettings, hardware: Hardware, costs: EnvCosts) -> Res
         _choose_q_settings(s, hardware.ranks)
     choose_sizes(s, hardware, costs)
     s.set_if_auto("the fastest for this device and network", precision=_fastest_precision(s, hardware))
-    captures = hardware.device.startswith("cuda") or (hardware.device == "cpu" and s.family not in IMAGE_FAMILIES)
-    s.set_if_auto("graph on a GPU, and on a CPU without images", update_mode="graph" if captures else "eager")
+    s.set_if_auto("graph wherever the device has one", update_mode="eager" if hardware.device == "mps" else "graph")
     s.spec.apply_rules(s)
     _choose_loss(s)
     return s
@@ -110,8 +109,7 @@ def _fastest_precision(s: ResolvedSettings, hardware: Hardware) -> str:
         return "int16" if hardware.int16 else "fp32"
     # In these cases int16 leaves much of the network in fp32, and bf16 leaves none.
     no_kernel = s["encoder"] or s["layer_norm"] or s["encoder_conv_architecture"] not in _UNPADDED_CONVNETS
-    partly_fp32 = no_kernel or s.spec.is_q_learner or s.spec.hogwild or s["learner_threads"] > 1
-    return "int16" if hardware.int16 and not partly_fp32 else "bf16"
+    return "int16" if hardware.int16 and not no_kernel else "bf16"
 
 
 def _choose_loss(s: ResolvedSettings) -> None:

@@ -229,7 +229,7 @@ class MachineSettings:
     update_mode: str = setting(
         AUTO,
         "How the learner runs its update: graph captures it, as a CUDA graph on a GPU and as a fused program on a CPU, "
-        "and eager runs its Python every time. auto is graph, except for images on a CPU.",
+        "and eager runs its Python every time. auto is graph, except on mps.",
         choices=("graph", "eager"),
     )
     inference: str = setting(

@@ -19,6 +19,7 @@ from asyncrl.graphs.cuda import CudaBackend
 from asyncrl.graphs.foreign import Collective, Handler, handled_by
 from asyncrl.graphs.snapshot import agrees
 from asyncrl.graphs.tape import Tape, Tensors, record
+from asyncrl.system.machine import release_freed_memory
 
 logger = logging.getLogger(__name__)
 
@@ -106,7 +107,9 @@ class StaticStep:
         if self._capture.enabled:
             self._calls[key := _key(variant, inputs)] += 1
             if self._calls[key] > self._capture.warm_up:
-                return self._run_and_capture(key, variant, inputs)
+                outputs = self._run_and_capture(key, variant, inputs)
+                release_freed_memory()  # the eager step's activations will not be needed again
+                return outputs
         elif self._calls:
             self.forget()
         return self._function(variant, inputs)

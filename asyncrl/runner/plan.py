@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +78,7 @@ class Plan:
     def first(self) -> PolicyPlan:
         return self.policies[0]
 
-    @property
+    @cached_property
     def has_opponents(self) -> bool:
         """Whether different policies, or a policy and its past versions, play in one env."""
         return any(len(set(policies)) > 1 for policies in self.agent_policies)

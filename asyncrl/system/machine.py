@@ -102,6 +102,12 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(parameter, 256 << 20)
 
 
+def release_freed_memory() -> None:
+    """Hand back what `keep_freed_memory` has kept so far."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def cpu_flags() -> set[str]:
     return set(_cpu_info().get("flags", "").split())
 

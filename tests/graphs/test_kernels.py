@@ -23,7 +23,12 @@ ARITHMETIC = {
     "logic": lambda x, y: (x < y, x >= 0, (x > y) & (y <= 0), ~(x == y) | (x != 0), (x < 0) * (y < 0), (x < 9).all(1)),
     "select": lambda x, y: (torch.where(x > 0, x, y), x.masked_fill(y > 0, 7), x * (y > 0), x.nan_to_num(0, 0, 0)),
     "cast": lambda x, y: ((5 * x).long(), x.bool(), x.double(), x.float(), (5 * x).long() > 0.5, (x > 0).sum(1)),
-    "join": lambda x, y: (torch.cat((x, y[:, :0], y), 1), torch.stack((x, y), -1), torch.full_like(x, 3)),
+    "join": lambda x, y: (
+        x.mT.contiguous(),
+        torch.cat((x, y[:, :0], y), 1),
+        torch.stack((x, y), -1),
+        torch.full_like(x, 3),
+    ),
     "reduce": lambda x, y: (x.sum(), x.sum(0), x.sum((0, 2), True), x.mean(-1), x.amax(1), x.amin((0, 1)), x.mean()),
     "argmax": lambda x, y: (x.argmax(-1), x.round(decimals=0).argmax(0, True)),
 }
@@ -110,7 +115,9 @@ def test_nan_passes_through_comparisons_as_in_torch():
 
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("layouts", [("contiguous",) * 2, ("transposed", "sliced"), ("sliced", "transposed")])
-@pytest.mark.parametrize("sizes", [(1, 1, 1), (7, 3, 2), (13, 130, 16), (400, 5, 83), (390, 260, 200), (2, 700, 1)])
+@pytest.mark.parametrize(
+    "sizes", [(1, 1, 1), (7, 3, 2), (13, 130, 16), (400, 5, 83), (390, 260, 200), (2, 700, 1), (20, 400, 300)]
+)
 def test_matmul(sizes, layouts, threads):
     rows, depth, columns = sizes
 

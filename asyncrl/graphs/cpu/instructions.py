@@ -89,7 +89,8 @@ def typed(name: str, dtype: torch.dtype) -> str:
 def copy(out: View, x: View) -> Instruction:
     shape, strides = _nest(out.shape, [out, x])
     operands = [Operand(out, strides[0], out.dtype), _input(x, strides[1], out.dtype)]
-    return Instruction("copy", None, shape, operands, _split(shape))
+    transposes = out.dtype == x.dtype == torch.float32 and strides[0][-1] == strides[1][-2] == 1
+    return Instruction("transpose" if transposes else "copy", None, shape, operands, _split(shape))
 
 
 def elementwise(
@@ -142,7 +143,7 @@ def matmul(out: View, a: View, b: View, addend: View | None) -> Instruction:
         Operand(a, (0, a.strides[0], 0, a.strides[1] or 1), a.dtype),
         Operand(b, (0, 0, *b.strides[::-1]), b.dtype),
     )
-    split = 1 if rows * columns * depth >= _MIN_SHARED_PRODUCTS else -1
+    split = -1 if rows * columns * depth < _MIN_SHARED_PRODUCTS else 2 if columns >= 4 * rows else 1
     return Instruction("matmul", None, (1, rows, columns, depth), operands, split)
 
 

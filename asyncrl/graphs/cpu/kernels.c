@@ -7,6 +7,9 @@
 #include <omp.h>
 #include <stdint.h>
 #include <string.h>
+#ifdef __AVX__
+#include <immintrin.h>
+#endif
 
 typedef float f32;
 typedef double f64;
@@ -282,13 +285,48 @@ static inline __attribute__((always_inline)) void multiply(const Product *p, con
 static __attribute__((noinline)) void multiply_wide(const Product *p) { multiply(p, ROWS, SPAN); }
 static __attribute__((noinline)) void multiply_narrow(const Product *p) { multiply(p, NARROW_ROWS, 1); }
 
-/* Strides are in floats. The inner loop is the longer one. */
+/* to[r][c] = from[c][r], for 8 rows and 8 columns. */
+static inline void transpose_8(f32 *to, i64 to_row, const f32 *from, i64 from_row) {
+#ifdef __AVX__
+    for (int half = 0; half < 8; half += 4) {
+        __m256 x[4];
+        UNROLL for (int c = 0; c < 4; c++) x[c] = _mm256_loadu2_m128(from + (c + 4) * from_row + half, from + c * from_row + half);
+        const __m256 a = _mm256_unpacklo_ps(x[0], x[1]), b = _mm256_unpacklo_ps(x[2], x[3]);
+        const __m256 c = _mm256_unpackhi_ps(x[0], x[1]), d = _mm256_unpackhi_ps(x[2], x[3]);
+        _mm256_storeu_ps(to + half * to_row, _mm256_shuffle_ps(a, b, 0x44));
+        _mm256_storeu_ps(to + (half + 1) * to_row, _mm256_shuffle_ps(a, b, 0xee));
+        _mm256_storeu_ps(to + (half + 2) * to_row, _mm256_shuffle_ps(c, d, 0x44));
+        _mm256_storeu_ps(to + (half + 3) * to_row, _mm256_shuffle_ps(c, d, 0xee));
+    }
+#else
+    for (int r = 0; r < 8; r++)
+        for (int c = 0; c < 8; c++) to[r * to_row + c] = from[c * from_row + r];
+#endif
+}
+
+/* Into contiguous rows. The strides are in floats. */
 static void copy_block(f32 *to, i64 to_row, const f32 *from, i64 from_row, i64 from_step, i64 rows, i64 columns) {
-    if (from_step == 1 && columns >= LANES)
+    if (from_step == 1 && columns >= LANES) {
         for (i64 r = 0; r < rows; r++) memcpy(to + r * to_row, from + r * from_row, 4 * columns);
-    else
-        for (i64 c = 0; c < columns; c++)
-            for (i64 r = 0; r < rows; r++) to[r * to_row + c] = from[r * from_row + c * from_step];
+        return;
+    }
+    const i64 whole_rows = from_row == 1 ? rows / 8 * 8 : 0, whole_columns = columns / 8 * 8;
+    for (i64 first = 0; first < whole_rows; first += BLOCK_DEPTH)
+        for (i64 c = 0; c < whole_columns; c += 8)
+            for (i64 r = first; r < min64(first + BLOCK_DEPTH, whole_rows); r += 8)
+                transpose_8(to + r * to_row + c, to_row, from + r + c * from_step, from_step);
+    for (i64 c = 0; c < columns; c++)
+        for (i64 r = c < whole_columns ? whole_rows : 0; r < rows; r++)
+            to[r * to_row + c] = from[r * from_row + c * from_step];
+}
+
+/* A copy of float32 whose source is contiguous along loop 2, and whose output along loop 3. */
+int transpose(const Instruction *in) {
+    const Operand *to = in->operands, *from = to + 1;
+    EACH(i, 0) EACH(j, 1)
+        copy_block((f32 *)at(to, i, j, 0, 0), to->strides[2] / 4, (f32 *)at(from, i, j, 0, 0), 1, from->strides[3] / 4,
+                   in->shape[2], in->shape[3]);
+    return 0;
 }
 
 /* out = function(addend + a b), over the loops (none, rows, columns, depth). The operands are out, a, b and any addend.
@@ -328,7 +366,9 @@ int matmul(const Instruction *in) {
                 multiply_narrow(&whole);
                 copy_block(p.out, p.out_row, edge, LANES, 1, rows, width);
             }
-        if (in->function) in->function(rows * columns, at(out, 0, i, 0, 0), at(out, 0, i, 0, 0), 0, 0);
+        const i64 together = out->strides[1] == 4 * columns ? rows : 1;
+        for (i64 r = i; in->function && r < i + rows; r += together)
+            in->function(together * columns, at(out, 0, r, 0, 0), at(out, 0, r, 0, 0), 0, 0);
     }
     return 0;
 }

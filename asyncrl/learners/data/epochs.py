@@ -43,7 +43,7 @@ class Epochs(DataSource):
         if not self._minibatches:
             self._begin(learner.new_update(self._batcher.full.popleft()), learner.updates)
         indices = self._minibatches.popleft()
-        steps = {name: x.index_select(1, indices) for name, x in self._steps.items()}
+        steps = {name: _select(x, indices) for name, x in self._steps.items()}
         if not self._minibatches:
             self._steps = {}
         return Batch(steps, steps, self._state.index_select(0, indices), length=len(steps["valid"]))
@@ -61,3 +61,11 @@ class Epochs(DataSource):
         orders = torch.stack([torch.randperm(size, generator=generator) for _ in range(c.num_epochs)])
         for order in upload(orders, device):
             self._minibatches += order.tensor_split(count)
+
+
+def _select(x: Tensor, indices: Tensor) -> Tensor:
+    """x[:, indices]. torch is several times faster along the first axis, and without axes of size 1."""
+    if len(x) > 1:
+        return x.index_select(1, indices)
+    rows = x.reshape(x.shape[1], -1).squeeze(1)
+    return rows.index_select(0, indices).view(1, len(indices), *x.shape[2:])
