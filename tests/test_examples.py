@@ -28,7 +28,7 @@ SWEEPS = {"learning_rates.yaml": 4, "rllib.yaml": 2, "r2d2_ablation.yaml": 18, "
 
 def test_every_example_is_tested():
     tested = {*SCRIPTS, *SETTINGS_FILES, *SWEEPS, "with_wandb.yaml", "play_onnx.py"}
-    tested |= {"light_cycles.py", "slurm.sh"}  # in test_multi_agent.py and test_ranks.py
+    tested |= {"light_cycles.py", "slurm.sh", "tensor_env.py"}  # with the multi-agent, rank and tensor env tests
     assert {path.name for path in EXAMPLES.rglob("*.*") if "__pycache__" not in path.parts} == tested
 
 

@@ -33,6 +33,7 @@ def test_the_wheel_alone_trains_doom_from_another_folder(tmp_path):
     arguments = flags(**QUICK | {"serial_mode": False}, env="doom_battle", train_for_steps=64)
     assert "Saved at 64 steps" in subprocess.check_output(["site/bin/asyncrl", "train", *arguments], **installed)
     assert Path("site/asyncrl/models/kernels/fixed_point.c").exists()
+    assert Path("site/asyncrl/graphs/cpu/kernels.c").exists()
 
 
 def test_the_settings_page_is_current():

@@ -127,7 +127,8 @@ class TensorSampler:
         fields: dict[str, Any] = {
             name: x.cpu().numpy() if name.startswith(_ON_HOST) else x for name, x in self._buffers.items()
         }
-        return fields | {STATE: first_state}
+        fields[STATE] = first_state
+        return fields
 
     def _reset(self) -> None:
         seed_globals(seed := derive_seed(self._sampling.seed, "tensor env", self._env.resets))

@@ -143,16 +143,16 @@ def test_an_actor_rounds_its_weights_again_when_they_change():
     assert error(actor(timesteps, timesteps[STATE])[1], other(timesteps, timesteps[STATE])[1]) < NETWORK_TOLERANCE
 
 
-def test_auto_is_int16_for_images_and_for_many_envs():
+def test_auto_is_int16_for_images():
     avx2 = Hardware(2, "cpu", bf16=False, int16=True)
     chosen = [make_config(family, avx2, num_envs=n).precision for family in ("atari", "discrete") for n in (32, 256)]
-    assert chosen == ["int16", "int16", "fp32", "int16"]
+    assert chosen == ["int16", "int16", "fp32", "fp32"]
 
 
-def test_with_bf16_too_auto_is_int16_only_where_it_covers_the_network():
+def test_with_bf16_too_auto_is_int16_only_where_it_covers_the_convolutions():
     both = Hardware(2, "cpu", bf16=True, int16=True)
     cases = {}, {"algo": "dqn"}, {"learner_threads": 2}, {"encoder_conv_architecture": "resnet_impala"}
-    assert [make_config("atari", both, **case).precision for case in cases] == ["int16", "bf16", "bf16", "bf16"]
+    assert [make_config("atari", both, **case).precision for case in cases] == ["int16", "int16", "int16", "bf16"]
 
 
 @pytest.mark.parametrize("lacking", [["avx512_vnni"], ["avx512bw", "avx512_vnni"]], ids=["avx512", "avx2"])

@@ -80,7 +80,6 @@ _rule("neg")(lambda b, out, x: b.map("mul", out, x, -1))
 _rule("reciprocal")(lambda b, out, x: b.map("div", out, 1, x))
 _rule("rsqrt")(lambda b, out, x: b.map("div", out, 1, b.map("sqrt", like(out), x)))
 _rule("masked_fill")(lambda b, out, x, mask, value: b.map("where", out, mask, value, x))
-_rule("rsub")(lambda b, out, x, y, alpha: _sub(b, out, y, x, alpha))
 _rule("amax")(lambda b, out, x, dims, keep: b.reduce("max", out, x, dims))
 _rule("amin")(lambda b, out, x, dims, keep: b.reduce("min", out, x, dims))
 _rule("mm")(lambda b, out, x, y: b.matmul(out, x, y))
@@ -95,6 +94,11 @@ def _add(b: Builder, out: View, x: Value, y: Value, alpha: float) -> View:
 @_rule("sub")
 def _sub(b: Builder, out: View, x: Value, y: Value, alpha: float) -> View:
     return b.map("sub", out, x, y) if alpha == 1 else b.map("muladd", out, x, y, -alpha)
+
+
+@_rule("rsub")
+def _rsub(b: Builder, out: View, x: Value, y: Value, alpha: float) -> None:
+    _sub(b, out, y, x, alpha)
 
 
 @_rule("div")
