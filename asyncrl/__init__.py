@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from asyncrl.api.registration import register_algorithm, register_encoder, register_env
+    from asyncrl.api.registration import register_algorithm, register_encoder, register_env, register_extension
     from asyncrl.api.sampler import Sampler
     from asyncrl.api.training import Result, run, run_async
     from asyncrl.config.settings import Config
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from asyncrl.evaluation.policy import Policy, load_policy
     from asyncrl.evaluation.saved_env import make_env
     from asyncrl.evaluation.scoring import evaluate_run
+    from asyncrl.extensions.base import Extension
     from asyncrl.models.custom_algorithm import Algorithm
     from asyncrl.runner.callbacks import Callback
 
@@ -23,6 +24,7 @@ __all__ = [
     "Algorithm",
     "Callback",
     "Config",
+    "Extension",
     "Policy",
     "Result",
     "RunError",
@@ -34,6 +36,7 @@ __all__ = [
     "register_algorithm",
     "register_encoder",
     "register_env",
+    "register_extension",
     "run",
     "run_async",
 ]
@@ -43,6 +46,7 @@ _MODULES = {
     "Algorithm": "models.custom_algorithm",
     "Callback": "runner.callbacks",
     "Config": "config.settings",
+    "Extension": "extensions.base",
     "Policy": "evaluation.policy",
     "Result": "api.training",
     "RunError": "core.errors",
@@ -54,6 +58,7 @@ _MODULES = {
     "register_algorithm": "api.registration",
     "register_encoder": "api.registration",
     "register_env": "api.registration",
+    "register_extension": "api.registration",
     "run": "api.training",
     "run_async": "api.training",
 }

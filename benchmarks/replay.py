@@ -23,6 +23,7 @@ from asyncrl.core.trajectory import STATE, FieldSpec, step_fields
 from asyncrl.envs.batch.factory import make_env_batch
 from asyncrl.envs.probe import probe
 from asyncrl.envs.registry import find_env_spec
+from asyncrl.extensions.stages import build_learner
 from asyncrl.learners.base import make_algorithm
 from asyncrl.learners.communicator import Communicator
 from asyncrl.learners.learner import Learner
@@ -58,7 +59,7 @@ def filled_learner(stream: Stream, steps: int, **settings: object) -> Learner:
     c = resolve(coerce(Config, given | settings), {}, "atari", find_hardware("cpu"))
     algorithm = make_algorithm(c, SPACES)
     model = algorithm.build_model().place("cpu", c.precision, trainable=True)
-    learner = algorithm.build_learner(model, Communicator())
+    learner = build_learner(algorithm, model, Communicator())
     state, t = np.ones((ENVS, model.state_size), np.float32), 0
     while learner.source.replay.steps < steps:
         learner.add({name: x[t : t + c.rollout + 1] for name, x in stream.items()} | {STATE: state})

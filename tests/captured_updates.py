@@ -10,6 +10,7 @@ from helpers import REPLAY_ALGORITHMS, make_config, random_trajectory, rollouts_
 
 from asyncrl.algorithms.registry import ALGORITHMS
 from asyncrl.core.spaces import Spaces
+from asyncrl.extensions.stages import build_learner
 from asyncrl.learners.base import make_algorithm
 from asyncrl.learners.communicator import Communicator
 
@@ -40,7 +41,7 @@ def build(case, mode, device="cpu", **more):
     model = algorithm.build_model()
     trajectories = list(rollouts_of(random_trajectory(algorithm, model, ENVS, rollouts=4), ROLLOUT))
     model.place(device, algorithm.config.precision, trainable=True)
-    return algorithm.build_learner(model, Communicator()), trajectories
+    return build_learner(algorithm, model, Communicator()), trajectories
 
 
 def train(learner, trajectories, until):

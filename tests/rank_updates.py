@@ -11,6 +11,7 @@ from helpers import make_config, random_trajectory
 
 from asyncrl.core.spaces import Spaces
 from asyncrl.core.trajectory import STATE
+from asyncrl.extensions.stages import build_learner
 from asyncrl.learners.base import make_algorithm
 from asyncrl.system.ranks import Rank
 from asyncrl.workers.learner.distributed import DistributedCommunicator
@@ -35,7 +36,7 @@ def build(algo, communicator, width, **settings):
     algorithm = make_algorithm(config, Spaces(Box(-1, 3, (3,)), Discrete(3)))
     model = algorithm.build_model()
     acted = [[random_trajectory(algorithm, model, WIDTH, 2 * i + rank) for rank in (0, 1)] for i in range(ROUNDS)]
-    return model, algorithm.build_learner(model.place("cpu", "fp32", trainable=True), communicator), acted
+    return model, build_learner(algorithm, model.place("cpu", "fp32", trainable=True), communicator), acted
 
 
 def learnt(model):

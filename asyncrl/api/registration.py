@@ -1,4 +1,4 @@
-"""`register_env`, `register_encoder` and `register_algorithm`. A name that is registered again is replaced."""
+"""The `register_` functions. A name that is registered again is replaced."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -8,6 +8,7 @@ from asyncrl.core.errors import SettingsError
 from asyncrl.core.plugins import register
 
 if TYPE_CHECKING:
+    from asyncrl.extensions.base import Extension
     from asyncrl.models.custom_algorithm import Algorithm
 
 
@@ -34,3 +35,13 @@ def register_algorithm(name: str, algorithm: "type[Algorithm]") -> None:
     if not (isinstance(algorithm, type) and issubclass(algorithm, Algorithm)):
         raise SettingsError(f"register_algorithm({name!r}, ...) takes a subclass of asyncrl.Algorithm.")
     register("algo", name.lower() if isinstance(name, str) else name, algorithm, taken=ALGORITHMS)
+
+
+def register_extension(name: str, extension: "type[Extension]") -> None:
+    """Let `extensions=[name]` add a subclass of `asyncrl.Extension` to the learner."""
+    from asyncrl.extensions.base import Extension
+    from asyncrl.extensions.registry import BUILT_IN
+
+    if not (isinstance(extension, type) and issubclass(extension, Extension)):
+        raise SettingsError(f"register_extension({name!r}, ...) takes a subclass of asyncrl.Extension.")
+    register("extensions", name, extension, taken=BUILT_IN)

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from asyncrl.config.env_settings import OPPONENT_HELP
 from asyncrl.config.fields import setting
-from asyncrl.config.settings import OPPONENT_HELP, PLUGIN_HELP, EnvLike, parse_device, parse_env
+from asyncrl.config.settings import PLUGIN_HELP, EnvLike, parse_device, parse_env
 
 MAX_EVAL_ENVS = 16
 """The most envs that an evaluation builds by default. More would add start-up time and memory, and little speed."""

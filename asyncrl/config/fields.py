@@ -168,6 +168,13 @@ def parse_json(value: Any, example: str) -> Any:
         raise ValueError(f"must be JSON, such as '{example}'.") from None
 
 
+def parse_names(value: Any) -> tuple[str, ...]:
+    names = value.strip("[] ").replace(",", " ").split() if isinstance(value, str) else value
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) and name for name in names):
+        raise ValueError("must be a list of names, such as: position velocity.")
+    return tuple(dict.fromkeys(name.strip("\"'") if isinstance(value, str) else name for name in names))
+
+
 def _parse_bool(value: Any) -> bool:
     try:
         return BOOLEANS[str(value).strip().lower()]

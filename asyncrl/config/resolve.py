@@ -53,6 +53,8 @@ def apply_rules(s: ResolvedSettings, hardware: Hardware, costs: EnvCosts) -> Res
     s.set_if_auto("graph wherever the device has one", update_mode="eager" if hardware.device == "mps" else "graph")
     s.spec.apply_rules(s)
     _choose_loss(s)
+    if s["teacher"] and (steps := _step_limit(s)) < math.inf:
+        s.set_unless_fixed("at most half of the run", teacher_steps=min(s["teacher_steps"], math.ceil(steps / 2)))
     return s
 
 
@@ -80,14 +82,18 @@ def _choose_normalization(s: ResolvedSettings) -> None:
         s.set_unless_fixed(rule, value_rescaling=True, v_min=-400.0, v_max=400.0)
 
 
+def _step_limit(s: ResolvedSettings) -> float:
+    frame_skip = 4 if s.family in ("doom", "atari") else 1
+    return min(s["train_for_steps"] or math.inf, (s["train_for_frames"] or math.inf) / frame_skip)
+
+
 def _choose_q_settings(s: ResolvedSettings, ranks: int) -> None:
     if s.fixed.keys() & {"epsilon_start", "epsilon_final"}:
         s.set_unless_fixed("an epsilon is set", epsilon_ladder=False)
     if s["noisy"]:
         s.set_unless_fixed("a noisy network explores by itself", epsilon_ladder=False, epsilon_final=0.0)
         s.set_unless_fixed("a noisy network explores by itself", epsilon_start=s["epsilon_final"])
-    frame_skip = 4 if s.family in ("doom", "atari") else 1
-    steps = min(s["train_for_steps"] or math.inf, (s["train_for_frames"] or math.inf) / frame_skip)
+    steps = _step_limit(s)
     if steps < math.inf and not s["preset"]:  # a short run must still reach a low epsilon, and start training
         decay_steps = min(s["epsilon_decay_steps"], math.ceil(steps / 4))
         s.set_unless_fixed("at most a quarter of the run", epsilon_decay_steps=decay_steps)

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 
 from asyncrl.algorithms.registry import ALGORITHMS
 from asyncrl.config.context import EnvFamily
+from asyncrl.config.env_settings import EnvSettings, EvalSettings
 from asyncrl.config.fields import settings_of
 from asyncrl.config.policy_settings import PbtSettings
-from asyncrl.config.settings import Config, EnvSettings, EvalSettings
+from asyncrl.config.settings import Config
 from asyncrl.core.errors import listed
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ class UnusedRule:
 def unused_settings(config: Config, env: EnvTraits) -> dict[str, UnusedRule]:
     """Each setting that this run does not use, with the most general reason."""
     found: dict[str, UnusedRule] = {}
-    for rules in (_algorithm, _actor_critic, _q_learner, _optimizer, _network, _inputs, _policies, _run):
+    for rules in (_algorithm, _actor_critic, _q_learner, _optimizer, _network, _inputs, _extensions, _policies, _run):
         for rule in rules(config, env):
             for name in rule.names:
                 found.setdefault(name, rule)
@@ -197,6 +198,17 @@ def _inputs(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
 
 def _frames(leaf: "Leaf") -> int:
     return leaf.shape[0] if leaf.channels_first or len(leaf.shape) == 4 else 1
+
+
+def _extensions(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
+    if not c.intrinsic_reward:
+        yield UnusedRule(["intrinsic_reward_coeff"], "there is no intrinsic reward", "Add --intrinsic_reward rnd.")
+    if not c.augment:
+        yield UnusedRule(["augment_pixels"], "images are not augmented", "Add --augment random_shift.")
+    if not c.teacher:
+        yield UnusedRule(["teacher_coeff", "teacher_steps"], "there is no teacher", "Add --teacher.")
+    if not c.extensions:
+        yield UnusedRule(["extension_kwargs"], "there is no custom extension", "Add --extensions.")
 
 
 def _policies(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:

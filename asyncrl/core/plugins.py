@@ -1,4 +1,4 @@
-"""The envs, encoders and algorithms that a user has registered. A run's files hold only their names."""
+"""The envs, encoders, algorithms and extensions that a user has registered. A run's files hold only their names."""
 
 import re
 import shlex
@@ -10,9 +10,14 @@ from asyncrl.core.errors import SettingsError, nearest
 
 Factories = dict[str, dict[str, Callable[..., Any]]]
 
-REGISTERED: Factories = {"env": {}, "encoder": {}, "algo": {}}
+REGISTERED: Factories = {"env": {}, "encoder": {}, "algo": {}, "extensions": {}}
 """Factories by setting, then by registered name."""
-_FUNCTIONS = {"env": "register_env", "encoder": "register_encoder", "algo": "register_algorithm"}
+_FUNCTIONS = {
+    "env": "register_env",
+    "encoder": "register_encoder",
+    "algo": "register_algorithm",
+    "extensions": "register_extension",
+}
 
 
 def register(setting: str, name: str, factory: Callable[..., Any], taken: Iterable[str] = ()) -> None:
@@ -54,10 +59,11 @@ def load_plugin(given: Mapping[str, Any]) -> None:
         user_code.load(plugin.strip(), "--plugin")
 
 
-def network_factories(algo: str, encoder: str | None) -> Factories:
-    """The registered factories that a process needs to build the network."""
-    wanted = {"algo": algo, "encoder": encoder or ""}
-    return {key: {name: REGISTERED[key][name]} for key, name in wanted.items() if name in REGISTERED[key]}
+def factories_of(settings: Mapping[str, Any]) -> Factories:
+    """The registered factories that a process needs to build the network and the learner."""
+    wanted = {key: settings[key] if isinstance(settings[key], tuple) else [settings[key]] for key in REGISTERED}
+    del wanted["env"]  # the env spec carries its own
+    return {key: {name: x for name, x in REGISTERED[key].items() if name in names} for key, names in wanted.items()}
 
 
 def register_factories(factories: Factories) -> None:

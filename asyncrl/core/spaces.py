@@ -100,7 +100,7 @@ class Spaces:
     scaled and clipped. A mask has one entry for each choice of each head, in order.
     If `stacked`, the observation is one array of frames, which each step shifts by one along its first axis.
     With `float64`, rewards and vectors keep that precision until their mean is subtracted, so an offset loses nothing.
-    `centered` is passed to each Box action's `Bounds`.
+    `centered` is passed to each Box action's `Bounds`. `info_shapes` has the entries of `info` that extensions read.
     """
 
     def __init__(
@@ -111,7 +111,9 @@ class Spaces:
         stacked: bool = False,
         float64: bool = False,
         centered: bool = True,
+        info_shapes: Mapping[str, tuple[int, ...]] = {},
     ) -> None:
+        self.info_shapes = info_shapes
         self.observation_space = observation_space
         self.action_space = action_space
         self.masked, self.stacked, self.float64, self.centered = masked, stacked, float64, centered
@@ -124,8 +126,9 @@ class Spaces:
         self.bounds = {x.path: Bounds(x.space, centered) for x in self.action_leaves if isinstance(x.space, Box)}
         self._first_choices = np.cumsum((0, *self.action_choices[:-1]))
 
-    def encoded(self, float64: bool, centered: bool) -> "Spaces":
-        return Spaces(self.observation_space, self.action_space, self.masked, self.stacked, float64, centered)
+    def encoded(self, float64: bool, centered: bool, info_shapes: Mapping[str, tuple[int, ...]] = {}) -> "Spaces":
+        spaces = self.observation_space, self.action_space
+        return Spaces(*spaces, self.masked, self.stacked, float64, centered, info_shapes)
 
     @property
     def has_images(self) -> bool:
@@ -177,6 +180,15 @@ class Spaces:
         """Copy an observation into `out[leaf name][index]`."""
         for leaf in self.obs_leaves:
             out[leaf.name][index] = leaf.pick(obs)
+
+    def write_info(self, info: Mapping[str, Any], out: MutableMapping[str, np.ndarray], index: int) -> None:
+        """Copy the entries of `info_shapes` into `out["info/KEY"][index]`."""
+        for key, shape in self.info_shapes.items():
+            if key not in info or np.shape(info[key]) != shape or not np.isfinite(info[key]).all():
+                raise BadValue(
+                    f"info[{key!r}] must be finite and have the shape {shape}, as it had after the first reset"
+                )
+            out[f"info/{key}"][index] = info[key]
 
     def write_batch(self, obs: Any, out: MutableMapping[str, np.ndarray], span: slice) -> None:
         """Copy a vector env's observations into `out[leaf name][span]`."""

@@ -35,6 +35,7 @@ class FieldSpec(NamedTuple):
 def input_fields(spaces: Spaces) -> dict[str, FieldSpec]:
     """The fields of a timestep that are filled before the policy acts."""
     fields = {leaf.name: FieldSpec(leaf.shape, leaf.dtype) for leaf in spaces.obs_leaves}
+    fields |= {f"info/{key}": FieldSpec(shape) for key, shape in spaces.info_shapes.items()}
     if spaces.masked:
         fields[MASK] = FieldSpec((sum(spaces.action_choices),), "bool")
     return fields | {

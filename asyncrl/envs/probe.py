@@ -64,6 +64,8 @@ class Probe:
     reuses_env_object: bool = False
     """The factory returns the same env every time."""
     tensor_env: TensorEnv | None = None
+    info_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """The numeric entries of the first `info`."""
 
     def completed(self, env_spec: EnvSpec) -> EnvSpec:
         """The spec, with what the probe has found."""
@@ -144,7 +146,7 @@ def _probe_tensor_env(env_spec: EnvSpec, env: TensorEnv) -> Probe:
             raise SettingsError(f"After a reset of {env_spec.name}, {error}. Fix the env or its space.") from None
         on_error.pop_all()
     costs = EnvCosts(env.num_envs, agents=env.agents if env.agents > 1 else 0, on_device=True)
-    return Probe(spaces, env.width, costs, {}, tensor_env=env)
+    return Probe(spaces, env.width, costs, {}, tensor_env=env, info_shapes=_numeric_shapes(info, batched=True))
 
 
 def _innermost(env: Any) -> list[Any]:
@@ -206,7 +208,8 @@ def _probe_single_agent(env_spec: EnvSpec, env: gymnasium.Env[Any, Any]) -> tupl
 
     vector: Any = env.envs if isinstance(env, SingleEnvView) else None
     width = None if vector is None else vector.num_envs
-    return Probe(spaces, width, EnvCosts(width or 1), read_shaping(env if vector is None else vector)), steps(*first)
+    shaping = read_shaping(env if vector is None else vector)
+    return Probe(spaces, width, EnvCosts(width or 1), shaping, info_shapes=_numeric_shapes(first[1])), steps(*first)
 
 
 def _step(
@@ -250,7 +253,18 @@ def _probe_multi_agent(env_spec: EnvSpec, env: Any) -> tuple[Probe, Iterator[flo
 
     first, *others = (read_shaping(env, agent) for agent in agents)
     shaping = first if all(other == first for other in others) else {}  # a policy has one shaping for all of its agents
-    return Probe(next(iter(agents.values())), None, EnvCosts(agents=len(agents)), shaping, agents), steps()
+    infos = _numeric_shapes(next((observed.info for observed in game.playing.values()), {}))
+    costs = EnvCosts(agents=len(agents))
+    return Probe(next(iter(agents.values())), None, costs, shaping, agents, info_shapes=infos), steps()
+
+
+def _numeric_shapes(info: Mapping[str, Any], batched: bool = False) -> dict[str, tuple[int, ...]]:
+    shapes = {}
+    for key, value in info.items():
+        with contextlib.suppress(TypeError, ValueError):  # a ragged list, for example
+            if isinstance(value, torch.Tensor) or np.asarray(value).dtype.kind in "biuf":
+                shapes[key] = tuple(np.shape(value))[batched:]
+    return shapes
 
 
 def _declared_spaces(env_spec: EnvSpec, *spaces: Any) -> Spaces:

@@ -6,11 +6,12 @@ from typing import Any
 
 import gymnasium
 
+from asyncrl.config.env_settings import EnvSettings
 from asyncrl.config.fields import build, coerce, settings_of
 from asyncrl.config.plain_values import decode
 from asyncrl.config.resume import DEPEND_ON_ENV_NAME
 from asyncrl.config.sample_factory import ENV_NAMES, translate_env_name
-from asyncrl.config.settings import EnvLike, EnvSettings
+from asyncrl.config.settings import EnvLike
 from asyncrl.core import plugins
 from asyncrl.core.errors import SettingsError, UntrustedEnvError
 from asyncrl.envs.atari.protocol import named_protocol

@@ -13,7 +13,6 @@ from asyncrl.core.errors import SettingsError
 from asyncrl.core.spaces import Spaces
 from asyncrl.core.trajectory import FieldSpec
 from asyncrl.learners.communicator import Communicator
-from asyncrl.learners.learner import Learner
 from asyncrl.learners.recipe import M, Recipe
 from asyncrl.models.encoders import Timesteps
 from asyncrl.models.layers import skip_init
@@ -62,9 +61,6 @@ class AlgorithmImplementation(ABC, Generic[M]):
     def acts_statically(self, model: M) -> bool:
         """Whether `act` can be captured."""
         return True
-
-    def build_learner(self, model: M, communicator: Communicator) -> Learner:
-        return Learner(model, self.config, communicator, self.recipe(model, communicator))
 
     def empty_model(self) -> M:
         """A model whose weights are about to be loaded. It skips the initialisation, which is slow."""

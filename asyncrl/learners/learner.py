@@ -37,13 +37,15 @@ class Learner:
         self._communicator, self._oldest_version = communicator, 0
         self._stateful = (*recipe.stateful_parts, recipe.source)
         modules = recipe.optimizers or {"optimizer": model}
-        self.capture = Capture("The update", may_capture(model, config), _EAGER_UPDATES, not communicator.shares_state)
+        captures = recipe.capturable and may_capture(model, config)
+        self.capture = Capture("The update", captures, _EAGER_UPDATES, not communicator.shares_state)
         self.optimizers = {name: make_optimizer(module, config, self.capture) for name, module in modules.items()}
         self._version = torch.zeros((), dtype=torch.int64, device=model.device)
         self._gradient_step = StaticStep(self._compute_gradient, model.device, self.capture, unchecked=["metrics"])
         self._metric_names: dict[Hashable, list[str]] = {}
-        for optimizer in self.optimizers.values():
-            communicator.join(model, optimizer)
+        for name, optimizer in self.optimizers.items():
+            is_part_of_model = next(modules[name].parameters()) in set(model.parameters())
+            communicator.join(model if is_part_of_model else modules[name], optimizer)
 
     def ready(self) -> bool:
         return self.source.ready()
@@ -52,6 +54,8 @@ class Learner:
         return self.source.free_capacity()
 
     def add(self, trajectory: Trajectories) -> None:
+        for stage in self.recipe.on_arrival:
+            trajectory = stage(trajectory)
         for part in self.recipe.stateful_parts:
             part.observe(trajectory, self.updates)
         self.source.add(trajectory)
@@ -122,7 +126,8 @@ class Learner:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.updates = state["updates"]
         for name, optimizer in self.optimizers.items():
-            optimizer.load_state_dict(state[name])
+            if name in state:  # an extension may be added on resuming
+                optimizer.load_state_dict(state[name])
         for part in self._stateful:
             part.load_state_dict(state)
 

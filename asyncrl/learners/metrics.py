@@ -17,6 +17,9 @@ class UpdateLog:
         self._sums, self._count = dict.fromkeys(_AVERAGED, 0.0), 0
 
     def add(self, metrics: dict[str, Tensor]) -> None:
+        if self._pending and len(metrics) != len(self._names):  # an extension has finished
+            kept = [self._names.index(name) for name in metrics]
+            self._pending = [row[kept] for row in self._pending]
         self._names = list(metrics)
         self._pending.append(torch.stack([value.float() for value in metrics.values()]))
 

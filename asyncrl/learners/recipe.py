@@ -21,7 +21,7 @@ from asyncrl.config.settings import Config
 from asyncrl.learners.communicator import Communicator
 from asyncrl.learners.data.batch import Batch
 from asyncrl.models.distributions import Distribution
-from asyncrl.models.model import Model
+from asyncrl.models.model import Features, Model
 
 if TYPE_CHECKING:
     from asyncrl.learners.learner import Learner
@@ -58,6 +58,8 @@ class Update(Generic[M, Outputs]):
         """Steps from earlier versions were taken by weights that PBT has since replaced."""
         self.valid = batch.steps["valid"]
         """[T, B]: the steps that count in the loss. A transform may narrow it."""
+        self.features: Features | None = None
+        """Those of the forward pass, if a stage has asked for them."""
         self.targets: dict[str, Tensor] = {}
         self.distributions: dict[str, Distribution] = {}
         """Other policies on the batch, such as a target network's."""
@@ -155,6 +157,8 @@ class DataSource(Stateful, ABC):
 class Recipe(Generic[M, Outputs]):
     """One algorithm's update."""
 
+    on_arrival: Sequence[Callable[[Trajectories], Trajectories]] = ()
+    """Change new trajectories, once, before any other part sees them."""
     before_update: Sequence[Callable[[], None]] = ()
     source: DataSource
     transforms: Sequence[Callable[[Update[M, Outputs]], None]] = ()
@@ -173,3 +177,5 @@ class Recipe(Generic[M, Outputs]):
     after_update: Sequence[Callable[[FinishedUpdate], None]] = ()
     stateful_parts: Sequence[Stateful] = ()
     """Every part above that keeps state, other than the data source."""
+    capturable: bool = True
+    """Whether the stages are static."""

@@ -37,10 +37,13 @@ class ActorCritic(Model):
     def policy_and_features(self, timesteps: Timesteps, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """As `forward`, with the critic's features in place of its values."""
         features, state = self.features(timesteps, state)
-        parameters = self.action_head(features[0])
-        if self.log_std is not None:
-            parameters = torch.cat((parameters, self.log_std.expand(*parameters.shape[:-1], -1)), -1)
-        return parameters, features[-1], state
+        return self.distribution_parameters(features[0]), features[-1], state
+
+    def distribution_parameters(self, features: Tensor) -> Tensor:
+        parameters = self.action_head(features)
+        if self.log_std is None:
+            return parameters
+        return torch.cat((parameters, self.log_std.expand(*parameters.shape[:-1], -1)), -1)
 
     def values(self, features: Tensor) -> Tensor:
         return self.value_head(features).squeeze(-1)

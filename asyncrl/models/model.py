@@ -1,8 +1,10 @@
 """The base of every network: input preprocessing, then towers of encoder and core. Subclasses add the heads."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
-from typing import Self
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,17 +18,34 @@ from asyncrl.models.encoders import Encoder, ImageEncoder, Inputs, OneHot, Times
 from asyncrl.models.layers import mlp
 
 
+@dataclass
+class Features:
+    """Each tower's inputs to its core, and outputs from it, as [T, B, N]."""
+
+    encoded: dict[int, Tensor] = field(default_factory=dict)
+    outputs: dict[int, Tensor] = field(default_factory=dict)
+    """The actor's tower is 0, and the critic's is also -1."""
+
+    def first(self, length: int) -> "Features":
+        return Features(*({key: x[:length] for key, x in part.items()} for part in (self.encoded, self.outputs)))
+
+
+def make_encoder(spaces: Spaces, settings: ModelSettings) -> CustomEncoder | Encoder:
+    return (CustomEncoder if settings.encoder else Encoder)(spaces, settings)
+
+
 class Tower(nn.Module):
     def __init__(self, spaces: Spaces, settings: ModelSettings, extra_inputs: int) -> None:
         super().__init__()
-        self.encoder = (CustomEncoder if settings.encoder else Encoder)(spaces, settings)
+        self.encoder = make_encoder(spaces, settings)
         size = sum(self.encoder.sizes) + extra_inputs
         # Heads are linear, so without a core a hidden layer must mix the image features with the other inputs.
         has_core = settings.use_rnn or settings.match_rnn_parameters
         unmixed = not has_core and len(self.encoder.sizes) + bool(extra_inputs) > 1
         mixed = (max(self.encoder.sizes),) if unmixed else ()
         self.mixer = mlp(size, mixed, settings)
-        self.core = make_core((size, *mixed)[-1], settings)
+        self.encoder_size = (size, *mixed)[-1]
+        self.core = make_core(self.encoder_size, settings)
 
     def forward(
         self, images: list[Tensor], vector: Tensor | None, extras: list[Tensor], first: Tensor, state: Tensor
@@ -45,7 +64,7 @@ class Model(nn.Module):
         extra_inputs = sum(spaces.action_choices) + spaces.continuous_size + 1 if self.prev_choices else 0
         built = [Tower(spaces, settings, extra_inputs) for _ in range(towers)]
         self.towers = nn.ModuleList(built)
-        self.feature_size = built[0].core.size
+        self.encoder_size, self.feature_size = built[0].encoder_size, built[0].core.size
         self.state_size = towers * built[0].core.state_size
 
     @property
@@ -91,6 +110,20 @@ class Model(nn.Module):
                 for tower, tower_state in zip(self.towers, state.tensor_split(len(self.towers), -1), strict=True)
             ]
         return [outputs for outputs, _ in results], join([next_state for _, next_state in results])
+
+    @contextlib.contextmanager
+    def watching_features(self) -> Iterator[Features]:
+        """Yields the features of the latest pass within the context."""
+
+        def keep(key: int, _: nn.Module, inputs: Any, outputs: Any) -> None:
+            seen.encoded[key], seen.outputs[key] = inputs[0], outputs[0]
+
+        seen = Features()
+        with contextlib.ExitStack() as stack:
+            for key in (0, -1):
+                core = self.towers[key].get_submodule("core")
+                stack.enter_context(core.register_forward_hook(functools.partial(keep, key)))
+            yield seen
 
     def reset_reward_statistics(self) -> None:
         """Call this when training continues on another task, whose rewards may have another scale."""

@@ -58,7 +58,7 @@ def check_env_spec(config: Config, env_spec: EnvSpec, spaces: list[Spaces]) -> N
         check_wandb()
     if config.eval_video:
         check_renders(env_spec)
-    parts = plugins.network_factories(config.algo, config.encoder).values()
+    parts = plugins.factories_of(vars(config)).values()
     to_pickle = {env_spec.name: env_spec} | {name: part for by_name in parts for name, part in by_name.items()}
     for name, value in to_pickle.items() if not config.serial_mode else ():
         try:

@@ -135,6 +135,8 @@ def _make_plan(
         if not has_checkpoint:
             inherited = network_settings(open_checkpoint(origin)[1], requested_spec(kept | dict(given)))
             kept = inherited | kept
+    if given.get("teacher", AUTO) not in (AUTO, None):
+        given = given.changed({"teacher": str(Path(given["teacher"]).expanduser().absolute())})
     fixed = {name: value for name, value in {**kept, **given}.items() if value is not AUTO}
     if has_checkpoint:
         check_same_policies(fixed, saved)
@@ -229,7 +231,8 @@ def _plan_policies(
     check_opponent(config, env_spec, found)
     check_layers(config)
     agents = agent_counts(agent_policies)
-    return [plan_policy(config, i, agents[i], each, env_spec, resumed) for i, each in enumerate(spaces)], agent_policies
+    plans = [plan_policy(config, i, agents[i], x, env_spec, resumed, found.info_shapes) for i, x in enumerate(spaces)]
+    return plans, agent_policies
 
 
 def _earlier_settings(record: Record, given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

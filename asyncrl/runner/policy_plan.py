@@ -15,6 +15,7 @@ from asyncrl.core.errors import refuse
 from asyncrl.core.spaces import Spaces
 from asyncrl.core.trajectory import FieldSpec, step_fields
 from asyncrl.envs.spec import EnvSpec
+from asyncrl.extensions.trial import try_extensions, wanted_info
 from asyncrl.learners.base import AlgorithmImplementation, make_algorithm
 from asyncrl.runs.checkpoints import Checkpoint
 from asyncrl.runs.folder import RunFolder
@@ -51,6 +52,7 @@ def plan_policy(
     spaces: Spaces,
     env_spec: EnvSpec,
     resumed: RunFolder | None,
+    info_shapes: Mapping[str, tuple[int, ...]],
 ) -> PolicyPlan:
     policy_config = for_policy(config, policy, agents)
     label = f"Policy {policy}: " if config.num_policies > 1 else ""
@@ -60,7 +62,7 @@ def plan_policy(
         )
     # Doom's and Atari's values are small, and MPS has no float64.
     float64 = env_spec.source not in ("doom", "atari") and config.device != "mps"
-    spaces = spaces.encoded(float64, config.center_one_sided_actions)
+    spaces = spaces.encoded(float64, config.center_one_sided_actions, wanted_info(config, info_shapes))
     algorithm = make_algorithm(policy_config, spaces)
     model, progress = algorithm.empty_model(), Progress(config, env_spec.frame_skip)
     fields = step_fields(spaces, config.info_keys) | algorithm.fields(model)
@@ -77,6 +79,7 @@ def plan_policy(
             logger.info(label + describe_fit(model, open_checkpoint(source)[1], source))
         if resumed:
             logger.info(f"{label}This run has no checkpoint yet, so it starts from step 0.")
+    try_extensions(algorithm, latest[1]["learner"] if latest else None)
     if config.update_mode == "graph" and not policy and (module := model.uncapturable_module()):
         logger.info(f"Updates run eagerly, since {module} does not set `capturable = True`. A graph would be faster.")
     shared = hogwild_layout(algorithm) if algorithm.hogwild else weights_layout(model)

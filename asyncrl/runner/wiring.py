@@ -114,7 +114,7 @@ class _Wiring:
     ) -> None:
         c = plan.config
         self._plan, self._config, self._folder, self._broadcast = plan, c, folder, broadcast
-        self._user_factories = plugins.network_factories(c.algo, c.encoder)
+        self._user_factories = plugins.factories_of(vars(c))
         self._device_contexts: list[ContextFactory] = [partial(cuda_modes, c)] if needs_cuda_modes(c) else []
         self._local_rollout = HogwildRolloutSpec if plan.first.algorithm.hogwild else local_rollout
         first_env = c.num_envs * plan.rank.index if plan.rank else 0

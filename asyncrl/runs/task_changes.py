@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from asyncrl.config.env_settings import EnvSettings
 from asyncrl.config.fields import settings_of
 from asyncrl.config.plain_values import comparable
-from asyncrl.config.settings import EnvSettings
 from asyncrl.core.user_code import same_env
 
 _TASK_SETTINGS = ("env_kwargs", *(name for name in settings_of(EnvSettings) if name.startswith("atari_")))

@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn import functional
 
 from asyncrl.core.spaces import Spaces
+from asyncrl.extensions.stages import build_learner
 from asyncrl.learners.base import make_algorithm
 from asyncrl.learners.communicator import Communicator
 from asyncrl.learners.optim.elementwise import RmsProp
@@ -25,7 +26,7 @@ def build(algo, spaces, device="cpu", **settings):
     algorithm = make_algorithm(make_config(algo=algo, **small | plain | settings), spaces)
     model = algorithm.build_model()
     trajectory = random_trajectory(algorithm, model, WIDTH)
-    return model, algorithm.build_learner(model.place(device, "fp32", True), Communicator()), trajectory
+    return model, build_learner(algorithm, model.place(device, "fp32", True), Communicator()), trajectory
 
 
 def literal_steps(c, spaces, model, batch, old_values=None):

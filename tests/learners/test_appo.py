@@ -16,6 +16,7 @@ from user_envs import Nested
 from asyncrl.core.errors import RunError
 from asyncrl.core.spaces import Spaces
 from asyncrl.core.trajectory import agents_of
+from asyncrl.extensions.stages import build_learner
 from asyncrl.learners.appo import Appo
 from asyncrl.learners.communicator import Communicator
 from asyncrl.learners.data.batch import Batch
@@ -35,7 +36,7 @@ def build(spaces=HEADS, device="cpu", **settings):
     model = algorithm.build_model()
     trajectory = random_trajectory(algorithm, model, WIDTH)
     model.place(device, algorithm.config.precision, trainable=True)
-    return model, algorithm.build_learner(model, Communicator()), trajectory
+    return model, build_learner(algorithm, model, Communicator()), trajectory
 
 
 def as_batch(trajectory, uses):

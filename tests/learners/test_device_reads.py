@@ -13,6 +13,7 @@ from user_envs import Nested
 
 from asyncrl.algorithms.registry import ALGORITHMS
 from asyncrl.core.spaces import Spaces
+from asyncrl.extensions.stages import build_learner
 from asyncrl.learners.base import make_algorithm
 from asyncrl.learners.communicator import Communicator
 
@@ -43,7 +44,7 @@ def check_reads(algo, family, spaces, updates=1, **settings):
     algorithm = make_algorithm(make_config(family, algo=algo, **sizes | settings), spaces)
     model = algorithm.build_model()
     stream = random_trajectory(algorithm, model, ENVS, rollouts=4)
-    learner = algorithm.build_learner(model.place("meta", "fp32", trainable=True), Communicator())
+    learner = build_learner(algorithm, model.place("meta", "fp32", trainable=True), Communicator())
     for trajectory in rollouts_of(stream, ROLLOUT):
         learner.add(trajectory)
     with CountReads() as counter:

@@ -10,6 +10,7 @@ from helpers import REPLAY_ALGORITHMS, make_config, random_trajectory, rollouts_
 
 from asyncrl.core.spaces import Spaces
 from asyncrl.core.trajectory import input_fields
+from asyncrl.extensions.stages import build_learner
 from asyncrl.learners.base import make_algorithm
 from asyncrl.learners.communicator import Communicator
 from asyncrl.learners.data.batch import Batch
@@ -37,7 +38,7 @@ def build(algo, spaces=SPACES, device="cpu", **settings):
     stream = random_trajectory(algorithm, model, WIDTH, rollouts=ROLLOUTS)
     stream["prev_action"][1:], stream["prev_reward"][1:] = stream["action"][:-1], stream["reward"][:-1]
     model.place(device, algorithm.config.precision, trainable=True)
-    return model, algorithm.build_learner(model, Communicator()), stream
+    return model, build_learner(algorithm, model, Communicator()), stream
 
 
 def target_network(learner):

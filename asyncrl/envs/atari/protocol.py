@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from asyncrl.config.env_settings import EnvSettings
 from asyncrl.config.fields import coerce
-from asyncrl.config.settings import EnvSettings
 from asyncrl.core.errors import SettingsError
 from asyncrl.envs.atari.scores import RANDOM_AND_HUMAN
 

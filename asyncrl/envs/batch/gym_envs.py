@@ -28,7 +28,11 @@ class GymEnvBatch(SingleAgentBatch):
         returns, lengths, at_final_obs = self._returns, self._lengths, self._at_final_obs
         info_keys = self._env_spec.info_keys
         leaf, ndarray = self._spaces.obs_leaves[0], np.ndarray
-        one_array, shape, dtype = not (leaf.path or self._spaces.masked), leaf.shape, leaf.space.dtype
+        one_array, shape, dtype = (
+            not (leaf.path or self._spaces.masked or self._spaces.info_shapes),
+            leaf.shape,
+            leaf.space.dtype,
+        )
         observations = next_timestep[leaf.name]
         for i, (env, action) in enumerate(zip(self._instances, actions, strict=True)):
             beat()
@@ -79,6 +83,7 @@ class GymEnvBatch(SingleAgentBatch):
 
     def _observe(self, i: int, obs: Any, info: dict[str, Any], timestep: Timestep) -> None:
         self._spaces.write_obs(obs, timestep, i)
+        self._spaces.write_info(info, timestep, i)
         if self._spaces.masked:
             read = self._spaces.read_final_mask if self._at_final_obs[i] else self._spaces.read_mask
             timestep[MASK][i] = read(self._spaces.find_mask(obs, info))

@@ -148,6 +148,7 @@ class MultiAgentBatch(EnvBatch):
                 timestep[leaf.name][index] = leaf.start
         else:
             spaces.write_obs(observed.obs, timestep, index)
+            spaces.write_info(observed.info, timestep, index)
         if spaces.masked:
             read = spaces.read_final_mask if final else spaces.read_mask
             timestep[MASK][index] = True if observed is None else read(spaces.find_mask(*observed))

@@ -25,6 +25,7 @@ class VectorEnvBatch(SingleAgentBatch):
         self._totals = {name: np.zeros(len(self._indices)) for name in ("score", "return", "length")}
         self._at_final_obs = np.zeros(len(self._indices), bool)
         self._obs_fields = [leaf.name for leaf in self._spaces.obs_leaves] + ([MASK] if self._spaces.masked else [])
+        self._obs_fields += [f"info/{key}" for key in self._spaces.info_shapes]
         self._final_obs: dict[int, Timestep] = {}
         """By env, the final observations of the step just taken."""
         self._pending_inputs: Timestep | None = None
@@ -112,7 +113,7 @@ class VectorEnvBatch(SingleAgentBatch):
             obs, info = self._instances[i].reset(options={"reset_mask": ended})
             for leaf in self._spaces.obs_leaves:
                 next_timestep[leaf.name][span][ended] = leaf.pick(obs, (self._width,))[ended]
-            self._write_masks(span, obs, info, next_timestep, ended)
+            self._write_masks_and_info(span, obs, info, next_timestep, ended)
         else:
             self._observe(span, obs, info, next_timestep, valid)
 
@@ -155,11 +156,13 @@ class VectorEnvBatch(SingleAgentBatch):
             masks = self._spaces.find_mask(obs, info)
             for env in np.flatnonzero(~acting).tolist():
                 timestep[MASK][span.start + env] = self._spaces.read_final_mask(unbatch(masks, env))
-            self._write_masks(span, obs, info, timestep, acting)
+        self._write_masks_and_info(span, obs, info, timestep, acting)
 
-    def _write_masks(
+    def _write_masks_and_info(
         self, span: slice, obs: Any, info: dict[str, Any], timestep: Timestep, selected: np.ndarray
     ) -> None:
+        for env in np.flatnonzero(selected).tolist() if self._spaces.info_shapes else ():
+            self._spaces.write_info(unbatch(info, env), timestep, span.start + env)
         if self._spaces.masked:
             masks = self._spaces.find_mask(obs, info)
             for env in np.flatnonzero(selected).tolist():

@@ -43,8 +43,12 @@ class Codec:
         return {leaf.name: self._leaf(leaf, obs) for leaf in self._spaces.obs_leaves}
 
     def inputs(self, obs: Any, info: Mapping[str, Any]) -> dict[str, Tensor]:
-        """The leaves, and any mask."""
+        """The leaves, any mask, and the entries of `info` that extensions read."""
         fields = self.observations(obs)
+        for key, shape in self._spaces.info_shapes.items():
+            if key not in info or (x := self._env.tensor(info[key])).shape != (self._env.width, *shape):
+                raise BadValue(f"info[{key!r}] must have the shape that it had after the first reset")
+            fields[f"info/{key}"] = x.to(torch.float32, copy=True)
         if self._spaces.masked:
             fields[MASK] = self._mask(find_mask(self._spaces, obs, info))
         return fields

@@ -14,6 +14,7 @@ from asyncrl.core.errors import RunError
 from asyncrl.core.spaces import MASK
 from asyncrl.core.trajectory import ENV, STATE, agents_of
 from asyncrl.envs.batch.factory import open_shard
+from asyncrl.extensions.stages import build_learner
 from asyncrl.learners.base import AlgorithmImplementation
 from asyncrl.learners.communicator import Communicator
 from asyncrl.models.model import Model
@@ -149,7 +150,7 @@ def _learner_cost(plan: Plan, sample: Trajectories, batch_size: int, seconds: fl
     algorithm: AlgorithmImplementation[Any] = type(plan.first.algorithm)(c, plan.first.algorithm.spaces)
     model = algorithm.build_model().place(c.device, c.precision, trainable=True)
     all_agents, start = _widened(sample, c.num_envs), 0
-    with contextlib.closing(algorithm.build_learner(model, Communicator())) as learner:
+    with contextlib.closing(build_learner(algorithm, model, Communicator())) as learner:
 
         def train() -> int:
             nonlocal start

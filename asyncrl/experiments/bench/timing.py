@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.algorithms.registry import requested_spec
+from asyncrl.config.env_settings import EvalSettings
 from asyncrl.config.fields import settings_of
 from asyncrl.config.given import Given
-from asyncrl.config.settings import LIMITS, EvalSettings
+from asyncrl.config.settings import LIMITS
 from asyncrl.core.errors import SettingsError
 from asyncrl.runner.launch import execute
 from asyncrl.runner.monitoring.display import Display, Values

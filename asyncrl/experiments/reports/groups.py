@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from asyncrl.config.env_settings import EnvSettings, EvalSettings
 from asyncrl.config.fields import settings_of
-from asyncrl.config.settings import LIMITS, EnvSettings, EvalSettings, RunSettings, SampleFactorySettings
+from asyncrl.config.settings import LIMITS, RunSettings, SampleFactorySettings
 from asyncrl.experiments.reports.reading import RunData
 
 _POINTS = 200

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.config.context import EnvCosts, Hardware
+from asyncrl.config.env_settings import EvalSettings
 from asyncrl.config.fields import AUTO, settings_of
 from asyncrl.config.given import Given
 from asyncrl.config.plain_values import encode, encode_settings
 from asyncrl.config.resume import DEPEND_ON_LIMIT
 from asyncrl.config.review import describe_unused
-from asyncrl.config.settings import LIMITS, EvalSettings, MachineSettings, RunSettings, chosen
+from asyncrl.config.settings import LIMITS, MachineSettings, RunSettings, chosen
 from asyncrl.core import log
 from asyncrl.core.errors import RunError, SettingsError, refuse
 from asyncrl.core.user_code import same_env

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from asyncrl.core.trajectory import FieldSpec
+from asyncrl.extensions.stages import build_learner
 from asyncrl.learners.base import AlgorithmImplementation
 from asyncrl.learners.communicator import HogwildCommunicator
 from asyncrl.runs.checkpoints import Checkpoint
@@ -50,7 +51,7 @@ class Replica:
         self.poll, self.recv, self.fileno = link.poll, link.recv, link.fileno
         self.model = algorithm.empty_model().place("cpu", c.precision, trainable=True)
         self._communicator = HogwildCommunicator(shared.arrays, shared.locked, initializes=False)
-        self._learner = type(algorithm)(c, algorithm.spaces).build_learner(self.model, self._communicator)
+        self._learner = build_learner(type(algorithm)(c, algorithm.spaces), self.model, self._communicator)
         self.version, self._stale = -1, True
 
     def fetch(self) -> None:

@@ -9,6 +9,7 @@ from asyncrl.config.settings import Config
 from asyncrl.core.errors import RunError
 from asyncrl.core.seeds import derive_seed, seed_globals, seeded_globals
 from asyncrl.core.trajectory import ENV
+from asyncrl.extensions.stages import build_learner
 from asyncrl.learners.base import AlgorithmImplementation
 from asyncrl.learners.metrics import UpdateLog
 from asyncrl.learners.optim.schedule import learning_rate
@@ -69,7 +70,7 @@ class LearnerWorker(Component):
         self.spec, self.emit, self._coordinator = spec, emit, coordinator
         saved = coordinator.load_checkpoint(spec.resume_from)
         self.model = starting_model(spec.algorithm, saved).place(c.device, c.precision, trainable=True)
-        self.learner = spec.algorithm.build_learner(self.model, coordinator.communicator)
+        self.learner = build_learner(spec.algorithm, self.model, coordinator.communicator)
         self.progress, self.update_log = Progress(c, spec.frame_skip), UpdateLog()
         if saved:
             self.learner.load_state_dict(saved["learner"])

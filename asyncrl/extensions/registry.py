@@ -1,0 +1,40 @@
+"""The extensions that a run's settings name."""
+
+import copy
+from typing import Any
+
+from asyncrl.config.settings import Config
+from asyncrl.core import plugins
+from asyncrl.core.errors import SettingsError, nearest
+from asyncrl.core.seeds import derive_seed, seeded_globals
+from asyncrl.extensions.base import Extension
+from asyncrl.extensions.kickstart import Kickstart
+from asyncrl.extensions.random_shift import RandomShift
+from asyncrl.extensions.rnd import Rnd
+from asyncrl.learners.base import AlgorithmImplementation
+from asyncrl.models.custom_encoder import user_code_errors
+from asyncrl.models.model import Model
+
+BUILT_IN: dict[str, type[Extension]] = {"rnd": Rnd, "random_shift": RandomShift, "teacher": Kickstart}
+
+
+def extension_classes(config: Config) -> dict[str, Any]:
+    c = config
+    for name in c.extension_kwargs.keys() - set(c.extensions):
+        raise SettingsError(
+            f"--extension_kwargs has {name!r}, which is not in --extensions.{nearest(name, c.extensions)} "
+            'Give each extension its own keywords, as in \'{"NAME": {"weight": 0.5}}\'.'
+        )
+    built_in = {name: BUILT_IN[name] for name in (c.intrinsic_reward, c.augment, c.teacher and "teacher") if name}
+    return built_in | {name: plugins.find("extensions", name, c.plugin) for name in c.extensions}
+
+
+def build_extensions(algorithm: AlgorithmImplementation[Any], model: Model) -> dict[str, Extension]:
+    config, built = algorithm.config, {}
+    for name, cls in extension_classes(config).items():
+        with user_code_errors(f"The extension {name!r}"), seeded_globals(derive_seed(config.seed, f"extension {name}")):
+            extension = cls()
+            extension.attach(algorithm, model)
+            extension.setup(**copy.deepcopy(config.extension_kwargs.get(name, {})))
+        built[name] = extension.to(model.device)
+    return built
