@@ -17,6 +17,8 @@ class CudaBackend:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.stream, self.pool = device, torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        self._built: list[CudaGraph] = []
+        """Also those that were rejected. Destroying a graph frees workspaces that the others use."""
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -32,14 +34,18 @@ class CudaBackend:
     def build(self, step: Callable[[], Tensors], tape: Tape, version: Callable[[], Hashable] | None) -> "CudaGraph":
         generators = [generator for generator, _ in tape.before.generators.values()]
         torch.cuda.synchronize(self.device)
+        torch.cuda.empty_cache()  # the eager step's activations, and those of dropped graphs
         try:
             with self.recording():
-                return CudaGraph(step, self, generators)
+                self._built.append(CudaGraph(step, self, generators))
         except RuntimeError:
+            with suppress(AttributeError, RuntimeError):  # or the allocator would free nothing until the capture ends
+                torch._C._cuda_endAllocateToPool(self.stream.device.index, self.pool)
             for generator in (*generators, default_generator(self.device)):  # a failure leaves them capturing
                 fresh = torch.Generator(self.device).manual_seed(generator.initial_seed())
                 generator.graphsafe_set_state(fresh)
             raise
+        return self._built[-1]
 
 
 class CudaGraph(Handler):

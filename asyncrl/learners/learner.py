@@ -131,9 +131,7 @@ class Learner:
         if config == self.config:
             return
         self.config = config
-        self._gradient_step.forget()
-        for optimizer in self.optimizers.values():
-            optimizer.set_hyperparameters(config)
+        self._drop_graphs()
 
     def load_from_donor(self, state: Mapping[str, Any]) -> None:
         """Continue from another learner's state, whose weights the model now has. The counters stay as they are."""
@@ -141,10 +139,15 @@ class Learner:
         self.load_state_dict({**state, **counters})
         self.updates += 1  # the count is also the version of the weights
         self._oldest_version = self.updates
-        self._gradient_step.forget()
+        self._drop_graphs()
 
     def close(self) -> None:
         self.source.close()
+
+    def _drop_graphs(self) -> None:
+        self._gradient_step.forget()
+        for optimizer in self.optimizers.values():
+            optimizer.set_hyperparameters(self.config)
 
     def _update_of(self, batch: Batch, events: frozenset[str]) -> Update[Any, Any]:
         return Update(self.model, self.config, self._communicator, batch, events, self._version, self._oldest_version)

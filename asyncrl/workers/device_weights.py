@@ -40,5 +40,7 @@ class DeviceSnapshots:
 
     def read(self, tensors: list[Tensor]) -> None:
         """Call this with the lock held."""
-        torch._foreach_copy_(tensors, self._copies[self._state.current[0]])
+        # One by one, since some versions of torch's batched copy give every target the first one's type.
+        for target, source in zip(tensors, self._copies[self._state.current[0]], strict=True):
+            target.copy_(source)
         CudaEvent(self._device).wait()

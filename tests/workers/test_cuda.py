@@ -107,6 +107,8 @@ def test_fused_cells_give_what_the_trained_pass_does(core, device, fused_cells):
     expected = core(*(inputs := [x.to(device) for x in inputs]))
     with torch.no_grad():
         torch.testing.assert_close(core(*inputs), expected)
+        with torch.autocast(device, torch.bfloat16):
+            torch.testing.assert_close(core(*inputs), expected, rtol=0, atol=0.05)
 
 
 @pytest.mark.full

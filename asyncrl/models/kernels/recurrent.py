@@ -182,16 +182,21 @@ def _fused_gru_steps(inputs: Tensor, state: Tensor, keep: Tensor, weights: Recur
     outputs = []
     for x, keep_t in zip(inputs, keep, strict=True):
         h_prev = state * keep_t
-        outputs.append(state := torch.ops.aten._thnn_fused_gru_cell(x, weights.gates(h_prev), h_prev)[0])
+        outputs.append(state := _in_fp32(torch.ops.aten._thnn_fused_gru_cell, x, weights.gates(h_prev), h_prev)[0])
     return torch.stack(outputs), state
 
 
 def _fused_lstm_steps(inputs: Tensor, state: Tensor, keep: Tensor, weights: RecurrentWeights) -> tuple[Tensor, Tensor]:
     (h, c), outputs = state.chunk(2, -1), []
     for x, keep_t in zip(inputs, keep, strict=True):
-        h, c, _ = torch.ops.aten._thnn_fused_lstm_cell(x, weights.gates(h * keep_t), c * keep_t)
+        h, c, _ = _in_fp32(torch.ops.aten._thnn_fused_lstm_cell, x, weights.gates(h * keep_t), c * keep_t)
         outputs.append(h)
     return torch.stack(outputs), torch.cat((h, c), -1)
+
+
+def _in_fp32(cell: Any, *arguments: Tensor) -> tuple[Tensor, ...]:
+    with torch.autocast(arguments[0].device.type, enabled=False):  # it would round the state to bf16
+        return cell(*arguments)
 
 
 def _reversed_steps(*sequences: Tensor) -> list[tuple[Tensor, ...]]:
