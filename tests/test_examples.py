@@ -18,6 +18,8 @@ SCRIPTS = {
     "own_env.py": r"Reached the goal in 20 of 20 episodes",
     "own_encoder.py": r"It scores 10 of 10",
     "own_algorithm.py": r"It scores 1.0 of 1",
+    "own_extension.py": r"energy to within 0.0\d",
+    "cloning.py": r"Cloned, it scores (1[5-9]|[2-5]\d)\d. Fine-tuned, it scores (4[5-9]\d|500)",
     "own_learner.py": r"It scores (0.9|1.0) of 1",
     "callbacks.py": r"It passed 3 levels",
     "warm_start.py": r"new rule last (\d{3}|[5-9]\d) steps",

@@ -51,6 +51,20 @@ class ExtensionBatch(Mapping[str, Tensor]):
         total, count = self._all_reduce(torch.stack((torch.where(valid, x.detach().float(), 0).sum(), valid.sum())))
         return total / count.clamp(min=1)
 
+    def with_observations(self, fields: Mapping[str, Tensor]) -> "ExtensionBatch":
+        """A batch of other observations [T, B, ...], as episodes that start at their first timestep."""
+        length, width = next(iter(fields.values())).shape[:2]
+        zeros, actions = self._state.new_zeros(length, width), self["action"].shape[2:]
+        first = (torch.arange(length, device=zeros.device) == 0).unsqueeze(1).expand(length, width)
+        others = {
+            "first": first,
+            "valid": zeros == 0,
+            "prev_reward": zeros,
+            "prev_action": zeros.new_zeros(length, width, *actions),
+        }
+        state = zeros.new_zeros(width, self._model.state_size)
+        return replace(self, _fields=others | dict(fields), _state=state, _features=None)
+
     def seen_by(self, model: Model) -> "ExtensionBatch":
         """The same fields with another network, whose recurrent state starts from 0."""
         return replace(
