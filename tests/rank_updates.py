@@ -64,6 +64,7 @@ def as_rank(algo, communicator, index):
     return {
         "weights": learnt(model),
         "counts": counts,
+        "mode": learner.capture.mode,
         "sampled": [(drawn.timesteps, drawn.steps) for drawn in sampled],
     }
 

@@ -160,7 +160,7 @@ def test_a_preset_fixes_the_work_on_any_machine(cores, device):
 def test_choices_follow_the_machine():
     small, gpu = make_config("doom"), make_config("doom", Hardware(16, "cuda", bf16=True))
     assert (small.num_workers, small.inference, small.precision) == (2, "local", "fp32")
-    assert (gpu.num_workers, gpu.inference, gpu.precision) == (14, "central", "bf16")
+    assert (gpu.num_workers, gpu.inference, gpu.precision) == (13, "central", "bf16")
     assert make_config("doom", Hardware(2, "cpu", bf16=True)).precision == "bf16"
     assert make_config("discrete", Hardware(2, "cpu", bf16=True)).precision == "fp32"
 

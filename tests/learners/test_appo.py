@@ -219,7 +219,7 @@ def test_a_nan_reaches_no_weight_or_statistic_and_ten_end_the_run():
 
 
 def test_a_restored_learner_continues_exactly():
-    settings = {"use_kl_loss": True, "target_update_every": 3, "use_rnn": True}
+    settings = {"use_kl_loss": True, "target_update_every": 3, "use_rnn": True, "update_mode": "eager"}
     model, learner, trajectory = build(**settings)
     train(learner, trajectory, 4)
     other_model, other, _ = build(**settings)

@@ -15,6 +15,7 @@ from asyncrl.algorithms.registry import ALGORITHMS
 from asyncrl.core.spaces import Spaces
 from asyncrl.learners.base import make_algorithm
 from asyncrl.learners.communicator import Communicator
+from asyncrl.learners.data import prefetcher
 
 ENVS, ROLLOUT = 2, 4
 VECTORS = Spaces(Box(-1, 1, (3,)), Discrete(3))
@@ -32,7 +33,16 @@ class CountReads(TorchDispatchMode):
         if function is torch.ops.aten._local_scalar_dense.default and arguments[0].is_meta:
             self.reads += 1
             return True if arguments[0].dtype == torch.bool else 1
+        if function is torch.ops.aten._fused_adam_.tensor_lr:  # it has no meta kernel
+            assert keywords["lr"].is_meta and keywords["found_inf"].is_meta
+            return None
         return function(*arguments, **keywords or {})
+
+
+@pytest.fixture(autouse=True)
+def priorities_arrive(monkeypatch):
+    """Their copy to pinned memory does not wait, but the meta device has no data to copy."""
+    monkeypatch.setattr(prefetcher, "download", lambda x: torch.ones(x.shape))
 
 
 def check_reads(algo, family, spaces, updates=1, **settings):

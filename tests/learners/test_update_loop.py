@@ -48,9 +48,9 @@ def test_a_transform_runs_before_the_loss_and_an_after_update_hook_sees_the_new_
 
     seen = []
     learner = build(
-        lambda recipe, _: {
+        lambda recipe, model: {
             "transforms": [*recipe.transforms, keep_first_step],
-            "after_update": [lambda update: seen.append(update.model.action_head.weight.clone())],
+            "after_update": [lambda _: seen.append(model.action_head.weight.clone())],
         }
     )
     before = learner.model.action_head.weight.clone()

@@ -52,6 +52,7 @@ def updated(tmp_path_factory):
 
 
 def test_two_ranks_keep_identical_weights_which_are_those_of_one_learner_on_the_joined_batch(updated):
+    assert {result[algo]["mode"] for result in updated for algo in ("ppo", "pqn")} == {"graph"}
     for algo in rank_updates.CASES:
         first, second = (result[algo] for result in updated)
         torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)

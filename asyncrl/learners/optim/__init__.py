@@ -18,4 +18,4 @@ _OPTIMIZERS: dict[str, type[Optimizer]] = {
 
 
 def make_optimizer(model: nn.Module, settings: LearningSettings, capture: Capture | None = None) -> Optimizer:
-    return _OPTIMIZERS[settings.optimizer](model, settings, capture or Capture())
+    return _OPTIMIZERS[settings.optimizer](model, settings, capture)

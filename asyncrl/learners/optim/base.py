@@ -25,7 +25,7 @@ class Optimizer(ABC):
     ELEMENTWISE = True
     """If not, a step mixes the statistics of many weights, in sums whose rounding depends on the machine."""
 
-    def __init__(self, model: nn.Module, settings: LearningSettings, capture: Capture) -> None:
+    def __init__(self, model: nn.Module, settings: LearningSettings, capture: Capture | None = None) -> None:
         self.settings = settings
         self._parameters = dict(model.named_parameters())
         device = next(model.parameters()).device
@@ -40,7 +40,7 @@ class Optimizer(ABC):
         self.stepped = self.weights
         """The weights that a step changes. They may be replaced, before the first step, by those of another model."""
         self._learning_rate = torch.zeros((), device=device)
-        self._static_step = StaticStep(self._step, device, capture)
+        self._static_step = StaticStep(self._step, device, capture or Capture())
 
     def step(self, learning_rate: float) -> Tensor:
         """Clip, apply and clear the gradient, and return its norm. If that is not finite, nothing else changes."""

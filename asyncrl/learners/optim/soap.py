@@ -69,7 +69,7 @@ class Soap(Optimizer):
 
     MOMENTS, ELEMENTWISE = ("first", "second"), False
 
-    def __init__(self, model: nn.Module, settings: LearningSettings, capture: Capture) -> None:
+    def __init__(self, model: nn.Module, settings: LearningSettings, capture: Capture | None = None) -> None:
         super().__init__(model, settings, capture)
         self._attempts = 0
         self._rotated: dict[str, list[int]] = {}
