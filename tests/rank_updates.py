@@ -21,7 +21,7 @@ SMALL = {"rollout": ROLLOUT, "encoder_mlp_layers": [6], "rnn_size": 4, "normaliz
 REPLAY = {"replay_capacity": 600, "replay_start": 0, "replay_ratio": 1}
 CASES = {
     "appo": {"use_rnn": True, "normalize_returns": True, "normalize_advantages": True},
-    "impala": {"intrinsic_reward": "rnd", "intrinsic_reward_coeff": 1},
+    "impala": {"intrinsic_reward": "rnd", "intrinsic_reward_coeff": 0.1},
     # So few gradients do not span a longer side, and rounding would choose the rest of its axes.
     "a2c": {"optimizer": "soap", "soap_max_side": 3},
     "ppo": {"num_epochs": 2},

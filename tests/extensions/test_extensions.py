@@ -244,7 +244,7 @@ def test_the_teachers_weight_falls_and_then_it_no_longer_runs(monkeypatch):
 
     def watched(extension, batch):
         terms = loss(extension, batch)
-        seen.append((int(batch.steps), float(terms["loss"].sum() / terms["divergence"].sum())))
+        seen.append((int(batch.steps), (terms["loss"].sum() / terms["divergence"].sum()).item()))
         return terms
 
     teacher = asyncrl.run(**settings, train_for_steps=200).run_dir
