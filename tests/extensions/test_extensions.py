@@ -221,10 +221,8 @@ def test_rnd_pays_for_observations_unlike_those_that_it_has_trained_on():
     assert not add_rewards(familiar)["reward"].any()
     while learner.updates < 600:
         learner.update(1e-3) if learner.ready() else learner.add(familiar)
-    novel, valid = (
-        familiar | {"obs": familiar["obs"] - 1},
-        familiar["valid"][:-2],
-    )  # the last timestep is never trained on
+    novel = familiar | {"obs": familiar["obs"] - 1}
+    valid = familiar["valid"][:-2] & familiar["valid"][1:-1]  # the steps whose next observation it has trained on
     assert not familiar["reward"].any()
     assert add_rewards(novel)["reward"][:-2][valid].min() > 0 > add_rewards(familiar)["reward"][:-2][valid].max()
 
