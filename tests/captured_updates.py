@@ -18,6 +18,7 @@ ENVS, ROLLOUT = 3, 3
 VECTORS = Spaces(Box(-1, 1, (3,)), Discrete(3), float64=True)
 HYBRID = Spaces(Dict(a=Discrete(3), b=Box(-1, 1, (2,))), Tuple([MultiDiscrete([2, 3]), Box(-1, 1, (2,))]), masked=True)
 PIXELS = Spaces(Box(0, 3, (16, 16, 2), np.uint8), Discrete(3))
+GRIDS = Spaces(Dict(board=Box(0, 1, (3, 3, 2), np.int8), view=Box(0, 5, (5, 6, 2), np.uint8)), Discrete(3))
 GRU, LSTM = ({"use_rnn": True, "rnn_type": core} for core in ("gru", "lstm"))
 CASES = {name: ("discrete", VECTORS, {"algo": name}) for name in ALGORITHMS} | {
     "appo, gru": ("discrete", VECTORS, GRU | {"use_kl_loss": True, "use_prev_action_reward": True}),
@@ -25,6 +26,7 @@ CASES = {name: ("discrete", VECTORS, {"algo": name}) for name in ALGORITHMS} | {
     "appo, hybrid actions": ("continuous", HYBRID, {}),
     "ppo, uneven minibatches": ("discrete", VECTORS, {"algo": "ppo", "batch_size": 5}),
     "r2d2, gru": ("discrete", VECTORS, GRU | {"algo": "r2d2", "optimizer": "centered_rmsprop"}),
+    "appo, grids": ("discrete", GRIDS, {"encoder_grid_filters": [3, 2]}),
     "appo, int16 pixels": ("pixels", PIXELS, {"precision": "int16", "encoder_conv_mlp_layers": [16]}),
 }
 

@@ -58,6 +58,14 @@ def apply_rules(s: ResolvedSettings, hardware: Hardware, costs: EnvCosts) -> Res
     return s
 
 
+def choose_grid_network(s: ResolvedSettings) -> None:
+    """For an env that observes a small grid."""
+    if not (s["preset"] or s["encoder"]):
+        s.set_unless_fixed("the env observes a small grid", encoder_grid_filters=(16,))
+        if s["encoder_grid_filters"] and s["optimizer"] == "soap" and s.family not in IMAGE_FAMILIES:
+            s.set_unless_fixed("rotating a grid's many features is slow", soap_max_side=256)
+
+
 def for_policy(config: Config, policy: int, agents: int) -> Config:
     """The settings as one policy's algorithm sees them: its envs are the agents that it controls."""
     seed = derive_seed(config.seed, "policy", policy) if policy else config.seed

@@ -78,6 +78,7 @@ def kept_for_new_run(record: Mapping[str, Any], algo: str | None) -> Settings:
         derived = _DERIVED | _DERIVED_FOR_Q if old.is_q_learner else _DERIVED
         # A run of format 1 has none of these settings, and trained without them.
         record = {"normalize_rewards": False, "stretch_pixels": False, "center_one_sided_actions": False, **record}
+        record = {"encoder_grid_filters": [], **record}
     # num_envs carries the same information as num_envs_per_worker, and is also right when the shards are uneven.
     left_out = {*RECORD_KEYS, *LOCATION_SETTINGS, "num_envs_per_worker", *(derived & auto)}
     return {key: value for key, value in record.items() if key not in left_out}

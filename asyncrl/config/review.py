@@ -8,7 +8,7 @@ from asyncrl.config.context import EnvCosts, Hardware
 from asyncrl.config.defaults import ResolvedSettings
 from asyncrl.config.fields import AUTO, defaults
 from asyncrl.config.given import Given
-from asyncrl.config.resolve import apply_rules, validated_config
+from asyncrl.config.resolve import apply_rules, choose_grid_network, validated_config
 from asyncrl.config.sample_factory import differences
 from asyncrl.config.settings import Config
 from asyncrl.config.unused_settings import EnvTraits, UnusedRule, unused_settings
@@ -46,6 +46,8 @@ def review_settings(
     def resolve_without(dropped: Mapping[str, Any]) -> ResolvedSettings:
         restored = {name: saved[name] for name in dropped if name in saved}
         settings = ResolvedSettings(given.without(dropped), env.family, {**kept, **restored}, from_env)
+        if any(leaf.grid for leaf in env.leaves):
+            choose_grid_network(settings)
         return apply_rules(settings, hardware, costs)
 
     dropped: dict[str, UnusedRule] = {}

@@ -24,6 +24,9 @@ from asyncrl.config.sample_factory import SampleFactorySettings, translate_env_n
 from asyncrl.core.errors import nearest
 from asyncrl.core.plugins import REGISTERED
 
+if TYPE_CHECKING:
+    from asyncrl.core.spaces import Grid, Leaf
+
 PRESETS = {
     "reference": "The published network and settings",
     "benchmark": "A fixed workload for speed comparisons",
@@ -207,6 +210,13 @@ class ModelSettings:
     encoder_conv_mlp_layers: tuple[int, ...] = setting(
         (256,), "Widths of the dense layers after the convolutions.", low=1, high=2**16
     )
+    encoder_grid_filters: tuple[int, ...] = setting(
+        (),
+        "Filters of each 3x3 convolution on a small grid, such as a board, before encoder_mlp_layers. Integer codes "
+        "are embedded first. With none, a grid is a flat vector. A new run without a preset has 16.",
+        low=1,
+        high=2**10,
+    )
     encoder_mlp_layers: tuple[int, ...] = setting(
         (64, 64), "Widths of the dense layers for observations that are not images.", low=1, high=2**16
     )
@@ -269,6 +279,10 @@ class ModelSettings:
         "Values below 1 suppress flashes and shading, and 1 has no effect.",
         low=0,
     )
+
+    def grid_of(self, leaf: "Leaf") -> "Grid | None":
+        """The layout of an observation that the network reads as a small grid."""
+        return leaf.grid if self.encoder_grid_filters and not self.encoder else None
 
 
 @dataclass(frozen=True, kw_only=True)

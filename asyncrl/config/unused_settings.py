@@ -157,12 +157,12 @@ def _network(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
         reason = "only a Q learner, or a network that sees the previous reward, needs that"
         yield UnusedRule(["normalize_rewards"], reason, "An actor-critic has --normalize_returns.")
     if c.encoder:
-        names = ["encoder_conv_architecture", "encoder_conv_mlp_layers", "encoder_mlp_layers"]
+        names = ["encoder_conv_architecture", "encoder_conv_mlp_layers", "encoder_mlp_layers", "encoder_grid_filters"]
         names += ["motion_gain", "color_gain", "patch_mean_gain"]
         yield UnusedRule(names, f"{c.encoder} replaces the built-in encoder", "Pass it options with --encoder_kwargs.")
     else:
         yield UnusedRule(["encoder_kwargs"], "the encoder is the built-in one", "Add --encoder.")
-    in_encoder = not c.encoder and (c.encoder_mlp_layers or any(leaf.is_image for leaf in env.leaves))
+    in_encoder = not c.encoder and (c.encoder_mlp_layers or _grids(c, env) or any(x.is_image for x in env.leaves))
     in_place_of_core = not c.use_rnn and (c.match_rnn_parameters or c.use_prev_action_reward)
     if not (in_encoder or in_place_of_core or c.q_head_layers):
         yield UnusedRule(["nonlinearity", "layer_norm", "policy_init_gain"], "the network has no built-in hidden layer")
@@ -190,10 +190,15 @@ def _inputs(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
         yield UnusedRule(["motion_gain"], f"{c.env} has no frames stacked on the first axis")
     if all(leaf.size == _frames(leaf) * leaf.sides[0] * leaf.sides[1] for leaf in pixels):
         yield UnusedRule(["color_gain"], f"the frames of {c.env} have one channel")
-    if sum(not leaf.choices for leaf in env.leaves) == len(pixels):
-        yield UnusedRule(
-            ["normalize_input"], "pixels and discrete observations have no running statistics", harmless=True
-        )
+    if not any(leaf.grid for leaf in env.leaves):
+        yield UnusedRule(["encoder_grid_filters"], f"{c.env} observes no small grid")
+    if sum(not leaf.choices for leaf in env.leaves) == len(pixels) + sum(not x.choices for x in _grids(c, env)):
+        reason = "pixels, grids and discrete observations have no running statistics"
+        yield UnusedRule(["normalize_input"], reason, harmless=True)
+
+
+def _grids(c: Config, env: EnvTraits) -> list["Leaf"]:
+    return [leaf for leaf in env.leaves if c.grid_of(leaf)]
 
 
 def _frames(leaf: "Leaf") -> int:

@@ -1,5 +1,6 @@
 """An env's spaces as the pipeline sees them: flat observation leaves and one float32 action vector."""
 
+import math
 from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,10 +13,23 @@ from asyncrl.core.errors import SettingsError
 
 MASK = "action_mask"
 _MIN_IMAGE_SIDE = 16
+_MIN_GRID_SIDE, _MAX_GRID_SIDE, _MAX_CODES = 3, 32, 256
 
 
 class BadValue(ValueError):
     """An env gave a value that its spaces do not allow."""
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A small grid, whose values lie in the order [planes, height, width, channels / planes]."""
+
+    planes: int
+    height: int
+    width: int
+    channels: int
+    codes: range
+    """The integers that a cell may hold. Empty if it holds 0 or 1, or a float."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +86,27 @@ class Leaf:
     def is_image(self) -> bool:
         image_like = len(self.shape) in (3, 4) or (len(self.shape) == 2 and self.space.dtype == np.uint8)
         return not self.choices and image_like and min(self.sides) >= _MIN_IMAGE_SIDE
+
+    @cached_property
+    def grid(self) -> Grid | None:
+        """The layout, if this is too small for an image and holds codes, flags, or channels of floats from -1 to 1."""
+        shape = self.shape
+        if self.is_image or len(shape) not in (2, 3, 4):
+            return None
+        if isinstance(self.space, Box):
+            low, high = float(self.space.low.min()), float(self.space.high.max())
+        else:
+            low, high = int(self.start.min()), int((self.start + np.reshape(self.choices, shape)).max()) - 1
+        floats = np.issubdtype(np.dtype(self.space.dtype), np.floating)
+        if (len(shape) == 2 or low < -1 or high > 1) if floats else high - low >= _MAX_CODES:
+            return None
+        # Two equal axes are the sides, even if there are more channels than that, as in chess.
+        planar = len(shape) == 2 or (shape[-3] != shape[-2] and (shape[-2] == shape[-1] or self.channels_first))
+        *stack, height, width = shape if planar else shape[:-1]
+        if min(height, width) < _MIN_GRID_SIDE or max(height, width) > _MAX_GRID_SIDE:
+            return None
+        codes = range(0) if floats or (low >= 0 and high <= 1) else range(int(low), int(high) + 1)
+        return Grid(math.prod(stack), height, width, self.size // (height * width), codes)
 
     def pick(self, obs: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
         """Extract this leaf from an observation, or from a batch of them, and check its shape and dtype."""

@@ -1,4 +1,4 @@
-"""From observations to features: convolutions for each image, and one MLP for all the other leaves."""
+"""From observations to features: convolutions for each image, and one MLP for the grids' features and other leaves."""
 
 import functools
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from asyncrl.config.settings import Config, ModelSettings
 from asyncrl.core.spaces import Leaf, Spaces
 from asyncrl.models.convnets import make_convnet
+from asyncrl.models.grids import Cells, GridEncoder
 from asyncrl.models.kernels import int16_convnet
 from asyncrl.models.kernels.fixed_point import Int16Matmul, QuantizedWeights
 from asyncrl.models.layers import mlp
@@ -36,15 +37,17 @@ class Inputs(nn.Module):
         self.rewards = RewardScaler(settings.normalize_rewards, settings.gamma, support if support > 0 else None)
 
     def forward(self, timesteps: Timesteps) -> tuple[list[Tensor], Tensor | None]:
-        """Return each image as [T * B, C, H, W], and the other leaves, if any, as one [T * B, N] vector."""
-        images, vectors = [], []
+        """Return the images as [T * B, C, H, W] followed by the grids' `Cells`, and any others as one [T * B, N]."""
+        images, grids, vectors = [], [], []
         for leaf, preprocess in zip(self.leaves, self.per_leaf, strict=True):
             x = timesteps[leaf.name].flatten(0, 1)
             if leaf.is_image:
                 images.append(_as_channels(preprocess(x), leaf))
+            elif isinstance(preprocess, Cells):
+                grids.append(preprocess(x))
             else:
                 vectors.append(preprocess(x.float() if leaf.dtype == "uint8" else x).reshape(x.shape[0], -1))
-        return images, join(vectors) if vectors else None
+        return images + grids, join(vectors) if vectors else None
 
     def update_statistics(self, timesteps: Timesteps, valid: Tensor, all_reduce: AllReduce) -> None:
         for name, normalizer in self.normalized().items():
@@ -67,6 +70,8 @@ class Inputs(nn.Module):
 
 
 def _preprocessor(leaf: Leaf, settings: ModelSettings) -> nn.Module:
+    if grid := settings.grid_of(leaf):
+        return Cells(grid)
     if leaf.choices:
         return OneHot(leaf.choices, leaf.start.ravel().tolist())
     if not _is_pixels(leaf):
@@ -148,13 +153,17 @@ class Encoder(nn.Module):
         images = [ImageEncoder(leaf, settings) for leaf in spaces.obs_leaves if leaf.is_image]
         self.images = nn.ModuleList(images)
         self.sizes = [encoder.size for encoder in images]
-        if inputs := sum(sum(leaf.choices) or leaf.size for leaf in spaces.obs_leaves if not leaf.is_image):
+        grids = [GridEncoder(grid, settings) for leaf in spaces.obs_leaves if (grid := settings.grid_of(leaf))]
+        self.grids = nn.ModuleList(grids)
+        flat = [leaf for leaf in spaces.obs_leaves if not (leaf.is_image or settings.grid_of(leaf))]
+        if inputs := sum(grid.size for grid in grids) + sum(sum(leaf.choices) or leaf.size for leaf in flat):
             self.vector = mlp(inputs, settings.encoder_mlp_layers, settings)
             self.sizes.append((inputs, *settings.encoder_mlp_layers)[-1])
 
     def forward(self, images: list[Tensor], vector: Tensor | None) -> Tensor:
-        features = [encode(image) for encode, image in zip(self.images, images, strict=True)]
-        return join(features if vector is None else [*features, self.vector(vector)])
+        encoded = [encode(x) for encode, x in zip((*self.images, *self.grids), images, strict=True)]
+        features, flat = encoded[: len(self.images)], encoded[len(self.images) :] + ([] if vector is None else [vector])
+        return join([*features, self.vector(join(flat))] if flat else features)
 
 
 def join(tensors: list[Tensor], dim: int = -1) -> Tensor:

@@ -15,6 +15,7 @@ from asyncrl.models.cores import Core, make_core
 from asyncrl.models.custom_encoder import CustomEncoder
 from asyncrl.models.dense import Mlp
 from asyncrl.models.encoders import Encoder, ImageEncoder, Inputs, OneHot, Timesteps, join
+from asyncrl.models.grids import GridEncoder
 from asyncrl.models.layers import mlp
 
 
@@ -135,7 +136,8 @@ class Model(nn.Module):
     def floats_per_timestep(self) -> int:
         """Roughly how many activations training keeps for one timestep."""
         dense = sum(m.in_features + m.out_features for m in self.modules() if isinstance(m, nn.Linear))
-        return dense + sum(m.floats_per_image for m in self.modules() if isinstance(m, ImageEncoder))
+        grids = sum(m.floats_per_grid for m in self.modules() if isinstance(m, GridEncoder))
+        return dense + grids + sum(m.floats_per_image for m in self.modules() if isinstance(m, ImageEncoder))
 
     def _train_encoders(self, training: bool) -> None:
         for tower in self.towers.children():
