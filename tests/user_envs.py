@@ -144,7 +144,7 @@ def fails_at_once():
 
 def text_observations():
     env = Counter()
-    env.observation_space = Dict(fine=Discrete(2), words=Text(5))
+    env.observation_space = Dict(words=Text(5))
     return env
 
 

@@ -12,7 +12,9 @@ class EnvSettings:
     """The env"""
 
     obs_keys: tuple[str, ...] = setting(
-        (), "Keys of a Dict observation to use, with a.b for a nested key. By default, all keys.", parse=parse_names
+        (),
+        "Keys of a Dict observation to use, with a.b for a nested key. By default, all but those that hold text.",
+        parse=parse_names,
     )
     info_keys: tuple[str, ...] = setting(
         (),

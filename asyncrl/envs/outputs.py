@@ -123,6 +123,30 @@ def read_shaping(env: Any, agent: Any = None) -> dict[str, float]:
     return {}
 
 
+def text_entries(space: Space[Any], name: str = "obs") -> list[str]:
+    """The entries of a Dict space, at any depth, that `without_text` leaves out."""
+    if not isinstance(space, Dict) or _is_text(space):
+        return []
+    return [
+        entry
+        for key, child in space.items()
+        for entry in ([f"{name}[{key!r}]"] if _is_text(child) else text_entries(child, f"{name}[{key!r}]"))
+    ]
+
+
+def without_text(space: Space[Any]) -> Space[Any]:
+    """A Dict space without its text entries, provided that it has others."""
+    if not (isinstance(space, Dict) and text_entries(space)):
+        return space
+    return Dict([(key, without_text(child)) for key, child in space.items() if not _is_text(child)])
+
+
+def _is_text(space: Space[Any]) -> bool:
+    if isinstance(space, Dict):
+        return len(space) > 0 and all(map(_is_text, space.values()))
+    return space.dtype is not None and space.dtype.kind == "U"  # Text, and MiniGrid's MissionSpace
+
+
 def select_keys(space: Space[Any], keys: tuple[str, ...], name: str = "obs") -> Space[Any]:
     """The part of a Dict space that `--obs_keys` names. With no keys, all of it."""
     if not keys:

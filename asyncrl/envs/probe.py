@@ -26,7 +26,15 @@ from asyncrl.core.seeds import seeded_globals
 from asyncrl.core.spaces import MASK, BadValue, Spaces
 from asyncrl.core.trajectory import FieldSpec, empty_timestep
 from asyncrl.core.user_threads import in_background
-from asyncrl.envs.outputs import read_info, read_reward, read_shaping, select_keys, unwrapped
+from asyncrl.envs.outputs import (
+    read_info,
+    read_reward,
+    read_shaping,
+    select_keys,
+    text_entries,
+    unwrapped,
+    without_text,
+)
 from asyncrl.envs.parallel import Agent, Game
 from asyncrl.envs.single_env_view import SingleEnvView
 from asyncrl.envs.spec import EnvSpec, old_gym_message
@@ -66,6 +74,8 @@ class Probe:
     tensor_env: TensorEnv | None = None
     info_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """The numeric entries of the first `info`."""
+    left_out: tuple[str, ...] = ()
+    """The observation's text entries, which the policy does not see."""
 
     def completed(self, env_spec: EnvSpec) -> EnvSpec:
         """The spec, with what the probe has found."""
@@ -93,6 +103,8 @@ def probe(env_spec: EnvSpec, trial: bool = False, index: int = 0, options: Tenso
                 raise SettingsError(f"After a reset of {env_spec.name}, {error}. Fix the env or its space.") from None
             if not trial:
                 return result
+            declared = [env.observation_space(agent) for agent in result.agents] or [env.observation_space]
+            left_out = () if env_spec.obs_keys else tuple({x: None for each in declared for x in text_entries(each)})
             try:
                 seconds = _min_step_seconds(steps)
             except BadValue as error:
@@ -108,6 +120,7 @@ def probe(env_spec: EnvSpec, trial: bool = False, index: int = 0, options: Tenso
     return replace(
         result,
         reuses_env_object=reuses_env_object,
+        left_out=left_out,
         costs=replace(result.costs, step_seconds=seconds / width, nbytes=nbytes),
     )
 
@@ -271,7 +284,8 @@ def _declared_spaces(env_spec: EnvSpec, *spaces: Any) -> Spaces:
     for name, space in zip(_SPACES, spaces, strict=True):
         if not isinstance(space, gymnasium.Space):
             raise SettingsError(f"{env_spec.name} needs an {name} that is a space from gymnasium.spaces.")
-    return Spaces(select_keys(spaces[0], env_spec.obs_keys), spaces[1])
+    keys = env_spec.obs_keys
+    return Spaces(select_keys(spaces[0], keys) if keys else without_text(spaces[0]), spaces[1])
 
 
 def _check_observation(spaces: Spaces, obs: Any) -> None:

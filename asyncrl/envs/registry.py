@@ -20,6 +20,7 @@ from asyncrl.envs.atari.scores import RANDOM_AND_HUMAN
 from asyncrl.envs.doom.tasks import DOOM_MATCHES, DOOM_SCENARIOS, MATCH_FRAME_SKIP
 from asyncrl.envs.registered_ids import export_ids, portable
 from asyncrl.envs.spec import EnvSpec
+from asyncrl.envs.suites import suite_of
 from asyncrl.envs.toys import TOY_ENVS
 
 _DOOM_ENGINE_BYTES, _DOOM_SHM_BYTES, _EMULATOR_BYTES = 8 << 20, 256 << 10, 1 << 20
@@ -138,6 +139,8 @@ class _LazyFactory:
 
 
 def _gymnasium_spec(name: str, env_id: str, kwargs: Mapping[str, Any]) -> EnvSpec:
+    if env_id not in gymnasium.registry and (suite := suite_of(env_id)):
+        suite.register(env_id)
     if env_id not in gymnasium.registry:
         importlib.import_module("ale_py")  # registers the Atari ids
     if env_id not in gymnasium.registry:

@@ -20,7 +20,7 @@ from asyncrl.config.review import Review, review_settings
 from asyncrl.config.settings import Config, chosen
 from asyncrl.config.unused_settings import EnvTraits
 from asyncrl.core import log, plugins, user_code
-from asyncrl.core.errors import SettingsError, UntrustedEnvError
+from asyncrl.core.errors import SettingsError, UntrustedEnvError, listed
 from asyncrl.core.spaces import Spaces
 from asyncrl.envs.atari.protocol import named_protocol
 from asyncrl.envs.policy_mapping import AgentPolicies, agent_counts, assign_policies, spaces_by_policy
@@ -300,6 +300,8 @@ def _log_env_notes(c: Config, found: Probe, env_spec: EnvSpec, hardware: Hardwar
             f"The policy sees only {found.spaces.obs_leaves[-1].name.partition(']')[0]}], and not the env's privileged "
             "observations. --obs_keys chooses others."
         )
+    if found.left_out:
+        logger.info(f"Leaving out {listed(found.left_out)}: the network cannot read text.")
     if found.normalizes_rewards:
         logger.info("A wrapper normalises this env's rewards. Scores are the returns before that wrapper.")
     if c.num_envs * costs.nbytes > hardware.free_bytes and not env_spec.env_bytes:
