@@ -18,7 +18,7 @@ class ExtensionSettings:
         None, "Add a reward for novel observations: rnd is random network distillation.", choices=("rnd",)
     )
     intrinsic_reward_coeff: float = setting(
-        0.01, "The standard deviation of the intrinsic reward, in the units of the training reward.", low=0
+        0.05, "The standard deviation of the intrinsic reward, in the units of the training reward.", low=0
     )
     augment: str | None = setting(None, "Augment the images of each batch.", choices=("random_shift",))
     augment_pixels: int = setting(4, "How far random_shift may move an image each way.", low=1, high=64)

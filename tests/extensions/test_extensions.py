@@ -250,3 +250,12 @@ def test_the_teachers_weight_falls_and_then_it_no_longer_runs(monkeypatch):
     asyncrl.run(**settings, teacher=teacher, teacher_coeff=2, train_for_steps=640)
     steps, weights = np.array(seen[1:]).T  # the first is the trial
     assert steps.max() == 288 and weights == pytest.approx(2 * (1 - steps / 320))
+
+
+@pytest.mark.full
+def test_rnd_finds_the_goal_that_plain_appo_does_not():
+    def score(**settings):
+        task = {"env": "MountainCarContinuous-v0", "serial_mode": True, "seed": 0, "train_for_steps": 300_000}
+        return asyncrl.evaluate_run(asyncrl.run(**task, **settings).run_dir, deterministic=True, episodes=10)["mean"]
+
+    assert score() < 0 and score(intrinsic_reward="rnd") > 85
