@@ -271,7 +271,9 @@ def _declared_spaces(env_spec: EnvSpec, *spaces: Any) -> Spaces:
     for name, space in zip(_SPACES, spaces, strict=True):
         if not isinstance(space, gymnasium.Space):
             raise SettingsError(f"{env_spec.name} needs an {name} that is a space from gymnasium.spaces.")
-    return Spaces(select_keys(spaces[0], env_spec.obs_keys), spaces[1])
+    return Spaces(
+        select_keys(spaces[0], env_spec.obs_keys and (*env_spec.obs_keys, *env_spec.critic_obs_keys)), spaces[1]
+    )
 
 
 def _check_observation(spaces: Spaces, obs: Any) -> None:

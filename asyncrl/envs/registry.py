@@ -55,6 +55,7 @@ def find_env_spec(
             raise SettingsError(
                 f"--{atari[0]} is for the built-in Atari envs, and {env_spec.name} is not one. Leave it out."
             )
+    env_spec = dataclasses.replace(env_spec, critic_obs_keys=tuple(settings.get("critic_obs_keys", ())))
     return dataclasses.replace(env_spec, obs_keys=settings.get("obs_keys", ()), info_keys=settings.get("info_keys", ()))
 
 

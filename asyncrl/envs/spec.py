@@ -40,6 +40,7 @@ class EnvSpec:
     shm_bytes: int = 0
     """How much of `env_bytes` is in /dev/shm."""
     obs_keys: tuple[str, ...] = ()
+    critic_obs_keys: tuple[str, ...] = ()
     info_keys: tuple[str, ...] = ()
     native: Callable[[int], VectorEnv[Any, Any, Any]] | None = None
     """Builds a vector env of any width."""

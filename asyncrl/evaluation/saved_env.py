@@ -30,6 +30,7 @@ def saved_env_spec(record: Record, env: EnvLike | None, changes: Mapping[str, An
         plugins.find("env", record["env"], record.get("plugin"))
     kwargs, settings = _split_atari_settings(changes)
     saved = dict(vars(build(EnvSettings, {name: record[name] for name in settings_of(EnvSettings) if name in record})))
+    saved["critic_obs_keys"] = record.get("critic_obs_keys", ())
     sticky = settings.get("atari_sticky_actions", kwargs.get("repeat_action_probability"))
     if sticky not in (None, saved["atari_sticky_actions"]) and "atari_noop_max" in record["auto"]:
         saved["atari_noop_max"] = None  # it followed from the old sticky actions

@@ -293,7 +293,7 @@ def _log_env_notes(c: Config, found: Probe, env_spec: EnvSpec, hardware: Hardwar
         logger.info("Found an action mask. Only legal actions are taken, and policy.act needs the mask too.")
     if (
         env_spec.tensor_env
-        and not c.obs_keys
+        and not (c.obs_keys or c.critic_obs_keys)
         and env_spec.tensor_env.observation_space != found.spaces.observation_space
     ):
         logger.info(
