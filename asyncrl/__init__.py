@@ -7,7 +7,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from asyncrl.api.registration import register_algorithm, register_encoder, register_env, register_extension
+    from asyncrl.api.registration import (
+        register_algorithm,
+        register_core,
+        register_encoder,
+        register_env,
+        register_extension,
+    )
     from asyncrl.api.sampler import Sampler
     from asyncrl.api.training import Result, run, run_async
     from asyncrl.config.settings import Config
@@ -34,6 +40,7 @@ __all__ = [
     "load_policy",
     "make_env",
     "register_algorithm",
+    "register_core",
     "register_encoder",
     "register_env",
     "register_extension",
@@ -56,6 +63,7 @@ _MODULES = {
     "load_policy": "evaluation.policy",
     "make_env": "evaluation.saved_env",
     "register_algorithm": "api.registration",
+    "register_core": "api.registration",
     "register_encoder": "api.registration",
     "register_env": "api.registration",
     "register_extension": "api.registration",

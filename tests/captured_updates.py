@@ -20,6 +20,7 @@ HYBRID = Spaces(Dict(a=Discrete(3), b=Box(-1, 1, (2,))), Tuple([MultiDiscrete([2
 PIXELS = Spaces(Box(0, 3, (16, 16, 2), np.uint8), Discrete(3))
 GRIDS = Spaces(Dict(board=Box(0, 1, (3, 3, 2), np.int8), view=Box(0, 5, (5, 6, 2), np.uint8)), Discrete(3))
 GRU, LSTM = ({"use_rnn": True, "rnn_type": core} for core in ("gru", "lstm"))
+ADAPTIVE = {"adaptive_stddev": True, "lr_schedule": "kl_adaptive_epoch", "lr_schedule_kl_threshold": 1e-3}
 CASES = {name: ("discrete", VECTORS, {"algo": name}) for name in ALGORITHMS} | {
     "appo, gru": ("discrete", VECTORS, GRU | {"use_kl_loss": True, "use_prev_action_reward": True}),
     "appo, clipped, lstm": ("discrete", VECTORS, LSTM | {"appo_form": "clipped", "optimizer": "radam"}),
@@ -27,6 +28,9 @@ CASES = {name: ("discrete", VECTORS, {"algo": name}) for name in ALGORITHMS} | {
     "ppo, uneven minibatches": ("discrete", VECTORS, {"algo": "ppo", "batch_size": 5}),
     "r2d2, gru": ("discrete", VECTORS, GRU | {"algo": "r2d2", "optimizer": "centered_rmsprop"}),
     "appo, grids": ("discrete", GRIDS, {"encoder_grid_filters": [3, 2]}),
+    "appo, mingru": ("discrete", VECTORS, GRU | {"rnn_type": "mingru", "rnn_num_layers": 2}),
+    "r2d2, transformer": ("discrete", VECTORS, {"algo": "r2d2", "rnn_type": "transformer", "rnn_window": 3}),
+    "appo, privileged critic, adaptive": ("continuous", HYBRID, ADAPTIVE | {"critic_obs_keys": ["a"]}),
     "appo, int16 pixels": ("pixels", PIXELS, {"precision": "int16", "encoder_conv_mlp_layers": [16]}),
 }
 

@@ -25,6 +25,7 @@ CASES = {
     # So few gradients do not span a longer side, and rounding would choose the rest of its axes.
     "a2c": {"optimizer": "soap", "soap_max_side": 3},
     "ppo": {"num_epochs": 2},
+    "ppo, adaptive rate": {"num_epochs": 2, "lr_schedule": "kl_adaptive_epoch", "lr_schedule_kl_threshold": 1e-4},
     "pqn": {"num_epochs": 2},
     "double_dqn": REPLAY,
     "r2d2": REPLAY | {"sequence_length": ROLLOUT, "sequence_overlap": 0, "burn_in": 1, "n_step": 2},
@@ -32,7 +33,8 @@ CASES = {
 
 
 def build(algo, communicator, width, **settings):
-    config = make_config(algo=algo, **SMALL | (settings or CASES[algo]), num_envs=width, batch_size=width * ROLLOUT)
+    settings = SMALL | (settings or CASES[algo])
+    config = make_config(algo=algo.partition(",")[0], **settings, num_envs=width, batch_size=width * ROLLOUT)
     algorithm = make_algorithm(config, Spaces(Box(-1, 3, (3,)), Discrete(3)))
     model = algorithm.build_model()
     acted = [[random_trajectory(algorithm, model, WIDTH, 2 * i + rank) for rank in (0, 1)] for i in range(ROUNDS)]

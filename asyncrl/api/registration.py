@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from asyncrl.algorithms.registry import ALGORITHMS
 from asyncrl.core.errors import SettingsError
-from asyncrl.core.plugins import register
+from asyncrl.core.plugins import BUILT_IN_CORES, register
 
 if TYPE_CHECKING:
     from asyncrl.extensions.base import Extension
@@ -26,6 +26,15 @@ def register_encoder(name: str, factory: Callable[..., Any]) -> None:
     Images are [N, channels, height, width] and scaled, other Boxes are standardised, and discrete values are one-hot.
     """
     register("encoder", name, factory)
+
+
+def register_core(name: str, factory: Callable[..., Any]) -> None:
+    """Let `rnn_type=name` stand for `factory(input_size, rnn_size, **rnn_kwargs)`, which builds a torch module.
+
+    The module has a `state_size`. It maps features [T, B, input_size], `first` [T, B] and state [B, state_size] to
+    outputs [T, B, any size] and the final state. It must reset the state before each `first` timestep.
+    """
+    register("rnn_type", name.lower() if isinstance(name, str) else name, factory, taken=BUILT_IN_CORES)
 
 
 def register_algorithm(name: str, algorithm: "type[Algorithm]") -> None:

@@ -21,6 +21,8 @@ from asyncrl.runner.monitoring.display import Display
 from asyncrl.runner.plan import make_plan
 from asyncrl.runner.wiring import wire
 from asyncrl.runs.folder import RunFolder
+from asyncrl.runs.format import write_json
+from asyncrl.runs.lookup import PathLike
 from asyncrl.system.signals import StopRequest
 from asyncrl.system.torch_defaults import float32_default
 from asyncrl.workers.learner.worker import starting_model
@@ -31,7 +33,7 @@ _POLL_SEC = 0.002
 
 
 class Sampler:
-    """Collects batches for your own training loop. Takes the same settings as `run`, and writes no files.
+    """Collects batches for your own training loop. Takes the same settings as `run`, and writes no files until `save`.
 
         async with asyncrl.Sampler(env="CartPole-v1") as sampler:
             async for batch in sampler:
@@ -75,6 +77,28 @@ class Sampler:
         """The current `model`'s outputs on a batch, as [T + 1, B, ...] with gradients."""
         exact = {name: batch[name].double() + batch[key] for name, key in self._remainders.items() if key in batch}
         return self._plan.first.algorithm.evaluate_actions(self.model, {**batch, **exact}, batch[STATE])
+
+    def save(self, run_dir: PathLike) -> Path:
+        """Save `model` as a run that `evaluate`, `export`, `load_policy` and `init_from` accept, and return its folder.
+
+        The folder must be new or empty, or one that this Sampler has saved to.
+        """
+        plan, folder = self._plan, RunFolder(Path(run_dir).expanduser().absolute())
+        if folder.is_used() and not (folder.config.is_file() and folder.read_record().get("run_id") == plan.run_id):
+            raise SettingsError(f"{folder.path} already holds other files. Save to a new or empty folder.")
+        record, progress = plan.record(folder), plan.first.progress
+        checkpoint = {
+            "config": record,
+            "spaces": plan.first.algorithm.spaces.describe(),
+            "policy": 0,
+            "model": self.model.state_dict(),
+            "learner": {},
+            "progress": progress.state_dict(),
+        }
+        with folder.locked(), folder.explain_errors():
+            write_json(folder.config, record)
+            folder.checkpoints(self.config.keep_checkpoints).save_latest(checkpoint, progress.steps)
+        return folder.path
 
     async def __aenter__(self) -> Self:
         async with contextlib.AsyncExitStack() as stack:

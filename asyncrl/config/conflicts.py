@@ -5,7 +5,7 @@ from typing import Any
 
 from asyncrl.config.context import EnvCosts
 from asyncrl.config.defaults import has_horizon
-from asyncrl.config.settings import Config
+from asyncrl.config.settings import KL_ADAPTIVE, Config
 
 
 def conflicts(config: Config, given: Mapping[str, Any], costs: EnvCosts) -> list[str]:
@@ -27,9 +27,25 @@ def conflicts(config: Config, given: Mapping[str, Any], costs: EnvCosts) -> list
             "--lr_schedule=linear_decay needs an end to decay towards. "
             "Add --train_for_steps, --train_for_frames or --train_for_seconds."
         )
+    if c.lr_schedule in KL_ADAPTIVE:
+        problems += _adaptive_rate_conflicts(c)
+    if c.critic_obs_keys and c.actor_critic_share_weights and c.spec.objective == "actor_critic":
+        problems.append(
+            "With --critic_obs_keys the critic needs a network of its own. Give --actor_critic_share_weights=False."
+        )
     if c.wide_aspect_ratio:
         problems.append("Doom is drawn at 4:3 only. Leave out --wide_aspect_ratio.")
     return problems
+
+
+def _adaptive_rate_conflicts(c: Config) -> Iterator[str]:
+    if c.spec.objective != "actor_critic" or c.spec.batch_is_one_rollout:
+        yield (
+            f"--lr_schedule={c.lr_schedule} follows the KL divergence between a policy and the older one that acted, "
+            f"and {c.algo} has no such pair. Use another schedule, or --algo appo, ppo or impala."
+        )
+    if c.lr_adaptive_min > c.lr_adaptive_max:
+        yield f"--lr_adaptive_min={c.lr_adaptive_min:g} must not be above --lr_adaptive_max={c.lr_adaptive_max:g}."
 
 
 def _replay_conflicts(c: Config) -> Iterator[str]:

@@ -46,6 +46,8 @@ def apply_rules(s: ResolvedSettings, hardware: Hardware, costs: EnvCosts) -> Res
     s.set_if_auto("follows policy_mapping and with_pbt", num_policies=default_policy_count(s))
     refuse(list(policy_problems(s, several_agents=costs.agents > 0, hogwild=s.spec.hogwild)))
     _choose_normalization(s)
+    if s["critic_obs_keys"]:
+        s.set_unless_fixed("the critic has inputs of its own", actor_critic_share_weights=False)
     if s.spec.is_q_learner:
         _choose_q_settings(s, hardware.ranks)
     choose_sizes(s, hardware, costs)

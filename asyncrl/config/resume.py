@@ -31,6 +31,7 @@ _DEPENDENTS: dict[str, tuple[str, ...]] = {
     "appo_form": ("with_vtrace", "kl_target"),
     "num_epochs": ("target_update_every",),
     "circular_buffer_size": ("target_update_every",),
+    "critic_obs_keys": ("actor_critic_share_weights",),
     "kl_loss_coeff": ("use_kl_loss",),
     "kl_target": ("use_kl_loss",),
     **dict.fromkeys(LIMITS, (*LIMITS, *DEPEND_ON_LIMIT)),

@@ -22,18 +22,19 @@ from asyncrl.config.fields import AUTO, parse_float, parse_int, parse_json, pars
 from asyncrl.config.policy_settings import PbtSettings, PolicySettings
 from asyncrl.config.sample_factory import SampleFactorySettings, translate_env_name
 from asyncrl.core.errors import nearest
-from asyncrl.core.plugins import REGISTERED
+from asyncrl.core.plugins import BUILT_IN_CORES, REGISTERED
 
 if TYPE_CHECKING:
-    from asyncrl.core.spaces import Grid, Leaf
+    from asyncrl.core.spaces import Grid, Leaf, Spaces
 
 PRESETS = {
     "reference": "The published network and settings",
     "benchmark": "A fixed workload for speed comparisons",
     "data_efficient": "Rainbow's settings for 100K steps, which the other replay algorithms can also use",
 }
+KL_ADAPTIVE = ("kl_adaptive_epoch", "kl_adaptive_minibatch")
 LIMITS = ("train_for_steps", "train_for_frames", "train_for_seconds", "stop_at_score")
-PLUGIN_HELP = "A .py file or module to import first, which registers custom envs, encoders or algorithms."
+PLUGIN_HELP = "A .py file or module to import first, which registers custom envs, encoders, cores or algorithms."
 
 Schedule = str | tuple[tuple[int, float], ...]
 EnvLike = str | Callable[..., Any]
@@ -55,8 +56,8 @@ def parse_device(value: Any) -> str:
 
 
 def _parse_schedule(value: Any) -> Schedule:
-    names, example = ("constant", "linear_decay"), "[[0, 3e-4], [1e6, 0]]"
-    problem = f"must be constant, linear_decay or [step, rate] pairs in rising order of steps, such as '{example}'."
+    names, example = ("constant", "linear_decay", *KL_ADAPTIVE), "[[0, 3e-4], [1e6, 0]]"
+    problem = f"must be {', '.join(names)} or [step, rate] pairs in rising order of steps, such as '{example}'."
     if isinstance(value, str) and not value.lstrip().startswith("["):
         if value.lower() not in names:
             raise ValueError(problem + nearest(value, names))
@@ -231,13 +232,26 @@ class ModelSettings:
     initial_stddev: float = setting(
         1.0, "Initial standard deviation of Box actions, in units where their bounds are -1 and 1.", low=1e-3
     )
+    adaptive_stddev: bool = setting(
+        False, "Compute the standard deviation of Box actions from the observation. It starts at initial_stddev."
+    )
     center_one_sided_actions: bool = setting(
         False,
         "Shift a Box action that has only one bound, so that the initial policy is inside the bound. On by default "
         "for a new run.",
     )
     use_rnn: bool = setting(False, "Add a recurrent core after the encoder.")
-    rnn_type: str = setting("gru", "Type of the recurrent core.", choices=("gru", "lstm"))
+    rnn_type: str = setting(
+        "gru",
+        "Type of the recurrent core, built in or registered by a plugin.",
+        choices=BUILT_IN_CORES,
+        registered_choices=REGISTERED["rnn_type"],
+    )
+    rnn_kwargs: dict[str, Any] = setting({}, "Keyword arguments for a custom core, as JSON.")
+    rnn_num_layers: int = setting(1, "Number of layers in the recurrent core.", low=1, high=64)
+    rnn_window: int = setting(
+        16, "Timesteps that each transformer layer attends to, including the current one.", low=2, high=1024
+    )
     rnn_size: int = setting(64, "Number of hidden units in the recurrent core.", low=1, high=2**14)
     match_rnn_parameters: bool = setting(
         False, "Without use_rnn, replace the recurrent core with dense layers that have as many parameters."
@@ -245,6 +259,12 @@ class ModelSettings:
     use_prev_action_reward: bool = setting(False, "Also feed the previous action and reward to the core.")
     actor_critic_share_weights: bool = setting(
         True, "Share one encoder and core between the policy and the value function."
+    )
+    critic_obs_keys: tuple[str, ...] = setting(
+        (),
+        "Keys of a Dict observation that only the critic sees, with a.b for a nested key. The trained policy acts "
+        "without them.",
+        parse=parse_names,
     )
     normalize_input: bool = setting(True, "Standardise Box observations other than pixels, with running statistics.")
     normalize_returns: bool = setting(True, "Standardise the critic's targets with running statistics.")
@@ -313,14 +333,23 @@ class LearningSettings:
         choices=("adam", "radam", "rmsprop", "centered_rmsprop", "soap"),
     )
     learning_rate: float = setting(
-        4e-4, "The learning rate, or its initial value if lr_schedule is linear_decay.", low=0
+        4e-4, "The learning rate, or its initial value if lr_schedule decays or adapts it.", low=0
     )
     lr_schedule: Schedule = setting(
         "constant",
-        "The learning rate schedule: constant, linear_decay (to 0 at the run's limit) or [[step, rate], ...], which "
-        "is interpolated linearly.",
+        "The learning rate schedule: constant, linear_decay (to 0 at the run's limit), [[step, rate], ...], which "
+        "is interpolated linearly, or kl_adaptive_epoch or kl_adaptive_minibatch, which adapt it to the policy's KL "
+        "divergence after each epoch or update.",
         parse=_parse_schedule,
     )
+    lr_schedule_kl_threshold: float = setting(
+        0.008,
+        "An adaptive rate is divided by 1.5 if the KL divergence from the behaviour policy is over twice this, and "
+        "multiplied by 1.5 if it is under half.",
+        low=1e-9,
+    )
+    lr_adaptive_min: float = setting(1e-6, "The lowest value of an adaptive learning rate.", low=0)
+    lr_adaptive_max: float = setting(1e-2, "The highest value of an adaptive learning rate.", low=0)
     adam_beta1: float = setting(0.9, "Decay rate of Adam's first moment.", low=0, high=0.999999)
     adam_beta2: float = setting(0.999, "Decay rate of Adam's second moment.", low=0, high=0.999999)
     adam_eps: float = setting(1e-6, "The epsilon in Adam's denominator.", low=1e-16)
@@ -408,6 +437,10 @@ class Config(
     @property
     def spec(self) -> AlgorithmSpec:
         return algorithm_spec(self.algo)
+
+    def actor_spaces(self, spaces: "Spaces") -> "Spaces":
+        """`spaces` without the observations that only the critic sees."""
+        return spaces.for_actor(self.critic_obs_keys) if self.spec.objective == "actor_critic" else spaces
 
     def __repr__(self) -> str:
         return f"Config({', '.join(f'{name}={value!r}' for name, value in chosen(self).items())})"

@@ -9,8 +9,9 @@ from asyncrl.config.context import EnvFamily
 from asyncrl.config.env_settings import EnvSettings, EvalSettings
 from asyncrl.config.fields import settings_of
 from asyncrl.config.policy_settings import PbtSettings
-from asyncrl.config.settings import Config
+from asyncrl.config.settings import KL_ADAPTIVE, Config
 from asyncrl.core.errors import listed
+from asyncrl.core.plugins import BUILT_IN_CORES
 
 if TYPE_CHECKING:
     from asyncrl.core.spaces import Leaf, Spaces
@@ -94,7 +95,7 @@ def _actor_critic(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
     if not c.async_rl:
         yield UnusedRule(["max_policy_lag"], "a synchronous run skips no steps", harmless=True)
     if not any(spaces.continuous_size for spaces in env.spaces):
-        yield UnusedRule(["initial_stddev"], f"{c.env} has no Box actions")
+        yield UnusedRule(["initial_stddev", "adaptive_stddev"], f"{c.env} has no Box actions")
 
 
 def _q_learner(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
@@ -142,6 +143,9 @@ def _optimizer(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
         yield UnusedRule(["rmsprop_decay", "rmsprop_eps"], reason, "Add --optimizer rmsprop.")
     if c.optimizer != "soap":
         yield UnusedRule(["soap_max_side", "soap_refresh_every"], reason, "Add --optimizer soap.")
+    if c.lr_schedule not in KL_ADAPTIVE:
+        names = ["lr_schedule_kl_threshold", "lr_adaptive_min", "lr_adaptive_max"]
+        yield UnusedRule(names, "the learning rate does not adapt", "Add --lr_schedule kl_adaptive_epoch.")
     if not isinstance(c.lr_schedule, str):
         yield UnusedRule(
             ["learning_rate"], "--lr_schedule lists the rates", "Change those, or give --lr_schedule constant."
@@ -152,7 +156,12 @@ def _network(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
     if c.use_rnn:
         yield UnusedRule(["match_rnn_parameters"], "the network has a recurrent core", "Add --use_rnn=False.")
     elif not c.match_rnn_parameters:
-        yield UnusedRule(["rnn_type", "rnn_size"], "the network has no recurrent core", "Add --use_rnn.", "use_rnn")
+        names = ["rnn_type", "rnn_size", "rnn_num_layers", "rnn_window", "rnn_kwargs"]
+        yield UnusedRule(names, "the network has no recurrent core", "Add --use_rnn.", "use_rnn")
+    if c.rnn_type != "transformer":
+        yield UnusedRule(["rnn_window"], f"the core is {c.rnn_type}", "Add --rnn_type transformer.")
+    if c.rnn_type in BUILT_IN_CORES:
+        yield UnusedRule(["rnn_kwargs"], f"the core, {c.rnn_type}, is built in", "Name your own with --rnn_type.")
     if not c.spec.is_q_learner and not c.use_prev_action_reward:
         reason = "only a Q learner, or a network that sees the previous reward, needs that"
         yield UnusedRule(["normalize_rewards"], reason, "An actor-critic has --normalize_returns.")

@@ -1,4 +1,4 @@
-"""The envs, encoders, algorithms and extensions that a user has registered. A run's files hold only their names."""
+"""The envs, encoders, cores, algorithms and extensions that a user has registered. A run's files hold only names."""
 
 import re
 import shlex
@@ -10,11 +10,13 @@ from asyncrl.core.errors import SettingsError, nearest
 
 Factories = dict[str, dict[str, Callable[..., Any]]]
 
-REGISTERED: Factories = {"env": {}, "encoder": {}, "algo": {}, "extensions": {}}
+REGISTERED: Factories = {"env": {}, "encoder": {}, "rnn_type": {}, "algo": {}, "extensions": {}}
 """Factories by setting, then by registered name."""
+BUILT_IN_CORES = ("gru", "lstm", "mingru", "transformer")
 _FUNCTIONS = {
     "env": "register_env",
     "encoder": "register_encoder",
+    "rnn_type": "register_core",
     "algo": "register_algorithm",
     "extensions": "register_extension",
 }
@@ -46,11 +48,13 @@ def find(setting: str, name: str, plugin: str | None = None) -> Callable[..., An
 
 
 def require_registered(record: Mapping[str, Any], built_in_algorithms: Iterable[str]) -> None:
-    """Raise if a saved run's algorithm or encoder is not registered."""
+    """Raise if a saved run's algorithm, encoder or core is not registered."""
     if "algo" in record and (algo := str(record["algo"])) not in built_in_algorithms:
         find("algo", algo, record.get("plugin"))
     if encoder := record.get("encoder"):
         find("encoder", str(encoder), record.get("plugin"))
+    if "rnn_type" in record and (core := str(record["rnn_type"])) not in BUILT_IN_CORES:
+        find("rnn_type", core, record.get("plugin"))
 
 
 def load_plugin(given: Mapping[str, Any]) -> None:

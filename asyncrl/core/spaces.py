@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
 
-from asyncrl.core.errors import SettingsError
+from asyncrl.core.errors import SettingsError, nearest
 
 MASK = "action_mask"
 _MIN_IMAGE_SIDE = 16
@@ -108,14 +108,25 @@ class Leaf:
         codes = range(0) if floats or (low >= 0 and high <= 1) else range(int(low), int(high) + 1)
         return Grid(math.prod(stack), height, width, self.size // (height * width), codes)
 
-    def pick(self, obs: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
-        """Extract this leaf from an observation, or from a batch of them, and check its shape and dtype."""
+    def find(self, obs: Any) -> Any:
+        """This leaf's part of an observation."""
         try:
             for key in self.path:
                 obs = obs[key]
         except (KeyError, IndexError, TypeError):
             raise BadValue(f"{self.name} is missing from the observation") from None
-        value = np.asarray(obs)
+        return obs
+
+    def is_in(self, obs: Any) -> bool:
+        try:
+            self.find(obs)
+        except BadValue:
+            return False
+        return True
+
+    def pick(self, obs: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
+        """Extract this leaf from an observation, or from a batch of them, and check its shape and dtype."""
+        value = np.asarray(self.find(obs))
         if value.shape != batch + self.shape:
             raise BadValue(f"{self.name} has shape {value.shape}, but its space has shape {batch + self.shape}")
         if value.dtype.kind not in ("biu" if self.dtype == "uint8" else "biuf"):
@@ -164,6 +175,19 @@ class Spaces:
     def encoded(self, float64: bool, centered: bool, info_shapes: Mapping[str, tuple[int, ...]] = {}) -> "Spaces":
         spaces = self.observation_space, self.action_space
         return Spaces(*spaces, self.masked, self.stacked, float64, centered, info_shapes)
+
+    def for_actor(self, critic_keys: tuple[str, ...]) -> "Spaces":
+        """These spaces without the entries of the observation that only the critic sees."""
+        if not critic_keys:
+            return self
+        space = self.observation_space
+        if MASK in critic_keys and self.masked:
+            raise SettingsError(f"--critic_obs_keys: the actor needs the {MASK}. Leave it out.")
+        for key in dict.fromkeys(critic_keys):
+            space = _without_key(space, key, "obs")
+        if not isinstance(space, Dict) or not space.keys() - {MASK}:
+            raise SettingsError("--critic_obs_keys leaves the actor nothing to see. Name only the privileged entries.")
+        return Spaces(space, self.action_space, self.masked, False, self.float64, self.centered)
 
     @property
     def has_images(self) -> bool:
@@ -343,6 +367,17 @@ def _leaves(space: Space[Any], name: str, path: tuple[str | int, ...]) -> Iterat
             f"{name} has the space {space}, which is not supported. Wrap the env so that it uses Box, Discrete, "
             f"MultiDiscrete or MultiBinary, alone or inside Dict and Tuple, none of them empty.{hint}"
         )
+
+
+def _without_key(space: Space[Any], key: str, name: str) -> Dict:
+    if not isinstance(space, Dict):
+        raise SettingsError(f"--critic_obs_keys names entries of a Dict, and {name} is {space}. Leave {key!r} out.")
+    outer, _, inner = (key, "", "") if key in space.spaces else key.partition(".")
+    if outer not in space.spaces:
+        known = [str(entry) for entry in space.spaces]
+        raise SettingsError(f"--critic_obs_keys: {name} has no {outer!r}.{nearest(outer, known)} It has {known}.")
+    rest = _without_key(space[outer], inner, f"{name}[{outer!r}]") if inner else Dict()
+    return Dict([(entry, rest if entry == outer else x) for entry, x in space.items() if entry != outer or len(rest)])
 
 
 def _assemble(space: Space[Any], path: tuple[str | int, ...], by_path: Mapping[Any, list[Any]]) -> list[Any]:

@@ -33,20 +33,22 @@ class _Graph(nn.Module):
     """The module that is exported.
 
     `state` is the core's state, followed with `use_prev_action_reward` by the previous action and a flag that is 1
-    after the first step. So a state of zeros starts an episode.
+    after the first step. So a state of zeros starts an episode. A critic with observations of its own is left out.
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__()
         self.config = c = Config(**recorded_settings(checkpoint["config"]))
-        self.spaces = spaces = Spaces.from_description(checkpoint["spaces"])
-        self.algorithm = make_algorithm(c, spaces)
+        self.algorithm = make_algorithm(c, Spaces.from_description(checkpoint["spaces"]))
+        self.spaces = spaces = c.actor_spaces(self.algorithm.spaces)
         self.model = self.algorithm.empty_model().place("cpu", "fp32", trainable=False)
         self.model.load_state_dict(checkpoint["model"])
         self.eval()
-        self.state_sizes = [self.model.state_size, *((spaces.action_size, 1) if c.use_prev_action_reward else ())]
+        self.actor_only = bool(self.model.inputs.critic_only_leaves)
+        core_size = self.model.state_sizes[0] if self.actor_only else self.model.state_size
+        self.state_sizes = [core_size, *((spaces.action_size, 1) if c.use_prev_action_reward else ())]
         self.outputs = [_name("action", leaf) for leaf in spaces.action_leaves]
-        self.has_value = self.algorithm.has_value(self.model)
+        self.has_value = self.algorithm.has_value(self.model) and not self.actor_only
         if self.has_value:
             self.outputs.append("value")
         if sum(self.state_sizes):
@@ -86,6 +88,8 @@ class _Graph(nn.Module):
             reward = inputs["reward"] * self.config.reward_scale
             timestep |= {"prev_action": previous[0], "first": previous[1][:, 0] == 0, "prev_reward": reward}
         timesteps = {name: x.unsqueeze(0) for name, x in timestep.items()}
+        if self.actor_only and self.model.state_size:
+            core = torch.cat((core, zeros.expand(-1, self.model.state_sizes[1])), 1)
         recorded, next_core = self.algorithm.act(self.model, timesteps, core, None)
         action = recorded["action"][0]
         pieces = action.split([leaf.size for leaf in spaces.action_leaves], 1)
@@ -98,7 +102,7 @@ class _Graph(nn.Module):
             )
             results.append(value.float().reshape(-1))
         if STATE in inputs:
-            next_state = [next_core] if self.state_sizes[0] else []
+            next_state = [next_core[:, : self.state_sizes[0]]] if self.state_sizes[0] else []
             if previous:
                 next_state += [action, zeros + 1]
             results.append(torch.cat(next_state, 1))
@@ -145,7 +149,7 @@ def export(checkpoint: Checkpoint, out: Path) -> list[str]:
         except Exception as error:
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
             raise RunError(f"torch.onnx cannot convert this network: {cause}") from error
-    metadata = {"env": graph.config.env, "algo": graph.config.algo, "spaces": json.dumps(checkpoint["spaces"])}
+    metadata = {"env": graph.config.env, "algo": graph.config.algo, "spaces": json.dumps(graph.spaces.describe())}
     for key, value in metadata.items():
         proto.metadata_props.add(key=key, value=value)
     for node in proto.graph.node:

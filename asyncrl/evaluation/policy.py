@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from asyncrl.config.settings import Config
+from asyncrl.core.errors import SettingsError
 from asyncrl.core.spaces import MASK, BadValue, Spaces
 from asyncrl.core.trajectory import empty_timestep, input_fields
 from asyncrl.evaluation.devices import find_device
 from asyncrl.evaluation.masks import read_masks
+from asyncrl.evaluation.policy_module import PolicyModule
 from asyncrl.learners.base import make_algorithm
 from asyncrl.runs.checkpoints import Checkpoint
 from asyncrl.runs.lookup import PathLike, open_checkpoint
@@ -43,6 +45,9 @@ class Policy:
         self._algorithm = make_algorithm(self._config, self._spaces)
         self._model = self._algorithm.empty_model().place(device, "fp32", trainable=False).eval()
         self._model.load_state_dict(checkpoint["model"])
+        self._actor_spaces = self._config.actor_spaces(self._spaces)
+        self.module = PolicyModule(self._algorithm, self._model).eval()
+        """The network that acts, as a `torch.nn.Module`."""
         self._generator = torch.Generator(device)
         self._generator.manual_seed(self._generator.seed() if seed is None else seed)
 
@@ -83,19 +88,77 @@ class Policy:
     @float32_default()
     def value(self, obs: Any, state: Any = None, reward: float = 0.0, action_mask: Any = None) -> float:
         """The return expected from here, in the units of the trained reward. Pass what `act` would get."""
+        for leaf in self._model.inputs.critic_only_leaves:
+            if not leaf.is_in(obs):
+                raise BadValue(f"{leaf.name} is missing from the observation. The critic needs it, unlike `act`.")
         observations, masks = self._batch_of_one(obs, action_mask)
         inputs = self._inputs(observations, state, None, [reward], masks, needs_mask=self._algorithm.value_needs_mask)
         return float(self._algorithm.value(self._model, *inputs))
 
+    def action_probabilities(
+        self, obs: Any, state: Any = None, reward: float = 0.0, action_mask: Any = None
+    ) -> np.ndarray:
+        """How likely `act` is to sample each choice of each discrete head, in order. Pass what `act` would get."""
+        observations, masks = self._batch_of_one(obs, action_mask)
+        return self.action_probabilities_batch(observations, state, rewards=[reward], action_masks=masks)[0]
+
+    def action_probabilities_batch(
+        self,
+        observations: Any,
+        state: Any = None,
+        *,
+        episode_starts: Any = None,
+        rewards: Any = None,
+        action_masks: Any = None,
+    ) -> np.ndarray:
+        """`action_probabilities` as [B, choices]. Pass what `act_batch` would get."""
+        if not self._spaces.action_choices:
+            raise SettingsError("Box actions have no probabilities. policy.module gives their mean and stddev.")
+        return self._output("probabilities", observations, state, episode_starts, rewards, action_masks)
+
+    def q_values(self, obs: Any, state: Any = None, reward: float = 0.0, action_mask: Any = None) -> np.ndarray:
+        """A Q learner's value of each action in the units of `value`, or -inf if illegal. Pass what `act` would get.
+
+        With several heads there is one for each combination, and the last head varies fastest.
+        """
+        observations, masks = self._batch_of_one(obs, action_mask)
+        return self.q_values_batch(observations, state, rewards=[reward], action_masks=masks)[0]
+
+    def q_values_batch(
+        self,
+        observations: Any,
+        state: Any = None,
+        *,
+        episode_starts: Any = None,
+        rewards: Any = None,
+        action_masks: Any = None,
+    ) -> np.ndarray:
+        """`q_values` as [B, actions]. Pass what `act_batch` would get."""
+        return self._output("q_values", observations, state, episode_starts, rewards, action_masks)
+
+    @torch.inference_mode()
+    @float32_default()
+    def _output(self, name: str, *inputs: Any) -> np.ndarray:
+        outputs, _ = self._algorithm.outputs(self._model, *self._inputs(*inputs))
+        if name not in outputs:
+            raise SettingsError(
+                f"A policy of {self._config.algo} has no {name}. policy.module gives {', '.join(outputs)}."
+            )
+        return outputs[name][0].cpu().numpy()
+
+    def _spaces_of(self, obs: Any) -> Spaces:
+        """The critic's observations are used if they are there, so that its recurrent state stays right."""
+        return self._spaces if all(x.is_in(obs) for x in self._model.inputs.critic_only_leaves) else self._actor_spaces
+
     def _batch_of_one(self, obs: Any, mask: Any) -> tuple[Any, list[Any] | None]:
-        spaces, obs = self._spaces, _on_host(obs)
+        spaces, obs = self._spaces_of(obs), _on_host(obs)
         mask = spaces.find_mask(obs, {}) if mask is None else _on_host(mask)
         return spaces.nest([leaf.pick(obs)[None] for leaf in spaces.obs_leaves]), None if mask is None else [mask]
 
     def _inputs(
         self, obs: Any, state: PolicyState | None, starts: Any, rewards: Any, masks: Any, needs_mask: bool = True
     ) -> tuple[dict[str, Tensor], Tensor]:
-        spaces, obs = self._spaces, _on_host(obs)
+        spaces, obs = self._spaces_of(obs), _on_host(obs)
         count = _batch_size(spaces, obs)
         timestep = empty_timestep(input_fields(spaces), count)
         spaces.write_batch(obs, timestep, slice(0, count))
@@ -140,12 +203,9 @@ def _on_host(value: Any) -> Any:
 
 def _batch_size(spaces: Spaces, observations: Any) -> int:
     leaf = spaces.obs_leaves[0]
-    try:
-        for key in leaf.path:
-            observations = observations[key]
-    except (KeyError, IndexError, TypeError):
-        raise BadValue(f"{leaf.name} is missing from the observations") from None
-    shape = np.shape(observations)
+    if not leaf.is_in(observations):
+        raise BadValue(f"{leaf.name} is missing from the observations")
+    shape = np.shape(leaf.find(observations))
     if len(shape) != len(leaf.shape) + 1 or not shape[0]:
         raise BadValue(f"{leaf.name} has shape {shape}, and a batch needs a first axis of envs before {leaf.shape}")
     return shape[0]

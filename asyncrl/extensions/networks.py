@@ -13,7 +13,7 @@ class ObservationEncoder(nn.Module):
 
     def __init__(self, spaces: Spaces, config: Config) -> None:
         super().__init__()
-        self.encoder = make_encoder(spaces, config)
+        self.encoder = make_encoder(config.actor_spaces(spaces), config)
         self.size: int = sum(self.encoder.sizes)
 
     def forward(self, batch: ExtensionBatch) -> Tensor:

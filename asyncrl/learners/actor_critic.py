@@ -9,11 +9,13 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from asyncrl.config.settings import KL_ADAPTIVE
 from asyncrl.core.spaces import MASK
 from asyncrl.core.trajectory import FieldSpec
 from asyncrl.learners import actor_critic_losses as losses
 from asyncrl.learners import actor_critic_targets as targets
 from asyncrl.learners.actor_critic_targets import PolicyOutputs, PolicyUpdate
+from asyncrl.learners.adaptive_rate import KlAdaptiveRate
 from asyncrl.learners.base import AlgorithmImplementation
 from asyncrl.learners.communicator import Communicator
 from asyncrl.learners.data.circular_buffer import CircularBuffer
@@ -55,7 +57,7 @@ class ActorCriticAlgorithm(AlgorithmImplementation[ActorCritic]):
         """
         targets.clear_initial_variance(model)
         kl_penalty = losses.KlPenalty(self.config, model.device, kl)
-        return Recipe(
+        recipe = Recipe(
             source=source,
             transforms=[targets.mask_stale_steps, *transforms],
             forward=targets.forward,
@@ -65,6 +67,16 @@ class ActorCriticAlgorithm(AlgorithmImplementation[ActorCritic]):
             after_update=[kl_penalty.adapt],
             stateful_parts=[kl_penalty, *stateful_parts],
         )
+        if self.config.lr_schedule not in KL_ADAPTIVE:
+            return recipe
+        adaptive = KlAdaptiveRate(self.config, model.device, source)
+        return dataclasses.replace(
+            recipe,
+            losses=[*recipe.losses, adaptive.measure],
+            learning_rate=adaptive.rate,
+            after_update=[*recipe.after_update, adaptive.adapt],
+            stateful_parts=[*recipe.stateful_parts, adaptive],
+        )
 
     def fields(self, model: ActorCritic) -> dict[str, FieldSpec]:
         value = FieldSpec((), self.spaces.reward_dtype)
@@ -73,9 +85,11 @@ class ActorCriticAlgorithm(AlgorithmImplementation[ActorCritic]):
     def act(
         self, model: ActorCritic, timesteps: Timesteps, state: Tensor, generator: torch.Generator | None
     ) -> tuple[dict[str, Tensor], Tensor]:
-        parameters, values, state = model(timesteps, state)
+        parameters, values, state = model.available_outputs(timesteps, state)
         policy = model.distribution(parameters, timesteps.get(MASK))
         action = policy.mode() if generator is None else policy.sample(generator)
+        if values is None:
+            return {"action": action}, state
         recorded = {
             "log_prob": policy.log_prob(action),
             "value": model.denormalize(values),
@@ -85,6 +99,11 @@ class ActorCriticAlgorithm(AlgorithmImplementation[ActorCritic]):
 
     def value(self, model: ActorCritic, timesteps: Timesteps, state: Tensor) -> Tensor:
         return model.denormalize(model(timesteps, state)[1])
+
+    def outputs(self, model: ActorCritic, timesteps: Timesteps, state: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        parameters, values, state = model.available_outputs(timesteps, state)
+        outputs = model.distribution.describe(parameters, timesteps.get(MASK))
+        return outputs | ({} if values is None else {"value": model.denormalize(values)}), state
 
     def evaluate_actions(self, model: ActorCritic, timesteps: Timesteps, state: Tensor) -> dict[str, Tensor]:
         parameters, values, _ = model(timesteps, state)

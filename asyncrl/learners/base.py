@@ -55,6 +55,10 @@ class AlgorithmImplementation(ABC, Generic[M]):
     def evaluate_actions(self, model: M, timesteps: Timesteps, state: Tensor) -> dict[str, Tensor]:
         """What `Sampler.evaluate` returns for [T + 1, B] timesteps, with gradients."""
 
+    def outputs(self, model: M, timesteps: Timesteps, state: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        """What `Policy.module` returns for [1, B] timesteps, and the next state."""
+        return self.act(model, timesteps, state, None)
+
     def has_value(self, model: M) -> bool:
         return True
 

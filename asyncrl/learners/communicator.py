@@ -40,7 +40,7 @@ class Communicator:
         """Multiply a parameter and add to it, outside of the optimiser's step."""
         parameter.data.mul_(factor).add_(offset)
 
-    def step(self, optimizer: Optimizer, learning_rate: float) -> Tensor:
+    def step(self, optimizer: Optimizer, learning_rate: float | Tensor) -> Tensor:
         """Apply the gradient that is in `optimizer`, and return its norm before clipping."""
         return optimizer.step(learning_rate)
 
@@ -83,7 +83,7 @@ class HogwildCommunicator(Communicator):
         super().scale_and_shift(parameter, factor, offset)
         self._weights.narrow(0, int(parameter.storage_offset()), parameter.numel()).mul_(factor).add_(offset)
 
-    def step(self, optimizer: Optimizer, learning_rate: float) -> Tensor:
+    def step(self, optimizer: Optimizer, learning_rate: float | Tensor) -> Tensor:
         with self.locked():
             return optimizer.step(learning_rate)
 

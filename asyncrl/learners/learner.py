@@ -74,7 +74,8 @@ class Learner:
         results = self._gradient_step(variant := (values, events), tensors)
         batch.cache = batch.cache or {name: x.clone() for name, x in under("cache/", results).items()}
         metrics = dict(zip(self._metric_names[variant], results["metrics"].clone().unbind(), strict=True))
-        norms = [self._communicator.step(optimizer, learning_rate) for optimizer in self.optimizers.values()]
+        rate = learning_rate if self.recipe.learning_rate is None else self.recipe.learning_rate
+        norms = [self._communicator.step(optimizer, rate) for optimizer in self.optimizers.values()]
         norm = functools.reduce(Tensor.hypot, norms)
         self.updates += 1
         for after_update in self.recipe.after_update:

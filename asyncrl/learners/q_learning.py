@@ -19,7 +19,7 @@ from asyncrl.learners.base import AlgorithmImplementation
 from asyncrl.learners.recipe import Stateful, Trajectories
 from asyncrl.models.encoders import Timesteps
 from asyncrl.models.q_network import QNetwork
-from asyncrl.ops.q_learning import epsilon_greedy, epsilon_ladder
+from asyncrl.ops.q_learning import ILLEGAL, epsilon_greedy, epsilon_ladder
 from asyncrl.ops.q_targets import pick
 
 logger = logging.getLogger(__name__)
@@ -106,6 +106,15 @@ class QAlgorithm(AlgorithmImplementation[QNetwork]):
     def value(self, model: QNetwork, timesteps: Timesteps, state: Tensor) -> Tensor:
         values = self._values(model, timesteps, state, None)[0].amax(-1)
         return model.inputs.rewards.denormalize(values.to(timesteps["prev_reward"].dtype))
+
+    def outputs(self, model: QNetwork, timesteps: Timesteps, state: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        values, state = self._values(model, timesteps, state, None)
+        legal, epsilon = values > ILLEGAL, self.config.eval_epsilon
+        greedy = torch.zeros_like(values).scatter(-1, values.argmax(-1, keepdim=True), 1 - epsilon)
+        probabilities = model.actions.sum_by_choice(greedy + epsilon * legal / legal.sum(-1, keepdim=True))
+        values = model.inputs.rewards.denormalize(values.to(timesteps["prev_reward"].dtype))
+        values = torch.where(legal, values, -math.inf)
+        return {"q_values": values, "value": values.amax(-1), "probabilities": probabilities}, state
 
     def evaluate_actions(self, model: QNetwork, timesteps: Timesteps, state: Tensor) -> dict[str, Tensor]:
         values, denormalize = self._values(model, timesteps, state, None)[0], model.inputs.rewards.denormalize

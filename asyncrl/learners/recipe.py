@@ -127,6 +127,8 @@ class DataSource(Stateful, ABC):
 
     publish_each_update: ClassVar[bool] = True
     """If not, the actors get new weights only once the source is no longer `ready`."""
+    updates_per_epoch = 1
+    """How many updates make one pass over the data that it holds."""
 
     @abstractmethod
     def ready(self) -> bool: ...
@@ -174,6 +176,8 @@ class Recipe(Generic[M, Outputs]):
     """Metrics that are reported as they are, with no sum over ranks."""
     optimizers: Mapping[str, nn.Module] = field(default_factory=dict)
     """Modules with no parameter in common, each with an optimiser of this name. By default, the whole model."""
+    learning_rate: Tensor | None = None
+    """A rate that a stage adapts, in place of the scheduled one."""
     after_update: Sequence[Callable[[FinishedUpdate], None]] = ()
     stateful_parts: Sequence[Stateful] = ()
     """Every part above that keeps state, other than the data source."""

@@ -4,12 +4,12 @@ A core maps features [T, B, N], `first` [T, B] and state [B, S] to outputs [T, B
 The state is reset before a `first` timestep. Only the matmuls may run in bf16; gates and state stay fp32.
 """
 
+import torch
 from torch import Tensor, nn
 
-from asyncrl.config.settings import ModelSettings
 from asyncrl.models.kernels.fixed_point import PANEL
 from asyncrl.models.kernels.recurrent import GruFunction, Int16RecurrentWeights, LstmFunction, RecurrentWeights
-from asyncrl.models.layers import dense, mlp
+from asyncrl.models.layers import dense
 
 
 class Core(nn.Module):
@@ -62,21 +62,17 @@ class LSTM(_Recurrent):
         super().__init__(inputs, size, gates=4, state_size=2 * size, recurrence=LstmFunction)
 
 
-class MatchedMlpCore(Core):
-    """Two dense layers with about as many parameters as the recurrent core, for `match_rnn_parameters`."""
+class StackedCores(Core):
+    """Each core reads the outputs of the one before. The state is all of theirs, side by side."""
 
-    def __init__(self, inputs: int, settings: ModelSettings) -> None:
-        super().__init__(size := settings.rnn_size)
-        rnn_parameters = (3 if settings.rnn_type == "gru" else 4) * size * (inputs + size + 2)
-        per_unit = 3 if settings.layer_norm else 1
-        hidden = max(round((rnn_parameters - per_unit * size) / (inputs + per_unit + size)), 1)
-        self.layers = mlp(inputs, (hidden, size), settings)
+    def __init__(self, layers: list[Core]) -> None:
+        self._state_sizes = [layer.state_size for layer in layers]
+        super().__init__(layers[-1].size, sum(self._state_sizes))
+        self.layers = nn.ModuleList(layers)
 
     def forward(self, features: Tensor, first: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        return self.layers(features).float(), state
-
-
-def make_core(inputs: int, settings: ModelSettings) -> Core:
-    if not settings.use_rnn:
-        return MatchedMlpCore(inputs, settings) if settings.match_rnn_parameters else Core(inputs)
-    return GRU(inputs, settings.rnn_size) if settings.rnn_type == "gru" else LSTM(inputs, settings.rnn_size)
+        states = []
+        for layer, start in zip(self.layers, state.split(self._state_sizes, -1), strict=True):
+            features, end = layer(features, first, start)
+            states.append(end)
+        return features, torch.cat(states, -1)

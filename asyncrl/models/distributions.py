@@ -41,6 +41,9 @@ class _Categoricals:
     def kl(self, other: Self) -> Tensor:
         return (self._log_p.exp() * (self._log_p - other._log_p)).sum((-2, -1))
 
+    def log_probabilities(self) -> Tensor:
+        return self._log_p
+
     def uniform(self) -> "_Categoricals":
         return _Categoricals(torch.zeros_like(self._log_p), self._legal)
 
@@ -110,7 +113,7 @@ class DistributionMaker(nn.Module):
 
     def __init__(self, spaces: Spaces) -> None:
         super().__init__()
-        choices = spaces.action_choices
+        self._choices = choices = spaces.action_choices
         self._logits, self._continuous = sum(choices), spaces.continuous_size
         self.size = self._logits + 2 * self._continuous
         padded_choices = range(max(choices, default=0))
@@ -121,12 +124,25 @@ class DistributionMaker(nn.Module):
     def forward(self, parameters: Tensor, mask: Tensor | None) -> Distribution:
         components: list[_Categoricals | _Gaussian] = []
         if self._logits:
-            components.append(
-                _Categoricals(self._pad(parameters), self.real if mask is None else self.real & self._pad(mask))
-            )
+            components.append(self._categoricals(parameters, mask))
         if self._continuous:
             components.append(_Gaussian(*parameters[..., self._logits :].chunk(2, -1)))
         return Distribution(components)
+
+    def describe(self, parameters: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
+        """`logits` and `probabilities`, laid out as a mask is, and the `mean` and `stddev` of the Box elements."""
+        described = {}
+        if self._logits:
+            log_p = self._categoricals(parameters, mask).log_probabilities()
+            logits = join([log_p[..., head, :n] for head, n in enumerate(self._choices)])
+            described |= {"logits": logits, "probabilities": logits.exp()}
+        if self._continuous:
+            mean, log_std = parameters[..., self._logits :].chunk(2, -1)
+            described |= {"mean": mean, "stddev": log_std.exp()}
+        return described
+
+    def _categoricals(self, parameters: Tensor, mask: Tensor | None) -> _Categoricals:
+        return _Categoricals(self._pad(parameters), self.real if mask is None else self.real & self._pad(mask))
 
     def _pad(self, x: Tensor) -> Tensor:
         return x.index_select(-1, self.index).unflatten(-1, self.real.shape)

@@ -32,14 +32,20 @@ class Inputs(nn.Module):
     def __init__(self, spaces: Spaces, settings: Config) -> None:
         super().__init__()
         self.leaves = spaces.obs_leaves
+        self.actor_leaves = settings.actor_spaces(spaces).obs_leaves
+        actor_names = {leaf.name for leaf in self.actor_leaves}
+        self.critic_only_leaves = [leaf for leaf in self.leaves if leaf.name not in actor_names]
+        self._hidden_from_actor = {leaf.name for leaf in self.critic_only_leaves}
         self.per_leaf = nn.ModuleList(_preprocessor(leaf, settings) for leaf in self.leaves)
         support = min(-settings.v_min, settings.v_max) if settings.distributional == "c51" else 0
         self.rewards = RewardScaler(settings.normalize_rewards, settings.gamma, support if support > 0 else None)
 
-    def forward(self, timesteps: Timesteps) -> tuple[list[Tensor], Tensor | None]:
+    def forward(self, timesteps: Timesteps, critic: bool = False) -> tuple[list[Tensor], Tensor | None]:
         """Return the images as [T * B, C, H, W] followed by the grids' `Cells`, and any others as one [T * B, N]."""
         images, grids, vectors = [], [], []
         for leaf, preprocess in zip(self.leaves, self.per_leaf, strict=True):
+            if leaf.name in self._hidden_from_actor and not critic:
+                continue
             x = timesteps[leaf.name].flatten(0, 1)
             if leaf.is_image:
                 images.append(_as_channels(preprocess(x), leaf))

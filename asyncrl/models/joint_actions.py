@@ -17,7 +17,7 @@ class JointActions(nn.Module):
 
     def __init__(self, choices: tuple[int, ...]) -> None:
         super().__init__()
-        self.count = math.prod(choices)
+        self.count, self._choices = math.prod(choices), sum(choices)
         heads = torch.tensor(list(itertools.product(*map(range, choices))))
         offsets = torch.tensor([0, *itertools.accumulate(choices[:-1])])
         strides = torch.tensor([math.prod(choices[i + 1 :]) for i in range(len(choices))])
@@ -30,6 +30,10 @@ class JointActions(nn.Module):
 
     def join(self, actions: Tensor) -> Tensor:
         return (actions.long() * self.strides).sum(-1)
+
+    def sum_by_choice(self, x: Tensor) -> Tensor:
+        """For each choice of each head, the sum of x [..., count] over the joint actions that have it."""
+        return x @ x.new_zeros(self.count, self._choices).scatter_(1, self.places, 1.0)
 
     def mask_illegal(self, values: Tensor, mask: Tensor | None) -> Tensor:
         """Replace each of `values` [..., count] with `ILLEGAL` if the env's mask forbids any head's choice."""

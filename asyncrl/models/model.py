@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from asyncrl.config.settings import Config, ModelSettings
 from asyncrl.core.spaces import Spaces
-from asyncrl.models.cores import Core, make_core
+from asyncrl.models.core_factory import make_core
+from asyncrl.models.cores import Core
 from asyncrl.models.custom_encoder import CustomEncoder
 from asyncrl.models.dense import Mlp
 from asyncrl.models.encoders import Encoder, ImageEncoder, Inputs, OneHot, Timesteps, join
@@ -63,10 +64,12 @@ class Model(nn.Module):
         self.inputs = Inputs(spaces, settings)
         self.prev_choices = OneHot(spaces.action_choices, [0]) if settings.use_prev_action_reward else None
         extra_inputs = sum(spaces.action_choices) + spaces.continuous_size + 1 if self.prev_choices else 0
-        built = [Tower(spaces, settings, extra_inputs) for _ in range(towers)]
+        built = [Tower(x, settings, extra_inputs) for x in (settings.actor_spaces(spaces), spaces)[:towers]]
         self.towers = nn.ModuleList(built)
         self.encoder_size, self.feature_size = built[0].encoder_size, built[0].core.size
-        self.state_size = towers * built[0].core.state_size
+        self.critic_feature_size = built[-1].core.size
+        self.state_sizes = [tower.core.state_size for tower in built]
+        self.state_size = sum(self.state_sizes)
 
     @property
     def device(self) -> torch.device:
@@ -89,28 +92,30 @@ class Model(nn.Module):
             self.towers.to(torch.bfloat16)
         if not trainable:
             self.requires_grad_(False)
-            self._train_encoders(False)
+            self._train_towers(False)
         return self.to(device)
 
     @contextlib.contextmanager
     def acting(self) -> Iterator[None]:
         """A context in which a trainable model acts as an actor's copy would."""
-        self._train_encoders(False)
+        self._train_towers(False)
         try:
             yield
         finally:
-            self._train_encoders(True)
+            self._train_towers(True)
 
-    def features(self, timesteps: Timesteps, state: Tensor) -> tuple[list[Tensor], Tensor]:
+    def features(self, timesteps: Timesteps, state: Tensor, actor_only: bool = False) -> tuple[list[Tensor], Tensor]:
         """Each tower's fp32 outputs [T, B, feature_size], and the final recurrent state [B, state_size]."""
-        images, vector = self.inputs(timesteps)
+        inputs = [self.inputs(timesteps)]
+        if len(self.towers) > 1 and not actor_only:
+            inputs.append(self.inputs(timesteps, True) if self.inputs.critic_only_leaves else inputs[0])
+        states, features = list(state.split(self.state_sizes, -1)), []
         extras = self._previous_step(timesteps)
         with self.lower_precision(state.device):
-            results = [
-                tower(images, vector, extras, timesteps["first"], tower_state)
-                for tower, tower_state in zip(self.towers, state.tensor_split(len(self.towers), -1), strict=True)
-            ]
-        return [outputs for outputs, _ in results], join([next_state for _, next_state in results])
+            for i, (images, vector) in enumerate(inputs):
+                outputs, states[i] = self.towers[i](images, vector, extras, timesteps["first"], states[i])
+                features.append(outputs)
+        return features, join(states)
 
     @contextlib.contextmanager
     def watching_features(self) -> Iterator[Features]:
@@ -139,9 +144,9 @@ class Model(nn.Module):
         grids = sum(m.floats_per_grid for m in self.modules() if isinstance(m, GridEncoder))
         return dense + grids + sum(m.floats_per_image for m in self.modules() if isinstance(m, ImageEncoder))
 
-    def _train_encoders(self, training: bool) -> None:
+    def _train_towers(self, training: bool) -> None:
         for tower in self.towers.children():
-            tower.get_submodule("encoder").train(training)  # a custom encoder may have dropout or batch norm
+            tower.train(training)  # a custom encoder or core may have dropout or batch norm
 
     def _previous_step(self, timesteps: Timesteps) -> list[Tensor]:
         if self.prev_choices is None:

@@ -11,7 +11,7 @@ from asyncrl.algorithms.common.q_learning import QNetworkSettings
 from asyncrl.config.fields import settings_of
 from asyncrl.config.resolve import for_policy
 from asyncrl.config.settings import Config, ModelSettings
-from asyncrl.core.errors import refuse
+from asyncrl.core.errors import SettingsError, refuse
 from asyncrl.core.spaces import Spaces
 from asyncrl.core.trajectory import FieldSpec, step_fields
 from asyncrl.envs.spec import EnvSpec
@@ -67,6 +67,10 @@ def plan_policy(
     model, progress = algorithm.empty_model(), Progress(config, env_spec.frame_skip)
     fields = step_fields(spaces, config.info_keys) | algorithm.fields(model)
     latest = resumed.of_policy(policy).checkpoints().read_latest() if resumed else None
+    if latest and not latest[1]["learner"]:
+        raise SettingsError(
+            "A Sampler saved this run, so it has no optimiser to resume. Start another --experiment with --init_from."
+        )
     if latest:
         _check_fits(config, spaces, latest[1])
         progress.load_state_dict(latest[1]["progress"])

@@ -24,6 +24,8 @@ def network_settings(source: Checkpoint, spec: AlgorithmSpec) -> dict[str, Any]:
     settings = {name: saved[name] for name in names}
     if not (algorithm_spec(saved["algo"]).is_q_learner or saved["use_prev_action_reward"]):  # its weights saw no reward
         del settings["normalize_rewards"]
+    if spec.objective != "actor_critic":
+        del settings["critic_obs_keys"]
     return settings
 
 

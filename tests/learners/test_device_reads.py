@@ -65,6 +65,11 @@ def test_appo_with_every_option(form):
     check_reads("appo", "discrete", NESTED, updates=3, appo_form=form, target_update_every=2, **options)
 
 
+@pytest.mark.parametrize("core", ["mingru", "transformer"])
+def test_an_adaptive_learning_rate_and_the_other_cores(core):
+    check_reads("appo", "discrete", VECTORS, updates=3, lr_schedule="kl_adaptive_epoch", use_rnn=True, rnn_type=core)
+
+
 @pytest.mark.parametrize("algo", ["impala", "a2c", "ppo"])
 def test_actor_critics_with_a_resnet_and_rmsprop(algo):
     check_reads(algo, "discrete", NESTED, optimizer="rmsprop", encoder_conv_architecture="resnet_impala")

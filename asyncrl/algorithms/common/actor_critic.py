@@ -52,6 +52,7 @@ ACTOR_CRITIC_SETTINGS = frozenset(
     {
         *settings_of(ActorCriticSettings),
         *("normalize_returns", "actor_critic_share_weights", "initial_stddev", "max_policy_lag"),
+        *("adaptive_stddev", "critic_obs_keys"),
         *("num_epochs", "gae_lambda", "target_update_every", "pbt_optimize_gamma"),
     }
     - {"appo_form", "ppo_clip_ratio"}

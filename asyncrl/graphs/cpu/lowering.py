@@ -206,6 +206,11 @@ def _softmax(b: Builder, out: View, x: View, dim: int, to_float: bool) -> None:
     b.map("div", out, out, b.reduced("add", out, [dim]))
 
 
+@_rule("_softmax_backward_data")
+def _softmax_backward(b: Builder, out: View, grad: View, p: View, dim: int, dtype: torch.dtype) -> None:
+    b.map("mul", out, b.map("sub", out, grad, b.reduced("add", b.map("mul", like(out), grad, p), [dim])), p)
+
+
 @_rule("_log_softmax")
 def _log_softmax(b: Builder, out: View, x: View, dim: int, to_float: bool) -> None:
     total = b.reduced("add", b.map("exp", like(out), b.map("sub", out, x, b.reduced("max", x, [dim]))), [dim])

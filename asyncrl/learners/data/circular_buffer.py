@@ -21,6 +21,7 @@ class CircularBuffer(DataSource):
     def __init__(self, config: Config, device: torch.device) -> None:
         self._batcher = Batcher(config.batch_size // config.rollout, device)
         self._max_uses, self._admitted = config.num_epochs, 0
+        self.updates_per_epoch = config.circular_buffer_size
         self._entries: deque[tuple[Batch, int] | None] = deque([None] * config.circular_buffer_size)
 
     def ready(self) -> bool:

@@ -57,6 +57,7 @@ class Epochs(DataSource):
             self._state = self._state.repeat(c.rollout, 1)
         size, device = len(self._state), self._state.device
         count = min(math.ceil(c.num_envs * c.rollout / c.batch_size), size)
+        self.updates_per_epoch = count
         generator = torch.Generator().manual_seed(derive_seed(c.seed, "minibatches", updates))
         orders = torch.stack([torch.randperm(size, generator=generator) for _ in range(c.num_epochs)])
         for order in upload(orders, device):

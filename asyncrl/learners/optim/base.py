@@ -42,7 +42,7 @@ class Optimizer(ABC):
         self._learning_rate = torch.zeros((), device=device)
         self._static_step = StaticStep(self._step, device, capture)
 
-    def step(self, learning_rate: float) -> Tensor:
+    def step(self, learning_rate: float | Tensor) -> Tensor:
         """Clip, apply and clear the gradient, and return its norm. If that is not finite, nothing else changes."""
         self._learning_rate.fill_(learning_rate)
         return self._static_step(self._begin_step(), {})["norm"].clone()

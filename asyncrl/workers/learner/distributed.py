@@ -58,7 +58,7 @@ class DistributedCommunicator(Communicator):
     def all_reduce_scalars(self, scalars: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return dict(zip(scalars, self.all_reduce(torch.stack([x.float() for x in scalars.values()])), strict=True))
 
-    def step(self, optimizer: Optimizer, learning_rate: float) -> Tensor:
+    def step(self, optimizer: Optimizer, learning_rate: float | Tensor) -> Tensor:
         _sum(optimizer.gradient)
         norm = optimizer.step(learning_rate)
         if not optimizer.ELEMENTWISE:
