@@ -201,8 +201,8 @@ def _inputs(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
         yield UnusedRule(["color_gain"], f"the frames of {c.env} have one channel")
     if not any(leaf.grid for leaf in env.leaves):
         yield UnusedRule(["encoder_grid_filters"], f"{c.env} observes no small grid")
-    if sum(not leaf.choices for leaf in env.leaves) == len(pixels) + sum(not x.choices for x in _grids(c, env)):
-        reason = "pixels, grids and discrete observations have no running statistics"
+    if sum(not leaf.choices for leaf in env.leaves) == len(pixels) and not _grids(c, env):
+        reason = "pixels and discrete observations have no running statistics"
         yield UnusedRule(["normalize_input"], reason, harmless=True)
 
 

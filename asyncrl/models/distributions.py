@@ -131,7 +131,7 @@ class DistributionMaker(nn.Module):
 
     def describe(self, parameters: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
         """`logits` and `probabilities`, laid out as a mask is, and the `mean` and `stddev` of the Box elements."""
-        described = {}
+        described: dict[str, Tensor] = {}
         if self._logits:
             log_p = self._categoricals(parameters, mask).log_probabilities()
             logits = join([log_p[..., head, :n] for head, n in enumerate(self._choices)])

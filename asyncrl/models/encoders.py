@@ -67,17 +67,19 @@ class Inputs(nn.Module):
         """The fields that `update_statistics` reads."""
         return (*self.normalized(), *(("reward", "terminated") if self.rewards.enabled else ()))
 
-    def normalized(self) -> dict[str, Normalizer | PixelRange]:
+    def normalized(self) -> dict[str, Normalizer | PixelRange | Cells]:
         """The normaliser of each observation field that has running statistics."""
         pairs = zip(self.leaves, self.per_leaf, strict=True)
         return {
-            leaf.name: x for leaf, x in pairs if isinstance(x, PixelRange) or (isinstance(x, Normalizer) and x.enabled)
+            leaf.name: x
+            for leaf, x in pairs
+            if isinstance(x, PixelRange) or (isinstance(x, Normalizer | Cells) and x.enabled)
         }
 
 
 def _preprocessor(leaf: Leaf, settings: ModelSettings) -> nn.Module:
     if grid := settings.grid_of(leaf):
-        return Cells(grid)
+        return Cells(grid, settings.normalize_input)
     if leaf.choices:
         return OneHot(leaf.choices, leaf.start.ravel().tolist())
     if not _is_pixels(leaf):

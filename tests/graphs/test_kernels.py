@@ -34,6 +34,8 @@ ARITHMETIC = {
 }
 FLOAT32 = {
     "softmax": lambda x, y: (x.softmax(1), x.log_softmax(-1), aten._log_softmax_backward_data(y, -x.abs(), 0, x.dtype)),
+    "softmax backward": lambda x, y: (aten._softmax_backward_data(y, x.softmax(1), 1, x.dtype),),
+    "pad": lambda x, y: (aten.constant_pad_nd(x, [1, 2, 0, 1], 3), aten.constant_pad_nd(x, [-1, 2])),
     "backward": lambda x, y: (
         *(aten.tanh_backward(x, y), aten.sigmoid_backward(x, y), aten.threshold_backward(x, y, 0)),
         aten.elu_backward(x, 1, 1, 1, True, y),

@@ -14,8 +14,10 @@ from torch.nn import functional
 
 import asyncrl
 from asyncrl.core.spaces import Grid, Spaces
+from asyncrl.models.actor_critic import ActorCritic
 from asyncrl.models.grids import Cells, GridEncoder
 from asyncrl.runs.folder import RunFolder
+from asyncrl.system.threads import torch_threads
 
 FLAGS = range(0)
 
@@ -54,18 +56,46 @@ def test_the_encoder_equals_torchs_convolutions_of_one_hot_codes(space):
     encoder = GridEncoder(grid, make_config(encoder_grid_filters=[4, 3])).double()
     obs = torch.tensor(np.stack([space.sample() for _ in range(5)]))
     if grid.codes:
-        hot = functional.one_hot(obs.long() + 1, 6).flatten(3).double()
-        x, cells = (hot @ encoder.embedding.table.view(12, -1)).permute(0, 3, 1, 2), Cells(grid)(obs)
+        x = (functional.one_hot(obs.long() + 1, 6).mT.flatten(3).double() @ encoder.embedding).permute(0, 3, 1, 2)
     else:
-        x, cells = obs.double(), Cells(grid)(obs).double()
+        x = obs.double()
     for layer in encoder.convolutions:
         weight = layer.weight.unflatten(1, (3, 3, -1)).permute(0, 3, 1, 2)
         x = functional.conv2d(x, weight, layer.bias, padding=int(min(x.shape[2:]) < 5)).tanh()
-    results = encoder(cells), x.permute(0, 2, 3, 1).flatten(1)
+    results = encoder(Cells(grid, False)(obs).double()), x.flatten(1)
     assert results[0].shape == (5, encoder.size)
     torch.testing.assert_close(*results)
     weights = torch.randn_like(results[0])
     torch.testing.assert_close(*(torch.autograd.grad(y, list(encoder.parameters()), weights) for y in results))
+
+
+def test_each_of_256_codes_has_features_of_its_own_and_the_first_16_are_one_hot():
+    codes = torch.arange(256, dtype=torch.uint8).view(-1, 1, 1).expand(-1, 3, 3)
+    features = Cells(grid_of(Box(0, 255, (3, 3), np.uint8)), False)(codes)[:, 0, 0].t()
+    assert len(features.unique(dim=0)) == 256
+    torch.testing.assert_close(features[:16], torch.eye(16, 20))
+
+
+@pytest.mark.parametrize("precision", ["int16", "bf16"])
+@pytest.mark.parametrize("layer_norm", [False, True])
+def test_a_lower_precision_gives_nearly_the_same_features(precision, layer_norm):
+    space, config = Box(0, 9, (4, 6, 2), np.uint8), make_config(encoder_grid_filters=[16], layer_norm=layer_norm)
+    model = ActorCritic(Spaces(space, Discrete(2)), config)
+    inputs = {"obs": torch.randint(10, (1, 40, 4, 6, 2)).byte(), "first": torch.ones(1, 40).bool()}, torch.zeros(40, 0)
+    expected = model.features(*inputs)
+    with torch_threads(1):
+        features = model.place("cpu", precision, trainable=False).features(*inputs)
+    torch.testing.assert_close(features, expected, atol=0.06, rtol=0)
+
+
+def test_each_channel_is_standardised_over_the_cells_of_valid_timesteps():
+    cells, valid = Cells(grid_of(Box(0, 1, (3, 4, 2), bool)), True), torch.rand(6, 5) < 0.7
+    obs = (torch.rand(6, 5, 3, 4, 2) < torch.tensor([0.2, 0.6])).float()
+    obs[~valid] = 1
+    cells.update(obs, valid, lambda x: x)
+    torch.testing.assert_close(
+        torch.var_mean(cells(obs[valid]).flatten(1), 1, correction=0), (torch.ones(2), torch.zeros(2))
+    )
 
 
 def test_only_a_new_run_without_a_preset_gets_convolutions():

@@ -168,6 +168,17 @@ def _slice_backward(b: Builder, out: View, grad: View, shape: Sequence[int], dim
     b.copy(b.copy(out, 0).slice(dim, *bounds), grad)
 
 
+@_rule("constant_pad_nd")
+def _pad(b: Builder, out: View, x: View, padding: Sequence[int], value: float) -> None:
+    """Negative padding crops, as in the backward pass."""
+    inner = b.copy(out, value) if max(padding) > 0 else out
+    for i, (before, after) in enumerate(zip(padding[::2], padding[1::2], strict=True)):
+        dim = -1 - i
+        inner = inner.slice(dim, max(before, 0), inner.shape[dim] - max(after, 0))
+        x = x.slice(dim, max(-before, 0), x.shape[dim] - max(-after, 0))
+    b.copy(inner, x)
+
+
 @_rule("sum")
 def _sum(b: Builder, out: View, x: View, dims: Any, *_: object) -> View:
     return b.reduce("add", out, x, dims if isinstance(dims, list) else None)
