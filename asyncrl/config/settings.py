@@ -25,7 +25,7 @@ from asyncrl.core.errors import nearest
 from asyncrl.core.plugins import BUILT_IN_CORES, REGISTERED
 
 if TYPE_CHECKING:
-    from asyncrl.core.spaces import Grid, Leaf, Spaces
+    from asyncrl.core.spaces import Grid, Leaf
 
 PRESETS = {
     "reference": "The published network and settings",
@@ -437,10 +437,6 @@ class Config(
     @property
     def spec(self) -> AlgorithmSpec:
         return algorithm_spec(self.algo)
-
-    def actor_spaces(self, spaces: "Spaces") -> "Spaces":
-        """`spaces` without the observations that only the critic sees."""
-        return spaces.for_actor(self.critic_obs_keys) if self.spec.objective == "actor_critic" else spaces
 
     def __repr__(self) -> str:
         return f"Config({', '.join(f'{name}={value!r}' for name, value in chosen(self).items())})"

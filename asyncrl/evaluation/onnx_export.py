@@ -19,6 +19,7 @@ from asyncrl.core.errors import RunError, SettingsError
 from asyncrl.core.spaces import MASK, Leaf, Spaces
 from asyncrl.core.trajectory import ENV, STATE
 from asyncrl.learners.base import make_algorithm
+from asyncrl.models.encoders import actor_spaces
 from asyncrl.models.normalizer import Normalizer
 from asyncrl.runs.checkpoints import Checkpoint
 from asyncrl.runs.record import recorded_settings
@@ -40,7 +41,7 @@ class _Graph(nn.Module):
         super().__init__()
         self.config = c = Config(**recorded_settings(checkpoint["config"]))
         self.algorithm = make_algorithm(c, Spaces.from_description(checkpoint["spaces"]))
-        self.spaces = spaces = c.actor_spaces(self.algorithm.spaces)
+        self.spaces = spaces = actor_spaces(self.algorithm.spaces, c)
         self.model = self.algorithm.empty_model().place("cpu", "fp32", trainable=False)
         self.model.load_state_dict(checkpoint["model"])
         self.eval()

@@ -16,6 +16,7 @@ from asyncrl.evaluation.devices import find_device
 from asyncrl.evaluation.masks import read_masks
 from asyncrl.evaluation.policy_module import PolicyModule
 from asyncrl.learners.base import make_algorithm
+from asyncrl.models.encoders import actor_spaces
 from asyncrl.runs.checkpoints import Checkpoint
 from asyncrl.runs.lookup import PathLike, open_checkpoint
 from asyncrl.runs.record import recorded_settings
@@ -45,7 +46,7 @@ class Policy:
         self._algorithm = make_algorithm(self._config, self._spaces)
         self._model = self._algorithm.empty_model().place(device, "fp32", trainable=False).eval()
         self._model.load_state_dict(checkpoint["model"])
-        self._actor_spaces = self._config.actor_spaces(self._spaces)
+        self._actor_spaces = actor_spaces(self._spaces, self._config)
         self.module = PolicyModule(self._algorithm, self._model).eval()
         """The network that acts, as a `torch.nn.Module`."""
         self._generator = torch.Generator(device)

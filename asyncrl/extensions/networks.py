@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from asyncrl.config.settings import Config
 from asyncrl.core.spaces import Spaces
 from asyncrl.extensions.batch import ExtensionBatch
+from asyncrl.models.encoders import actor_spaces
 from asyncrl.models.model import make_encoder
 
 
@@ -13,7 +14,7 @@ class ObservationEncoder(nn.Module):
 
     def __init__(self, spaces: Spaces, config: Config) -> None:
         super().__init__()
-        self.encoder = make_encoder(config.actor_spaces(spaces), config)
+        self.encoder = make_encoder(actor_spaces(spaces, config), config)
         self.size: int = sum(self.encoder.sizes)
 
     def forward(self, batch: ExtensionBatch) -> Tensor:

@@ -26,13 +26,18 @@ Timesteps = Mapping[str, Tensor]
 _CPU_CHUNK = 64
 
 
+def actor_spaces(spaces: Spaces, config: Config) -> Spaces:
+    """`spaces` without the observations that only the critic sees."""
+    return spaces.for_actor(config.critic_obs_keys) if config.spec.objective == "actor_critic" else spaces
+
+
 class Inputs(nn.Module):
     """Preprocesses observations for the encoders, and holds the running statistics of observations and rewards."""
 
     def __init__(self, spaces: Spaces, settings: Config) -> None:
         super().__init__()
         self.leaves = spaces.obs_leaves
-        self.actor_leaves = settings.actor_spaces(spaces).obs_leaves
+        self.actor_leaves = actor_spaces(spaces, settings).obs_leaves
         actor_names = {leaf.name for leaf in self.actor_leaves}
         self.critic_only_leaves = [leaf for leaf in self.leaves if leaf.name not in actor_names]
         self._hidden_from_actor = {leaf.name for leaf in self.critic_only_leaves}

@@ -15,7 +15,7 @@ from asyncrl.models.core_factory import make_core
 from asyncrl.models.cores import Core
 from asyncrl.models.custom_encoder import CustomEncoder
 from asyncrl.models.dense import Mlp
-from asyncrl.models.encoders import Encoder, ImageEncoder, Inputs, OneHot, Timesteps, join
+from asyncrl.models.encoders import Encoder, ImageEncoder, Inputs, OneHot, Timesteps, actor_spaces, join
 from asyncrl.models.grids import GridEncoder
 from asyncrl.models.layers import mlp
 
@@ -64,7 +64,7 @@ class Model(nn.Module):
         self.inputs = Inputs(spaces, settings)
         self.prev_choices = OneHot(spaces.action_choices, [0]) if settings.use_prev_action_reward else None
         extra_inputs = sum(spaces.action_choices) + spaces.continuous_size + 1 if self.prev_choices else 0
-        built = [Tower(x, settings, extra_inputs) for x in (settings.actor_spaces(spaces), spaces)[:towers]]
+        built = [Tower(x, settings, extra_inputs) for x in (actor_spaces(spaces, settings), spaces)[:towers]]
         self.towers = nn.ModuleList(built)
         self.encoder_size, self.feature_size = built[0].encoder_size, built[0].core.size
         self.critic_feature_size = built[-1].core.size

@@ -156,7 +156,7 @@ def test_a_released_config_repeats_its_run_and_warns_only_of_what_its_user_chose
     same = (settings_of(ModelSettings).keys() | settings_of(QNetworkSettings).keys()) - plan.review.unused.keys()
     now = json.loads(json.dumps(chosen(plan.config)))
     assert {name: now[name] for name in same} == {
-        name: record.get(name, settings_of(Config)[name].default) for name in same
+        name: record.get(name, json.loads(json.dumps(settings_of(Config)[name].default))) for name in same
     }
     assert not [name for name in record["auto"] if f"no use for --{name}" in notes_of(plan)]
 
