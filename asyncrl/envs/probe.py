@@ -284,7 +284,7 @@ def _declared_spaces(env_spec: EnvSpec, *spaces: Any) -> Spaces:
     for name, space in zip(_SPACES, spaces, strict=True):
         if not isinstance(space, gymnasium.Space):
             raise SettingsError(f"{env_spec.name} needs an {name} that is a space from gymnasium.spaces.")
-    keys = env_spec.obs_keys
+    keys = env_spec.obs_keys and (*env_spec.obs_keys, *env_spec.critic_obs_keys)
     return Spaces(select_keys(spaces[0], keys) if keys else without_text(spaces[0]), spaces[1])
 
 

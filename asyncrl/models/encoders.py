@@ -26,20 +26,31 @@ Timesteps = Mapping[str, Tensor]
 _CPU_CHUNK = 64
 
 
+def actor_spaces(spaces: Spaces, config: Config) -> Spaces:
+    """`spaces` without the observations that only the critic sees."""
+    return spaces.for_actor(config.critic_obs_keys) if config.spec.objective == "actor_critic" else spaces
+
+
 class Inputs(nn.Module):
     """Preprocesses observations for the encoders, and holds the running statistics of observations and rewards."""
 
     def __init__(self, spaces: Spaces, settings: Config) -> None:
         super().__init__()
         self.leaves = spaces.obs_leaves
+        self.actor_leaves = actor_spaces(spaces, settings).obs_leaves
+        actor_names = {leaf.name for leaf in self.actor_leaves}
+        self.critic_only_leaves = [leaf for leaf in self.leaves if leaf.name not in actor_names]
+        self._hidden_from_actor = {leaf.name for leaf in self.critic_only_leaves}
         self.per_leaf = nn.ModuleList(_preprocessor(leaf, settings) for leaf in self.leaves)
         support = min(-settings.v_min, settings.v_max) if settings.distributional == "c51" else 0
         self.rewards = RewardScaler(settings.normalize_rewards, settings.gamma, support if support > 0 else None)
 
-    def forward(self, timesteps: Timesteps) -> tuple[list[Tensor], Tensor | None]:
+    def forward(self, timesteps: Timesteps, critic: bool = False) -> tuple[list[Tensor], Tensor | None]:
         """Return the images as [T * B, C, H, W] followed by the grids' `Cells`, and any others as one [T * B, N]."""
         images, grids, vectors = [], [], []
         for leaf, preprocess in zip(self.leaves, self.per_leaf, strict=True):
+            if leaf.name in self._hidden_from_actor and not critic:
+                continue
             x = timesteps[leaf.name].flatten(0, 1)
             if leaf.is_image:
                 images.append(_as_channels(preprocess(x), leaf))
@@ -61,17 +72,19 @@ class Inputs(nn.Module):
         """The fields that `update_statistics` reads."""
         return (*self.normalized(), *(("reward", "terminated") if self.rewards.enabled else ()))
 
-    def normalized(self) -> dict[str, Normalizer | PixelRange]:
+    def normalized(self) -> dict[str, Normalizer | PixelRange | Cells]:
         """The normaliser of each observation field that has running statistics."""
         pairs = zip(self.leaves, self.per_leaf, strict=True)
         return {
-            leaf.name: x for leaf, x in pairs if isinstance(x, PixelRange) or (isinstance(x, Normalizer) and x.enabled)
+            leaf.name: x
+            for leaf, x in pairs
+            if isinstance(x, PixelRange) or (isinstance(x, Normalizer | Cells) and x.enabled)
         }
 
 
 def _preprocessor(leaf: Leaf, settings: ModelSettings) -> nn.Module:
     if grid := settings.grid_of(leaf):
-        return Cells(grid)
+        return Cells(grid, settings.normalize_input)
     if leaf.choices:
         return OneHot(leaf.choices, leaf.start.ravel().tolist())
     if not _is_pixels(leaf):
