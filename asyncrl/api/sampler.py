@@ -42,7 +42,10 @@ class Sampler:
 
     def __init__(self, config: ConfigSource = None, **settings: Any) -> None:
         exit_if_imported_by_worker()
-        self._plan = plan = make_plan(gather_settings(config, settings), None)
+        given = gather_settings(config, settings)
+        if "eval_every_steps" not in given:  # zero-sum self-play would evaluate by default
+            given = given.changed({"eval_every_steps": None})
+        self._plan = plan = make_plan(given, None)
         self.config = c = plan.config
         plan.env_spec.close()
         if (

@@ -5,22 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncrl.core.errors import SettingsError
 from asyncrl.core.spaces import BadValue
 from asyncrl.envs.outputs import read_reward
 
 Agent = Hashable
-
-
-def is_parallel(env: Any, name: str) -> bool:
-    """Whether `env` follows the parallel API. Raises for a turn-based env."""
-    if hasattr(env, "agent_iter"):
-        raise SettingsError(
-            f"{name} is turn-based (PettingZoo's AEC API), and asyncrl steps all agents at once. Use its parallel_env, "
-            "or wrap it in pettingzoo.utils.aec_to_parallel. Where agents really take turns, write a parallel env "
-            "whose action_mask leaves the waiting ones one action, to pass."
-        )
-    return hasattr(env, "possible_agents")
 
 
 def outcome(score: float, opponent_score: float) -> float:

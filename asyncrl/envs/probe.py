@@ -35,16 +35,18 @@ from asyncrl.envs.outputs import (
     unwrapped,
     without_text,
 )
-from asyncrl.envs.parallel import Agent, Game
+from asyncrl.envs.parallel import Agent, AgentObservation
 from asyncrl.envs.single_env_view import SingleEnvView
 from asyncrl.envs.spec import EnvSpec, old_gym_message
 from asyncrl.envs.tensor.codec import Codec, actor_keys, find_mask, raise_if_any
 from asyncrl.envs.tensor.env import TensorEnv
 from asyncrl.envs.tensor.vector_view import VectorView
+from asyncrl.envs.turns import is_turn_based, start_game
 from asyncrl.envs.wrappers import MaskInInfo, layers, normalizes_rewards
 from asyncrl.system import heartbeat
 
 _MAX_STEPS, _TIME_BUDGET_SEC = 5, 0.2
+_ZERO_SUM_GAMES, _ZERO_SUM_MAX_TURNS, _ZERO_SUM_BUDGET_SEC = 5, 5000, 5.0
 _TENSOR_ENVS = {"cpu": 256, "gpu": 4096}
 _SPACES = ("observation_space", "action_space")
 
@@ -67,7 +69,7 @@ class Probe:
     costs: EnvCosts
     shaping: dict[str, float]
     agents: dict[Agent, Spaces] = field(default_factory=dict)
-    """Each agent's spaces. Empty unless the env is a parallel env."""
+    """Each agent's spaces. Empty unless it is a multi-agent env."""
     normalizes_rewards: bool = False
     reuses_env_object: bool = False
     """The factory returns the same env every time."""
@@ -76,10 +78,14 @@ class Probe:
     """The numeric entries of the first `info`."""
     left_out: tuple[str, ...] = ()
     """The observation's text entries, which the policy does not see."""
+    turn_based: bool = False
+    zero_sum: bool = False
+    """Whether it is turn-based, and the scores of a trial's random games summed to 0 without all being 0."""
 
     def completed(self, env_spec: EnvSpec) -> EnvSpec:
         """The spec, with what the probe has found."""
-        return replace(env_spec, vector_width=self.vector_width, agents=tuple(self.agents), tensor_env=self.tensor_env)
+        found = replace(env_spec, vector_width=self.vector_width, tensor_env=self.tensor_env)
+        return replace(found, agents=tuple(self.agents), turn_based=self.turn_based)
 
     @property
     def named_agents(self) -> dict[str, Spaces]:
@@ -107,6 +113,7 @@ def probe(env_spec: EnvSpec, trial: bool = False, index: int = 0, options: Tenso
             left_out = () if env_spec.obs_keys else tuple({x: None for each in declared for x in text_entries(each)})
             try:
                 seconds = _min_step_seconds(steps)
+                result = replace(result, zero_sum=result.turn_based and _is_zero_sum(env, result.agents))
             except BadValue as error:
                 raise SettingsError(f"After a step of {env_spec.name}, {error}. Fix the env or its space.") from None
             width = result.costs.width
@@ -243,8 +250,9 @@ def _probe_multi_agent(env_spec: EnvSpec, env: Any) -> tuple[Probe, Iterator[flo
     if not all(callable(getattr(env, name, None)) for name in _SPACES):
         raise SettingsError(f"{env_spec.name} needs the methods observation_space(agent) and action_space(agent).")
     agents = {a: _declared_spaces(env_spec, env.observation_space(a), env.action_space(a)) for a in env.possible_agents}
-    game = Game(env, 0, env_spec.score_key)
-    masked = {agent: _check_policy_input(agents[agent], *observed) for agent, observed in game.playing.items()}
+    masked = _masks_in_first_turns(env, agents) if is_turn_based(env) else {}
+    game = start_game(env, 0, env_spec.score_key)
+    masked |= {agent: _check_policy_input(agents[agent], *observed) for agent, observed in game.playing.items()}
     for agent, spaces in agents.items():  # an agent that joins later is assumed masked if those with its spaces are
         peers = (has_mask for other, has_mask in masked.items() if not spaces.mismatch(agents[other]))
         declared = spaces.find_mask(spaces.observation_space, {}) is not None
@@ -253,10 +261,7 @@ def _probe_multi_agent(env_spec: EnvSpec, env: Any) -> tuple[Probe, Iterator[flo
     def steps() -> Iterator[float]:
         random = np.random.default_rng(0)
         while game.playing:
-            actions = {
-                agent: agents[agent].random_action(random, *observed) for agent, observed in game.playing.items()
-            }
-            started = time.perf_counter()
+            actions, started = _random_actions(agents, game.playing, random), time.perf_counter()
             game.step(actions)
             seconds = time.perf_counter() - started
             for agent, observed in game.playing.items():
@@ -268,7 +273,45 @@ def _probe_multi_agent(env_spec: EnvSpec, env: Any) -> tuple[Probe, Iterator[flo
     shaping = first if all(other == first for other in others) else {}  # a policy has one shaping for all of its agents
     infos = _numeric_shapes(next((observed.info for observed in game.playing.values()), {}))
     costs = EnvCosts(agents=len(agents))
-    return Probe(next(iter(agents.values())), None, costs, shaping, agents, info_shapes=infos), steps()
+    spaces = next(iter(agents.values()))
+    return Probe(spaces, None, costs, shaping, agents, info_shapes=infos, turn_based=is_turn_based(env)), steps()
+
+
+def _random_actions(
+    spaces: Mapping[Agent, Spaces], playing: Mapping[Agent, AgentObservation], random: np.random.Generator
+) -> dict[Agent, Any]:
+    return {agent: spaces[agent].random_action(random, *observed) for agent, observed in playing.items()}
+
+
+def _masks_in_first_turns(env: Any, agents: Mapping[Agent, Spaces]) -> dict[Agent, bool]:
+    """Whether each agent has an action mask, for those that get a turn early in a random game."""
+    game, random, masked = start_game(env, 0, None), np.random.default_rng(0), dict[Agent, bool]()
+    for _ in range(_MAX_STEPS * len(agents)):
+        masked |= {agent: _check_policy_input(agents[agent], *observed) for agent, observed in game.playing.items()}
+        if len(masked) == len(agents) or not game.playing:
+            break
+        heartbeat.beat()
+        spaces = {x: Spaces(agents[x].observation_space, agents[x].action_space, masked[x]) for x in game.playing}
+        game.step(_random_actions(spaces, game.playing, random))
+    return masked
+
+
+def _is_zero_sum(env: Any, agents: Mapping[Agent, Spaces]) -> bool:
+    """Play random games until a few have had a winner, or one has scores that do not sum to 0."""
+    random, decisive, deadline = np.random.default_rng(0), 0, time.monotonic() + _ZERO_SUM_BUDGET_SEC
+    game = start_game(env, 1, None)
+    for _ in range(_ZERO_SUM_MAX_TURNS):
+        heartbeat.beat()
+        game.step(_random_actions(agents, game.playing, random))
+        if not game.playing:
+            stakes = sum(map(abs, game.scores.values()))
+            if abs(sum(game.scores.values())) > 1e-6 * stakes:
+                return False
+            decisive += stakes > 0
+            game = start_game(env, None, None)
+        if decisive == _ZERO_SUM_GAMES or time.monotonic() > deadline:
+            break
+    return decisive > 0
 
 
 def _numeric_shapes(info: Mapping[str, Any], batched: bool = False) -> dict[str, tuple[int, ...]]:

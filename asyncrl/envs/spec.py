@@ -14,7 +14,7 @@ from gymnasium.vector import VectorEnv
 from asyncrl.core.errors import RunError, SettingsError, Stopped
 from asyncrl.core.user_code import describe_exit
 from asyncrl.envs.atari.protocol import AtariProtocol
-from asyncrl.envs.parallel import Agent, is_parallel
+from asyncrl.envs.parallel import Agent
 from asyncrl.envs.registered_ids import import_ids
 from asyncrl.envs.single_env_view import SingleEnvView
 from asyncrl.envs.tensor.detection import as_tensor_env
@@ -46,7 +46,9 @@ class EnvSpec:
     vector_width: int | None = None
     """The width of the vector env that the factory returns, once a probe has found that it returns one."""
     agents: tuple[Agent, ...] = ()
-    """The env's possible agents, once a probe has found that the factory returns a parallel env."""
+    """The env's possible agents, once a probe has found that the factory returns a multi-agent env."""
+    turn_based: bool = False
+    """Whether the probe has found that those agents take turns."""
     protocol: AtariProtocol | None = None
     clip_rewards: bool = False
     episode_end_key: str | None = None
@@ -82,18 +84,18 @@ class EnvSpec:
             return _vector_view(tensor_env, owns=True)
         if isinstance(env, gymnasium.Env | VectorEnv):
             return adapt(env)
-        if not is_parallel(env, self.name):
+        if not hasattr(env, "possible_agents"):
             if any(base.__module__.partition(".")[0] == "gym" for base in type(env).__mro__):
                 raise SettingsError(old_gym_message(self.name, "it is a gym.Env"))
             raise SettingsError(
                 f"{self.name} returned a {type(env).__name__}. It must return a gymnasium.Env or VectorEnv, "
-                "a PettingZoo ParallelEnv with possible_agents, or a tensor env with num_envs, device, "
+                "a PettingZoo ParallelEnv or AECEnv with possible_agents, or a tensor env with num_envs, device, "
                 "single_observation_space, single_action_space, reset and step."
             )
         return env
 
     def make(self, index: int = 0, seed: int = 0, render_mode: str | None = None) -> Any:
-        """One Gymnasium env or parallel env, whatever the factory returns."""
+        """One Gymnasium env or multi-agent env, whatever the factory returns."""
         env = self.build(index, seed, render_mode)
         return SingleEnvView(env) if isinstance(env, VectorEnv) else env
 

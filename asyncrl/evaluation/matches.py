@@ -11,8 +11,9 @@ import numpy as np
 from asyncrl.config.command_settings import PlaySettings
 from asyncrl.core.seeds import derive_seed, seed_globals
 from asyncrl.core.spaces import Spaces
-from asyncrl.envs.parallel import Agent, AgentObservation, Game, outcome
+from asyncrl.envs.parallel import Agent, AgentObservation, outcome
 from asyncrl.envs.spec import EnvSpec
+from asyncrl.envs.turns import start_game
 from asyncrl.evaluation.episodes import Episode
 from asyncrl.evaluation.player import Player
 from asyncrl.evaluation.policy import Policy
@@ -66,28 +67,29 @@ class MatchPlayer(Player):
         s, env_spec, others = self._settings, self.env_spec, dict(self._others)
         beat()
         with env_spec.wrap_errors():
-            game = Game(env, derive_seed(s.seed, "playing episode", index), env_spec.score_key)
+            game = start_game(env, derive_seed(s.seed, "playing episode", index), env_spec.score_key)
         if len(others) == len(env_spec.agents):
-            del others[list(game.playing)[index % len(game.playing)]]
+            seats = env_spec.agents if env_spec.turn_based else list(game.playing)
+            del others[seats[index % len(seats)]]
         after_step()
         fingerprint, steps = hashlib.sha1(usedforsecurity=False), 0
-        states_and_rewards: dict[Agent, tuple[Any, float]] = {}
+        states: dict[Agent, Any] = {}
+        rewards: dict[Agent, float] = {}
         while game.playing and steps < s.max_episode_steps:
             beat()
             with env_spec.wrap_errors():
-                actions_and_states = {}
+                actions = {}
                 for agent, seen in game.playing.items():
                     for leaf in self._agent_spaces[agent].obs_leaves:
                         fingerprint.update(leaf.pick(seen.obs).tobytes())
-                    actions_and_states[agent] = self._act(
-                        others.get(agent, self._policy), agent, seen, *states_and_rewards.get(agent, (None, 0.0))
+                    actions[agent], states[agent] = self._act(
+                        others.get(agent, self._policy), agent, seen, states.get(agent), rewards.get(agent, 0.0)
                     )
-                moves = game.step({agent: action for agent, (action, _) in actions_and_states.items()})
-            states_and_rewards = {
-                agent: (actions_and_states[agent][1], moved.reward)
-                for agent, moved in moves.items()
-                if agent in game.playing
-            }
+                moves = game.step(actions)
+            for agent, moved in moves.items():
+                rewards[agent] = moved.reward
+                if moved.terminated or moved.truncated or agent not in game.playing:
+                    del states[agent], rewards[agent]
             fingerprint.update(repr([moved.reward for moved in moves.values()]).encode())
             steps += 1
             after_step()

@@ -15,6 +15,7 @@ from asyncrl.config.context import EnvCosts, EnvFamily, Hardware
 from asyncrl.config.defaults import ResolvedSettings
 from asyncrl.config.fields import AUTO, defaults, settings_of
 from asyncrl.config.given import Given
+from asyncrl.config.policy_settings import default_policy_count
 from asyncrl.config.resume import LOCATION_SETTINGS, kept_on_resume
 from asyncrl.config.review import Review, review_settings
 from asyncrl.config.settings import Config, chosen
@@ -50,6 +51,7 @@ from asyncrl.system.ranks import Rank
 logger = logging.getLogger(__name__)
 
 _IN_ONE_PROCESS = {"serial_mode": True, "num_workers": 1, "inference": "local"}
+_ZERO_SUM_EVALUATION = {"eval_every_steps": 100_000, "eval_opponent": "random", "eval_episodes": 200}
 
 
 @dataclass(frozen=True)
@@ -152,6 +154,8 @@ def _make_plan(
         hardware = find_hardware(str(tensor_env.device))
         from_env |= _IN_ONE_PROCESS | dict.fromkeys(("num_envs", "num_envs_per_worker"), tensor_env.num_envs)
         from_env |= {"seed": seed, "device": hardware.device}
+    self_play_defaults = _self_play_defaults(fixed) if found.zero_sum and not record else {}
+    kept = self_play_defaults | kept
     agent_spaces = list(found.agents.values()) or [found.spaces]
     env = EnvTraits(_env_family(env_spec, agent_spaces), agent_spaces)
     local_ranks = rank.local_count if rank else 1
@@ -187,6 +191,7 @@ def _make_plan(
     sources = review.sources | {
         name: "init_from" for name in inherited if not saved and review.sources[name] == "resume"
     }
+    sources |= dict.fromkeys(self_play_defaults, "rule: zero-sum self-play always scores 0")
     if config.precision != review.config.precision:
         sources["precision"] = "rule: int16 is not available"
     was_auto, given = record["auto"] if record else settings_of(Config), review.given
@@ -212,6 +217,14 @@ def evaluation_envs(config: Config) -> int:
     """How many envs each policy's evaluator may build."""
     count = config.eval_num_envs or default_num_envs(config.num_envs, config.num_policies)
     return count if config.eval_frames else min(count, config.eval_episodes)
+
+
+def _self_play_defaults(fixed: Mapping[str, Any]) -> dict[str, Any]:
+    """Evaluation against random play, for one policy that plays a zero-sum game against itself."""
+    several = fixed.get("num_policies", default_policy_count(defaults(Config) | dict(fixed))) > 1
+    if several or not fixed.get("eval_every_steps", True):
+        return {}
+    return {name: value for name, value in _ZERO_SUM_EVALUATION.items() if name not in fixed}
 
 
 def _plan_policies(

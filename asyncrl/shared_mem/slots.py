@@ -43,6 +43,7 @@ class Slots:
         } | {
             STATE: FieldSpec((count, width, state_size)),
             "live_state": FieldSpec((len(widths), width, state_size)),
+            "acting": FieldSpec((len(widths),), "int32"),
             "owner": FieldSpec((count,), "int8"),
             "generation": FieldSpec((count,), "int64"),
         }
@@ -65,6 +66,10 @@ class Slots:
     def live_state(self, group: int) -> np.ndarray:
         """The group's recurrent state from before the timestep that it is about to act on."""
         return self._shared["live_state"][group, : self._widths[group]]
+
+    def acting(self, group: int) -> np.ndarray:
+        """A view of one number. If it is not 0, only that many rows of the timestep and live state are to be acted on."""
+        return self._shared["acting"][group : group + 1]
 
     def reclaim(self, group: int, count: int = SLOTS_PER_GROUP) -> list[int]:
         """Take those of the group's first `count` slots that the learner does not hold. Their handles become stale."""

@@ -80,6 +80,7 @@ class PolicyRunner:
         self.batches_requests = algorithm.config.async_rl
         self._inputs = [*input_fields(algorithm.spaces), STATE]
         self._timesteps: dict[int, list[dict[str, np.ndarray]]] = {}
+        self._acting: dict[int, np.ndarray] = {}
 
     def act(self, requests: list[Request]) -> None:
         """Write the policy's outputs into the requested timesteps, and advance their groups' recurrent state."""
@@ -94,7 +95,7 @@ class PolicyRunner:
         self._timer.add("inference", started)
 
     def _act_on_batch(self, requests: list[Request]) -> None:
-        timesteps = [self._timesteps_of(slot)[t % (self._slots.rollout + 1)] for slot, t in requests]
+        timesteps = [self._timestep(slot, t) for slot, t in requests]
         outputs = self._forward({name: [timestep[name] for timestep in timesteps] for name in self._inputs})
         if self._algorithm.spaces.continuous_size and not np.isfinite(outputs["action"]).all():
             raise RunError(
@@ -108,11 +109,13 @@ class PolicyRunner:
                 timestep[name][:] = values[span]
             timestep["policy_version"][:] = self._source.version
 
-    def _timesteps_of(self, slot: int) -> list[dict[str, np.ndarray]]:
+    def _timestep(self, slot: int, t: int) -> dict[str, np.ndarray]:
         if slot not in self._timesteps:
-            state = {STATE: self._slots.live_state(Slots.group_of(slot))}
+            state = {STATE: self._slots.live_state(group := Slots.group_of(slot))}
             self._timesteps[slot] = [timestep | state for timestep in self._slots.timesteps(slot)]
-        return self._timesteps[slot]
+            self._acting[slot] = self._slots.acting(group)
+        timestep, count = self._timesteps[slot][t % (self._slots.rollout + 1)], self._acting[slot].item()
+        return {name: x[:count] for name, x in timestep.items()} if count else timestep
 
 
 class InferenceWorker(Component):
@@ -142,7 +145,7 @@ class InferenceWorker(Component):
             self._actor.act(requests)
             for slot, _ in requests:
                 self._responses[Slots.group_of(slot)].put((self._policy, slot))
-            if not self._reported_healthy and any(t == self._last_t for _, t in requests):
+            if not self._reported_healthy and any(t >= self._last_t for _, t in requests):
                 self._reported_healthy = True
                 self._emit(Healthy())
 

@@ -1,6 +1,7 @@
 """The rollout worker: steps groups of envs and fills their slots. It does not import torch."""
 
 import contextlib
+import itertools
 import logging
 import time
 from collections import deque
@@ -15,6 +16,7 @@ from asyncrl.core.trajectory import STATE, empty_timestep, input_fields
 from asyncrl.envs.batch.base import EnvBatch
 from asyncrl.envs.batch.factory import open_shard
 from asyncrl.envs.batch.step_writer import Timestep
+from asyncrl.envs.batch.turn_based import TurnBasedBatch
 from asyncrl.envs.policy_mapping import EnvShard
 from asyncrl.envs.spec import EnvSpec
 from asyncrl.shared_mem.broadcast import Broadcast
@@ -142,6 +144,8 @@ class _Group:
     broadcast_seen: int = -1
     compactor: Compactor | None = None
     """Set if envs can wait. The slot's timesteps are then a ring buffer, until the compactor is full."""
+    turns: TurnBasedBatch | None = None
+    """The envs, if they are turn-based. The slot's timesteps then only carry requests, until that batch is full."""
 
 
 class RolloutWorker(Component):
@@ -193,6 +197,9 @@ class RolloutWorker(Component):
                 if envs.waited is not None:
                     slots, number = writers[0].channel.slots, shard.groups[0][1]
                     group.compactor = Compactor(slots.trajectory(number * SLOTS_PER_GROUP), slots.live_state(number))
+                if isinstance(envs, TurnBasedBatch):
+                    group.turns = envs
+                    envs.allocate([channels[p].slots.trajectory(n * SLOTS_PER_GROUP) for p, n, _ in shard.groups])
                 seed_globals(derive_seed(seed, "stepping envs", shard.envs.start))  # an env may have imported torch
                 envs.reset_groups([writer.next_inputs for writer in writers])
         except BaseException:
@@ -252,7 +259,8 @@ class RolloutWorker(Component):
         for writer in group.writers:
             slots, writer.slot = writer.channel.slots, writer.free.popleft()
             if (key := (writer.policy, writer.slot)) not in self._timesteps:
-                self._timesteps[key] = slots.timesteps(writer.slot)
+                state = {STATE: slots.live_state(Slots.group_of(writer.slot))} if group.turns else {}
+                self._timesteps[key] = [timestep | state for timestep in slots.timesteps(writer.slot)]
             for name, values in writer.next_inputs.items():
                 self._timesteps[key][0][name][:] = values
             slots.trajectory(writer.slot)[STATE][:] = slots.live_state(Slots.group_of(writer.slot))
@@ -262,8 +270,14 @@ class RolloutWorker(Component):
         self._request_actions(group)
 
     def _request_actions(self, group: _Group) -> None:
-        group.pending_requests = len(group.writers)
-        for writer in group.writers:
+        writers = group.writers
+        if group.turns:
+            counts = group.turns.write_inputs(group.timesteps[group.t % len(group.timesteps)])
+            for writer, count in zip(writers, counts, strict=True):
+                writer.channel.slots.acting(Slots.group_of(writer.slot))[:] = count
+            writers = list(itertools.compress(writers, counts))
+        group.pending_requests = len(writers)
+        for writer in writers:
             self._inference.request(writer.policy, Request(writer.slot, group.t))
 
     def _advance(self, group: _Group) -> None:
@@ -280,7 +294,8 @@ class RolloutWorker(Component):
             assert group.envs.waited is not None
             group.compactor.add(timesteps[0], group.envs.waited)
         self._timer.add("env", started)
-        if not (group.compactor.full if group.compactor else group.t == length - 1):
+        buffer = group.compactor or group.turns
+        if not (buffer.full if buffer else group.t == length - 1):
             self._request_actions(group)
             return
         group.timesteps = []
@@ -288,6 +303,8 @@ class RolloutWorker(Component):
             [writer] = group.writers
             next_timesteps = ({name: next_timesteps[0][name].copy() for name in writer.next_inputs},)
             group.compactor.move_to(writer.channel.slots.trajectory(writer.slot), next_timesteps[0])
+        if group.turns:
+            group.turns.move_to([writer.channel.slots.trajectory(writer.slot) for writer in group.writers])
         if results := group.envs.take_results():
             self._emit(Games(results))
         for writer, last in zip(group.writers, next_timesteps, strict=True):

@@ -7,6 +7,7 @@ from asyncrl.envs.batch.base import EnvBatch
 from asyncrl.envs.batch.gym_envs import GymEnvBatch
 from asyncrl.envs.batch.multi_agent import MultiAgentBatch
 from asyncrl.envs.batch.single_agent import SingleAgentBatch
+from asyncrl.envs.batch.turn_based import TurnBasedBatch
 from asyncrl.envs.batch.vector_envs import VectorEnvBatch
 from asyncrl.envs.policy_mapping import EnvShard
 from asyncrl.envs.spec import EnvSpec
@@ -24,7 +25,8 @@ def open_shard(
 ) -> EnvBatch:
     """Build the env batch of a shard. `spaces` has one entry per policy group."""
     if env_spec.agents:
-        return MultiAgentBatch(env_spec, spaces, shard, seed, on_fault, reward_scale)
+        batch_class = TurnBasedBatch if env_spec.turn_based else MultiAgentBatch
+        return batch_class(env_spec, spaces, shard, seed, on_fault, reward_scale)
     return make_env_batch(env_spec, spaces[0], shard.envs, seed, on_fault, reward_scale, shard.groups[0].agents)
 
 

@@ -1,58 +1,21 @@
-"""A batch of multi-agent envs. Every possible agent has a fixed index, and invalid timesteps while it is absent."""
+"""A batch of parallel envs. An agent has invalid timesteps while it is absent."""
 
-import itertools
 import traceback
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
-from statistics import fmean
 from typing import Any
 
-from asyncrl.core.spaces import MASK, BadValue, Spaces
-from asyncrl.envs.batch.base import EnvBatch, Results
-from asyncrl.envs.batch.step_writer import StepWriter, Timestep
-from asyncrl.envs.outputs import SHAPING, set_attributes, unwrapped
-from asyncrl.envs.parallel import Agent, AgentObservation, AgentStep, Game, outcome
-from asyncrl.envs.policy_mapping import EnvShard
-from asyncrl.envs.spec import EnvSpec
+from asyncrl.core.spaces import MASK, BadValue
+from asyncrl.envs.batch.games import AgentState, GameBatch
+from asyncrl.envs.batch.step_writer import Timestep
+from asyncrl.envs.parallel import AgentObservation, Game
 from asyncrl.system.heartbeat import beat
 
 
-@dataclass
-class _AgentState:
-    """An agent's policy group, its index in that group, and its current episode's totals."""
-
-    group: int
-    index: int
-    length: int = 0
-    reward_sum: float = 0.0
-
-
-class MultiAgentBatch(EnvBatch):
-    def __init__(
-        self,
-        env_spec: EnvSpec,
-        spaces: Sequence[Spaces],
-        shard: EnvShard,
-        seed: int,
-        on_fault: Callable[[str], None],
-        reward_scale: float,
-    ) -> None:
-        """`spaces` has one entry per policy group."""
-        self._spaces, self._shard, self._reward_scale = spaces, shard, reward_scale
-        self._writers = [StepWriter(group.agents, env_spec.info_keys, reward_scale) for group in shard.groups]
-        self._env_of: list[list[int]] = [[] for _ in shard.groups]
-        self._agent_states: list[dict[Agent, _AgentState]] = [{} for _ in shard.envs]
-        group_of = {group.policy: i for i, group in enumerate(shard.groups)}
-        for i, policies in enumerate(shard.agent_policies):
-            for agent, policy in zip(env_spec.agents, policies, strict=True):
-                self._agent_states[i][agent] = _AgentState(group_of[policy], len(self._env_of[group_of[policy]]))
-                self._env_of[group_of[policy]].append(i)
+class MultiAgentBatch(GameBatch):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._games: dict[int, Game] = {}
-        self._shaping: dict[int, Mapping[str, float]] = {}
-        self._results = Results()
-        super().__init__(env_spec, shard.envs, 1, seed, on_fault)
 
     def reset_groups(self, timesteps: Sequence[Timestep]) -> None:
         for writer, timestep in zip(self._writers, timesteps, strict=True):
@@ -82,15 +45,6 @@ class MultiAgentBatch(EnvBatch):
         for writer, timestep, next_timestep in zip(self._writers, timesteps, next_timesteps, strict=True):
             writer.after_step(timestep, next_timestep)
 
-    def set_shaping(self, group: int, shaping: Mapping[str, float]) -> None:
-        self._shaping[group] = shaping
-        for i in range(len(self._instances)):
-            self._apply_shaping(i)
-
-    def take_results(self) -> Results:
-        results, self._results = self._results, Results()
-        return results
-
     def _step_game(
         self, i: int, actions: list[list[Any]], timesteps: Sequence[Timestep], next_timesteps: Sequence[Timestep]
     ) -> None:
@@ -102,7 +56,7 @@ class MultiAgentBatch(EnvBatch):
         for agent, step in steps.items():
             self._record_step(states[agent], step, timesteps[states[agent].group])
         if not game.playing:
-            self._record_results(game, states, timesteps)
+            self._record_results(i, game.scores, lambda x: timesteps[x.group]["policy_version"][x.index])
             if not any(step.truncated for step in steps.values()):
                 self._start(i, next_timesteps)
                 return
@@ -111,19 +65,6 @@ class MultiAgentBatch(EnvBatch):
                 self._observe(state, steps[agent].observed, next_timesteps, final=True)
             else:
                 self._observe(state, game.playing.get(agent), next_timesteps, first=not state.length)
-
-    def _record_step(self, state: _AgentState, step: AgentStep, timestep: Timestep) -> None:
-        index, key = state.index, self._env_spec.score_key
-        state.length, state.reward_sum = state.length + 1, state.reward_sum + step.reward
-        timestep["valid"][index] = True
-        timestep["reward"][index] = step.reward
-        timestep["terminated"][index] = step.terminated
-        self._writers[state.group].record_info(index, step.observed.info)
-        if step.terminated or step.truncated:
-            timestep["episode_length"][index] = state.length
-            timestep["episode_return"][index] = state.reward_sum * self._reward_scale
-            timestep["episode_score"][index] = step.observed.info[key] if key else state.reward_sum
-            state.length, state.reward_sum = 0, 0.0
 
     def _start(self, i: int, timesteps: Sequence[Timestep], seed: int | None = None) -> None:
         if seed is not None:  # a newly built env
@@ -135,7 +76,7 @@ class MultiAgentBatch(EnvBatch):
 
     def _observe(
         self,
-        state: _AgentState,
+        state: AgentState,
         observed: AgentObservation | None,
         timesteps: Sequence[Timestep],
         first: bool = False,
@@ -146,12 +87,10 @@ class MultiAgentBatch(EnvBatch):
         if observed is None:  # the network still reads an absent agent's timestep
             for leaf in spaces.obs_leaves:
                 timestep[leaf.name][index] = leaf.start
+            if spaces.masked:
+                timestep[MASK][index] = True
         else:
-            spaces.write_obs(observed.obs, timestep, index)
-            spaces.write_info(observed.info, timestep, index)
-        if spaces.masked:
-            read = spaces.read_final_mask if final else spaces.read_mask
-            timestep[MASK][index] = True if observed is None else read(spaces.find_mask(*observed))
+            self._write_observation(state, observed, timestep, final)
 
     def _invalid_envs(self, timesteps: Sequence[Timestep]) -> dict[int, str]:
         groups = zip(self._spaces, timesteps, self._env_of, strict=True)
@@ -165,19 +104,3 @@ class MultiAgentBatch(EnvBatch):
         for state in self._agent_states[i].values():
             self._writers[state.group].drop(timesteps[state.group], state.index)
         self._replace(i, cause, partial(self._start, i, next_timesteps))
-
-    def _apply_shaping(self, i: int) -> None:
-        env, states = self._instances[i], self._agent_states[i]
-        if shaping := {a: dict(self._shaping[s.group]) for a, s in states.items() if s.group in self._shaping}:
-            set_attributes(env, {SHAPING: {**getattr(unwrapped(env), SHAPING), **shaping}})
-
-    def _record_results(self, game: Game, states: Mapping[Agent, _AgentState], timesteps: Sequence[Timestep]) -> None:
-        """Count a finished game. A pool opponent is named by its step count, which is its `policy_version`."""
-        scores: dict[str, list[float]] = defaultdict(list)
-        for agent, score in game.scores.items():
-            state = states[agent]
-            policy = self._shard.groups[state.group].policy
-            version = timesteps[state.group]["policy_version"][state.index]
-            scores[f"step {version}" if policy == self._shard.pool else f"policy {policy}"].append(score)
-        for a, b in itertools.combinations(sorted(scores), 2):
-            self._results[a, b, outcome(fmean(scores[a]), fmean(scores[b]))] += 1

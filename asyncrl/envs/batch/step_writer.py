@@ -36,6 +36,11 @@ class StepWriter:
             if (value := read_info(info, key)) is not None:
                 latest[agent] = value
 
+    def write_episode_infos(self, timestep: Timestep, agent: int) -> None:
+        """For agents that do not step together: what `after_step` writes for one whose episode has ended."""
+        for key, latest in self._infos.items():
+            timestep[f"episode_info/{key}"][agent], latest[agent] = latest[agent], np.nan
+
     def drop(self, timestep: Timestep, agents: slice | int) -> None:
         """Invalidate the timestep of agents whose step failed."""
         for name in ("valid", "terminated", "reward", "episode_length"):

@@ -32,6 +32,8 @@ def banner(plan: Plan) -> Iterator[str]:
     elif len(plan.env_spec.agents) > 1:
         pool = ", and play against its past versions" if plan.has_opponents else ""
         yield f"{len(plan.env_spec.agents)} agents share one policy{pool}."
+    if c.eval_every_steps and c.eval_opponent:
+        yield f"Evaluates against {c.eval_opponent} every {c.eval_every_steps:,} steps."
     if protocol := plan.env_spec.protocol:
         yield "Protocol: " + ", ".join(f"{name} {value}" for name, value in protocol.describe().items()) + "."
     limits = [

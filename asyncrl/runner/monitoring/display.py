@@ -147,7 +147,7 @@ class LiveDisplay(Display):
                 f"policy {x['policy']}  {_format_metrics(x, {'frames': 'frames', 'score': 'score_mean'})}",
                 "" if x["policy"] == v["policy"] else "dim",
             )
-            for x in v.get("policies", [v] if "rating" in v else [])
+            for x in v.get("policies", [v] if "rating" in v or "eval_win_rate" in v else [])
         ]
         body = Group(progress, score, *policies, "", metrics, "", busy)
         return Panel(body, title=Text(self._title), title_align="left", width=min(self._console.width, 90))
@@ -174,6 +174,7 @@ def status_line(v: Values) -> str:
 
 def _format_metrics(v: Values, keys: dict[str, str]) -> str:
     games = {"wins": "win_rate", "rating": "rating"} if "rating" in v else {}
+    games |= {"eval_wins": "eval_win_rate"} if "eval_win_rate" in v else {}
     return "  ".join(f"{label} {number(v.get(key))}" for label, key in (keys | games).items())
 
 

@@ -44,6 +44,9 @@ class Reporter:
         self._aggregator = MetricsAggregator(plan, self._writer.ratings)
         self._busy: dict[str, deque[Busy]] = {}
         self._stage_seconds: Counter[str] = Counter()
+        self._evaluation: list[dict[str, float | None]] = [
+            {"eval_win_rate": None} if plan.config.eval_opponent else {} for _ in plan.policies
+        ]
         self._meter = ResourceMeter()
         self._resources: dict[str, float | None] = {"cpu_percent": None, "memory_mib": None}
         self._created_at = self._written_at = self._measured_at = time.monotonic()
@@ -93,11 +96,13 @@ class Reporter:
     def evaluated(self, result: Evaluated) -> None:
         s = result.scores
         self._writer.evaluation(result)
+        if latest := self._evaluation[result.training["policy"]]:
+            latest["eval_win_rate"] = s.get("win_rate")
         of_policy = f" of policy {result.training['policy']}" if len(self._plan.policies) > 1 else ""
         logger.info(
             f"Evaluation{of_policy} at {result.training['steps']:,} steps: "
             f"mean {s['mean']:.5g} over {s['episodes']} episodes"
-            + (f", {s['win_rate']:.0%} of them won" if "win_rate" in s else "")
+            + (f", {s['win_rate']:.0%} of them won and {s['loss_rate']:.0%} lost" if "win_rate" in s else "")
             + (f", {s['capped']} of them cut off at the cap." if s["capped"] else ".")
             + (f" {s['warning']}" if s["warning"] else "")
         )
@@ -148,6 +153,7 @@ class Reporter:
     def _with_run_metrics(self, values: dict[str, Any]) -> dict[str, Any]:
         """A learner's `values`, plus the metrics that the main process measures."""
         busy = {f"busy_{stage}": self._busy_fraction(stage) for stage in _STAGES}
+        values = values | self._evaluation[values["policy"]]
         return values | {"restarts": self._restarts} | busy | self._resources | self.callbacks.metrics[values["policy"]]
 
     def _busy_fraction(self, stage: str) -> float | None:
