@@ -96,4 +96,6 @@ def _placeholder(spec: SettingSpec) -> str:
         return " NAME ..."
     if spec.choices:
         return f" {'|'.join(spec.choices)}"
-    return {bool: "", int: " N", float: " X", tuple: " N ...", dict: " JSON"}.get(spec.value_type, " TEXT")
+    return {bool: "", int: " N", float: " X", tuple: " N ...", dict: " JSON", list: " JSON"}.get(
+        spec.value_type, " TEXT"
+    )

@@ -1,8 +1,9 @@
 """The settings of `evaluate`, `enjoy`, `export`, `sweep` and `report`."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from asyncrl.config.env_settings import OPPONENT_HELP
+from asyncrl.config.env_settings import OPPONENT_HELP, parse_wrappers
 from asyncrl.config.fields import setting
 from asyncrl.config.settings import PLUGIN_HELP, EnvLike, parse_device, parse_env
 
@@ -19,6 +20,16 @@ class PlaySettings:
     checkpoint: str = setting("latest", "The checkpoint to load: latest, best or the path of a file.")
     env: EnvLike | None = setting(
         None, "The env to play. By default, the run's env. Required if that env is custom code.", parse=parse_env
+    )
+    env_wrappers: list[Any] | None = setting(
+        None,
+        "The env's wrappers, as a JSON list. By default, the run's. Required if any of those is custom code.",
+        parse=parse_wrappers,
+    )
+    eval_env_kwargs: dict[str, Any] | None = setting(
+        None,
+        "Keyword arguments that are laid over the run's env_kwargs, as JSON. By default, the run's eval_env_kwargs. "
+        "{} plays the training env.",
     )
     plugin: str | None = setting(None, PLUGIN_HELP)
     seed: int = setting(0, "Random seed for the episodes and the sampled actions.", low=0, high=2**63)

@@ -1,16 +1,43 @@
 """The settings of the env, and of evaluation during training."""
 
+import json
 from dataclasses import dataclass
+from typing import Any
 
-from asyncrl.config.fields import parse_names, setting
+from asyncrl.config.fields import parse_json, parse_names, setting
 
 OPPONENT_HELP = "The opponent in a multi-agent env: random, a run folder or a checkpoint file."
+
+
+def parse_wrappers(value: Any) -> list[Any]:
+    """The list as JSON restores it, with a bare name for each wrapper that has no keywords."""
+    example = '["FlattenObservation", {"FrameStackObservation": {"stack_size": 4}}]'
+    problem = ValueError(f"must be a JSON list whose entries are a name or {{name: keywords}}, such as '{example}'.")
+    try:
+        entries = json.loads(json.dumps(parse_json(value, example), allow_nan=False))
+    except (TypeError, ValueError, RecursionError):
+        raise problem from None
+    if not isinstance(entries, list):
+        raise problem
+    wrappers = []
+    for entry in entries:
+        name, kwargs = next(iter(entry.items())) if isinstance(entry, dict) and len(entry) == 1 else (entry, {})
+        if not (isinstance(name, str) and isinstance(kwargs, dict)):
+            raise problem
+        wrappers.append({name: kwargs} if kwargs else name)
+    return wrappers
 
 
 @dataclass(frozen=True, kw_only=True)
 class EnvSettings:
     """The env"""
 
+    env_wrappers: list[Any] = setting(
+        [],
+        "Wrappers to apply to each env in order, as a JSON list. An entry is a name or {name: keywords}. A name is "
+        "one of gymnasium.wrappers, or module:Name.",
+        parse=parse_wrappers,
+    )
     obs_keys: tuple[str, ...] = setting(
         (),
         "Keys of a Dict observation to use, with a.b for a nested key. By default, all but those that hold text.",
@@ -61,7 +88,8 @@ class EvalSettings:
 
     eval_every_steps: int | None = setting(
         None,
-        "Steps between evaluations on separate envs. A last one runs at the run's limit. 0 or none disables them.",
+        "Steps between evaluations on separate envs. A last one runs at the run's limit. 0 or none disables them. "
+        "Self-play in a zero-sum turn-based game evaluates by default.",
         low=0,
     )
     eval_episodes: int = setting(10, "Number of episodes in each evaluation.", low=1)
@@ -76,4 +104,7 @@ class EvalSettings:
         27_000, "Truncate an evaluation episode after this many steps, and report it as capped.", low=1
     )
     eval_opponent: str | None = setting(None, OPPONENT_HELP)
+    eval_env_kwargs: dict[str, Any] = setting(
+        {}, "Keyword arguments that are laid over env_kwargs for the evaluation's envs, as JSON."
+    )
     eval_video: bool = setting(False, "Record the first episode of each evaluation in the run's videos folder.")

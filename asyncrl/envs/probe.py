@@ -106,7 +106,7 @@ def probe(env_spec: EnvSpec, trial: bool = False, index: int = 0, options: Tenso
             try:
                 result, steps = probe_env(env_spec, env)
             except BadValue as error:
-                raise SettingsError(f"After a reset of {env_spec.name}, {error}. Fix the env or its space.") from None
+                raise SettingsError(f"After a reset of {env_spec.name}, {error}. {_fix(env_spec)}") from None
             if not trial:
                 return result
             declared = [env.observation_space(agent) for agent in result.agents] or [env.observation_space]
@@ -115,7 +115,7 @@ def probe(env_spec: EnvSpec, trial: bool = False, index: int = 0, options: Tenso
                 seconds = _min_step_seconds(steps)
                 result = replace(result, zero_sum=result.turn_based and _is_zero_sum(env, result.agents))
             except BadValue as error:
-                raise SettingsError(f"After a step of {env_spec.name}, {error}. Fix the env or its space.") from None
+                raise SettingsError(f"After a step of {env_spec.name}, {error}. {_fix(env_spec)}") from None
             width = result.costs.width
             nbytes = env_spec.env_bytes or max(_process_tree_rss(earlier) - memory, 0) // width
         innermost = [weakref.ref(inner) for inner in _innermost(env)]
@@ -130,6 +130,10 @@ def probe(env_spec: EnvSpec, trial: bool = False, index: int = 0, options: Tenso
         left_out=left_out,
         costs=replace(result.costs, step_seconds=seconds / width, nbytes=nbytes),
     )
+
+
+def _fix(env_spec: EnvSpec) -> str:
+    return "Check --env_wrappers, or fix the env or its space." if env_spec.wrappers else "Fix the env or its space."
 
 
 def _build(env_spec: EnvSpec, index: int, options: TensorOptions) -> Any:
@@ -163,7 +167,7 @@ def _probe_tensor_env(env_spec: EnvSpec, env: TensorEnv) -> Probe:
         try:
             raise_if_any((codec := Codec(env, spaces)).problems(codec.inputs(obs, info)))
         except BadValue as error:
-            raise SettingsError(f"After a reset of {env_spec.name}, {error}. Fix the env or its space.") from None
+            raise SettingsError(f"After a reset of {env_spec.name}, {error}. {_fix(env_spec)}") from None
         on_error.pop_all()
     costs = EnvCosts(env.num_envs, agents=env.agents if env.agents > 1 else 0, on_device=True)
     return Probe(spaces, env.width, costs, {}, tensor_env=env, info_shapes=_numeric_shapes(info, batched=True))

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib
 import importlib.util
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from asyncrl.envs.atari import protocol as atari_protocol
 from asyncrl.envs.atari.protocol import named_protocol
 from asyncrl.envs.atari.scores import RANDOM_AND_HUMAN
 from asyncrl.envs.doom.tasks import DOOM_MATCHES, DOOM_SCENARIOS, MATCH_FRAME_SKIP
+from asyncrl.envs.named_wrappers import NamedWrapper, named_wrappers
 from asyncrl.envs.registered_ids import export_ids, portable
 from asyncrl.envs.spec import EnvSpec
 from asyncrl.envs.suites import suite_of
@@ -56,7 +58,19 @@ def find_env_spec(
             raise SettingsError(
                 f"--{atari[0]} is for the built-in Atari envs, and {env_spec.name} is not one. Leave it out."
             )
+    if wrappers := named_wrappers(settings.get("env_wrappers", ())):
+        env_spec = _with_wrappers(env_spec, wrappers)
     return dataclasses.replace(env_spec, obs_keys=settings.get("obs_keys", ()), info_keys=settings.get("info_keys", ()))
+
+
+def _with_wrappers(env_spec: EnvSpec, wrappers: tuple[NamedWrapper, ...]) -> EnvSpec:
+    fixes = {"atari": "Use the --atari_ settings, or a plain id such as Pong-v4.", "envpool": "Use its --env_kwargs."}
+    if fix := fixes.get(env_spec.source):
+        raise SettingsError(f"--env_wrappers cannot apply to {env_spec.name}, which is a native vector env. {fix}")
+    for wrapper in wrappers:
+        wrapper.check()
+    frame_skip = env_spec.frame_skip * math.prod(wrapper.frame_skip for wrapper in wrappers)
+    return dataclasses.replace(env_spec, wrappers=wrappers, native=None, frame_skip=frame_skip)
 
 
 def _atari_spec(name: str, protocol: atari_protocol.AtariProtocol) -> EnvSpec:

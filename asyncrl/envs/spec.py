@@ -14,6 +14,7 @@ from gymnasium.vector import VectorEnv
 from asyncrl.core.errors import RunError, SettingsError, Stopped
 from asyncrl.core.user_code import describe_exit
 from asyncrl.envs.atari.protocol import AtariProtocol
+from asyncrl.envs.named_wrappers import NamedWrapper, apply_wrappers
 from asyncrl.envs.parallel import Agent
 from asyncrl.envs.registered_ids import import_ids
 from asyncrl.envs.single_env_view import SingleEnvView
@@ -41,6 +42,7 @@ class EnvSpec:
     """How much of `env_bytes` is in /dev/shm."""
     obs_keys: tuple[str, ...] = ()
     info_keys: tuple[str, ...] = ()
+    wrappers: tuple[NamedWrapper, ...] = ()
     native: Callable[[int], VectorEnv[Any, Any, Any]] | None = None
     """Builds a vector env of any width."""
     vector_width: int | None = None
@@ -81,7 +83,14 @@ class EnvSpec:
             raise SettingsError(f"--env_kwargs do not fit {self.name}: {error}.") from None
         env = self.factory(**kwargs)
         if tensor_env := as_tensor_env(env, self.name):
+            if self.wrappers:
+                tensor_env.close()
+                raise SettingsError(
+                    f"--env_wrappers cannot apply to {self.name}, which is a tensor env. Wrap it in its factory."
+                )
             return _vector_view(tensor_env, owns=True)
+        if self.wrappers and (isinstance(env, gymnasium.Env | VectorEnv) or hasattr(env, "possible_agents")):
+            env = apply_wrappers(env, self.wrappers, self.name)
         if isinstance(env, gymnasium.Env | VectorEnv):
             return adapt(env)
         if not hasattr(env, "possible_agents"):
@@ -122,6 +131,10 @@ class EnvSpec:
             extra = " asyncrl's mujoco extra has it too: pip install '.[mujoco]'." if is_mujoco else ""
             raise SettingsError(f"{self.name} needs a package: {str(error).rstrip('.')}.{extra}") from None
         except Exception as error:
+            if self.wrappers and _raised_by_wrapper(error):
+                raise SettingsError(
+                    f"--env_wrappers do not fit {self.name}: {error!r}. Check their keywords and their order."
+                ) from None
             raise RunError(f"The env {self.name} failed:\n{traceback.format_exc()}") from error
 
 
@@ -131,6 +144,13 @@ def old_gym_message(name: str, evidence: str) -> str:
         "(observation, info) and step returns (observation, reward, terminated, truncated, info). Or wrap it with "
         "Shimmy (pip install shimmy): shimmy.GymV21CompatibilityV0(env=...), or GymV26CompatibilityV0 for Gym 0.26."
     )
+
+
+def _raised_by_wrapper(error: Exception) -> bool:
+    """Whether one of Gymnasium's wrappers failed in its own work, and not in the env below it."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    callers = [name for name in modules if not name.startswith(("numpy", "gymnasium.spaces", "gymnasium.vector.utils"))]
+    return callers[-1].startswith("gymnasium.wrappers")
 
 
 def _vector_view(tensor_env: "TensorEnv", owns: bool) -> VectorEnv[Any, Any, Any]:

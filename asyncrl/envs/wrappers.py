@@ -85,6 +85,18 @@ class MaskInInfo(gymnasium.Wrapper[Any, Any, Any, Any]):
         return {**info, MASK: _call_if_method(self.env.get_wrapper_attr(_MASK_METHOD))}
 
 
+class MaskCopiedToInfo(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Copies the mask from a Dict observation, so that it outlasts wrappers that change the observation."""
+
+    def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
+        obs, info = self.env.reset(**arguments)
+        return obs, {**info, MASK: obs[MASK]}
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return obs, reward, terminated, truncated, info if terminated else {**info, MASK: obs[MASK]}
+
+
 class _VectorMaskInInfo(VectorWrapper):
     def __init__(self, env: VectorEnv[Any, Any, Any], masks: Any) -> None:
         super().__init__(env)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from asyncrl.config.command_settings import PlaySettings
+from asyncrl.config.plain_values import decode
 from asyncrl.core.errors import SettingsError
 from asyncrl.core.plugins import load_plugin
 from asyncrl.core.spaces import Spaces
@@ -12,6 +13,7 @@ from asyncrl.envs.parallel import Agent
 from asyncrl.envs.policy_mapping import policy_by_agent
 from asyncrl.envs.probe import Probe, TensorOptions, probe
 from asyncrl.envs.spec import EnvSpec
+from asyncrl.evaluation.held_out import blaming_eval_env_kwargs
 from asyncrl.evaluation.matches import MatchPlayer
 from asyncrl.evaluation.player import Player, default_num_envs, plays_sub_envs
 from asyncrl.evaluation.saved_env import saved_env_spec
@@ -32,16 +34,21 @@ def open_player(
     """
     load_plugin(vars(settings))
     path, checkpoint = open_checkpoint(run, settings.checkpoint, settings.policy)
-    env_spec = saved_env_spec(checkpoint["config"], settings.env)
-    rendering = render_mode if env_spec.source == "code" else None
-    found = probe(
-        env_spec, options=TensorOptions(num_envs, None if device == "cpu" else device, settings.seed, rendering)
-    )
-    env_spec, record = found.completed(env_spec), checkpoint["config"]
+    record, changes = checkpoint["config"], settings.eval_env_kwargs
+    if changes is None:
+        changes = decode(record.get("eval_env_kwargs", {}))
+    with blaming_eval_env_kwargs() if changes else contextlib.nullcontext():
+        env_spec = saved_env_spec(record, settings.env, changes, settings.env_wrappers)
+        rendering = render_mode if env_spec.source == "code" else None
+        options = TensorOptions(num_envs, None if device == "cpu" else device, settings.seed, rendering)
+        found = probe(env_spec, options=options)
+    env_spec = found.completed(env_spec)
     with contextlib.ExitStack() as on_error:
         on_error.callback(env_spec.close)
         if not found.agents:
-            _check_spaces_match(checkpoint, found.spaces, env_spec.name, "Check --env.")
+            _check_spaces_match(
+                checkpoint, found.spaces, env_spec.name, "Check --env, --env_wrappers and --eval_env_kwargs."
+            )
         _check_num_envs(env_spec, num_envs)
         env_indices = range(num_envs or default_num_envs(record["num_envs"], record.get("num_policies", 1)))
         player = make_player(run_of(Path(run).expanduser()), checkpoint, env_spec, settings, env_indices, device, found)

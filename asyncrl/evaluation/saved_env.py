@@ -15,6 +15,7 @@ from asyncrl.config.settings import EnvLike
 from asyncrl.core import plugins
 from asyncrl.core.errors import SettingsError, UntrustedEnvError
 from asyncrl.envs.atari.protocol import named_protocol
+from asyncrl.envs.named_wrappers import check_trusted
 from asyncrl.envs.registry import built_in_envs, find_env_spec, refers_to_code
 from asyncrl.envs.spec import EnvSpec
 from asyncrl.runs.folder import RunFolder
@@ -22,14 +23,20 @@ from asyncrl.runs.lookup import PathLike
 from asyncrl.runs.record import Record
 
 
-def saved_env_spec(record: Record, env: EnvLike | None, changes: Mapping[str, Any] = {}) -> EnvSpec:
-    """The spec of the run's env, or of `env` with the run's `env_kwargs` and settings."""
+def saved_env_spec(
+    record: Record, env: EnvLike | None, changes: Mapping[str, Any] = {}, wrappers: list[Any] | None = None
+) -> EnvSpec:
+    """The spec of the run's env, or of `env` with the run's `env_kwargs` and settings. `wrappers` replace the run's."""
     if env is None and refers_to_code(record["env"]):
         raise UntrustedEnvError(record["env"])
     if env is None and record["task_source"] == "code":
         plugins.find("env", record["env"], record.get("plugin"))
     kwargs, settings = _split_atari_settings(changes)
     saved = dict(vars(build(EnvSettings, {name: record[name] for name in settings_of(EnvSettings) if name in record})))
+    if wrappers is None:
+        check_trusted(saved["env_wrappers"])
+    else:
+        saved["env_wrappers"] = wrappers
     sticky = settings.get("atari_sticky_actions", kwargs.get("repeat_action_probability"))
     if sticky not in (None, saved["atari_sticky_actions"]) and "atari_noop_max" in record["auto"]:
         saved["atari_noop_max"] = None  # it followed from the old sticky actions
@@ -40,21 +47,29 @@ def saved_env_spec(record: Record, env: EnvLike | None, changes: Mapping[str, An
     return find_env_spec(record["env"] if env is None else env, decode(record["env_kwargs"]) | kwargs, saved | settings)
 
 
-def make_env(name_or_run_dir: PathLike, render_mode: str | None = None, **env_kwargs: Any) -> gymnasium.Env[Any, Any]:
+def make_env(
+    name_or_run_dir: PathLike,
+    render_mode: str | None = None,
+    env_wrappers: list[Any] | str | None = None,
+    **env_kwargs: Any,
+) -> gymnasium.Env[Any, Any]:
     """One env, just as a policy sees it in training: by any name that `--env` takes, or from a run's folder.
 
     Keywords that begin with `atari_` are those settings. An Atari env plays whole games and returns raw rewards.
+    `env_wrappers` is that setting, and replaces a run's.
     """
+    given = {} if env_wrappers is None else coerce(EnvSettings, {"env_wrappers": env_wrappers})
     name, folder = str(name_or_run_dir), RunFolder(Path(name_or_run_dir).expanduser())
     known = isinstance(name_or_run_dir, str) and (
         name in {*built_in_envs(), *ENV_NAMES, *plugins.REGISTERED["env"], *gymnasium.registry}
     )
     if known or not folder.path.is_dir():
-        return find_env_spec(translate_env_name(name), *_split_atari_settings(env_kwargs)).make(render_mode=render_mode)
+        kwargs, settings = _split_atari_settings(env_kwargs)
+        return find_env_spec(translate_env_name(name), kwargs, settings | given).make(render_mode=render_mode)
     record = folder.read_record()
     if refers_to_code(record["env"]):
         raise SettingsError(f"This run's env is custom code ({record['env']}). Build it yourself, or name it here.")
-    return saved_env_spec(record, None, env_kwargs).make(render_mode=render_mode)
+    return saved_env_spec(record, None, env_kwargs, given.get("env_wrappers")).make(render_mode=render_mode)
 
 
 def _split_atari_settings(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

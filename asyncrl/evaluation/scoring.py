@@ -27,8 +27,8 @@ _OUTCOMES = {"win_rate": 1.0, "draw_rate": 0.5, "loss_rate": 0.0}
 def evaluate_run(run_dir: PathLike, **settings: Any) -> dict[str, Any]:
     """Score a run, and return what `evaluate --json` prints.
 
-    The keywords are that command's flags: env, plugin, episodes, frames, deterministic, checkpoint, policy, opponent,
-    seed, max_episode_steps, num_envs and device.
+    The keywords are that command's flags: env, env_wrappers, eval_env_kwargs, plugin, episodes, frames, deterministic,
+    checkpoint, policy, opponent, seed, max_episode_steps, num_envs and device.
     """
     options = build(EvaluateSettings, settings)
     device = find_device(settings.get("device", options.device))  # `build` would take auto for the default

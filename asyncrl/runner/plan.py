@@ -24,10 +24,12 @@ from asyncrl.core import log, plugins, user_code
 from asyncrl.core.errors import SettingsError, UntrustedEnvError, listed
 from asyncrl.core.spaces import Spaces
 from asyncrl.envs.atari.protocol import named_protocol
+from asyncrl.envs.named_wrappers import check_trusted
 from asyncrl.envs.policy_mapping import AgentPolicies, agent_counts, assign_policies, spaces_by_policy
 from asyncrl.envs.probe import Probe, TensorOptions, probe
 from asyncrl.envs.registry import find_env_spec, refers_to_code
 from asyncrl.envs.spec import EnvSpec
+from asyncrl.evaluation.held_out import blaming_eval_env_kwargs, check_same_interface
 from asyncrl.evaluation.player import default_num_envs
 from asyncrl.runner.checks import (
     check_env_spec,
@@ -58,6 +60,8 @@ _ZERO_SUM_EVALUATION = {"eval_every_steps": 100_000, "eval_opponent": "random", 
 class Plan:
     config: Config
     env_spec: EnvSpec
+    eval_env_spec: EnvSpec
+    """The evaluators' env. It is `env_spec` unless there are `eval_env_kwargs`."""
     env_family: EnvFamily
     auto: list[str]
     """The settings that the user left to be chosen automatically."""
@@ -145,6 +149,8 @@ def _make_plan(
 
     device = fixed.get("device", "cpu" if requested_spec(fixed).hogwild else AUTO)
     hardware, seed = find_hardware(device), fixed.get("seed", secrets.randbelow(2**31))
+    if "env_wrappers" not in given:
+        check_trusted(fixed.get("env_wrappers", ()))
     env_spec, found = _probe_env(fixed, "env" in given, seed)
     on_error.callback(env_spec.close)
     from_env: dict[str, Any] = {"env": env_spec.name, "native_vector_env": bool(env_spec.native)}
@@ -178,6 +184,7 @@ def _make_plan(
         notes += review.notes
         _log_env_notes(config, found, env_spec, hardware)
         check_ranks(config, rank)
+        eval_env_spec = _eval_env_spec(config, fixed, env_spec, found)
         policies, agent_policies = _plan_policies(config, env_spec, found, resumed)
         for name, value in chosen(config).items():
             if saved and name not in LOCATION_SETTINGS and saved[name] not in (AUTO, value):
@@ -198,6 +205,7 @@ def _make_plan(
     return Plan(
         config=config,
         env_spec=env_spec,
+        eval_env_spec=eval_env_spec,
         env_family=env.family,
         auto=[name for name in settings_of(Config) if (given[name] is AUTO if name in given else name in was_auto)],
         policies=policies,
@@ -271,12 +279,28 @@ def _probe_env(settings: Mapping[str, Any], env_was_given: bool, seed: int) -> t
     wanted = settings.get("native_vector_env", AUTO)
     if wanted is True and not (env_spec.native or found.vector_width):
         qualifier = " that takes --env_kwargs" if env_spec.kwargs else ""
+        qualifier = " that takes --env_wrappers" if env_spec.wrappers else qualifier
         raise SettingsError(
             f"{env_spec.name} has no native vector env{qualifier}. "
             "Leave out --native_vector_env, or return a vector env from a factory."
         )
     native = env_spec.native if wanted else None
     return dataclasses.replace(found.completed(env_spec), native=native), found
+
+
+def _eval_env_spec(config: Config, settings: Mapping[str, Any], env_spec: EnvSpec, found: Probe) -> EnvSpec:
+    if not (config.eval_every_steps and config.eval_env_kwargs):
+        return env_spec
+    if env_spec.tensor_env:
+        raise SettingsError(
+            f"{env_spec.name} is a tensor env, which is built once, for training and evaluation. "
+            "Leave out --eval_env_kwargs, and pass it to `asyncrl evaluate` afterwards."
+        )
+    changed = {"env_kwargs": config.env_kwargs | config.eval_env_kwargs, "native_vector_env": False}
+    with blaming_eval_env_kwargs():
+        eval_spec, eval_found = _probe_env({**settings, **changed}, True, config.seed)
+    check_same_interface(eval_found, found)
+    return eval_spec
 
 
 def _find_env(settings: Mapping[str, Any], env_was_given: bool) -> EnvSpec:
@@ -312,6 +336,11 @@ def _log_env_notes(c: Config, found: Probe, env_spec: EnvSpec, hardware: Hardwar
         logger.info(
             f"The policy sees only {found.spaces.obs_leaves[-1].name.partition(']')[0]}], and not the env's privileged "
             "observations. --obs_keys chooses others."
+        )
+    if any(wrapper.name == "NormalizeObservation" for wrapper in env_spec.wrappers):
+        logger.warning(
+            "NormalizeObservation's statistics are not saved, so an evaluation starts them afresh. "
+            "Leave it out: the network standardises its inputs itself."
         )
     if found.left_out:
         logger.info(f"Leaving out {listed(found.left_out)}: the network cannot read text.")

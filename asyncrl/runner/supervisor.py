@@ -39,7 +39,8 @@ class Supervisor:
             self._executor = SerialExecutor(jobs, self._on_event, stop, self._aborted, c.stall_timeout_sec)
         else:
             hosts_store = plan.rank and plan.rank.hosts_store  # the store's server is a thread
-            fork = partial(may_fork, plan.env_spec.source in ("doom", "atari", "toy") and not (c.plugin or hosts_store))
+            built_in = plan.env_spec.source in ("doom", "atari", "toy") and not (c.plugin or c.env_wrappers)
+            fork = partial(may_fork, built_in and not hosts_store)
             if fork():
                 self._fork_server.close()
             self._executor = ProcessExecutor(jobs, self._on_event, fork, self._fork_server, c.stall_timeout_sec)

@@ -76,7 +76,7 @@ async def _train_other_rank(
         if "summary" in message:  # the run had already finished
             return Path(message["path"]), message["summary"]
         seed = derive_seed(message["record"]["seed"], "rank", rendezvous.rank.index)
-        local = {name: given[name] for name in ("env", "plugin") if name in given}
+        local = {name: given[name] for name in ("env", "env_wrappers", "plugin") if name in given}
         record = message["record"] | _DISABLED_ON_OTHER_RANKS | {"seed": seed}
         plan = make_plan(local, None, rank=rendezvous.rank, rank_0_record=record)
     plan.first.progress.load_state_dict(message["progress"])

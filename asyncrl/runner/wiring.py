@@ -170,7 +170,7 @@ class _Wiring:
         first = c.num_envs * (plan.rank.count if plan.rank else 1) // (plan.env_spec.vector_width or 1) + policy
         count = evaluation_envs(c)
         env_indices = range(first, first + count * c.num_policies, c.num_policies)
-        spec = EvaluatorSpec(c, plan.env_spec, self._folder, env_indices, restarted=restarts > 0)
+        spec = EvaluatorSpec(c, plan.eval_env_spec, self._folder, env_indices, restarted=restarts > 0)
         link = self._evaluation_links[policy][1]
         return [Job(self._name("evaluator", policy), spec, link, user_factories=self._user_factories)]
 
