@@ -8,8 +8,12 @@ from asyncrl.config.fields import settings_of
 from asyncrl.config.plain_values import comparable
 from asyncrl.core.user_code import same_env
 
-_TASK_SETTINGS = ("env_kwargs", *(name for name in settings_of(EnvSettings) if name.startswith("atari_")))
-_EVALUATION_SETTINGS = ("eval_deterministic", "eval_max_episode_steps", "eval_opponent")
+_TASK_SETTINGS = (
+    "env_kwargs",
+    "env_wrappers",
+    *(name for name in settings_of(EnvSettings) if name.startswith("atari_")),
+)
+_EVALUATION_SETTINGS = ("eval_deterministic", "eval_max_episode_steps", "eval_opponent", "eval_env_kwargs")
 
 
 def task_change(old: Mapping[str, Any], new: Mapping[str, Any]) -> str | None:
