@@ -40,6 +40,11 @@ def endless_plan(given: Mapping[str, Any]) -> Plan:
             "bench times the worker processes, and a tensor env has none. "
             "Use train with --train_for_seconds: its status line has the FPS and each stage's share of the time."
         )
+    if plan.env_spec.turn_based:
+        raise SettingsError(
+            "bench does not time turn-based games. "
+            "Use train with --train_for_seconds: its status line has the FPS and each stage's share of the time."
+        )
     return plan
 
 
