@@ -80,3 +80,50 @@ def turn_based():
     env = Echo()
     env.metadata, env.render_mode = {"name": "echo"}, None
     return parallel_to_aec(env)
+
+
+class Scripted:
+    """An AEC game whose agents move in `order`. An observation is the turn's number, from 1.
+
+    Every move pays its agent 1, and each other agent 10 times the turn's number. `fault` strikes in each env's turn 3.
+    """
+
+    agent_iter = None
+
+    def __init__(self, order="abab", truncate=False, fault=None):
+        self.possible_agents, self.order, self.truncate, self.fault = sorted(set(order)), order, truncate, fault
+
+    def observation_space(self, agent):
+        return Box(0, 10_000, (1,))
+
+    def action_space(self, agent):
+        return Discrete(3)
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.turn = list(self.possible_agents), 0
+        self.owed, self.obs = dict.fromkeys(self.agents, 0), np.zeros(1, np.float32)
+
+    @property
+    def agent_selection(self):
+        return self.order[self.turn] if self.turn < len(self.order) else self.agents[0]
+
+    def last(self):
+        over = self.turn >= len(self.order)
+        self.obs[:] = np.nan if self.fault == "nan" and self.turn == 3 else self.turn + 1
+        flags = over and not self.truncate, over and self.truncate
+        return self.obs, self.owed[self.agent_selection], *flags, {"turn": self.turn}
+
+    def step(self, action):
+        mover = self.agent_selection
+        assert (action is None) == (self.turn >= len(self.order))
+        if action is None:
+            self.agents.remove(mover)
+            self.obs[:] = 0
+            return
+        self.turn += 1
+        if self.fault == "raise" and self.turn == 3:
+            raise OSError("the board fell")
+        self.owed = {agent: 1 if agent == mover else x + 10 * self.turn for agent, x in self.owed.items()}
+
+    def close(self):
+        pass

@@ -55,7 +55,11 @@ class NamedWrapper:
 
     def check(self) -> None:
         """Raise if the name or the keywords are wrong."""
-        signature = inspect.signature(self._find())
+        wrapper = self._find()
+        try:
+            signature = inspect.signature(wrapper)
+        except ValueError:  # an extension type
+            return
         try:
             signature.bind(None, **self.kwargs)
         except TypeError as error:

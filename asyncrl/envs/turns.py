@@ -30,8 +30,8 @@ class TurnBasedGame:
         self._awaiting_result: dict[Agent, None] = {}
         self.playing: dict[Agent, AgentObservation] = {}
         self.scores: dict[Agent, float] = {}
-        self.opening_reward = 0.0
-        """What the playing agent has received before its episode's first action, if this turn is that one."""
+        self.turn_reward = 0.0
+        """The reward that came with the current turn. On an agent's first turn, it belongs to no action."""
         env.reset(seed=seed)
         self._next_turn()
         if not self.playing:
@@ -61,7 +61,7 @@ class TurnBasedGame:
                 kept = copy.deepcopy(observed) if truncated else observed  # the env may reuse its arrays
                 results[agent] = AgentStep(kept, reward, bool(terminated), truncated)
             if not (terminated or truncated):
-                self.playing[agent], self.opening_reward = observed, reward
+                self.playing[agent], self.turn_reward = observed, reward
             elif agent in retired:
                 raise BadValue(f"{agent} has finished, and step(None) did not remove it from env.agents")
             else:
@@ -70,5 +70,7 @@ class TurnBasedGame:
         present = env.agents
         for agent in [agent for agent in self._awaiting_result if agent not in present]:  # removed without a last turn
             del self._awaiting_result[agent]
-            results[agent] = AgentStep(AgentObservation(None, {}), 0.0, True, False)
+            reward = read_reward(getattr(env, "_cumulative_rewards", {}).get(agent, 0.0))  # what `last` would return
+            self.scores[agent] += reward
+            results[agent] = AgentStep(AgentObservation(None, {}), reward, True, False)
         return results

@@ -15,7 +15,6 @@ from asyncrl.config.context import EnvCosts, EnvFamily, Hardware
 from asyncrl.config.defaults import ResolvedSettings
 from asyncrl.config.fields import AUTO, defaults, settings_of
 from asyncrl.config.given import Given
-from asyncrl.config.policy_settings import default_policy_count
 from asyncrl.config.resume import LOCATION_SETTINGS, kept_on_resume
 from asyncrl.config.review import Review, review_settings
 from asyncrl.config.settings import Config, chosen
@@ -31,6 +30,7 @@ from asyncrl.envs.registry import find_env_spec, refers_to_code
 from asyncrl.envs.spec import EnvSpec
 from asyncrl.evaluation.held_out import blaming_eval_env_kwargs, check_same_interface
 from asyncrl.evaluation.player import default_num_envs
+from asyncrl.runner import zero_sum
 from asyncrl.runner.checks import (
     check_env_spec,
     check_opponent,
@@ -53,7 +53,6 @@ from asyncrl.system.ranks import Rank
 logger = logging.getLogger(__name__)
 
 _IN_ONE_PROCESS = {"serial_mode": True, "num_workers": 1, "inference": "local"}
-_ZERO_SUM_EVALUATION = {"eval_every_steps": 100_000, "eval_opponent": "random", "eval_episodes": 200}
 
 
 @dataclass(frozen=True)
@@ -160,8 +159,8 @@ def _make_plan(
         hardware = find_hardware(str(tensor_env.device))
         from_env |= _IN_ONE_PROCESS | dict.fromkeys(("num_envs", "num_envs_per_worker"), tensor_env.num_envs)
         from_env |= {"seed": seed, "device": hardware.device}
-    self_play_defaults = _self_play_defaults(fixed) if found.zero_sum and not record else {}
-    kept = self_play_defaults | kept
+    game_defaults = zero_sum.zero_sum_defaults(fixed) if found.zero_sum and not record else {}
+    kept = game_defaults | kept
     agent_spaces = list(found.agents.values()) or [found.spaces]
     env = EnvTraits(_env_family(env_spec, agent_spaces), agent_spaces)
     local_ranks = rank.local_count if rank else 1
@@ -198,7 +197,7 @@ def _make_plan(
     sources = review.sources | {
         name: "init_from" for name in inherited if not saved and review.sources[name] == "resume"
     }
-    sources |= dict.fromkeys(self_play_defaults, "rule: zero-sum self-play always scores 0")
+    sources |= dict.fromkeys(game_defaults, zero_sum.SOURCE)
     if config.precision != review.config.precision:
         sources["precision"] = "rule: int16 is not available"
     was_auto, given = record["auto"] if record else settings_of(Config), review.given
@@ -225,14 +224,6 @@ def evaluation_envs(config: Config) -> int:
     """How many envs each policy's evaluator may build."""
     count = config.eval_num_envs or default_num_envs(config.num_envs, config.num_policies)
     return count if config.eval_frames else min(count, config.eval_episodes)
-
-
-def _self_play_defaults(fixed: Mapping[str, Any]) -> dict[str, Any]:
-    """Evaluation against random play, for one policy that plays a zero-sum game against itself."""
-    several = fixed.get("num_policies", default_policy_count(defaults(Config) | dict(fixed))) > 1
-    if several or not fixed.get("eval_every_steps", True):
-        return {}
-    return {name: value for name, value in _ZERO_SUM_EVALUATION.items() if name not in fixed}
 
 
 def _plan_policies(

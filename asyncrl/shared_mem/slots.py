@@ -68,7 +68,7 @@ class Slots:
         return self._shared["live_state"][group, : self._widths[group]]
 
     def acting(self, group: int) -> np.ndarray:
-        """A view of one number. If it is not 0, only that many rows of the timestep and live state are to be acted on."""
+        """A view of one number: how many rows of the timestep and live state to act on, or 0 for all of them."""
         return self._shared["acting"][group : group + 1]
 
     def reclaim(self, group: int, count: int = SLOTS_PER_GROUP) -> list[int]:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import PROCESSES, QUICK, ROOT, Training, flags, in_process, load, make_config, read_json, read_lines
-from user_games import Echo, Shifts, turn_based
+from user_games import Echo, Shifts
 
 import asyncrl
 from asyncrl.config.context import EnvCosts
@@ -215,7 +215,6 @@ def test_a_shared_policy_beats_random_play_on_simple_spread():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"env": turn_based}, r"turn-based.*aec_to_parallel"),
         ({"env_kwargs": {"signs": [3, 5]}, "policy_mapping": {"*": 0}}, "caller_0 and caller_1 cannot share a policy"),
         ({"policy_mapping": {"caler_0": 0, "*": 1}}, "'caler_0' picks no agent.*caller_0"),
         ({"policy_mapping": {"caller_0": 0}}, r"no policy to \['caller_1'\]"),

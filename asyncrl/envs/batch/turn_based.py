@@ -111,7 +111,7 @@ class TurnBasedBatch(GameBatch):
         state = self._agent_states[i][agent]
         buffer, first = self._buffers[state.group], not state.length
         if first:
-            state.reward_sum = self._games[i].opening_reward
+            state.reward_sum = self._games[i].turn_reward
         if not first and self._lead - buffer.counts[state.index] > _MAX_LAG:
             self._append_final(state, observed)
             buffer.pad(state.index, self._lead - _SLACK)
