@@ -34,7 +34,7 @@ def evaluate_run(run_dir: PathLike, **settings: Any) -> dict[str, Any]:
     device = find_device(settings.get("device", options.device))  # `build` would take auto for the default
     path, player = open_player(run_dir, options, options.num_envs, device)
     with contextlib.closing(player.env_spec):
-        result = summarize(list(play_sample(player, options)), player.env_spec, options.deterministic)
+        result = summarize(list(play_sample(player, options)), player.env_spec, options.deterministic, options.opponent)
     if result["warning"]:
         logger.warning(result["warning"])
     return result | {"env": player.env_spec.name, "checkpoint": str(path), "steps": player.trained_steps}
@@ -52,7 +52,10 @@ def play_sample(player: Player, settings: EvaluateSettings, video: Path | None =
         yield from player.play_all(quota, first)
 
 
-def summarize(episodes: list[Episode], env_spec: EnvSpec, deterministic: bool) -> dict[str, Any]:
+def summarize(
+    episodes: list[Episode], env_spec: EnvSpec, deterministic: bool, opponent: str | None = None
+) -> dict[str, Any]:
+    deterministic = deterministic and opponent != "random"  # its games are a real sample, even if some repeat
     scores, distinct = [episode.score for episode in episodes], len({episode.fingerprint for episode in episodes})
     outcomes = [episode.outcome for episode in episodes if episode.outcome is not None]
     warning = None

@@ -10,9 +10,10 @@ from asyncrl.config.settings import Config
 
 SOURCE = "rule: the game is zero-sum"
 # A policy that plays itself always scores 0.
-_EVALUATION = {"eval_every_steps": 100_000, "eval_opponent": "random", "eval_episodes": 200}
+_EVALUATION = {"eval_every_steps": 100_000, "eval_opponent": "random", "eval_episodes": 200, "eval_deterministic": True}
 # With little entropy, both sides repeat a few lines of play, and lose to any opponent that leaves them.
-_EXPLORATION = {"exploration_loss_coeff": 0.1}
+# The opponent's exploration makes long returns noisy, so advantages rely more on the critic.
+_ACTOR_CRITIC = {"exploration_loss_coeff": 0.15, "gae_lambda": 0.5}
 
 
 def zero_sum_defaults(fixed: Mapping[str, Any]) -> dict[str, Any]:
@@ -22,5 +23,5 @@ def zero_sum_defaults(fixed: Mapping[str, Any]) -> dict[str, Any]:
         values |= _EVALUATION
     is_actor_critic = requested_spec(fixed).objective == "actor_critic"
     if is_actor_critic and not settings["preset"] and settings["exploration_loss"] == "entropy":
-        values |= _EXPLORATION
+        values |= _ACTOR_CRITIC
     return {name: value for name, value in values.items() if name not in fixed}

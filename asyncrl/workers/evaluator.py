@@ -63,7 +63,8 @@ class Evaluator(Component):
             self._episodes.append(next(self._playing))
             return
         except StopIteration:
-            summary = summarize(self._episodes, self._env_spec, self._config.eval_deterministic)
+            c = self._config
+            summary = summarize(self._episodes, self._env_spec, c.eval_deterministic, c.eval_opponent)
             del summary["scores"]  # they could fill the pipe, which would deadlock serial mode
             self._learner.send(summary | {"steps": self._steps})
             self._emit(Healthy())
