@@ -109,8 +109,7 @@ def probe(env_spec: EnvSpec, trial: bool = False, index: int = 0, options: Tenso
                 raise SettingsError(f"After a reset of {env_spec.name}, {error}. {_fix(env_spec)}") from None
             if not trial:
                 return result
-            declared = [env.observation_space(agent) for agent in result.agents] or [env.observation_space]
-            left_out = () if env_spec.obs_keys else tuple({x: None for each in declared for x in text_entries(each)})
+            left_out = () if env_spec.obs_keys else _text_entries(env, result)
             try:
                 seconds = _min_step_seconds(steps)
                 result = replace(result, zero_sum=result.turn_based and _is_zero_sum(env, result.agents))
@@ -130,6 +129,11 @@ def probe(env_spec: EnvSpec, trial: bool = False, index: int = 0, options: Tenso
         left_out=left_out,
         costs=replace(result.costs, step_seconds=seconds / width, nbytes=nbytes),
     )
+
+
+def _text_entries(env: Any, found: Probe) -> tuple[str, ...]:
+    declared = [env.observation_space(agent) for agent in found.agents] or [env.observation_space]
+    return tuple(dict.fromkeys(entry for space in declared for entry in text_entries(space)))
 
 
 def _fix(env_spec: EnvSpec) -> str:
