@@ -18,6 +18,7 @@ from asyncrl.envs.atari.protocol import named_protocol
 from asyncrl.envs.named_wrappers import check_trusted
 from asyncrl.envs.registry import built_in_envs, find_env_spec, refers_to_code
 from asyncrl.envs.spec import EnvSpec
+from asyncrl.envs.suites import kwargs_may_name_code
 from asyncrl.runs.folder import RunFolder
 from asyncrl.runs.lookup import PathLike
 from asyncrl.runs.record import Record
@@ -27,7 +28,7 @@ def saved_env_spec(
     record: Record, env: EnvLike | None, changes: Mapping[str, Any] = {}, wrappers: list[Any] | None = None
 ) -> EnvSpec:
     """The spec of the run's env, or of `env` with the run's `env_kwargs` and settings. `wrappers` replace the run's."""
-    if env is None and refers_to_code(record["env"]):
+    if env is None and (refers_to_code(record["env"]) or kwargs_may_name_code(record)):
         raise UntrustedEnvError(record["env"])
     if env is None and record["task_source"] == "code":
         plugins.find("env", record["env"], record.get("plugin"))

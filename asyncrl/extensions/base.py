@@ -64,6 +64,12 @@ class Extension(nn.Module):
         if mismatch := spaces.mismatch(trained_on := Spaces.from_description(checkpoint["spaces"])):
             raise SettingsError(f"The network in {run} does not fit {self.config.env}: {mismatch}.")
         algorithm = make_algorithm(Config(**recorded_settings(checkpoint["config"])), trained_on)
+        keeps_previous = self.config.use_prev_action_reward or not self.config.spec.uses_replay
+        if algorithm.config.use_prev_action_reward and not keeps_previous:
+            raise SettingsError(
+                f"The network in {run} reads the previous action and reward, which this run's replay would not keep. "
+                "Add --use_prev_action_reward."
+            )
         precision = self.config.precision if self._device.type == self.config.device.partition(":")[0] else "fp32"
         model = algorithm.empty_model().place(str(self._device), precision, trainable=False).eval()
         model.load_state_dict(checkpoint["model"])

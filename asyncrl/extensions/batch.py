@@ -30,7 +30,7 @@ class ExtensionBatch(Mapping[str, Tensor]):
     """From the update's own forward pass, if there has been one."""
     _all_reduce: Callable[[Tensor], Tensor]
     steps: Tensor
-    """How many steps the run has collected."""
+    """How many steps the run has collected since the extension was added."""
     generator: torch.Generator
     """For random numbers on the batch's device."""
 

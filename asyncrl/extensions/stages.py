@@ -36,7 +36,9 @@ def build_learner(algorithm: AlgorithmImplementation[Any], model: Model, communi
 class ExtensionStages(Stateful):
     def __init__(self, extensions: Mapping[str, Extension], model: Model, config: Config, ranks: int) -> None:
         self._extensions, self._model, self._config, self._ranks = extensions, model, config, ranks
-        self._steps, self._steps_on_device = 0, torch.zeros((), device=model.device)
+        self._steps = dict.fromkeys(extensions, 0)
+        """This rank's steps since each extension was added."""
+        self._steps_on_device = {name: torch.zeros((), device=model.device) for name in extensions}
         self._generator = torch.Generator(model.device).manual_seed(derive_seed(config.seed, "extensions", 0))
         self._bonuses: dict[str, float] = {}
 
@@ -63,15 +65,14 @@ class ExtensionStages(Stateful):
 
     @torch.no_grad()
     def add_rewards(self, trajectory: Trajectories) -> Trajectories:
-        rewarding = {name: x for name, x in self._overriding("reward") if not x.is_finished(self._steps)}
+        rewarding = {name: x for name, x in self._overriding("reward") if not x.is_finished(self._total_steps(name))}
         if not rewarding:
             return trajectory
         device, names = self._model.device, [name for name in trajectory if not name.startswith("episode_")]
         fields = {name: upload(torch.as_tensor(trajectory[name]), device) for name in names}
         state, reward, valid = fields.pop(STATE), fields["reward"].clone(), fields["valid"][:-1]
-        batch = self._batch(fields, state, None, _not_across_ranks)
         for name, extension in rewarding.items():
-            if (bonus := extension.reward(batch)) is not None:
+            if (bonus := extension.reward(self._batch(name, fields, state, None, _not_across_ranks))) is not None:
                 _check_shape(bonus, valid.shape, f"{type(extension).__name__}.reward")
                 reward[:-1] += (bonus := torch.where(valid, bonus, 0))
                 self._bonuses[f"{name}/reward_size"] = float(bonus.abs().sum() / valid.sum().clamp(min=1))
@@ -80,8 +81,8 @@ class ExtensionStages(Stateful):
 
     def transform(self, update: AnyUpdate) -> None:
         batch = update.batch
-        for extension in self._running("transform", update).values():
-            view = self._batch(batch.timesteps, batch.state, None, update.communicator.all_reduce)
+        for name, extension in self._running("transform", update).items():
+            view = self._batch(name, batch.timesteps, batch.state, None, update.communicator.all_reduce)
             for field, x in dict(extension.transform(view)).items():
                 _check_shape(x, view[field].shape, f"{type(extension).__name__}.transform's {field!r}")
                 batch.timesteps = batch.timesteps | {field: x.to(batch.timesteps[field].dtype)}
@@ -92,11 +93,10 @@ class ExtensionStages(Stateful):
         batch, shape, start = update.batch, update.valid.shape, update.config.burn_in if update.config.use_rnn else 0
         fields = {name: x[start : start + len(update.valid)] for name, x in batch.timesteps.items()}
         fields |= {name: x for name, x in batch.steps.items() if x.shape[:2] == shape and name != STATE}
-        view = self._batch(
-            fields | {"valid": update.valid}, batch.state, update.features, update.communicator.all_reduce
-        )
+        fields["valid"] = update.valid
         metrics, losses = {}, []
         for name, extension in self._running("loss", update).items():
+            view = self._batch(name, fields, batch.state, update.features, update.communicator.all_reduce)
             terms, method = extension.loss(view), f"{type(extension).__name__}.loss"
             if not isinstance(terms, Mapping):
                 raise SettingsError(f"{method} must return a dict, such as {{'loss': errors}}.")
@@ -107,13 +107,17 @@ class ExtensionStages(Stateful):
         return Loss(sum(losses[1:], losses[0]) if losses else None, metrics)
 
     def observe(self, trajectory: Trajectories, updates: int) -> None:
-        self._steps += int(np.count_nonzero(trajectory["valid"][:-1]))
+        new = int(np.count_nonzero(trajectory["valid"][:-1]))
+        self._steps = {name: steps + new for name, steps in self._steps.items()}
 
     def schedule(self, batch: Batch, updates: int, config: Config) -> list[str]:
-        self._steps_on_device.fill_(self._steps * self._ranks)
-        # Ranks count different steps, and must agree on what runs.
-        steps = self._steps if self._ranks == 1 else 0
-        return [f"run {name}" for name, extension in self._extensions.items() if not extension.is_finished(steps)]
+        if config.spec.hogwild:  # a worker sees only its own steps, but the shared count of updates
+            self._steps = dict.fromkeys(self._steps, updates * config.batch_size)
+        for name, steps in self._steps_on_device.items():
+            steps.fill_(self._total_steps(name))
+        # Learners that share a policy count different steps, and must agree on what runs.
+        shared = self._ranks > 1 or config.spec.hogwild
+        return [f"run {name}" for name, x in self._extensions.items() if shared or not x.is_finished(self._steps[name])]
 
     def counters(self, updates: int) -> dict[str, Any]:
         return dict(self._bonuses)
@@ -127,8 +131,11 @@ class ExtensionStages(Stateful):
         for name, saved in state.get("extensions", {}).items():
             if name in self._extensions:
                 self._extensions[name].load_state_dict(saved)
-        self._steps = state.get("extension_steps", 0)
+        self._steps = {name: state.get("extension_steps", {}).get(name, 0) for name in self._extensions}
         self._generator.manual_seed(derive_seed(self._config.seed, "extensions", state["updates"]))
+
+    def _total_steps(self, name: str) -> int:
+        return self._steps[name] * self._ranks
 
     def _overriding(self, method: str) -> Iterator[tuple[str, Extension]]:
         unchanged = getattr(Extension, method)
@@ -138,10 +145,12 @@ class ExtensionStages(Stateful):
         return {name: extension for name, extension in self._overriding(method) if f"run {name}" in update.events}
 
     def _batch(
-        self, fields: dict[str, Tensor], state: Tensor, features: Features | None, all_reduce: Any
+        self, name: str, fields: dict[str, Tensor], state: Tensor, features: Features | None, all_reduce: Any
     ) -> ExtensionBatch:
         fields = as_float32(fields, ("reward", "value", "returns", "advantages", "discount"))
-        return ExtensionBatch(fields, self._model, state, features, all_reduce, self._steps_on_device, self._generator)
+        return ExtensionBatch(
+            fields, self._model, state, features, all_reduce, self._steps_on_device[name], self._generator
+        )
 
 
 def _not_across_ranks(x: Tensor) -> Tensor:

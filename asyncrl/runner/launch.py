@@ -62,9 +62,13 @@ async def train(
                     return existing.path, summary
             return existing.path, plan.first.progress.values() | {"steps": steps}
 
-        source = c.init_from and Path(c.init_from).resolve()
-        if existing and c.restart_behavior != "resume" and source and source.is_relative_to(existing.path.resolve()):
-            raise SettingsError(f"--init_from is inside {existing.path}, which would be emptied. Change --experiment.")
+        for name in ("init_from", "teacher") if existing and c.restart_behavior != "resume" else ():
+            if (
+                existing
+                and (source := getattr(c, name))
+                and Path(source).resolve().is_relative_to(existing.path.resolve())
+            ):
+                raise SettingsError(f"--{name} is inside {existing.path}, which would be emptied. Change --experiment.")
         folder = folder or RunFolder.create_new(c.train_dir, f"{c.algo}_{plan.env_spec.name.rpartition(':')[2]}")
         if not existing:
             stack.enter_context(folder.locked())

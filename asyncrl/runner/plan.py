@@ -28,6 +28,7 @@ from asyncrl.envs.policy_mapping import AgentPolicies, agent_counts, assign_poli
 from asyncrl.envs.probe import Probe, TensorOptions, probe
 from asyncrl.envs.registry import find_env_spec, refers_to_code
 from asyncrl.envs.spec import EnvSpec
+from asyncrl.envs.suites import kwargs_may_name_code
 from asyncrl.evaluation.held_out import blaming_eval_env_kwargs, check_same_interface
 from asyncrl.evaluation.player import default_num_envs
 from asyncrl.runner import zero_sum
@@ -298,7 +299,7 @@ def _find_env(settings: Mapping[str, Any], env_was_given: bool) -> EnvSpec:
     if "env" not in settings:
         raise SettingsError("Name an env, as in --env doom_battle. `asyncrl list` shows the built-in tasks.")
     env = settings["env"]
-    if not env_was_given and refers_to_code(env):
+    if not env_was_given and (refers_to_code(env) or kwargs_may_name_code(settings)):
         raise UntrustedEnvError(env)
     if isinstance(env, str) and named_protocol(env):  # a preset may set the size of the frames
         settings = ResolvedSettings(settings, "atari")

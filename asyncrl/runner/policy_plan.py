@@ -56,10 +56,10 @@ def plan_policy(
 ) -> PolicyPlan:
     policy_config = for_policy(config, policy, agents)
     label = f"Policy {policy}: " if config.num_policies > 1 else ""
-    if config.init_from and config.policy_mapping and RunFolder(Path(config.init_from)).of_policy(policy).path.is_dir():
-        policy_config = dataclasses.replace(
-            policy_config, init_from=str(RunFolder(Path(config.init_from)).of_policy(policy).path)
-        )
+    for name in ("init_from", "teacher") if config.policy_mapping else ():  # each role takes the same role's policy
+        if (run := getattr(config, name)) and (folder := RunFolder(Path(run)).of_policy(policy).path).is_dir():
+            changes: dict[str, Any] = {name: str(folder)}
+            policy_config = dataclasses.replace(policy_config, **changes)
     # Doom's and Atari's values are small, and MPS has no float64.
     float64 = env_spec.source not in ("doom", "atari") and config.device != "mps"
     spaces = spaces.encoded(float64, config.center_one_sided_actions, wanted_info(config, info_shapes))

@@ -1,5 +1,6 @@
 """Well-known suites by their bare ids, and text in observations."""
 
+import json
 import subprocess
 import sys
 
@@ -72,3 +73,13 @@ def test_a_suite_trains_in_processes_and_its_run_opens_in_a_new_one(env_id):
     run = asyncrl.run(**QUICK | PROCESSES | {"serial_mode": False}, env=env_id, train_for_steps=64).run_dir
     command = [sys.executable, "-m", "asyncrl.evaluate", run, "--episodes=1", "--max_episode_steps=5"]
     assert env_id in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.parametrize("setting", ["env_kwargs", "eval_env_kwargs"])
+def test_a_run_whose_keywords_a_suite_would_import_opens_only_if_its_env_is_named(setting):
+    run = asyncrl.run(**QUICK, env="toy_discrete", experiment="run", train_for_steps=64).run_dir
+    changes = {"env": "highway-fast-v0", setting: {"config": {"other_vehicles_type": "this.Zen"}}}
+    (run / "config.json").write_text(json.dumps(json.loads((run / "config.json").read_text()) | changes))
+    for opening in (lambda: asyncrl.make_env(run), lambda: asyncrl.run(experiment="run", train_for_steps=128)):
+        with pytest.raises(asyncrl.SettingsError, match="runs only if you name it"):
+            opening()

@@ -259,3 +259,25 @@ def test_rnd_finds_the_goal_that_plain_appo_does_not():
         return asyncrl.evaluate_run(asyncrl.run(**task, **settings).run_dir, deterministic=True, episodes=10)["mean"]
 
     assert score() < 0 and score(intrinsic_reward="rnd") > 85
+
+
+def test_a_teacher_that_is_added_late_starts_its_own_count_and_is_never_deleted():
+    settings = QUICK | {"env": "toy_discrete", "intrinsic_reward": "rnd"}
+    teacher = asyncrl.run(**settings, experiment="teacher", use_prev_action_reward=True, train_for_steps=100).run_dir
+    asyncrl.run(**settings, experiment="student", train_for_steps=600)
+    summary = asyncrl.run(experiment="student", teacher=teacher, teacher_steps=500, train_for_steps=800).summary
+    assert summary["teacher/loss"] > 0.5 * summary["teacher/divergence"] > 0
+    with pytest.raises(asyncrl.SettingsError, match="--teacher is inside"):
+        asyncrl.run(**settings, experiment="teacher", teacher=teacher, restart_behavior="overwrite")
+    with pytest.raises(asyncrl.SettingsError, match="Add --use_prev_action_reward"):
+        plan_run(algo="dqn", teacher=teacher)
+
+
+def test_a3cs_workers_share_the_teachers_fade():
+    settings = QUICK | {"env": "toy_discrete"}
+    teacher = asyncrl.run(**settings, train_for_steps=300).run_dir
+    del settings["batch_size"]
+    summary = asyncrl.run(
+        **settings, algo="a3c", num_workers=4, teacher=teacher, teacher_steps=400, train_for_steps=1200
+    ).summary
+    assert summary["teacher/loss"] < 0.35 * summary["teacher/divergence"]

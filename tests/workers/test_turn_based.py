@@ -89,6 +89,11 @@ def test_an_agent_that_falls_far_behind_is_truncated_and_loses_no_step(monkeypat
     assert not x["first"][1, cuts + 1].any()
 
 
+def test_a_first_mover_with_few_turns_does_not_hold_back_the_others_steps():
+    x, _ = roll_out(8, slots=20, order="a" + "b" * 16)
+    assert abs(x["valid"][0].sum() - x["valid"][1].sum() / 16) <= 2
+
+
 def test_a_game_that_keeps_an_agent_waiting_is_broken(monkeypatch):
     monkeypatch.setattr(batch_module, "_MAX_WAIT", 20)
     _, faults = roll_out(4, order="b" + "a" * 1000)

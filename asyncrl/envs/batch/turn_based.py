@@ -112,6 +112,7 @@ class TurnBasedBatch(GameBatch):
         buffer, first = self._buffers[state.group], not state.length
         if first:
             state.reward_sum = self._games[i].turn_reward
+            buffer.pad(state.index, self._lead - _SLACK)  # the first to move is never between episodes in `_catch_up`
         if not first and self._lead - buffer.counts[state.index] > _MAX_LAG:
             self._append_final(state, observed)
             buffer.pad(state.index, self._lead - _SLACK)

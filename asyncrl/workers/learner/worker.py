@@ -226,7 +226,7 @@ class LearnerWorker(Component):
             self._check_weights_arrive(trajectory)
 
     def _check_weights_arrive(self, trajectory: Trajectories) -> None:
-        env, version = int(trajectory[ENV][0, 0]), int(trajectory["policy_version"][-2, 0])
+        env, version = int(trajectory[ENV][0, 0]), int(trajectory["policy_version"][:-1].max())
         previous, count = self._stale.get(env, (-1, 0))
         self._stale[env] = version, count + 1 if previous == version < self.learner.updates else 0
         if count >= _MAX_STALE_TRAJECTORIES:
