@@ -5,7 +5,6 @@ A tensor env is the exception. It is built once, as the run wants it, and stays 
 
 import contextlib
 import gc
-import inspect
 import re
 import time
 import weakref
@@ -38,6 +37,7 @@ from asyncrl.envs.outputs import (
 from asyncrl.envs.parallel import Agent, AgentObservation
 from asyncrl.envs.single_env_view import SingleEnvView
 from asyncrl.envs.spec import EnvSpec, old_gym_message
+from asyncrl.envs.tensor.building import TensorOptions, build_first
 from asyncrl.envs.tensor.codec import Codec, actor_keys, find_mask, raise_if_any
 from asyncrl.envs.tensor.env import TensorEnv
 from asyncrl.envs.tensor.vector_view import VectorView
@@ -47,18 +47,7 @@ from asyncrl.system import heartbeat
 
 _MAX_STEPS, _TIME_BUDGET_SEC = 5, 0.2
 _ZERO_SUM_GAMES, _ZERO_SUM_MAX_TURNS, _ZERO_SUM_BUDGET_SEC = 5, 5000, 5.0
-_TENSOR_ENVS = {"cpu": 256, "gpu": 4096}
 _SPACES = ("observation_space", "action_space")
-
-
-@dataclass(frozen=True)
-class TensorOptions:
-    """What the factory is asked for, in case it returns a tensor env. None leaves it the factory's default."""
-
-    num_envs: int | None = None
-    device: str | None = None
-    seed: int = 0
-    render_mode: str | None = None
 
 
 @dataclass(frozen=True)
@@ -97,7 +86,7 @@ def probe(env_spec: EnvSpec, trial: bool = False, index: int = 0, options: Tenso
     earlier = set(psutil.Process().children(recursive=True))  # such as the fork server, which is still growing
     memory = _process_tree_rss(earlier) if trial else 0
     with env_spec.wrap_errors(), _kill_children_on_error(), seeded_globals(0), in_background():
-        built = _build(env_spec, index, options)
+        built = build_first(env_spec, index, options)
         if isinstance(built, VectorView):
             return _probe_tensor_env(env_spec, built.tensor_env)
         with contextlib.closing(SingleEnvView(built) if isinstance(built, VectorEnv) else built) as env:
@@ -138,27 +127,6 @@ def _text_entries(env: Any, found: Probe) -> tuple[str, ...]:
 
 def _fix(env_spec: EnvSpec) -> str:
     return "Check --env_wrappers, or fix the env or its space." if env_spec.wrappers else "Fix the env or its space."
-
-
-def _build(env_spec: EnvSpec, index: int, options: TensorOptions) -> Any:
-    """Only a tensor env gets `num_envs` and `device`, so any other env that was given them is built again."""
-    parameters = inspect.signature(env_spec.factory).parameters
-    device = options.device or ("cuda" if "device" in parameters and torch.cuda.is_available() else "cpu")
-    on_gpu = options.device != "cpu" and "num_envs" in parameters and torch.cuda.is_available()
-    fallbacks = {"num_envs": _TENSOR_ENVS["gpu" if on_gpu else "cpu"], "device": device}
-    extra = {
-        name: getattr(options, name) or fallback
-        for name, fallback in fallbacks.items()
-        if name in parameters
-        and name not in env_spec.kwargs
-        and (getattr(options, name) or parameters[name].default is inspect.Parameter.empty)
-    }
-    with seeded_globals(options.seed):
-        built = env_spec.build(index, options.seed, options.render_mode, **extra)
-    if isinstance(built, VectorView) or not extra:
-        return built
-    built.close()
-    return env_spec.build(index)
 
 
 def _probe_tensor_env(env_spec: EnvSpec, env: TensorEnv) -> Probe:

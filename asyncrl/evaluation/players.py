@@ -11,8 +11,9 @@ from asyncrl.core.plugins import load_plugin
 from asyncrl.core.spaces import Spaces
 from asyncrl.envs.parallel import Agent
 from asyncrl.envs.policy_mapping import policy_by_agent
-from asyncrl.envs.probe import Probe, TensorOptions, probe
+from asyncrl.envs.probe import Probe, probe
 from asyncrl.envs.spec import EnvSpec
+from asyncrl.envs.tensor.building import TensorOptions
 from asyncrl.evaluation.held_out import blaming_eval_env_kwargs
 from asyncrl.evaluation.matches import MatchPlayer
 from asyncrl.evaluation.player import Player, default_num_envs, plays_sub_envs

@@ -25,10 +25,11 @@ from asyncrl.core.spaces import Spaces
 from asyncrl.envs.atari.protocol import named_protocol
 from asyncrl.envs.named_wrappers import check_trusted
 from asyncrl.envs.policy_mapping import AgentPolicies, agent_counts, assign_policies, spaces_by_policy
-from asyncrl.envs.probe import Probe, TensorOptions, probe
+from asyncrl.envs.probe import Probe, probe
 from asyncrl.envs.registry import find_env_spec, refers_to_code
 from asyncrl.envs.spec import EnvSpec
 from asyncrl.envs.suites import kwargs_may_name_code
+from asyncrl.envs.tensor.building import TensorOptions
 from asyncrl.evaluation.held_out import blaming_eval_env_kwargs, check_same_interface
 from asyncrl.evaluation.player import default_num_envs
 from asyncrl.runner import zero_sum
