@@ -14,7 +14,7 @@ import asyncrl
 class Cloning(asyncrl.Extension):
     capturable = True
 
-    def setup(self, file, cloning_steps=20_000, batch_size=256):
+    def setup(self, file, cloning_steps=60_000, batch_size=256):
         with np.load(file) as demonstrations:
             self.register_buffer("obs", torch.tensor(demonstrations["obs"]), persistent=False)
             self.register_buffer("action", torch.tensor(demonstrations["action"]).float()[:, None], persistent=False)
@@ -44,13 +44,10 @@ asyncrl.register_extension("cloning", Cloning)
 
 if __name__ == "__main__":
     print(f"The demonstrations score {record_demonstrations('demonstrations.npz'):.0f}.")
-    settings = {
-        "env": "CartPole-v1",
-        "experiment": "cloning",
-        "restart_behavior": "overwrite",
-        "lr_schedule": "constant",
-    }
-    settings |= {"extensions": ["cloning"], "extension_kwargs": {"cloning": {"file": "demonstrations.npz"}}}
-    cloned = asyncrl.evaluate_run(asyncrl.run(**settings, train_for_steps=20_000).run_dir)["mean"]
-    tuned = asyncrl.run(**settings | {"restart_behavior": "resume"}, train_for_steps=300_000)
-    print(f"Cloned, it scores {cloned:.0f}. Fine-tuned, it scores {asyncrl.evaluate_run(tuned.run_dir)['mean']:.0f}.")
+    settings = {"env": "CartPole-v1", "extensions": ["cloning"], "seed": 0}
+    settings |= {"extension_kwargs": {"cloning": {"file": "demonstrations.npz"}}}
+    run = asyncrl.run(**settings, train_for_steps=60_000).run_dir
+    cloned = asyncrl.evaluate_run(run, deterministic=True)["mean"]
+    asyncrl.run(experiment=run.name, train_for_steps=400_000)  # this resumes it
+    tuned = asyncrl.evaluate_run(run, deterministic=True)["mean"]
+    print(f"Cloned, it scores {cloned:.0f}. Fine-tuned, it scores {tuned:.0f}.")

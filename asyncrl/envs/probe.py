@@ -81,12 +81,12 @@ class Probe:
         return {str(agent): spaces for agent, spaces in self.agents.items()}
 
 
-def probe(env_spec: EnvSpec, trial: bool = False, index: int = 0, options: TensorOptions = TensorOptions()) -> Probe:
+def probe(env_spec: EnvSpec, trial: bool = False, index: int = 0, options: TensorOptions | None = None) -> Probe:
     """A `trial` also takes a few random steps, to time them and to check what they return."""
     earlier = set(psutil.Process().children(recursive=True))  # such as the fork server, which is still growing
     memory = _process_tree_rss(earlier) if trial else 0
     with env_spec.wrap_errors(), _kill_children_on_error(), seeded_globals(0), in_background():
-        built = build_first(env_spec, index, options)
+        built = build_first(env_spec, index, options or TensorOptions())
         if isinstance(built, VectorView):
             return _probe_tensor_env(env_spec, built.tensor_env)
         with contextlib.closing(SingleEnvView(built) if isinstance(built, VectorEnv) else built) as env:

@@ -123,7 +123,7 @@ def test_info_with_a_lock_and_a_huge_array_never_leaves_its_worker():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({}, r"obs\['words'\].*--obs_keys"),
+        ({"obs_keys": "words"}, r"obs\['words'\] has the space Text"),
         ({"obs_keys": "body.positon"}, "Did you mean position"),
         ({"obs_keys": "body.position.x"}, "picks entries of a Dict"),
     ],
