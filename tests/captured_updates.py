@@ -6,9 +6,8 @@ import math
 import numpy as np
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
-from helpers import REPLAY_ALGORITHMS, make_config, random_trajectory, rollouts_of
+from helpers import DISCRETE_ALGORITHMS, REPLAY_ALGORITHMS, make_config, random_trajectory, rollouts_of
 
-from asyncrl.algorithms.registry import ALGORITHMS
 from asyncrl.core.spaces import Spaces
 from asyncrl.extensions.stages import build_learner
 from asyncrl.learners.base import make_algorithm
@@ -19,9 +18,12 @@ VECTORS = Spaces(Box(-1, 1, (3,)), Discrete(3), float64=True)
 HYBRID = Spaces(Dict(a=Discrete(3), b=Box(-1, 1, (2,))), Tuple([MultiDiscrete([2, 3]), Box(-1, 1, (2,))]), masked=True)
 PIXELS = Spaces(Box(0, 3, (16, 16, 2), np.uint8), Discrete(3))
 GRIDS = Spaces(Dict(board=Box(0, 1, (3, 3, 2), np.int8), view=Box(0, 5, (5, 6, 2), np.uint8)), Discrete(3))
+CONTINUOUS, SAC = Spaces(Box(-1, 1, (3,)), Box(-1, 1, (2,)), float64=True), {"algo": "sac", "actor_layers": [4]}
 GRU, LSTM = ({"use_rnn": True, "rnn_type": core} for core in ("gru", "lstm"))
 ADAPTIVE = {"adaptive_stddev": True, "lr_schedule": "kl_adaptive_epoch", "lr_schedule_kl_threshold": 1e-3}
-CASES = {name: ("discrete", VECTORS, {"algo": name}) for name in ALGORITHMS} | {
+CASES = {name: ("discrete", VECTORS, {"algo": name}) for name in DISCRETE_ALGORITHMS} | {
+    "sac": ("continuous", CONTINUOUS, SAC),
+    "sac, reference, gru": ("continuous", CONTINUOUS, SAC | GRU | {"preset": "reference"}),
     "appo, gru": ("discrete", VECTORS, GRU | {"use_kl_loss": True, "use_prev_action_reward": True}),
     "appo, clipped, lstm": ("discrete", VECTORS, LSTM | {"appo_form": "clipped", "optimizer": "radam"}),
     "appo, hybrid actions": ("continuous", HYBRID, {}),

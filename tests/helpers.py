@@ -36,6 +36,8 @@ PROCESSES["experiment_summaries_interval"] = 0.2
 TWO_CORES = Hardware(cores=2, device="cpu", bf16=False)
 Q_ALGORITHMS = [name for name, spec in ALGORITHMS.items() if spec.is_q_learner]
 REPLAY_ALGORITHMS = [name for name, spec in ALGORITHMS.items() if spec.uses_replay]
+Q_REPLAY_ALGORITHMS = [name for name in Q_ALGORITHMS if name in REPLAY_ALGORITHMS]
+DISCRETE_ALGORITHMS = [name for name, spec in ALGORITHMS.items() if spec.discrete_actions]
 
 
 def make_config(kind="discrete", hardware=TWO_CORES, costs=EnvCosts(), **given):

@@ -29,13 +29,15 @@ CASES = {
     "pqn": {"num_epochs": 2},
     "double_dqn": REPLAY,
     "r2d2": REPLAY | {"sequence_length": ROLLOUT, "sequence_overlap": 0, "burn_in": 1, "n_step": 2},
+    "sac": REPLAY | {"actor_layers": [5], "q_head_layers": [5], "num_atoms": 9, "actor_batch_stride": 3},
 }
 
 
 def build(algo, communicator, width, **settings):
     settings = SMALL | (settings or CASES[algo])
     config = make_config(algo=algo.partition(",")[0], **settings, num_envs=width, batch_size=width * ROLLOUT)
-    algorithm = make_algorithm(config, Spaces(Box(-1, 3, (3,)), Discrete(3)))
+    actions = Discrete(3) if config.spec.discrete_actions else Box(-1, 1, (2,))
+    algorithm = make_algorithm(config, Spaces(Box(-1, 3, (3,)), actions))
     model = algorithm.build_model()
     acted = [[random_trajectory(algorithm, model, WIDTH, 2 * i + rank) for rank in (0, 1)] for i in range(ROUNDS)]
     return model, build_learner(algorithm, model.place("cpu", "fp32", trainable=True), communicator), acted

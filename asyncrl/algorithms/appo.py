@@ -20,13 +20,13 @@ if TYPE_CHECKING:
 
 # An emulator step costs more than training on it, so many small updates are worth their time.
 _SMALL_BATCHES_TWO_EPOCHS: Settings = {"batch_size": 256, "num_epochs": 2, "circular_buffer_size": 4}
-_FOUR_EPOCHS: Settings = {"circular_buffer_size": 2, "num_epochs": 4}
 _TUNED = table(
     doom=common.PPO_AND_APPO_ON_DOOM | _SMALL_BATCHES_TWO_EPOCHS,
     atari=_SMALL_BATCHES_TWO_EPOCHS,
     # With Adam, CartPole is solved and then lost again on some seeds.
-    discrete=_FOUR_EPOCHS | SOAP | {"learning_rate": 2e-3},
-    continuous=common.PPO_AND_APPO_ON_CONTINUOUS | {"rollout": 32, "circular_buffer_size": 4},
+    vectors=SOAP
+    | {"nonlinearity": "elu", "batch_size": 1024, "num_epochs": 4, "circular_buffer_size": 4, "learning_rate": 3e-3},
+    continuous={"initial_stddev": 0.5, "exploration_loss_coeff": 0.002, "train_for_steps": 2_000_000},
 )
 _WITH_RNN = table(discrete={"learning_rate": 1e-3, "adam_beta2": 0.999, "adam_eps": 1e-6})
 

@@ -16,6 +16,7 @@ _MODULES = (
     "ppo",
     "a2c",
     "a3c",
+    "sac",
     "r2d2",
     "apex",
     "rainbow",

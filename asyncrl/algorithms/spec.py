@@ -31,14 +31,15 @@ class AlgorithmSpec:
     help: str
     implementation: str
     """The import path, `module:Class`, of its `AlgorithmImplementation`."""
-    objective: Literal["actor_critic", "q_learning", "custom"]
+    objective: Literal["actor_critic", "q_learning", "soft_actor_critic", "custom"]
     data_source: Literal["circular_buffer", "epochs", "replay"]
     training_mode: Literal["asynchronous", "synchronous", "hogwild"]
     """An asynchronous algorithm also runs synchronously, with `async_rl` off. The other two have no choice."""
     alternative: str | None = None
     """The relative to suggest to a user who asks for the other value of `async_rl`."""
     continuous_actions: bool = True
-    """Whether it takes Box actions. Every algorithm takes discrete ones."""
+    discrete_actions: bool = True
+    """Which kinds of action it takes."""
 
     settings: frozenset[str]
     """The settings that it reads, among those that not every algorithm reads."""
@@ -71,6 +72,10 @@ class AlgorithmSpec:
     @property
     def is_q_learner(self) -> bool:
         return self.objective == "q_learning"
+
+    @property
+    def learns_action_values(self) -> bool:
+        return self.objective in ("q_learning", "soft_actor_critic")
 
     @property
     def uses_replay(self) -> bool:

@@ -11,8 +11,10 @@ from asyncrl.config.settings import KL_ADAPTIVE, Config
 def conflicts(config: Config, given: Mapping[str, Any], costs: EnvCosts) -> list[str]:
     """One message for each conflict. `given` has the values that the user wrote."""
     c, problems = config, []
-    if c.spec.is_q_learner and c.v_min >= c.v_max:
+    if c.spec.learns_action_values and c.v_min >= c.v_max:
         problems.append(f"--v_min={c.v_min:g} must be below --v_max={c.v_max:g}.")
+    if c.distributional == "iqn" and c.spec.objective == "soft_actor_critic":
+        problems.append(f"{c.algo}'s critics have no quantiles. Give --distributional c51 or none.")
     if c.spec.uses_replay:
         problems += _replay_conflicts(c)
     problems += _size_conflicts(c, {} if costs.on_device else given, costs.width)

@@ -64,6 +64,8 @@ class ResolvedSettings(dict[str, Any]):
         self.fixed = {name: value for name, value in {**kept, **given, **from_env}.items() if value is not AUTO}
         self.family, self.spec = family, requested_spec(self.fixed)
         layers = default_layers(self.fixed.get("preset"), self.spec.name, family, self.fixed.get("use_rnn"))
+        self.table_defaults = dict(self) | {name: x for layer in layers.values() for name, x in layer.items()}
+        """The defaults, before the user's values and the rules."""
         layers |= {"resume": {name: x for name, x in kept.items() if name not in given}, "flag": self.given}
         for source, layer in layers.items():
             for name, value in layer.items():

@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Mapping
 from typing import Any
 
+from asyncrl.config.budget import step_limit
 from asyncrl.config.conflicts import conflicts
 from asyncrl.config.context import IMAGE_FAMILIES, EnvCosts, EnvFamily, Hardware
 from asyncrl.config.defaults import ResolvedSettings, default_settings
@@ -49,13 +50,15 @@ def apply_rules(s: ResolvedSettings, hardware: Hardware, costs: EnvCosts) -> Res
     if s["critic_obs_keys"]:
         s.set_unless_fixed("the critic has inputs of its own", actor_critic_share_weights=False)
     if s.spec.is_q_learner:
-        _choose_q_settings(s, hardware.ranks)
+        _choose_epsilon(s)
+    if s.spec.uses_replay:
+        _choose_replay_settings(s, hardware.ranks)
     choose_sizes(s, hardware, costs)
     s.set_if_auto("the fastest for this device and network", precision=_fastest_precision(s, hardware))
     s.set_if_auto("graph wherever the device has one", update_mode="eager" if hardware.device == "mps" else "graph")
     s.spec.apply_rules(s)
     _choose_loss(s)
-    if s["teacher"] and (steps := _step_limit(s)) < math.inf:
+    if s["teacher"] and (steps := step_limit(s)) < math.inf:
         s.set_unless_fixed("at most half of the run", teacher_steps=min(s["teacher_steps"], math.ceil(steps / 2)))
     return s
 
@@ -85,37 +88,31 @@ def _choose_normalization(s: ResolvedSettings) -> None:
         s.set_unless_fixed(rule, stretch_pixels=all(s[name] == base[name] for name in ("pixel_mean", "pixel_scale")))
     known = bool(s["preset"]) or (s.family == "atari" and s["atari_clip_rewards"] is not False)
     stated = s["reward_scale"] != 1 or bool(s.fixed.keys() & {"v_min", "v_max"})
-    sees_rewards = s.spec.is_q_learner or s["use_prev_action_reward"]
+    sees_rewards = s.spec.learns_action_values or s["use_prev_action_reward"]
     s.set_unless_fixed(rule, normalize_rewards=sees_rewards and not (known or stated))
     if s.spec.uses_replay and not known:
         # With value rescaling, the atoms lie close together near 0 and still reach far.
         s.set_unless_fixed(rule, value_rescaling=True, v_min=-400.0, v_max=400.0)
 
 
-def _step_limit(s: ResolvedSettings) -> float:
-    frame_skip = 4 if s.family in ("doom", "atari") else 1
-    return min(s["train_for_steps"] or math.inf, (s["train_for_frames"] or math.inf) / frame_skip)
-
-
-def _choose_q_settings(s: ResolvedSettings, ranks: int) -> None:
+def _choose_epsilon(s: ResolvedSettings) -> None:
     if s.fixed.keys() & {"epsilon_start", "epsilon_final"}:
         s.set_unless_fixed("an epsilon is set", epsilon_ladder=False)
     if s["noisy"]:
         s.set_unless_fixed("a noisy network explores by itself", epsilon_ladder=False, epsilon_final=0.0)
         s.set_unless_fixed("a noisy network explores by itself", epsilon_start=s["epsilon_final"])
-    steps = _step_limit(s)
-    if steps < math.inf and not s["preset"]:  # a short run must still reach a low epsilon, and start training
+    if (steps := step_limit(s)) < math.inf and not s["preset"]:
         decay_steps = min(s["epsilon_decay_steps"], math.ceil(steps / 4))
         s.set_unless_fixed("at most a quarter of the run", epsilon_decay_steps=decay_steps)
-        if s.spec.uses_replay:
-            s.set_unless_fixed(
-                "at most a tenth of the run", replay_start=min(s["replay_start"], int(steps / 10 / ranks))
-            )
-    if s.spec.uses_replay:
-        if s["distributional"]:
-            s.set_unless_fixed("the actors know only expected values", actor_priorities=False)
-        if not s["use_rnn"]:
-            s.force("there is no recurrent state", burn_in=0)
+
+
+def _choose_replay_settings(s: ResolvedSettings, ranks: int) -> None:
+    if (steps := step_limit(s)) < math.inf and not s["preset"]:
+        s.set_unless_fixed("at most a tenth of the run", replay_start=min(s["replay_start"], int(steps / 10 / ranks)))
+    if s["distributional"]:
+        s.set_unless_fixed("the actors know only expected values", actor_priorities=False)
+    if not s["use_rnn"]:
+        s.force("there is no recurrent state", burn_in=0)
 
 
 def _fastest_precision(s: ResolvedSettings, hardware: Hardware) -> str:

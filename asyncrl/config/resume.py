@@ -73,7 +73,8 @@ def kept_for_new_run(record: Mapping[str, Any], algo: str | None) -> Settings:
     auto = set(map(str, record["auto"])) if isinstance(record.get("auto"), list) else set()
     old = algorithm_spec(str(record.get("algo")))
     new = algorithm_spec(algo) if algo else old
-    if new.name != old.name and (new.is_q_learner or old.is_q_learner):  # automatic values suit only the old algorithm
+    if new.name != old.name and (new.learns_action_values or old.learns_action_values):
+        # Automatic values suit only the old algorithm.
         derived = auto - {"seed"}
     else:
         derived = _DERIVED | _DERIVED_FOR_Q if old.is_q_learner else _DERIVED

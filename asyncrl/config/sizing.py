@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+from asyncrl.config.budget import estimate_budget, fit_batches_to_budget, fit_replay_ratio_to_budget
 from asyncrl.config.context import IMAGE_FAMILIES, EnvCosts, Hardware, Settings
 from asyncrl.config.defaults import ResolvedSettings
 from asyncrl.config.fields import AUTO, defaults
@@ -26,14 +27,24 @@ def choose_sizes(s: ResolvedSettings, hardware: Hardware, costs: EnvCosts) -> No
     if s["serial_mode"] or not s["async_rl"] or s["preset"]:  # a reproducible run must not depend on a timing
         costs = dataclasses.replace(costs, step_seconds=0.0, nbytes=0)
 
+    if costs.on_device and not s["preset"] and not s.spec.uses_replay and s["train_for_steps"]:
+        steps = max(s["train_for_steps"], _MIN_ROLLOUTS * agents_per_policy(s, costs, s["num_envs"]) * s["rollout"])
+        s.set_unless_fixed(f"at least {_MIN_ROLLOUTS} rollouts", train_for_steps=steps)
+    budget, max_agents = estimate_budget(s, hardware, costs), math.inf
+    if s.spec.objective == "actor_critic" and not s["preset"]:
+        max_agents = fit_batches_to_budget(s, budget) * s["num_policies"]
+
     if s.spec.uses_replay:
         _fit_sequences(s)
+        if s.spec.objective == "soft_actor_critic" and not s["preset"]:
+            fit_replay_ratio_to_budget(s, budget, costs)
     elif costs.step_seconds * s["rollout"] > _MAX_TRAJECTORY_SEC and "batch_size" not in s.fixed:
         s.set_unless_fixed("the env is slow", rollout=min(s["rollout"], _SHORT_ROLLOUT))
 
     envs = math.ceil(s["num_envs"] * s["num_policies"] / max(costs.agents, 1))
     s.set_unless_fixed("each policy gets as many agents as it would alone", num_envs=envs)
-    _choose_workers(s, hardware, costs, cheap=not images and costs.step_seconds < _CHEAP_STEP_SEC)
+    cheap = not images and costs.step_seconds < _CHEAP_STEP_SEC
+    _choose_workers(s, hardware, costs, cheap, max_envs=max(max_agents / max(costs.agents, 1), envs))
     threads = max(_learner_threads(s, hardware) // s["num_policies"], 1) if images else 1
     if costs.on_device and hardware.device == "cpu":  # there are no workers, and the batches are large
         threads = min(hardware.cores, _MAX_TENSOR_THREADS)
@@ -66,7 +77,7 @@ def cores_beside_gpu(inference_workers: int) -> int:
     return 2 + inference_workers
 
 
-def _choose_workers(s: ResolvedSettings, hardware: Hardware, costs: EnvCosts, cheap: bool) -> None:
+def _choose_workers(s: ResolvedSettings, hardware: Hardware, costs: EnvCosts, cheap: bool, max_envs: float) -> None:
     max_workers, rule = _max_workers(s, hardware, costs.step_seconds), "follows the cores and the envs"
     if "num_workers" not in s.fixed and s["num_workers"] is not AUTO:
         max_workers, s["num_workers"] = s["num_workers"], AUTO
@@ -81,17 +92,17 @@ def _choose_workers(s: ResolvedSettings, hardware: Hardware, costs: EnvCosts, ch
         s.force("a whole number of vector envs", num_envs=_round_up(s["num_envs"], width))
         s.set_if_auto(rule, num_workers=min(max_workers, s["num_envs"] // width))
     else:
-        envs_in_memory = max(hardware.free_bytes // 2 // max(costs.nbytes * width, 1), 1) * width
+        envs_in_memory = hardware.free_bytes // 2 // max(costs.nbytes, 1)
+        max_envs = max(int(min(max_envs, envs_in_memory)) // width, 1) * width
         # More copies of a cheap env would spend the default budget in fewer updates, and save little time.
-        s.set_if_auto(
-            rule, num_workers=min(max_workers, envs_in_memory // width, _MAX_CHEAP_WORKERS if cheap else max_workers)
-        )
+        max_workers = min(max_workers, _MAX_CHEAP_WORKERS) if cheap else max_workers
+        s.set_if_auto(rule, num_workers=min(max_workers, max_envs // width))
         min_per_worker = 1 if cheap else math.ceil(_MIN_ENVS_PER_WORKER / max(costs.agents, 1))
-        per_worker = min(max(s["num_envs"] // s["num_workers"], min_per_worker), envs_in_memory // s["num_workers"])
+        per_worker = min(max(s["num_envs"] // s["num_workers"], min_per_worker), max_envs // s["num_workers"])
         while per_worker > 1 and per_worker * s["rollout"] * costs.step_seconds > _MAX_TRAJECTORY_SEC:
             per_worker //= 2
         envs = s["num_workers"] * max(per_worker // width, 1) * width
-        s.force("follows num_workers, and the env's time and memory", num_envs=envs)
+        s.force("follows num_workers, the budget, and the env's time and memory", num_envs=envs)
     per_worker = _round_up(math.ceil(s["num_envs"] / s["num_workers"]), width)
     s.force("num_envs over num_workers", num_envs_per_worker=per_worker)
 
@@ -129,9 +140,6 @@ def _fit_tensor_env(s: ResolvedSettings, steps_per_rollout: int) -> None:
     """All the envs act with the same weights, so the policy lag is the number of updates in one rollout."""
     batch_size = max(s["batch_size"], steps_per_rollout // _MAX_BATCHES_PER_ROLLOUT)
     s.set_unless_fixed(f"at most {_MAX_BATCHES_PER_ROLLOUT} batches in a rollout", batch_size=batch_size)
-    if s["train_for_steps"]:
-        steps = max(s["train_for_steps"], _MIN_ROLLOUTS * steps_per_rollout)
-        s.set_unless_fixed(f"at least {_MIN_ROLLOUTS} rollouts", train_for_steps=steps)
 
 
 def _fit_batch_to_rollout(s: ResolvedSettings) -> None:

@@ -47,7 +47,8 @@ class UnusedRule:
 def unused_settings(config: Config, env: EnvTraits) -> dict[str, UnusedRule]:
     """Each setting that this run does not use, with the most general reason."""
     found: dict[str, UnusedRule] = {}
-    for rules in (_algorithm, _actor_critic, _q_learner, _optimizer, _network, _inputs, _extensions, _policies, _run):
+    of_learner = _algorithm, _actor_critic, _q_learner, _replay, _optimizer
+    for rules in (*of_learner, _network, _inputs, _extensions, _policies, _run):
         for rule in rules(config, env):
             for name in rule.names:
                 found.setdefault(name, rule)
@@ -78,9 +79,9 @@ def _category(algorithms: list[str]) -> str:
     found = [ALGORITHMS[name] for name in algorithms]
     if all(spec.uses_replay for spec in found):
         return "replay algorithms"
-    if all(spec.is_q_learner for spec in found):
+    if all(spec.learns_action_values for spec in found):
         return "Q learners"
-    return "actor-critics" if all(spec.objective == "actor_critic" for spec in found) else "other algorithms"
+    return "other algorithms" if any(spec.is_q_learner for spec in found) else "actor-critics"
 
 
 def _actor_critic(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
@@ -121,11 +122,11 @@ def _q_learner(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
         yield UnusedRule(
             ["epsilon_decay_steps"], f"epsilon stays at {c.epsilon_final:g}", "Give another --epsilon_start."
         )
-    if c.spec.uses_replay:
-        yield from _replay(c)
 
 
-def _replay(c: Config) -> Iterator[UnusedRule]:
+def _replay(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
+    if not c.spec.uses_replay:
+        return
     if not c.prioritized:
         names = ["priority_alpha", "priority_beta", "priority_beta_final", "priority_max_share", "actor_priorities"]
         yield UnusedRule(names, "the replay is sampled uniformly", "Add --prioritized.", "prioritized")
@@ -162,8 +163,8 @@ def _network(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
         yield UnusedRule(["rnn_window"], f"the core is {c.rnn_type}", "Add --rnn_type transformer.")
     if c.rnn_type in BUILT_IN_CORES:
         yield UnusedRule(["rnn_kwargs"], f"the core, {c.rnn_type}, is built in", "Name your own with --rnn_type.")
-    if not c.spec.is_q_learner and not c.use_prev_action_reward:
-        reason = "only a Q learner, or a network that sees the previous reward, needs that"
+    if not c.spec.learns_action_values and not c.use_prev_action_reward:
+        reason = "only a Q learner, sac, or a network that sees the previous reward, needs that"
         yield UnusedRule(["normalize_rewards"], reason, "An actor-critic has --normalize_returns.")
     if c.encoder:
         names = ["encoder_conv_architecture", "encoder_conv_mlp_layers", "encoder_mlp_layers", "encoder_grid_filters"]

@@ -343,7 +343,7 @@ class Bounds:
 
     def __init__(self, box: Box, centered: bool = True) -> None:
         self.low, self.high = box.low.astype(np.float64), box.high.astype(np.float64)
-        bounded = (self.low > -self._UNBOUNDED) & (self.high < self._UNBOUNDED)
+        self.bounded = bounded = (self.low > -self._UNBOUNDED) & (self.high < self._UNBOUNDED)
         low, high = np.where(bounded, self.low, -1.0), np.where(bounded, self.high, 1.0)
         self.middle, self.radius = (high + low) / 2, (high - low) / 2
         if centered:

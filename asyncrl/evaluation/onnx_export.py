@@ -98,7 +98,7 @@ class _Graph(nn.Module):
         if self.has_value:
             value = (
                 self.algorithm.value(self.model, timesteps, core)
-                if self.algorithm.value_needs_mask
+                if self.algorithm.value_needs_mask or "value" not in recorded
                 else recorded["value"]
             )
             results.append(value.float().reshape(-1))

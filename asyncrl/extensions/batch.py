@@ -14,6 +14,7 @@ from asyncrl.models.actor_critic import ActorCritic
 from asyncrl.models.distributions import Distribution
 from asyncrl.models.model import Features, Model
 from asyncrl.models.q_network import QNetwork
+from asyncrl.models.sac_network import SacNetwork
 
 _Q_TEMPERATURE = 0.1
 """In the reward scale's units, where a typical reward is about 1."""
@@ -86,7 +87,7 @@ class ExtensionBatch(Mapping[str, Tensor]):
 
     @cached_property
     def policy(self) -> Distribution | None:
-        """An actor-critic's distribution over actions."""
+        """An on-policy actor-critic's distribution over actions."""
         if not isinstance(model := self._model, ActorCritic):
             return None
         return model.distribution(model.distribution_parameters(self.features), self.get(MASK))
@@ -103,12 +104,15 @@ class ExtensionBatch(Mapping[str, Tensor]):
         """In the units of the reward."""
         if isinstance(model := self._model, ActorCritic):
             return model.denormalize(model.values(self._computed.outputs[-1])).float()
-        return self._model.inputs.rewards.denormalize(self._q()[1].amax(-1))
+        values = model.state_values(self.features) if isinstance(model, SacNetwork) else self._q()[1].amax(-1)
+        return model.inputs.rewards.denormalize(values)
 
     @cached_property
     def greedy_actions(self) -> Tensor:
         if self.policy:
             return self.policy.mode()
+        if isinstance(self._model, SacNetwork):
+            return self._model.policy(self.features).mode()
         model, q_values = self._q()
         return model.actions.split(q_values.argmax(-1))
 
@@ -116,6 +120,8 @@ class ExtensionBatch(Mapping[str, Tensor]):
         """For a Q learner, under a softmax of its values."""
         if self.policy:
             return self.policy.log_prob(actions)
+        if isinstance(self._model, SacNetwork):
+            return self._model.policy(self.features).log_prob(actions)
         model, q_values = self._q()
         log_p = (q_values / _Q_TEMPERATURE).log_softmax(-1)
         return log_p.gather(-1, model.actions.join(actions).unsqueeze(-1)).squeeze(-1)

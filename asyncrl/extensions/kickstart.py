@@ -19,7 +19,7 @@ class Kickstart(Extension):
         teacher = self.teacher(batch)
         if teacher.policy and batch.policy:
             divergence = teacher.policy.kl(batch.policy)
-        else:  # a Q learner is on one side or both
+        else:  # a Q learner or SAC is on one side or both
             divergence = -batch.log_prob(teacher.greedy_actions)
         weight = self.config.teacher_coeff * (1 - batch.steps / self.config.teacher_steps).clamp(min=0)
         agreement = (teacher.greedy_actions == batch.greedy_actions).all(-1)

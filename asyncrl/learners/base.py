@@ -102,7 +102,12 @@ def make_algorithm(config: Config, spaces: Spaces) -> AlgorithmImplementation[An
     if spaces.continuous_size and not config.spec.continuous_actions:
         raise SettingsError(
             f"{config.algo} learns a value for each action, so it cannot take the continuous actions in "
-            f"{spaces.action_space}. Use --algo appo or ppo, or wrap the env to give it discrete ones."
+            f"{spaces.action_space}. Use --algo appo or sac, or wrap the env to give it discrete ones."
+        )
+    if spaces.action_choices and not config.spec.discrete_actions:
+        raise SettingsError(
+            f"{config.algo} follows the gradient of a value along the action, so it cannot take the discrete actions "
+            f"in {spaces.action_space}. Use --algo appo, or rainbow to learn from a replay."
         )
     module, _, name = config.spec.implementation.partition(":")
     return getattr(importlib.import_module(module), name)(config, spaces)

@@ -6,6 +6,8 @@ from torch import Tensor
 from asyncrl.core.spaces import MASK
 from asyncrl.learners.communicator import Communicator
 from asyncrl.learners.data.epochs import Epochs
+from asyncrl.learners.noise import Noise
+from asyncrl.learners.policy_lag import PolicyLag
 from asyncrl.learners.q_learning import Exploration, QAlgorithm
 from asyncrl.learners.recipe import Loss, Recipe, Update
 from asyncrl.models.q_network import QNetwork
@@ -19,13 +21,14 @@ PqnUpdate = Update[QNetwork, Tensor]
 class Pqn(QAlgorithm):
     def recipe(self, model: QNetwork, communicator: Communicator) -> Recipe[QNetwork, Tensor]:
         exploration = Exploration(model, self.config, communicator.size)
-        generator = exploration.generator
+        noise = Noise(self.config, model.device)
+        generator = noise.generator
         return Recipe(
-            before_update=[exploration.draw_noise],
+            before_update=[lambda: model.draw_noise(generator)],
             source=Epochs(self.config, model.device, lambda rollout: _prepare_rollout(rollout, generator)),
             forward=lambda update: _forward(update, generator),
             losses=[_loss],
-            stateful_parts=[exploration],
+            stateful_parts=[exploration, noise, PolicyLag()],
         )
 
 

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from asyncrl.config.settings import Config
 from asyncrl.core.errors import SettingsError
-from asyncrl.core.seeds import derive_seed
 from asyncrl.core.spaces import MASK, Spaces
 from asyncrl.core.trajectory import ENV, FieldSpec
 from asyncrl.learners.base import AlgorithmImplementation
@@ -40,28 +39,20 @@ def epsilon_at(c: Config, steps: int) -> float:
 
 
 class Exploration(Stateful):
-    """Keeps the model's epsilon on its schedule, and owns the generator of noisy layers and sampled quantiles."""
+    """Keeps the model's epsilon on its schedule."""
 
     def __init__(self, model: QNetwork, config: Config, ranks: int) -> None:
         self._model, self._config, self._ranks = model, config, ranks
-        self.generator = None if model.device.type == "meta" else torch.Generator(model.device)
-        self._policy_lag: float | None = None
-        self.load_state_dict({"steps": 0, "updates": 0})
-
-    def draw_noise(self) -> None:
-        self._model.draw_noise(self.generator)
+        self.load_state_dict({"steps": 0})
 
     def observe(self, trajectory: Trajectories, updates: int) -> None:
-        valid = trajectory["valid"][:-1]
-        if valid.any():
-            self._policy_lag = updates - float(trajectory["policy_version"][:-1][valid].mean())
-        self._steps += int(np.count_nonzero(valid)) * self._ranks
+        self._steps += int(np.count_nonzero(trajectory["valid"][:-1])) * self._ranks
         self._model.epsilon.fill_(epsilon_at(self._config, self._steps))
 
     def counters(self, updates: int) -> dict[str, Any]:
         c = self._config
         acting = epsilon_at(c, self._steps) if updates else c.epsilon_start  # it is published with the weights
-        return {"epsilon": None if c.epsilon_ladder else acting, "policy_lag_mean": self._policy_lag}
+        return {"epsilon": None if c.epsilon_ladder else acting}
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self._steps}
@@ -69,8 +60,6 @@ class Exploration(Stateful):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._steps = state["steps"]
         self._model.epsilon.fill_(epsilon_at(self._config, self._steps))
-        if self.generator:
-            self.generator.manual_seed(derive_seed(self._config.seed, "learner's noise", state["updates"]))
 
 
 class QAlgorithm(AlgorithmImplementation[QNetwork]):

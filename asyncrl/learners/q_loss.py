@@ -9,7 +9,7 @@ from asyncrl.core.spaces import MASK
 from asyncrl.core.trajectory import ENV
 from asyncrl.learners.q_learning import epsilon_of
 from asyncrl.learners.recipe import Loss, Update
-from asyncrl.models.encoders import Timesteps
+from asyncrl.learners.replay_features import at_timesteps, between, later_features, trained_features
 from asyncrl.models.q_network import Prediction, QNetwork
 from asyncrl.ops import q_learning as ops
 from asyncrl.ops.q_targets import Transition
@@ -30,12 +30,7 @@ QUpdate = Update[QNetwork, QOutputs]
 
 
 def forward(update: QUpdate, generator: torch.Generator | None) -> QOutputs:
-    model, batch, burn_in = update.model, update.batch, update.config.burn_in
-    state = batch.state
-    if burn_in:
-        with torch.no_grad():
-            _, state = model(_slice(batch.timesteps, 0, burn_in), state)
-    features, state = model(_slice(batch.timesteps, burn_in, burn_in + len(update.valid)), state)
+    model, batch, (features, state) = update.model, update.batch, trained_features(update)
     return QOutputs(features, state, model.predict(features, generator), model.actions.join(batch.steps["action"]))
 
 
@@ -62,15 +57,14 @@ def _target(update: QUpdate, target_network: QNetwork | None, generator: torch.G
     steps, rule, length = batch.steps, c.spec.q_target, len(update.valid)
     next_index = steps["next"]  # of the timestep to bootstrap from, counted from the end of the burn-in
     masks = batch.timesteps[MASK][c.burn_in :] if MASK in batch.timesteps else None
-    next_mask = None if masks is None else _gather(masks, next_index)
+    next_mask = None if masks is None else at_timesteps(masks, next_index)
 
     def q_values(network: QNetwork, features: Tensor, mask: Tensor | None) -> Tensor:
         return network.values(network.predict(features, generator), mask)
 
     online_features = outputs.features
     if c.double_q or target_network is None:
-        rest = _slice(batch.timesteps, c.burn_in + length, None)
-        online_features = torch.cat((outputs.features, model(rest, outputs.state)[0]))
+        online_features = torch.cat((outputs.features, later_features(update, outputs.state)))
     skipped = 0
     if target_network is None:
         target_network, features = model, online_features
@@ -78,12 +72,12 @@ def _target(update: QUpdate, target_network: QNetwork | None, generator: torch.G
         if not (c.use_rnn or rule.needs_values):  # nothing reads timestep 0
             skipped = 1
         target_network.draw_noise(generator)
-        features = target_network(_slice(batch.timesteps, skipped, None), batch.state)[0][c.burn_in :]
-    next_features = _gather(features, (next_index - skipped).clamp(min=0))
+        features = target_network(between(batch.timesteps, skipped, None), batch.state)[0][c.burn_in :]
+    next_features = at_timesteps(features, (next_index - skipped).clamp(min=0))
     prediction = target_network.predict(next_features, generator)
     next_values = selection_values = target_network.values(prediction, next_mask)
     if c.double_q:
-        selection_values = q_values(model, _gather(online_features, next_index), next_mask)
+        selection_values = q_values(model, at_timesteps(online_features, next_index), next_mask)
     elif c.distributional == "iqn":  # a separate draw of quantiles, or the draw's noise would bias the target upwards
         selection_values = q_values(target_network, next_features, next_mask)
     if rule.epsilon_greedy:
@@ -119,12 +113,3 @@ def _step_losses(update: QUpdate) -> tuple[Tensor, Tensor, Tensor]:
         return losses, losses.detach(), values
     predicted, targets = predicted.squeeze(-1), targets.squeeze(-1)
     return ops.td_loss(predicted, targets, c.huber_delta), (targets - predicted).detach(), values
-
-
-def _slice(timesteps: Timesteps, start: int, stop: int | None) -> Timesteps:
-    return {name: x[start:stop] for name, x in timesteps.items()}
-
-
-def _gather(x: Tensor, index: Tensor) -> Tensor:
-    """x [T', B, N] at one timestep for each of [T, B] steps."""
-    return x.gather(0, index.unsqueeze(-1).expand(-1, -1, x.shape[-1]))

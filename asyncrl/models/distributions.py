@@ -15,6 +15,7 @@ from asyncrl.models.encoders import join
 
 _MASKED_LOGIT = -1e9  # a logit that has probability 0 and, unlike -inf, keeps products with 0 finite
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+_MAX_SQUASHED = 0.9999
 
 
 class _Categoricals:
@@ -71,6 +72,33 @@ class _Gaussian:
         log_ratio = self._log_std - other._log_std
         z = (self._mean - other._mean) / other._log_std.exp()
         return (0.5 * ((2 * log_ratio).exp() + z.square() - 1) - log_ratio).sum(-1)
+
+
+@dataclass(frozen=True)
+class SquashedGaussian:
+    """The tanh of a diagonal Gaussian, which has this `mean` and `log_std`."""
+
+    mean: Tensor
+    log_std: Tensor
+
+    def sample(self, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
+        """An action and its log-probability. Both have gradients, by reparameterisation."""
+        noise = torch.randn(self.mean.shape, generator=generator, device=self.mean.device)
+        unsquashed = torch.addcmul(self.mean, self.log_std.exp(), noise)
+        return unsquashed.tanh(), self._log_prob(unsquashed, noise)
+
+    def mode(self) -> Tensor:
+        return self.mean.tanh()
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        """An action at or beyond a bound counts as just inside it."""
+        unsquashed = actions.clamp(-_MAX_SQUASHED, _MAX_SQUASHED).atanh()
+        return self._log_prob(unsquashed, (unsquashed - self.mean) / self.log_std.exp())
+
+    def _log_prob(self, unsquashed: Tensor, noise: Tensor) -> Tensor:
+        size = unsquashed.abs()
+        log_derivative = 2 * (math.log(2) - size - (1 + (-2 * size).exp()).log())  # of tanh, with no overflow
+        return -(0.5 * noise.square() + self.log_std + _HALF_LOG_2PI + log_derivative).sum(-1)
 
 
 @dataclass(frozen=True)

@@ -57,9 +57,9 @@ class Normalizer(nn.Module):
         weight = count / (self.count + count).clamp(min=1)
         delta = mean - self.mean
         variance = torch.lerp(self.variance, variance, weight) + delta.square() * weight * (1 - weight)
-        finite = variance.isfinite().all()
-        self.mean.copy_(torch.where(finite, self.mean + delta * weight, self.mean))
+        mean, finite = self.mean + delta * weight, variance.isfinite().all()
+        variance = torch.where(variance.sqrt() > (_MIN_RELATIVE_STD * mean.abs()).clamp(min=_MIN_STD), variance, 0)
+        self.mean.copy_(torch.where(finite, mean, self.mean))
         self.variance.copy_(torch.where(finite, variance, self.variance))
         self.count.add_(count * finite)
-        std = self.variance.sqrt()
-        self.inverse_std.copy_(torch.where(std > (_MIN_RELATIVE_STD * self.mean.abs()).clamp(min=_MIN_STD), 1 / std, 0))
+        self.inverse_std.copy_(torch.where(self.variance > 0, 1 / self.variance.sqrt(), 0))

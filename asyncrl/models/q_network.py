@@ -17,6 +17,14 @@ from asyncrl.ops.q_learning import rescale, unscale
 _COSINES = 64
 
 
+def make_atoms(config: Config) -> Tensor:
+    """The support of a categorical return distribution. With `value_rescaling`, it is evenly spaced once rescaled."""
+    ends = torch.tensor([config.v_min, config.v_max], dtype=torch.float64)
+    low, high = (rescale(ends) if config.value_rescaling else ends).tolist()
+    atoms = torch.linspace(low, high, config.num_atoms, dtype=torch.float64)
+    return (unscale(atoms) if config.value_rescaling else atoms).float()
+
+
 class Prediction(NamedTuple):
     outputs: Tensor
     """[..., N, actions]: one value, the logits of N atoms, or N quantiles. Values are in the network's units."""
@@ -45,9 +53,7 @@ class QNetwork(Model):
         self._noisy = [layer for layer in self.modules() if isinstance(layer, NoisyLinear)]
         self.register_buffer("epsilon", torch.tensor(c.epsilon_start))
         if c.distributional == "c51":
-            low, high = self.rescale(torch.tensor([c.v_min, c.v_max], dtype=torch.float64)).tolist()
-            atoms = self.unscale(torch.linspace(low, high, c.num_atoms, dtype=torch.float64))
-            self.register_buffer("atoms", atoms.float(), persistent=False)
+            self.register_buffer("atoms", make_atoms(c), persistent=False)
         elif c.distributional == "iqn":
             self.embedding = dense(_COSINES, self.feature_size, 1.0)
             self.register_buffer("frequencies", torch.pi * torch.arange(1, _COSINES + 1), persistent=False)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.algorithms.common.q_learning import QNetworkSettings
+from asyncrl.algorithms.sac import NETWORK_SETTINGS
 from asyncrl.config.fields import settings_of
 from asyncrl.config.resolve import for_policy
 from asyncrl.config.settings import Config, ModelSettings
@@ -96,7 +97,14 @@ def check_same_policies(given: Mapping[str, Any], saved: Mapping[str, Any]) -> N
 
 
 def _check_fits(config: Config, spaces: Spaces, checkpoint: Checkpoint) -> None:
-    names = "algo", "preset", "optimizer", *settings_of(ModelSettings), *settings_of(QNetworkSettings)
+    names = (
+        "algo",
+        "preset",
+        "optimizer",
+        *settings_of(ModelSettings),
+        *settings_of(QNetworkSettings),
+        *NETWORK_SETTINGS,
+    )
     problems = _changes(vars(config), recorded_settings(checkpoint["config"]), *names)
     if mismatch := spaces.mismatch(Spaces.from_description(checkpoint["spaces"])):
         problems.append(f"{config.env} does not fit the checkpoint: {mismatch}. Start another --experiment.")

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from asyncrl.algorithms.common.q_learning import QNetworkSettings
 from asyncrl.algorithms.registry import algorithm_spec
+from asyncrl.algorithms.sac import NETWORK_SETTINGS
 from asyncrl.algorithms.spec import AlgorithmSpec
 from asyncrl.config.fields import settings_of
 from asyncrl.config.settings import ModelSettings
@@ -19,10 +20,11 @@ def network_settings(source: Checkpoint, spec: AlgorithmSpec) -> dict[str, Any]:
     """The source's settings that a new run of `spec` inherits, unless the user overrides them."""
     saved = recorded_settings(source["config"])
     names = list(settings_of(ModelSettings))
-    if spec.is_q_learner and spec.name == saved["algo"]:
-        names += settings_of(QNetworkSettings)
+    if spec.learns_action_values and spec.name == saved["algo"]:
+        names += [*settings_of(QNetworkSettings), *NETWORK_SETTINGS]
     settings = {name: saved[name] for name in names}
-    if not (algorithm_spec(saved["algo"]).is_q_learner or saved["use_prev_action_reward"]):  # its weights saw no reward
+    saw_rewards = algorithm_spec(saved["algo"]).learns_action_values or saved["use_prev_action_reward"]
+    if not saw_rewards:
         del settings["normalize_rewards"]
     if spec.objective != "actor_critic":
         del settings["critic_obs_keys"]

@@ -3,7 +3,7 @@ import json
 from pathlib import Path
 
 import pytest
-from helpers import REPLAY_ALGORITHMS, make_config, plan_run
+from helpers import Q_REPLAY_ALGORITHMS, make_config, plan_run
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -126,8 +126,8 @@ def test_a_config_holds_only_what_was_chosen():
 @pytest.mark.parametrize("preset", [None, *PRESETS])
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_every_preset_is_made_of_valid_settings_and_resolves_whole(family, preset, algo):
-    if preset == "data_efficient" and algo not in REPLAY_ALGORITHMS:
-        with pytest.raises(SettingsError, match=r"has no --preset=data_efficient.* rainbow"):
+    if (preset == "data_efficient" and algo not in Q_REPLAY_ALGORITHMS) or (preset, algo) == ("benchmark", "sac"):
+        with pytest.raises(SettingsError, match=rf"has no --preset={preset}.* rainbow"):
             make_config(family, preset=preset, algo=algo)
         return
     assert coerce(Config, default_settings(preset, algo, family)) == default_settings(preset, algo, family)

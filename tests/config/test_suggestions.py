@@ -1,5 +1,7 @@
 """A wrong name gets the right suggestion, or none."""
 
+import sys
+
 import pytest
 from helpers import in_process
 
@@ -37,12 +39,13 @@ def test_a_typo_or_another_librarys_name_gets_ours(line, hint, capsys):
         "train --rnn_num_layers 2",
         "train --decoder_mlp_size 2",
         "train --target_kl 0.1",
-        "train --algo sac",
+        "train --algo td3",
         "train --algo trpo",
         "evaluate run --n_steps 3",
     ],
 )
-def test_a_name_of_something_else_gets_no_guess(line, capsys):
+def test_a_name_of_something_else_gets_no_guess(line, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "minatar", None)  # as if it were not installed
     assert in_process(*line.split()) == 2
     stderr = capsys.readouterr().err
     assert "Did you mean" not in stderr and "use --" not in stderr

@@ -103,6 +103,7 @@ def test_a_used_setting_takes_effect_without_a_warning(settings):
         {"algo": "appo", "use_rnn": True, "env": "Pendulum-v1", "kl_target": 0.1},
         {"algo": "impala", "env": "toy_image", "use_kl_loss": True},
         {"algo": "ppo", "use_kl_loss": True},
+        {"algo": "sac", "env": "Pendulum-v1", "replay_start": 0, "replay_ratio": 1},
         {"algo": "pqn"},
         {"algo": "rainbow", "replay_start": 0},
         {"algo": "r2d2", "replay_start": 0},

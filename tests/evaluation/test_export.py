@@ -16,6 +16,7 @@ FULL = pytest.mark.full
 CASES = [
     (f"{USER_ENVS}:Nested", MEMORY | {"rnn_type": "lstm"}),
     (f"{USER_ENVS}:Masked", {"algo": "rainbow", "replay_ratio": 1}),
+    ("Pendulum-v1", {"algo": "sac", "replay_ratio": 1, "action_init_gain": 1}),
     pytest.param(f"{USER_ENVS}:Masked", {"algo": "ppo", "action_init_gain": 1}, marks=FULL),
     pytest.param("Pendulum-v1", {"use_prev_action_reward": True, "action_init_gain": 3}, marks=FULL),
     pytest.param("toy_multi_head", {"algo": "iqn", "replay_ratio": 1}, marks=FULL),

@@ -136,6 +136,33 @@ def test_matmul(sizes, layouts, threads):
         )
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("shape", [(1, 3), (3, 2, 5), (37, 19), (300, 1, 256), (2, 1100)])
+def test_layer_norm_and_its_gradients(shape, threads):
+    def both_passes(x, grad, weight, bias):
+        y, *moments = aten.native_layer_norm(x, shape[-1:], weight, bias, 1e-2)
+        every, frozen = (
+            aten.native_layer_norm_backward(grad, x, shape[-1:], *moments, weight, bias, [True, trained, trained])
+            for trained in (True, False)
+        )
+        return y, *moments, *every, frozen[0]
+
+    with torch_threads(threads):
+        check(
+            both_passes,
+            lambda: (3 + torch.randn(shape), torch.randn(shape), *torch.randn(2, shape[-1])),
+            rtol=1e-4,
+            atol=1e-4,
+        )
+
+
+def test_a_rows_maximum_and_sum_keep_nan_and_infinity():
+    def rows():
+        return [torch.cat((torch.tensor(SPECIAL)[:, None], torch.full((len(SPECIAL), 70), -1.0)), 1).roll(40, 1)]
+
+    check(lambda x: (x.amax(1), x.sum(1)), rows, rtol=1e-5, atol=1e-5)
+
+
 def test_an_index_out_of_range_raises():
     x, index = torch.zeros(3), torch.tensor([2])
     _, tape = record(step := lambda: {"y": x.gather(0, index)}, {})

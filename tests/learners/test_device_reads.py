@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
-from helpers import Q_ALGORITHMS, REPLAY_ALGORITHMS, make_config, random_trajectory, rollouts_of
+from helpers import DISCRETE_ALGORITHMS, Q_ALGORITHMS, REPLAY_ALGORITHMS, make_config, random_trajectory, rollouts_of
 from torch.utils._python_dispatch import TorchDispatchMode
 from user_envs import Nested
 
-from asyncrl.algorithms.registry import ALGORITHMS
 from asyncrl.core.spaces import Spaces
 from asyncrl.extensions.stages import build_learner
 from asyncrl.learners.base import make_algorithm
@@ -63,10 +62,16 @@ def check_reads(algo, family, spaces, updates=1, **settings):
     assert counter.reads == 0
 
 
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("algo", DISCRETE_ALGORITHMS)
 @pytest.mark.parametrize(("family", "spaces"), [("discrete", VECTORS), ("atari", FRAMES)], ids=["vectors", "atari"])
 def test_no_algorithm_reads_from_the_device(algo, family, spaces):
     check_reads(algo, family, spaces)
+
+
+@pytest.mark.parametrize("settings", [{}, {"preset": "reference"}, {"use_rnn": True, "prioritized": True}], ids=str)
+@pytest.mark.parametrize(("family", "spaces"), [("continuous", VECTORS), ("pixels", MIXED)], ids=["vectors", "pixels"])
+def test_sac(family, spaces, settings):
+    check_reads("sac", family, Spaces(spaces.observation_space, Box(-1, 1, (2,))), **settings)
 
 
 @pytest.mark.parametrize("form", ["impact", "clipped"])

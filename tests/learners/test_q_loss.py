@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
-from helpers import REPLAY_ALGORITHMS, make_config, random_trajectory, rollouts_of
+from helpers import Q_REPLAY_ALGORITHMS, make_config, random_trajectory, rollouts_of
 
 from asyncrl.core.spaces import Spaces
 from asyncrl.core.trajectory import input_fields
@@ -195,8 +195,8 @@ def assert_same_gradients(model, loss, expected):
 
 
 CASES = [
-    *((algo, {"use_rnn": False}) for algo in REPLAY_ALGORITHMS),
-    *((algo, EVERY_PART) for algo in REPLAY_ALGORITHMS),
+    *((algo, {"use_rnn": False}) for algo in Q_REPLAY_ALGORITHMS),
+    *((algo, EVERY_PART) for algo in Q_REPLAY_ALGORITHMS),
     *(("dpp", {"dpp_form": form, "dpp_eta": 2.5}) for form in ("softmax", "logsumexp", "greedy")),
     ("residual_dqn", {"residual_grad_scale": 0.3, "huber_delta": 0, "n_step": 2}),
     ("double_pal", {"n_step": 4, "gap_weight": 0.5}),

@@ -5,7 +5,7 @@ import itertools
 import gymnasium
 import numpy as np
 import pytest
-from helpers import Q_ALGORITHMS, USER_ENVS, make_config
+from helpers import USER_ENVS, make_config
 
 import asyncrl
 from asyncrl.algorithms.registry import ALGORITHMS
@@ -26,7 +26,7 @@ SKILLS = {
     "lstm": MEMORY | {"rnn_type": "lstm"},
     "time_limit": {"env": "toy_time_limit", "train_for_steps": 20_000, "gamma": 0.9},
 }
-OTHER_ALGORITHMS = [algo for algo in ALGORITHMS if algo not in (*Q_ALGORITHMS, "appo")]
+OTHER_ALGORITHMS = [algo for algo, spec in ALGORITHMS.items() if spec.objective == "actor_critic" and algo != "appo"]
 FORMS = {
     "impact": {},
     "clipped": {"appo_form": "clipped"},
@@ -119,7 +119,7 @@ def test_a_reward_on_a_rollouts_last_row_is_learnt(algo):
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("algo", "env", "score"),
-    [*((algo, "CartPole-v1", 475) for algo in ALGORITHMS if algo not in Q_ALGORITHMS), ("appo", "Pendulum-v1", -250)],
+    [*((algo, "CartPole-v1", 475) for algo in ("appo", *OTHER_ALGORITHMS)), ("appo", "Pendulum-v1", -250)],
 )
 def test_the_bare_command_solves_classic_control(algo, env, score):
     result = asyncrl.run(algo=algo, env=env, seed=0)

@@ -9,7 +9,17 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import Q_ALGORITHMS, QUICK, REPLAY_ALGORITHMS, USER_ENVS, Training, load, read_json, script
+from helpers import (
+    DISCRETE_ALGORITHMS,
+    Q_ALGORITHMS,
+    QUICK,
+    REPLAY_ALGORITHMS,
+    USER_ENVS,
+    Training,
+    load,
+    read_json,
+    script,
+)
 
 import asyncrl
 from asyncrl.algorithms.registry import ALGORITHMS
@@ -116,7 +126,7 @@ def test_nested_spaces_with_several_inference_workers_and_an_odd_env_count():
     assert (result.summary["score_mean"], result.summary["restarts"]) == (5, 0)
 
 
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("algo", DISCRETE_ALGORITHMS)
 def test_masked_actions_are_never_taken(algo):
     extra = {"replay_ratio": 1} if algo in REPLAY_ALGORITHMS else {}
     result = asyncrl.run(**QUICK, **extra, algo=algo, env=f"{USER_ENVS}:Masked", train_for_steps=500)

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    Q_ALGORITHMS,
     QUICK,
     REPLAY_ALGORITHMS,
     USER_ENVS,
@@ -218,8 +219,12 @@ def test_every_algorithm_runs_with_a_core_n_steps_priorities_and_nested_observat
     class Discrete(Nested):
         action_space = gymnasium.spaces.MultiDiscrete([2, 3], start=[1, -1])
 
+    class Continuous(Nested):
+        action_space = gymnasium.spaces.Dict(a=gymnasium.spaces.Box(1, 3, (2, 2)), b=gymnasium.spaces.Box(-1, 0, ()))
+
+    env = Discrete if algo in Q_ALGORITHMS else Continuous
     components = {"use_rnn": True, "n_step": 3, "prioritized": True, "rnn_size": 8, "replay_capacity": 200}
-    summary = train(algo=algo, env=Discrete, **components, replay_start=0, train_for_steps=150)
+    summary = train(algo=algo, env=env, **components, replay_start=0, train_for_steps=150)
     assert (summary["score_mean"], summary["restarts"], summary["skipped_updates"]) == (5, 0, 0)
     assert summary["updates"] > 1
 

@@ -3,6 +3,7 @@
 import asyncio
 import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,19 +14,20 @@ from asyncrl.config.fields import settings_of
 from asyncrl.config.given import Given
 from asyncrl.config.settings import LIMITS
 from asyncrl.core.errors import SettingsError
+from asyncrl.learners.base import make_algorithm
 from asyncrl.runner.launch import execute
 from asyncrl.runner.monitoring.display import Display, Values
 from asyncrl.runner.plan import Plan, make_plan
 from asyncrl.runner.wiring import wire
 from asyncrl.runs.folder import RunFolder
+from asyncrl.runs.progress import Progress
 from asyncrl.system.signals import StopRequest
 from asyncrl.workers.inference import LocalRolloutSpec
 
 
 def endless_plan(given: Mapping[str, Any]) -> Plan:
     """The run that these settings describe, changed to train from the first step, never save and never end."""
-    # A limit that is never reached, since a schedule may need one.
-    changes: dict[str, Any] = {**dict.fromkeys(LIMITS), "train_for_steps": 10**15, "save_every_sec": 1e9}
+    changes: dict[str, Any] = {"save_every_sec": 1e9}
     changes |= {"eval_every_steps": None, "eval_opponent": None, "eval_video": False, "with_wandb": False}
     spec = requested_spec(given)
     if spec.is_q_learner:  # use the final epsilon, as most of a run does: a random action may skip the network
@@ -45,7 +47,22 @@ def endless_plan(given: Mapping[str, Any]) -> Plan:
             "bench does not time turn-based games. "
             "Use train with --train_for_seconds: its status line has the FPS and each stage's share of the time."
         )
-    return plan
+    return _without_limits(plan)
+
+
+def _without_limits(plan: Plan) -> Plan:
+    """The limits go only now, since defaults follow them. One that is never reached stays, for the schedules."""
+    limits: dict[str, Any] = {**dict.fromkeys(LIMITS), "train_for_steps": 10**15}
+    config = replace(plan.config, **limits)
+    policies = [
+        replace(
+            policy,
+            algorithm=make_algorithm(replace(policy.algorithm.config, **limits), policy.algorithm.spaces),
+            progress=Progress(config, plan.env_spec.frame_skip),
+        )
+        for policy in plan.policies
+    ]
+    return replace(plan, config=config, policies=policies)
 
 
 class _Timer(Display):

@@ -55,6 +55,10 @@ class Builder:
         shape = [1 if dim in _dims(x, dims) else size for dim, size in enumerate(x.shape)]
         return self.reduce(function, View.temporary(shape, x.dtype), x, dims)
 
+    def rowwise(self, kernel: str, out: View, *inputs: View) -> View:
+        self.instructions.append(instructions.rowwise(f"row_{kernel}", out, inputs))
+        return out
+
     def gather(self, out: View, x: View, dim: int, index: View) -> None:
         if out.size:
             self.instructions.append(instructions.indexing("gather", out.shape, out, x.slice(dim, 0, 1), index, x, dim))

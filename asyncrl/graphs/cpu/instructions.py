@@ -26,6 +26,8 @@ _TYPES = {
 _EXTENSIONS = {"avx2": ["-mavx2"], "fma": ["-mfma"], "avx512vl": ["-march=skylake-avx512", "-mprefer-vector-width=512"]}
 _SHORT_ROW = 16
 """A shorter innermost loop costs more in overhead than a longer one with a stride."""
+_LONG_ROW = 1024
+"""A longer row is summed in tiles, to limit the rounding error."""
 _MIN_SHARED_VALUES, _MIN_SHARED_PRODUCTS = 2**16, 2**21
 """Less work than this is not worth waking other threads for."""
 
@@ -115,7 +117,22 @@ def reduction(function: str, out: View, x: View) -> Instruction:
     shape, strides = _padded(order, 2)
     operands = [_output(out, strides[1], out.dtype), _input(x, strides[0], out.dtype)]
     split = _split(shape, [dim for dim in range(_DIMS) if strides[1][dim]])
+    contiguous = not row and strides[0][-1] == 1 and shape[-1] <= _LONG_ROW and x.dtype == out.dtype
+    if contiguous and function in ("add_f32", "max_f32"):
+        return Instruction(f"row_{function.removesuffix('_f32')}", None, shape, operands, split)
     return Instruction("reduce_rows" if row else "reduce_each_row", function, shape, operands, split)
+
+
+def rowwise(kernel: str, out: View, inputs: Sequence[View]) -> Instruction:
+    """Each operand has the shape of the first input, or size 1 in the last dimension."""
+    views, (*leading, width) = [out, *inputs], inputs[0].shape
+    if any(x.dtype != torch.float32 or (x.shape[-1] > 1 and x.strides[-1] != 1) for x in views) or not out.size:
+        raise Unsupported
+    _symbol(kernel)
+    loops = _loops((*leading, 1), [x.slice(-1, 0, 1) for x in views])
+    shape, strides = _padded([*loops, _Loop(width, tuple(int(x.shape[-1] > 1) for x in views))], len(views))
+    operands = [Operand(x, each, x.dtype) for x, each in zip(views, strides, strict=True)]
+    return Instruction(kernel, None, shape, operands, _split(shape, range(_DIMS - 1)))
 
 
 def indexing(

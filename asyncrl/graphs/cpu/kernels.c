@@ -222,6 +222,61 @@ int reduce_each_row(const Instruction *in) {
     return 0;
 }
 
+/* Kernels for contiguous rows of float32, along loop 3. An operand has a row of values, or one value for each row. */
+
+#define ROWWISE(name)                                                                 \
+    int name(const Instruction *in) {                                                 \
+        const i64 count = in->shape[3];                                               \
+        EACH(i, 0) EACH(j, 1) EACH(k, 2) {                                            \
+            f32 *rows[OPERANDS] = {0};                                                \
+            for (int n = 0; n < in->count; n++) rows[n] = (f32 *)at(in->operands + n, i, j, k, 0); \
+            name##_row(count, rows[0], rows[1], rows[2], rows[3]);                    \
+        }                                                                             \
+        return 0;                                                                     \
+    }
+#define ROW(name, a, b, c)                                                                             \
+    static inline void name##_row(i64 count, f32 *out, const f32 *a, const f32 *b, const f32 *c);      \
+    ROWWISE(name)                                                                                      \
+    static inline void name##_row(i64 count, f32 *out, const f32 *a, const f32 *b, const f32 *c)
+
+ROW(row_add, x, b, c) {
+    f32 sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (i64 l = 0; l < count; l++) sum += x[l];
+    *out = sum;
+}
+
+ROW(row_max, x, b, c) {
+    f32 largest = -INFINITY;
+    i32 nans = 0;
+#pragma omp simd reduction(max : largest) reduction(| : nans)
+    for (i64 l = 0; l < count; l++) largest = x[l] > largest ? x[l] : largest, nans |= x[l] != x[l];
+    *out = nans ? NAN : largest;
+}
+
+ROW(row_variance, x, mean, c) {
+    const f32 center = *mean;
+    f32 sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (i64 l = 0; l < count; l++) sum += (x[l] - center) * (x[l] - center);
+    *out = sum / count;
+}
+
+ROW(row_standardize, x, mean, inverse_std) {
+    const f32 center = *mean, factor = *inverse_std;
+    SIMD for (i64 l = 0; l < count; l++) out[l] = (x[l] - center) * factor;
+}
+
+/* From the gradient of the standardised row y. */
+ROW(row_standardize_backward, grad, y, inverse_std) {
+    const f32 factor = *inverse_std;
+    f32 mean = 0, along_y = 0;
+#pragma omp simd reduction(+ : mean, along_y)
+    for (i64 l = 0; l < count; l++) mean += grad[l], along_y += grad[l] * y[l];
+    mean /= count, along_y /= count;
+    SIMD for (i64 l = 0; l < count; l++) out[l] = (grad[l] - mean - y[l] * along_y) * factor;
+}
+
 /* The operands are the output, the values and the indices. */
 #define INDEXED(name, T, statement)                                                               \
     int name##_##T(const Instruction *in) {                                                       \

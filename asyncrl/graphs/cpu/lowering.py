@@ -1,6 +1,7 @@
 """How torch's operations are made of the kernels' instructions. Any other operation stays a call to torch.
 
-A rule gets a `Builder`, the result's view, and the operation's arguments. It serves the in-place form too.
+A rule gets a `Builder`, the result's view or a list of several, and the operation's arguments. It serves the in-place
+form too.
 """
 
 import functools
@@ -27,9 +28,9 @@ def lower(operation: Operation) -> list[Instruction] | None:
     rule = _RULES.get(operation.function.overloadpacket.__name__.removesuffix("_"))
     if not rule or operation.function.namespace != "aten":
         return None
-    builder = Builder()
+    builder, out = Builder(), operation.results[0] if len(operation.results) == 1 else operation.results
     try:
-        rule(builder, operation.results[0], *(x for name, x in operation.arguments.items() if name != "out"))
+        rule(builder, out, *(x for name, x in operation.arguments.items() if name != "out"))
     except Unsupported:
         return None
     return builder.instructions
@@ -231,6 +232,32 @@ def _log_softmax(b: Builder, out: View, x: View, dim: int, to_float: bool) -> No
 @_rule("_log_softmax_backward_data")
 def _log_softmax_backward(b: Builder, out: View, grad: View, log_p: View, dim: int, dtype: torch.dtype) -> None:
     b.map("sub", out, grad, b.map("mul", out, b.map("exp", out, log_p), b.reduced("add", grad, [dim])))
+
+
+@_rule("native_layer_norm")
+def _layer_norm(
+    b: Builder, results: Sequence[View], x: View, shape: Sequence[int], weight: View, bias: View, eps: float
+) -> None:
+    _require(len(shape) == 1 and weight and bias)
+    out, mean, inverse_std = results
+    _mean(b, mean, x, [-1])
+    variance = b.rowwise("variance", like(mean), x, mean)
+    b.map("div", inverse_std, 1, b.map("sqrt", variance, b.map("add", variance, variance, eps)))
+    b.map("muladd", out, bias, b.rowwise("standardize", out, x, mean, inverse_std), weight)
+
+
+@_rule("native_layer_norm_backward")
+def _layer_norm_backward(b: Builder, results: Sequence[View | None], grad: View, x: View, *rest: Any) -> None:
+    shape, mean, inverse_std, weight, *_ = rest
+    _require(len(shape) == 1 and weight and len(x.shape) > 1)
+    (grad_x, grad_weight, grad_bias), rows = results, list(range(len(x.shape) - 1))
+    y = b.rowwise("standardize", like(x), x, mean, inverse_std)
+    if grad_x:
+        b.rowwise("standardize_backward", grad_x, b.map("mul", grad_x, grad, weight), y, inverse_std)
+    if grad_weight:
+        b.reduce("add", grad_weight, b.map("mul", y, grad, y), rows)
+    if grad_bias:
+        b.reduce("add", grad_bias, grad, rows)
 
 
 @_rule("gather")

@@ -18,7 +18,7 @@ _MIN_WEIGHTS = 2**17
 def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """Where `weight.grad` exists, a backward pass adds to it directly, so `torch.autograd.grad` would not see it."""
     in_place = weight.numel() >= _MIN_WEIGHTS and weight.grad is not None and x.is_cpu and torch.is_grad_enabled()
-    if in_place and not torch.is_autocast_enabled("cpu"):
+    if in_place and weight.requires_grad and not torch.is_autocast_enabled("cpu"):
         return _AddsInPlace.apply(x, weight, bias)
     return functional.linear(x, weight, bias)
 

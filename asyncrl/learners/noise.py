@@ -1,0 +1,23 @@
+"""The random numbers of an update."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from asyncrl.config.settings import Config
+from asyncrl.core.seeds import derive_seed
+from asyncrl.learners.recipe import Stateful
+
+
+class Noise(Stateful):
+    """Owns a generator, which starts another stream after a resume."""
+
+    def __init__(self, config: Config, device: torch.device) -> None:
+        self._seed = config.seed
+        self.generator = None if device.type == "meta" else torch.Generator(device)
+        self.load_state_dict({"updates": 0})
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self.generator:
+            self.generator.manual_seed(derive_seed(self._seed, "learner's noise", state["updates"]))
