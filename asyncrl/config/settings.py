@@ -126,7 +126,12 @@ class RunSettings:
     save_milestones_every_steps: int | None = setting(
         None, "Steps between permanent checkpoints, which are never deleted. 0 or none disables them.", low=0
     )
-    experiment_summaries_interval: float = setting(5.0, "Seconds between writes of the metrics.", low=0.1, high=10)
+    experiment_summaries_interval: float = setting(
+        5.0,
+        "Seconds between status lines, and the most between records of the metrics, which also follow progress.",
+        low=0.1,
+        high=10,
+    )
     with_wandb: bool = setting(False, "Also log the metrics to Weights & Biases. Requires the wandb extra.")
     wandb_project: str = setting("asyncrl", "The Weights & Biases project.")
     wandb_user: str | None = setting(None, "The Weights & Biases entity (user or team). By default, wandb chooses it.")

@@ -36,7 +36,7 @@ class Callback:
         """Before any worker starts, also at a resume."""
 
     def on_metrics(self, run: RunHandle, metrics: dict[str, Any]) -> Mapping[str, float | None] | None:
-        """About twice a second, for each policy. Returned numbers are added to the metrics as `custom/NAME`."""
+        """Twice a second and at each point of the curve, for each policy. Returned numbers become `custom/NAME`."""
 
     def on_evaluation(self, run: RunHandle, scores: dict[str, Any]) -> None:
         """After each evaluation during training."""

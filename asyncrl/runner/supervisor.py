@@ -88,7 +88,7 @@ class Supervisor:
                 self._training = True
                 self._reporter.begin()
             case Report():
-                self._reporter.report(event.values)
+                self._reporter.report(event)
                 policy = event.values["policy"]
                 self._reached_by[policy] = event.reached or self._reached_by[policy]
                 if event.final:

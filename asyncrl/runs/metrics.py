@@ -18,7 +18,10 @@ from asyncrl.runs.progress import Progress
 from asyncrl.system.files import Appender, replacing
 
 _SECTIONS = {
-    "episode": ("score_mean", "return_mean", "length_mean", "human_normalized_score", "eval_score_mean"),
+    "episode": (
+        *("score_mean", "return_mean", "length_mean", "human_normalized_score", "eval_score_mean"),
+        *("running_return_mean", "reward_mean"),
+    ),
     "games": ("win_rate", "rating"),
     "speed": ("fps", "busy_env", "busy_inference", "busy_learner", "cpu_percent", "memory_mib"),
     "totals": ("steps", "episodes", "updates", "seconds", "trained_steps", "target_updates", "restarts", "progress"),

@@ -18,6 +18,8 @@ class Report:
     final: bool = False
     reached: str | None = None
     """Why this learner is done: the name of a limit, or "stopped" if another rank has stopped."""
+    curve_point: bool = False
+    """Whether the run's progress calls for a record of these values."""
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ from asyncrl.workers.component import StageTimer
 from asyncrl.workers.forward import acting, static_act
 from asyncrl.workers.receiver import Trajectories
 
-_ON_HOST = ("valid", "policy_version", "episode_")
+_ON_HOST = ("valid", "reward", "policy_version", "episode_")
 """The fields that the counters read. They are copied to the host once for each rollout."""
 
 

@@ -27,6 +27,7 @@ class MetricsAggregator:
 
     def add(self, values: Values) -> None:
         values = dict(values)
+        del values["reward_seen"]
         self.update_mode = values.pop("update_mode")
         self.steps_by_rank[policy := values["policy"]] = values.pop("steps_by_rank")
         self._values[policy], arrivals = values, self._arrivals[policy]

@@ -16,6 +16,7 @@ from rich.text import Text
 Values = dict[str, Any]
 _CURVE_WIDTH = 40
 _MAX_CURVE_POINTS = 2000
+_NO_SCORE_YET = "  (no episode has ended yet)"
 _ACTOR_CRITIC_METRICS = {
     "policy loss": "policy_loss",
     "value loss": "value_loss",
@@ -39,13 +40,13 @@ class Display:
         pass
 
     def refresh(self, values: Values) -> None:
-        """Called with every report."""
+        """Called with the latest metrics, a few times a second."""
 
     def show_fault(self, text: str) -> None:
         self.show(text)
 
     def show_status(self, line: str) -> None:
-        """Called with the status line of every line of metrics."""
+        """Called with each policy's status line, every `experiment_summaries_interval` seconds."""
 
     def close(self) -> None:
         """Stop the live panel, if any. `show` still works."""
@@ -117,6 +118,8 @@ class LiveDisplay(Display):
 
         curve = sparkline(self._scores, _CURVE_WIDTH, ascii_only=self._console.options.ascii_only)
         score = Text.assemble(("score ", "dim"), (number(v["score_mean"]), "bold"), "  ", (curve, "green"))
+        if (running := v["running_return_mean"]) is not None:
+            score += Text.assemble(("return so far ", "dim"), (number(running), "bold"), (_NO_SCORE_YET, "dim"))
 
         metrics = Table.grid(padding=(0, 2), expand=True)
         for _ in range(3):
@@ -166,8 +169,10 @@ def status_line(v: Values) -> str:
         if "epsilon" in v
         else {"entropy": "entropy", "explained_var": "explained_variance"}
     )
-    shown = {"frames": "frames", "fps": "fps", "score": "score_mean", "loss": "loss"}
-    shown |= algorithm_keys | {"lag": "policy_lag_mean"}
+    shown = {"frames": "frames", "fps": "fps", "score": "score_mean"}
+    if v["running_return_mean"] is not None:
+        shown["return_so_far"] = "running_return_mean"
+    shown |= {"loss": "loss"} | algorithm_keys | {"lag": "policy_lag_mean"}
     busy = "/".join(f"{v[f'busy_{stage}'] or 0:.0%}" for stage in ("env", "inference", "learner"))
     return f"{duration(v['seconds'])}{done}  {_format_metrics(v, shown)}  busy env/inference/learner {busy}"
 

@@ -31,6 +31,9 @@ class LogWriter:
     def metrics(self, lines: list[dict[str, Any]], final: bool) -> None:
         pass
 
+    def save_ratings(self) -> None:
+        pass
+
     def evaluation(self, result: Evaluated) -> None:
         pass
 
@@ -63,7 +66,10 @@ class FileLogWriter(LogWriter):
         with self._writing():
             for values in lines:
                 self._metrics.write(values, final)
-            if self._rated:
+
+    def save_ratings(self) -> None:
+        if self._rated:
+            with self._writing():
                 write_json(self._folder.ratings, self.ratings.contents())
 
     def evaluation(self, result: Evaluated) -> None:

@@ -3,6 +3,7 @@
 import importlib.metadata
 import itertools
 import logging
+import math
 import platform
 import time
 from collections import Counter, deque
@@ -20,10 +21,11 @@ from asyncrl.runner.monitoring.display import Display, status_line
 from asyncrl.runner.monitoring.log_writer import FileLogWriter, LogWriter
 from asyncrl.runner.monitoring.resource_usage import ResourceMeter
 from asyncrl.runner.plan import Plan
+from asyncrl.runs.curve_points import REPORT_EVERY_SEC
 from asyncrl.runs.folder import RunFolder
 from asyncrl.runs.format import FORMAT_VERSION, finite_or_none
 from asyncrl.system import machine
-from asyncrl.workers.component import Busy, Evaluated, Fault, Games
+from asyncrl.workers.component import Busy, Evaluated, Fault, Games, Report
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +33,7 @@ _STAGES = ("env", "inference", "learner")
 _FIRST_RESOURCES_SEC, _RESOURCES_EVERY_SEC = 2.0, 10.0
 _BUSY_WINDOW = 5
 _IDLE_WRITE_EVERY_SEC = 10.0
+_REFRESH_EVERY_SEC = 0.25
 _LIBRARIES = ("torch", "numpy", "gymnasium", "vizdoom", "ale-py")
 
 
@@ -50,7 +53,10 @@ class Reporter:
         self._meter = ResourceMeter()
         self._resources: dict[str, float | None] = {"cpu_percent": None, "memory_mib": None}
         self._created_at = self._written_at = self._measured_at = time.monotonic()
-        self._updated, self._written_steps = False, -1
+        self._refreshed_at = -math.inf
+        self._updated, self._status_steps = False, -1
+        self._recorded_steps: dict[int, int] = {}
+        """By policy, the steps of its latest record."""
 
     def start(self) -> None:
         for line in (f"Run folder: {self._folder.path}", *banner(self._plan)):
@@ -67,14 +73,22 @@ class Reporter:
         self._written_at = self._measured_at = time.monotonic()
         logger.info(f"Training. The workers took {self._written_at - self._created_at:.1f} s to start.")
 
-    def report(self, values: dict[str, Any]) -> None:
+    def report(self, report: Report) -> None:
+        values, policy = report.values, report.values["policy"]
         self._aggregator.add(values)
-        policy = values["policy"]
-        if not self._updated and values["trained_steps"] > self._plan.policies[policy].progress.trained_steps:
+        start = self._plan.policies[policy].progress
+        updated = values["trained_steps"] > start.trained_steps
+        if updated and not self._updated:
             self._updated = True
             logger.info("First update done.")
-        self.callbacks.call("on_metrics", self._with_run_metrics(self._aggregator.of_policy(policy)))
-        self._display.refresh(self._with_run_metrics(self._aggregator.overall()))
+        # The first points may come just before the first update, and lack the losses that a callback may expect.
+        if updated or not report.curve_point or values["seconds"] - start.seconds >= REPORT_EVERY_SEC:
+            self.callbacks.call("on_metrics", self._with_run_metrics(self._aggregator.of_policy(policy)))
+        if report.curve_point:
+            self._record([self._with_run_metrics(self._aggregator.of_policy(policy))])
+        if (now := time.monotonic()) - self._refreshed_at >= _REFRESH_EVERY_SEC or report.final:
+            self._refreshed_at = now
+            self._display.refresh(self._with_run_metrics(self._aggregator.overall()))
 
     def games(self, games: Games) -> None:
         self._aggregator.ratings.add(games.results)
@@ -116,12 +130,12 @@ class Reporter:
         if now - self._measured_at >= (_FIRST_RESOURCES_SEC if unread else _RESOURCES_EVERY_SEC):
             self._resources, self._measured_at = self._meter.read(), now
         steps = self._aggregator.overall()["steps"]
-        advanced = steps != self._written_steps
+        advanced = steps != self._status_steps
         interval = self._plan.config.experiment_summaries_interval if advanced else _IDLE_WRITE_EVERY_SEC
         # A little early, so that the gap stays within the interval although ticks are irregular.
         if now - self._written_at >= 0.97 * interval:
-            self._written_at, self._written_steps = now, steps
-            self._write_lines()
+            self._written_at, self._status_steps = now, steps
+            self._write_lines(skip_recorded=advanced)
 
     def finish(self, outcome: str, saved: bool, failure: Exception | None) -> None:
         """`outcome` is the limit that was reached, "stopped" or "failed"."""
@@ -164,9 +178,15 @@ class Reporter:
         ]
         return fmean(fractions) if fractions else None
 
-    def _write_lines(self, final: bool = False) -> None:
-        lines = [self._with_run_metrics(values) for values in self._aggregator.per_policy()]
+    def _record(self, lines: list[dict[str, Any]], final: bool = False) -> None:
+        self._recorded_steps |= {values["policy"]: values["steps"] for values in lines}
         self._writer.metrics(lines, final)
+
+    def _write_lines(self, final: bool = False, skip_recorded: bool = False) -> None:
+        lines = [self._with_run_metrics(values) for values in self._aggregator.per_policy()]
+        unrecorded = [values for values in lines if values["steps"] != self._recorded_steps.get(values["policy"])]
+        self._record(unrecorded if skip_recorded else lines, final)
+        self._writer.save_ratings()
         for values in lines:
             prefix = f"policy {values['policy']}  " if len(self._plan.policies) > 1 else ""
             text = prefix + status_line(values)

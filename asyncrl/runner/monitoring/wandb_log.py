@@ -4,6 +4,7 @@ import hashlib
 import importlib.util
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +13,7 @@ from asyncrl.config.plain_values import encode_settings
 from asyncrl.config.settings import chosen
 from asyncrl.core.errors import SettingsError
 from asyncrl.runner.callbacks import Callback, RunHandle
+from asyncrl.runs.curve_points import CurvePoints
 from asyncrl.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -27,6 +29,7 @@ class Wandb(Callback):
     def __init__(self) -> None:
         self._remote: Any = None
         self._logged_at: dict[int, float] = {}
+        self._curve_points: dict[int, CurvePoints] = defaultdict(CurvePoints)
 
     def on_start(self, run: RunHandle) -> None:
         c = run.config
@@ -50,7 +53,8 @@ class Wandb(Callback):
 
     def on_metrics(self, run: RunHandle, metrics: dict[str, Any]) -> None:
         policy, interval = metrics["policy"], run.config.experiment_summaries_interval
-        if self._remote and metrics["seconds"] - self._logged_at.get(policy, -math.inf) >= interval:
+        curve_point = self._curve_points[policy].take(metrics["steps"], metrics["progress"])
+        if self._remote and (curve_point or metrics["seconds"] - self._logged_at.get(policy, -math.inf) >= interval):
             self._logged_at[policy] = metrics["seconds"]
             prefix = f"policy_{policy}/" if run.config.num_policies > 1 else ""
             with _tolerating_errors():

@@ -15,9 +15,11 @@ from asyncrl.learners.metrics import UpdateLog
 from asyncrl.learners.optim.schedule import learning_rate
 from asyncrl.models.model import Model
 from asyncrl.runs.checkpoints import Checkpoint
+from asyncrl.runs.curve_points import REPORT_EVERY_SEC, CurvePoints
 from asyncrl.runs.lookup import open_checkpoint
 from asyncrl.runs.progress import Progress
 from asyncrl.runs.record import recorded_settings
+from asyncrl.runs.rewards import RewardStats
 from asyncrl.runs.task_changes import changes_rewards, task_change
 from asyncrl.runs.warm_start import fitting_weights
 from asyncrl.shared_mem.weights import Weights
@@ -36,7 +38,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_REPORT_EVERY_SEC, _TIMEOUT_WHILE_PUBLISHING_SEC = 0.5, 1e-3
+_TIMEOUT_WHILE_PUBLISHING_SEC = 1e-3
 _MAX_STALE_TRAJECTORIES = 100
 
 
@@ -95,6 +97,7 @@ class LearnerWorker(Component):
         self._warned_of_skips = False
         self._last_tick: float | None = None
         self._reported_at, self._updates_at_start = self.progress.seconds, self.learner.updates
+        self._curve_points, self._rewards = CurvePoints(self.progress.steps), RewardStats(c.num_envs)
 
         self.checkpointer = CheckpointHook(self, tracks_best=handles.evaluator is None)
         self.hooks = [self.checkpointer, *make_hooks(self, saved)]
@@ -154,12 +157,13 @@ class LearnerWorker(Component):
         """Do not count the time since the last turn as training time."""
         self._last_tick = None
 
-    def report(self, final: bool = False, reached: str | None = None) -> None:
+    def report(self, final: bool = False, reached: str | None = None, curve_point: bool = False) -> None:
         self._read_updates()
         self._reported_at = self.progress.seconds
         values: dict[str, Any] = {
             "policy": self.spec.policy,
             **self.progress.values(),
+            **self._rewards.read(has_score=self.progress.score is not None),
             "learning_rate": self.scheduled_learning_rate(),
             "update_mode": self._coordinator.update_mode(),
             "policy_lag_mean": None,
@@ -169,7 +173,7 @@ class LearnerWorker(Component):
         }
         for hook in self.hooks:
             values |= hook.metrics()
-        self.emit(Report(values, final, reached))
+        self.emit(Report(values, final, reached, curve_point))
 
     def checkpoint(self) -> Checkpoint:
         return self._coordinator.snapshot(self.live_checkpoint)
@@ -213,13 +217,22 @@ class LearnerWorker(Component):
         self._tick()
 
         first_update = learner.updates > self._updates_at_start and not self._metrics
-        if first_update or self.progress.seconds - self._reported_at >= _REPORT_EVERY_SEC:
-            self.report()
+        curve_point = self._take_curve_point()
+        if curve_point or first_update or self.progress.seconds - self._reported_at >= REPORT_EVERY_SEC:
+            self.report(curve_point=curve_point)
         self.training_done = coordinator.stop_reason() is not None
         for hook in self.hooks:
             hook.after_training()
 
+    def _take_curve_point(self) -> bool:
+        """A point waits until its steps have been trained on. The one at the limit is the final report."""
+        progress = self.progress
+        return (
+            self.idle and self._curve_points.take(progress.steps, progress.fraction_done()) and not progress.reached()
+        )
+
     def _receive(self, trajectory: Trajectories) -> None:
+        self._rewards.add(trajectory)
         self._coordinator.local_progress().add(trajectory)
         self._coordinator.on_trajectory(trajectory)
         if self._weight_sync:
