@@ -97,6 +97,7 @@ class ReportSettings:
         "report.html",
         "The file to write: a full report (.html), the learning curves (.png) or the final scores (.csv).",
     )
+    metric: str = setting("score_mean", "The metric to plot: any key of metrics.jsonl, such as entropy or info/KEY.")
     curves: bool = setting(
         False, "Write the points of the learning curves to the .csv file, instead of the final scores."
     )

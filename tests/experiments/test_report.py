@@ -20,6 +20,7 @@ from asyncrl.experiments.reports import atari
 from asyncrl.experiments.reports.groups import make_groups
 from asyncrl.experiments.reports.reading import read_runs
 from asyncrl.runs.folder import RunFolder
+from asyncrl.runs.metrics import read_metrics
 
 RECORD = json.loads((ROOT / "tests/released/v1_appo_gru/config.json").read_text())
 COUNT = itertools.count()
@@ -60,6 +61,89 @@ def test_runs_are_grouped_by_variant_or_by_what_was_given_differently():
     write_run(variant="plain", gamma=0.1)
     expected = {"learning_rate=0.0001": 2, "learning_rate=0.001": 2, "small, rnn_size=8": 2, "small, rnn_size=16": 1}
     assert {group.label: len(group.runs) for group in groups()} == expected | {"plain": 1}
+
+
+def labels():
+    return [(group.env_name, group.label, len(group.runs)) for group in groups()]
+
+
+def test_a_label_has_only_what_differs_within_its_env():
+    for rate in (1e-4, 1e-3):
+        write_run(env="a", learning_rate=rate, gamma=0.5, algo="ppo")
+    for size in (5, 9):
+        write_run(env="b", learning_rate=1e-4, env_kwargs={"size": size, "walls": True})
+    write_run(env="c", gamma=0.9)
+    assert labels() == [
+        *[("a", "learning_rate=0.0001", 1), ("a", "learning_rate=0.001", 1)],
+        *[("b", "env_kwargs.size=5", 1), ("b", "env_kwargs.size=9", 1), ("c", "appo", 1)],
+    ]
+
+
+def test_an_automatic_value_is_not_in_a_label_and_splits_no_group():
+    write_run(num_envs=8, chosen={"batch_size": 128})
+    write_run(batch_size=512, chosen={"num_envs": 16})
+    write_run(chosen={"num_envs": 16, "batch_size": 512})  # the same values as the one before
+    for size in (1024, 2048):
+        write_run(chosen={"num_envs": 32, "batch_size": size})
+    expected = {"num_envs=8": 1, "batch_size=512": 2, "default num_envs and batch_size": 2}
+    assert {label: runs for _, label, runs in labels()} == expected
+
+
+def test_atari_aggregates_join_the_same_settings_though_the_labels_differ():
+    for game, rate in (("pong", 1e-4), ("pong", 1e-3), ("qbert", 1e-3)):
+        write_run(env=f"atari_{game}", learning_rate=rate)
+    rows = table()
+    assert [row["group"] for row in rows[:3]] == ["learning_rate=0.0001", "learning_rate=0.001", "appo"]
+    assert {row["group"]: row["games"] for row in rows[3:]} == {"learning_rate=0.0001": "1", "learning_rate=0.001": "2"}
+
+
+def add_metrics(folder, columns):
+    lines = read_metrics(folder / "metrics.jsonl")
+    lines = [line | {name: values[i] for name, values in columns.items()} for i, line in enumerate(lines)]
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
+def drawn_text(*arguments):
+    assert in_process("report", "runs", *arguments) == 0
+    svg = base64.b64decode(re.search(r"base64,([^\"]+)", Path("report.html").read_text())[1])
+    return "".join(ElementTree.fromstring(svg).itertext())
+
+
+def test_any_metric_is_plotted_and_its_name_stays_text(capsys):
+    name = 'custom/<b>"$x_1$'
+    for values in ([None, 2, 4], [None, 4, 8]):
+        add_metrics(write_run([0, 0, 1]), {name: values})
+    write_run([0, 0, 1])
+    points = {row["x"]: row["mean"] for row in table("--curves", "--metric", name) if row["axis"] == "frames"}
+    assert (points["100"], points["200"], "0" in points) == ("3", "6", False)
+    assert f"1 of 3 runs have no {name}" in capsys.readouterr().err
+    assert [(row["score"], row[f"final {name}"]) for row in table("--metric", name)] == [("1", "6")]
+    assert name in drawn_text("--metric", name) and "<b>" not in Path("report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("metric", "message"),
+    [
+        ("entorpy", "no metric 'entorpy'. Did you mean entropy?"),
+        ("loss", "Did you mean value_loss or policy_loss?"),
+        ("zzz", "They have entropy, frames, kl, "),
+        ("kl", "kl is null throughout"),
+    ],
+)
+def test_a_metric_that_cannot_be_plotted_gets_one_message(metric, message, capsys):
+    add_metrics(write_run(), {"entropy": [1, 1], "value_loss": [1, 1], "policy_loss": [1, 1], "kl": [None, None]})
+    assert in_process("report", "runs", "--metric", metric) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert message in line and not Path("report.html").exists()
+
+
+@pytest.mark.parametrize(("last_return", "drawn"), [(9, True), (0.9, False)])
+def test_the_running_return_leads_up_to_the_score_if_their_units_agree(last_return, drawn):
+    columns = {"running_return_mean": [1, 3, None], "return_mean": [None, None, last_return]}
+    add_metrics(write_run([None, None, 9]), columns)
+    assert ("return so far" in drawn_text()) == drawn
+    assert "return so far" in drawn_text("--metric", "return_mean")
+    assert {row["mean"] for row in table("--curves")} == {"9"}
 
 
 def test_a_run_that_a_restart_replaced_is_left_out_unless_it_is_named():

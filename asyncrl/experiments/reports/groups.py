@@ -1,28 +1,20 @@
 """Groups runs that differ only in their seed, and aggregates their learning curves."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from asyncrl.config.env_settings import EnvSettings, EvalSettings
+from asyncrl.config.env_settings import EnvSettings
 from asyncrl.config.fields import settings_of
-from asyncrl.config.settings import LIMITS, RunSettings, SampleFactorySettings
+from asyncrl.config.settings import LIMITS
+from asyncrl.experiments.reports.labels import label_runs, text
 from asyncrl.experiments.reports.reading import RunData
 
 _POINTS = 200
 _PROTOCOL = [name for name in settings_of(EnvSettings) if name.startswith("atari_")]
-_IGNORED_FOR_GROUPING = {
-    *settings_of(RunSettings),
-    *settings_of(EvalSettings),
-    *settings_of(SampleFactorySettings),
-    "info_keys",
-}
-_IGNORED_FOR_GROUPING -= {"algo", "algo_kwargs", "env_kwargs", "preset", "init_from"}
-_IGNORED_FOR_GROUPING |= {"num_envs_per_worker", "save_replay_every_sec"}
 
 
 class Band(NamedTuple):
@@ -38,10 +30,13 @@ class SeedGroup:
     env_name: str
     label: str
     runs: list[RunData]
+    label_across_envs: str
+    """Also has the settings that differ only within another env, so that it identifies the group among all envs."""
 
-    def band(self, axis: str) -> Band | None:
-        """The mean and the range, at each point, of the runs that have a score there."""
-        curves = [(run.curve[axis], run.curve["score"]) for run in self.runs if len(run.curve[axis])]
+    def band(self, axis: str, early: bool = False) -> Band | None:
+        """The mean and the range, at each point, of the runs that have a value there. `early` is for `early_curve`."""
+        each = (run.early_curve if early else run.curve for run in self.runs)
+        curves = [(curve[axis], curve["value"]) for curve in each if len(curve[axis])]
         if not curves:
             return None
         ends = [x[[0, -1]] for x, _ in curves]
@@ -49,7 +44,8 @@ class SeedGroup:
         scores = np.array([np.interp(grid, x, y, left=np.nan, right=np.nan) for x, y in curves])
         counts = np.isfinite(scores).sum(0)
         # Seeds begin and end a little apart, and the mean would jump where only one remains.
-        kept = counts == len(curves) if self._ends_together(axis) and (counts == len(curves)).any() else counts > 0
+        end_together = min(end for _, end in ends) >= 0.8 * np.max(ends)
+        kept = counts == len(curves) if end_together and (counts == len(curves)).any() else counts > 0
         scores = scores[:, kept]
         return Band(grid[kept], np.nanmean(scores, 0), np.nanmin(scores, 0), np.nanmax(scores, 0), counts[kept])
 
@@ -64,26 +60,17 @@ class SeedGroup:
         if len(_values(runs, "seed")) < len(runs):
             yield f"{name} has the same seed more than once."
 
-    def _ends_together(self, axis: str) -> bool:
-        ends = [run.curve[axis][-1] for run in self.runs if len(run.curve[axis])]
-        return bool(min(ends) >= 0.8 * max(ends))
-
 
 def make_groups(runs: list[RunData]) -> list[SeedGroup]:
-    """Runs form a group if they have the same env and variant, and agree on every setting that any was given."""
-    by_variant: dict[Any, list[RunData]] = defaultdict(list)
-    for run in runs:
-        by_variant[run.settings["variant"] and str(run.settings["variant"])].append(run)
+    """Runs form a group if they have the same env and the same label within it."""
+    across_envs = label_runs(runs)
     grouped: dict[tuple[str, str], list[RunData]] = defaultdict(list)
-    for variant, variant_runs in by_variant.items():
-        names = _distinguishing_settings(variant_runs)
-        for run in variant_runs:
-            words = [f"{name}={text(run.settings[name])}" for name in names if name != "algo"]
-            first = [variant] if variant else []
-            if "algo" in names or not (variant or words):
-                first.append(text(run.settings["algo"]))
-            grouped[run.env_name, ", ".join([*first, *words])].append(run)
-    return [SeedGroup(*key, seeds) for key, seeds in sorted(grouped.items(), key=lambda item: item[0])]
+    for env_name in {run.env_name for run in runs}:
+        env_runs = [run for run in runs if run.env_name == env_name]
+        labels = label_runs(env_runs)
+        for run in env_runs:
+            grouped[env_name, labels[run.path]].append(run)
+    return [SeedGroup(*key, grouped[key], across_envs[grouped[key][0].path]) for key in sorted(grouped)]
 
 
 def mixed_protocols(groups: list[SeedGroup]) -> Iterator[str]:
@@ -93,22 +80,5 @@ def mixed_protocols(groups: list[SeedGroup]) -> Iterator[str]:
             yield f"The groups on {env_name} differ in {', '.join(mixed)}, so their scores may not compare."
 
 
-def text(value: Any) -> str:
-    return value if isinstance(value, str) else f"{value:.12g}" if isinstance(value, float) else json.dumps(value)
-
-
 def _values(runs: list[RunData], name: str) -> list[str]:
     return sorted({text(run.settings[name]) for run in runs})
-
-
-def _distinguishing_settings(runs: list[RunData]) -> list[str]:
-    """The given settings that differ within an env. A setting that only follows the algorithm does not count."""
-    given, names = frozenset().union(*(run.given for run in runs)) - _IGNORED_FOR_GROUPING, []
-    for name in (name for name in runs[0].settings if name in given or name == "algo"):
-        seen: dict[tuple[str, ...], set[str]] = defaultdict(set)
-        for run in runs:
-            within = (run.env_name,) if name == "algo" else (run.env_name, text(run.settings["algo"]))
-            seen[within].add(json.dumps(run.settings[name], sort_keys=True))
-        if any(len(values) > 1 for values in seen.values()) or (name == "algo" and len(_values(runs, name)) > 1):
-            names.append(name)
-    return names

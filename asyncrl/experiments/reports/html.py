@@ -6,6 +6,7 @@ from typing import Any
 
 from asyncrl.experiments.reports import atari, charts, tables
 from asyncrl.experiments.reports.groups import SeedGroup
+from asyncrl.experiments.reports.reading import SCORE
 
 _HEAD = """<!doctype html>
 <html lang="en">
@@ -28,25 +29,25 @@ li { overflow-wrap: anywhere }
 </style>
 <h1>asyncrl report</h1>
 """
-_CURVES = (
-    "A score is the mean of the last 100 training episodes. A line is the mean of its runs, and a band their range."
-)
+_SCORES = "A score is the mean of the last 100 training episodes."
+_CURVES = "A line is the mean of its runs, and a band their range."
 _GAMES = (
     "0 is random play and 1 the human tester. The median is of the games' means, and the IQM is the mean of the middle "
     "half of all runs. Intervals are 95%, from resampling the runs within each game, and need two runs of every game."
 )
 
 
-def make_page(groups: list[SeedGroup], warnings: list[str]) -> str:
+def make_page(groups: list[SeedGroup], warnings: list[str], metric: str) -> str:
     parts, styles = [_HEAD], charts.choose_line_styles(groups)
     if warnings:
         parts += ['<ul class="warnings">', *(f"<li>{escape(text)}</li>" for text in warnings), "</ul>"]
-    parts += ["<h2>Learning curves</h2>", f"<p>{_CURVES}</p>"]
+    plotted, about = ("Score", _SCORES) if metric == SCORE else (metric, f"The curves show {metric}.")
+    parts += ["<h2>Learning curves</h2>", f"<p>{escape(about)} {_CURVES}</p>"]
     for env_groups in charts.by_env(groups):
-        data = base64.b64encode(charts.draw([env_groups], styles, "svg")).decode()
-        alt = f"Score on {escape(env_groups[0].env_name)}, by frames and by time"
+        data = base64.b64encode(charts.draw([env_groups], styles, metric, "svg")).decode()
+        alt = escape(f"{plotted} on {env_groups[0].env_name}, by frames and by time")
         parts.append(f'<img alt="{alt}" src="data:image/svg+xml;base64,{data}">')
-    parts += ["<h2>Final scores</h2>", _table(scores := tables.final_scores(groups))]
+    parts += ["<h2>Final scores</h2>", _table(scores := tables.final_scores(groups, metric))]
     if any(row["published"] for row in scores):
         parts.append(f"<p>{escape(atari.SOURCE)}</p>")
     if rows := tables.over_games(groups):
@@ -70,9 +71,14 @@ def _table(rows: list[tables.Row]) -> str:
         classes = (' class="name"' if name in ("env", "group", "machine", "folder") else "" for name in columns)
         return "<tr>" + "".join(f"<{tag}{c}>{escape(x)}</{tag}>" for c, x in zip(classes, cells, strict=True)) + "</tr>"
 
-    head = line("th", [name.replace("_", " ").replace("iqm", "IQM") for name in columns])
+    head = line("th", [*map(_heading, columns)])
     body = (line("td", [_text(row[name]) for name in columns]) for row in rows)
     return "\n".join(['<div class="wide"><table>', head, *body, "</table></div>"])
+
+
+def _heading(column: str) -> str:
+    """The column of a metric keeps that metric's spelling."""
+    return column if column.startswith("final ") else column.replace("_", " ").replace("iqm", "IQM")
 
 
 def _text(value: Any) -> str:

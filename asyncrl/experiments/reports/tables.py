@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 
 from asyncrl.experiments.reports import atari
-from asyncrl.experiments.reports.groups import SeedGroup, text
+from asyncrl.experiments.reports.groups import SeedGroup
+from asyncrl.experiments.reports.labels import text
+from asyncrl.experiments.reports.reading import SCORE
 
 Row = dict[str, Any]
 
 
-def final_scores(groups: list[SeedGroup]) -> list[Row]:
+def final_scores(groups: list[SeedGroup], metric: str) -> list[Row]:
+    """A `metric` other than the score gets a further column."""
     rows = []
     for group in groups:
         scores, game = _last(group, "score_mean"), group.runs[0].game
@@ -34,6 +37,8 @@ def final_scores(groups: list[SeedGroup]) -> list[Row]:
                 "published": atari.published(_algo(group), game),
             }
         )
+        if metric != SCORE:
+            rows[-1][f"final {metric}"] = _mean([x for run in group.runs for x in run.curve["value"][-1:].tolist()])
     return rows
 
 
@@ -43,7 +48,7 @@ def over_games(groups: list[SeedGroup]) -> list[Row]:
     for group in groups:
         scores = [atari.normalized(group.runs[0].game, score) for score in _last(group, "score_mean")]
         if scores and None not in scores:
-            by_label[group.label].append((group, np.array(scores)))
+            by_label[group.label_across_envs].append((group, np.array(scores)))
     rows = []
     for label, entries in by_label.items():
         games = [scores for _, scores in entries]

@@ -27,7 +27,7 @@ def write_report(roots: list[Path], settings: ReportSettings) -> None:
         raise SettingsError("--curves is for a .csv. The other reports always have them.")
     try:
         with log.captured() as warnings:
-            runs = read_runs(roots)
+            runs = read_runs(roots, settings.metric)
         if any(out.resolve() == (run.path / "scores.csv").resolve() for run in runs):
             raise SettingsError(f"{out} holds a run's evaluations. Change --out.")
         groups = make_groups(runs)
@@ -36,14 +36,14 @@ def write_report(roots: list[Path], settings: ReportSettings) -> None:
         for text in warnings:
             logger.warning(f"Warning: {text}")
     if suffix == ".png":
-        data = charts.draw(charts.by_env(groups), charts.choose_line_styles(groups), "png")
+        data = charts.draw(charts.by_env(groups), charts.choose_line_styles(groups), settings.metric, "png")
     elif suffix == ".html":
-        data = make_page(groups, warnings).encode(errors="replace")
+        data = make_page(groups, warnings, settings.metric).encode(errors="replace")
     else:
         rows = (
             [*tables.curve_points(groups)]
             if settings.curves
-            else tables.final_scores(groups) + tables.over_games(groups)
+            else tables.final_scores(groups, settings.metric) + tables.over_games(groups)
         )
         data = _csv(rows).encode(errors="replace")
     try:
