@@ -17,11 +17,11 @@ from asyncrl.config.settings import LIMITS
 from asyncrl.runner.callbacks import Callbacks
 from asyncrl.runner.monitoring.aggregator import MetricsAggregator
 from asyncrl.runner.monitoring.banner import banner
+from asyncrl.runner.monitoring.diagnosis import Diagnosis
 from asyncrl.runner.monitoring.display import Display, status_line
 from asyncrl.runner.monitoring.log_writer import FileLogWriter, LogWriter
 from asyncrl.runner.monitoring.resource_usage import ResourceMeter
 from asyncrl.runner.plan import Plan
-from asyncrl.runs.curve_points import REPORT_EVERY_SEC
 from asyncrl.runs.folder import RunFolder
 from asyncrl.runs.format import FORMAT_VERSION, finite_or_none
 from asyncrl.system import machine
@@ -45,6 +45,7 @@ class Reporter:
         self._writer = FileLogWriter(plan, folder) if plan.writes_files else LogWriter()
         self._restarts = self._writer.restarts
         self._aggregator = MetricsAggregator(plan, self._writer.ratings)
+        self._diagnosis = Diagnosis(plan)
         self._busy: dict[str, deque[Busy]] = {}
         self._stage_seconds: Counter[str] = Counter()
         self._evaluation: list[dict[str, float | None]] = [
@@ -76,14 +77,12 @@ class Reporter:
     def report(self, report: Report) -> None:
         values, policy = report.values, report.values["policy"]
         self._aggregator.add(values)
-        start = self._plan.policies[policy].progress
-        updated = values["trained_steps"] > start.trained_steps
-        if updated and not self._updated:
+        if not self._updated and values["trained_steps"] > self._plan.policies[policy].progress.trained_steps:
             self._updated = True
             logger.info("First update done.")
-        # The first points may come just before the first update, and lack the losses that a callback may expect.
-        if updated or not report.curve_point or values["seconds"] - start.seconds >= REPORT_EVERY_SEC:
-            self.callbacks.call("on_metrics", self._with_run_metrics(self._aggregator.of_policy(policy)))
+        for text in self._diagnosis.warnings(values):
+            logger.warning(text)
+        self.callbacks.call("on_metrics", self._with_run_metrics(self._aggregator.of_policy(policy)))
         if report.curve_point:
             self._record([self._with_run_metrics(self._aggregator.of_policy(policy))])
         if (now := time.monotonic()) - self._refreshed_at >= _REFRESH_EVERY_SEC or report.final:
@@ -149,10 +148,14 @@ class Reporter:
             c, values = self._plan.config, self._aggregator.overall()
             if not values["episodes"]:
                 best = "" if c.eval_every_steps else ", and the best checkpoint is the latest"
-                logger.info(f"No episode has ended in training, so it has no score{best}.")
+                if "no_episode_ends" in self._diagnosis.found:
+                    logger.info(f"The run has no score{best}.")
+                else:
+                    advice = self._diagnosis.no_score_advice(values)
+                    logger.info(f"No episode has ended in training, so it has no score{best}.{advice}")
             elif unseen := [key for key in c.info_keys if values[f"info/{key}"] is None]:
                 logger.info(f"No episode's info had a number at {', '.join(map(repr, unseen))}. Check --info_keys.")
-            if "replay_size" in values and not values["updates"]:
+            if "replay_size" in values and not values["updates"] and "few_updates" not in self._diagnosis.found:
                 logger.info(f"No update was made: updates begin at --replay_start={c.replay_start} steps.")
             if c.num_policies > 1 and not c.policy_mapping:
                 logger.info(f"Policy {values['policy']} scores best. It is loaded unless --policy names another.")
