@@ -2,9 +2,6 @@
 
 import math
 
-REPORT_EVERY_SEC = 0.5
-"""The longest time between a learner's reports, whatever its progress."""
-
 _POINTS_TO_LIMIT = 100
 _GROWTH = 1.04
 

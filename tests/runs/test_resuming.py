@@ -44,13 +44,14 @@ def test_metrics_from_after_the_checkpoint_are_set_aside():
     train()
     earlier = BEST.read_bytes()
     train(train_for_steps=640)
-    lost = read_lines(RUN)[-1]
+    lost = read_lines(RUN)[10:]
     shutil.rmtree(BEST.parent)
     BEST.parent.mkdir()
     BEST.write_bytes(earlier)
     train(train_for_steps=352)
-    assert [line["steps"] for line in read_lines(RUN)] == [320, 352]
-    assert json.loads((RUN / "metrics_dropped.jsonl").read_text()) == lost
+    assert [line["steps"] for line in read_lines(RUN)] == [*range(32, 353, 32)]
+    assert [*map(json.loads, (RUN / "metrics_dropped.jsonl").read_text().splitlines())] == lost
+    assert [line["steps"] for line in lost] == [*range(352, 641, 32)]
 
 
 def test_a_deleted_best_checkpoint_is_written_again():

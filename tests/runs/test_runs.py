@@ -188,7 +188,7 @@ def test_after_a_kill_the_last_whole_checkpoint_and_metrics_are_used(capsys):
         file.write('{"steps": 1')
     assert train(train_for_steps=96).summary["steps"] == 96
     assert "is damaged. Using step_000000000064.pt" in capsys.readouterr().out
-    assert [line["steps"] for line in read_lines(RUN)] == [64, 96]
+    assert [line["steps"] for line in read_lines(RUN)] == [32, 64, 96]
     assert load(RUN)["progress"]["steps"] == 96
 
 

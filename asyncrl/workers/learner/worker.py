@@ -15,7 +15,7 @@ from asyncrl.learners.metrics import UpdateLog
 from asyncrl.learners.optim.schedule import learning_rate
 from asyncrl.models.model import Model
 from asyncrl.runs.checkpoints import Checkpoint
-from asyncrl.runs.curve_points import REPORT_EVERY_SEC, CurvePoints
+from asyncrl.runs.curve_points import CurvePoints
 from asyncrl.runs.lookup import open_checkpoint
 from asyncrl.runs.progress import Progress
 from asyncrl.runs.record import recorded_settings
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_TIMEOUT_WHILE_PUBLISHING_SEC = 1e-3
+_REPORT_EVERY_SEC, _TIMEOUT_WHILE_PUBLISHING_SEC = 0.5, 1e-3
 _MAX_STALE_TRAJECTORIES = 100
 
 
@@ -94,7 +94,7 @@ class LearnerWorker(Component):
         self._metrics: dict[str, float] = {}
         self._stale: dict[int, tuple[int, int]] = {}
         """For an env, the version of the weights that last acted, and for how many trajectories it has been old."""
-        self._warned_of_skips = False
+        self._warned_of_skips = self._has_reported = False
         self._last_tick: float | None = None
         self._reported_at, self._updates_at_start = self.progress.seconds, self.learner.updates
         self._curve_points, self._rewards = CurvePoints(self.progress.steps), RewardStats(c.num_envs)
@@ -159,7 +159,7 @@ class LearnerWorker(Component):
 
     def report(self, final: bool = False, reached: str | None = None, curve_point: bool = False) -> None:
         self._read_updates()
-        self._reported_at = self.progress.seconds
+        self._reported_at, self._has_reported = self.progress.seconds, True
         values: dict[str, Any] = {
             "policy": self.spec.policy,
             **self.progress.values(),
@@ -217,8 +217,10 @@ class LearnerWorker(Component):
         self._tick()
 
         first_update = learner.updates > self._updates_at_start and not self._metrics
-        curve_point = self._take_curve_point()
-        if curve_point or first_update or self.progress.seconds - self._reported_at >= REPORT_EVERY_SEC:
+        due = first_update or self.progress.seconds - self._reported_at >= _REPORT_EVERY_SEC
+        # A point does not bring the first report forward, so that callbacks get the losses from the start if they can.
+        curve_point = (due or self._has_reported) and self._take_curve_point()
+        if due or curve_point:
             self.report(curve_point=curve_point)
         self.training_done = coordinator.stop_reason() is not None
         for hook in self.hooks:
