@@ -13,6 +13,7 @@ from asyncrl.core.spaces import Spaces
 from asyncrl.core.trajectory import STATE
 from asyncrl.extensions.stages import build_learner
 from asyncrl.learners.base import make_algorithm
+from asyncrl.models.distributions import SquashedGaussian
 from asyncrl.system.ranks import Rank
 from asyncrl.workers.learner.distributed import DistributedCommunicator
 
@@ -33,6 +34,12 @@ CASES = {
 }
 
 
+class FixedNoise(SquashedGaussian):
+    def sample(self, generator):
+        action = (self.mean + 0.5 * self.log_std.exp()).tanh()
+        return action, self.log_prob(action)
+
+
 def build(algo, communicator, width, **settings):
     settings = SMALL | (settings or CASES[algo])
     config = make_config(algo=algo.partition(",")[0], **settings, num_envs=width, batch_size=width * ROLLOUT)
@@ -40,6 +47,9 @@ def build(algo, communicator, width, **settings):
     algorithm = make_algorithm(config, Spaces(Box(-1, 3, (3,)), actions))
     model = algorithm.build_model()
     acted = [[random_trajectory(algorithm, model, WIDTH, 2 * i + rank) for rank in (0, 1)] for i in range(ROUNDS)]
+    if algo == "sac":  # a rank's random numbers are not those of its part of the joined batch
+        policy = model.policy
+        model.policy = lambda features: FixedNoise(**vars(policy(features)))
     return model, build_learner(algorithm, model.place("cpu", "fp32", trainable=True), communicator), acted
 
 

@@ -48,6 +48,7 @@ _SETTINGS = {
     "normalize_advantages": "normalize_advantage norm_adv",
     "value_loss_coeff": "vf_coef vf_loss_coeff",
     "exploration_loss_coeff": "ent_coef entropy_coeff",
+    "target_entropy_per_action": "target_entropy",
     "kl_loss_coeff": "kl_coeff",
     "q_head_layers": "hiddens",
     "noisy_sigma": "sigma0",

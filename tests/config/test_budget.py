@@ -39,7 +39,7 @@ def test_a_time_limit_counts_as_the_steps_that_fit_in_it():
 @pytest.mark.parametrize("steps", [50_000, 200_000])
 def test_a_larger_machine_gets_as_many_updates_from_a_small_budget(algo, family, step_seconds, steps):
     settings = {"algo": algo, "train_for_steps": steps, "costs": EnvCosts(step_seconds=step_seconds)}
-    envs, batch_size, epochs = sizes(family, hardware=Hardware(1, "cpu", False), **settings)
+    envs, batch_size, epochs = sizes(family, algo=algo, train_for_steps=steps)
     for hardware in (Hardware(3, "cpu", False), Hardware(64, "cpu", False), Hardware(16, "cuda", True)):
         larger = sizes(family, hardware=hardware, **settings)
         assert larger[0] <= envs and larger[1] <= batch_size and larger[2] == epochs
@@ -71,10 +71,9 @@ def test_sacs_replay_ratio(steps, step_seconds, updates_per_step):
 
 
 def test_a_resume_with_a_larger_budget_keeps_the_chosen_values():
-    first = read_json(
-        asyncrl.run(env="toy_discrete", serial_mode=True, experiment="a", train_for_steps=300).run_dir / "config.json"
-    )
-    run = asyncrl.run(experiment="a", train_for_steps=10**8, stop_at_score=-1).run_dir
+    run = asyncrl.run(env="toy_discrete", serial_mode=True, experiment="a", train_for_steps=300).run_dir
+    first = read_json(run / "config.json")
+    asyncrl.run(experiment="a", train_for_steps=10**8, stop_at_score=-1)
     for name in ("num_envs", "batch_size", "num_epochs"):
         assert read_json(run / "config.json")[name] == first[name] != getattr(make_config(train_for_steps=10**8), name)
 

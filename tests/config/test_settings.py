@@ -259,13 +259,13 @@ def test_cgroup_limits_are_followed(cgroups, files, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("given", "costs", "expected"),
     [
-        ({}, EnvCosts(step_seconds=1e-3), (32, 32, 512)),
+        ({}, EnvCosts(step_seconds=1e-3), (16, 32, 512)),
         ({}, EnvCosts(step_seconds=0.03), (8, 32, 256)),
         ({}, EnvCosts(step_seconds=20), (2, 8, 16)),
         ({"num_envs": 6, "batch_size": 64}, EnvCosts(step_seconds=20), (6, 32, 64)),
         ({}, EnvCosts(nbytes=2**30), (4, 32, 512)),
         ({}, EnvCosts(nbytes=2**33), (1, 32, 512)),
-        ({}, EnvCosts(width=6), (24, 32, 512)),
+        ({}, EnvCosts(width=6), (12, 32, 512)),
         ({"num_envs": 7}, EnvCosts(width=6), (12, 32, 512)),
         ({"num_envs_per_worker": 1}, EnvCosts(width=6), (12, 32, 512)),
         ({"algo": "a2c", "num_envs": 3, "batch_size": 16}, EnvCosts(), (3, 16, 48)),

@@ -71,31 +71,29 @@ def test_it_learns_the_toy_and_the_saved_policy_keeps_the_skill(settings, best):
     settings = SMALL | TOY | settings
     result = asyncrl.run(**settings)
     assert result.summary["update_mode"] == "graph"
-    assert (
-        asyncrl.evaluate_run(result.run_dir, env=settings["env"], episodes=50, deterministic=True)["mean"] > 0.9 * best
-    )
+    scores = asyncrl.evaluate_run(result.run_dir, env=settings["env"], episodes=50, deterministic=True)
+    assert scores["mean"] > 0.9 * best
 
 
 def test_a_time_limit_bootstraps_and_the_value_is_in_the_rewards_units():
-    result = asyncrl.run(**SMALL | {"gamma": 0.9, "tau": 0.1, "initial_alpha": 0.01}, env=Stay, train_for_steps=8000)
+    """A return of several steps would follow the older policies in the replay, which leave."""
+    settings = SMALL | {"gamma": 0.9, "tau": 0.1, "initial_alpha": 1e-4, "n_step": 1}
+    result = asyncrl.run(**settings, env=Stay, train_for_steps=8000)
     policy = asyncrl.load_policy(result.run_dir)
     assert policy.act(np.ones(1), deterministic=True)[0] < 0
     assert policy.value(np.ones(1)) == pytest.approx(10, abs=1)
 
 
 def test_the_entropy_settles_at_its_target():
-    assert asyncrl.run(**SMALL | TOY, target_entropy_per_action=-1.5).summary["entropy"] == pytest.approx(-1.5, abs=0.3)
+    result = asyncrl.run(**SMALL | TOY, target_entropy_per_action=-1.5, lr_schedule="constant")
+    assert result.summary["entropy"] == pytest.approx(-1.5, abs=0.3)
 
 
 def test_a_resume_keeps_the_replay_the_target_critics_and_the_chosen_ratio(capsys):
     settings = {name: value for name, value in SMALL.items() if name != "replay_ratio"}
-    asyncrl.run(**settings, env="toy_continuous", train_for_steps=300, experiment="run", tau=1e-6)
+    asyncrl.run(**settings, env="toy_continuous", train_for_steps=300, experiment="run", tau=1e-6, replay_start=30)
     before = load("train_dir/run")
-    after = load(
-        asyncrl.run(
-            experiment="run", train_for_steps=10**6, train_for_seconds=before["progress"]["seconds"] + 1
-        ).run_dir
-    )
+    after = load(asyncrl.run(experiment="run", train_for_steps=10**6, stop_at_score=-1).run_dir)
     assert f"Restored the replay, with {before['progress']['steps']:,} steps" in capsys.readouterr().out
     assert after["learner"]["updates"] > before["learner"]["updates"]
     assert after["config"]["replay_ratio"] == before["config"]["replay_ratio"] == 64
@@ -108,7 +106,8 @@ def test_it_teaches_appo_and_starts_another_run():
     teacher = asyncrl.run(**SMALL | TOY).run_dir
     pupil = asyncrl.run(env="toy_continuous", teacher=teacher, serial_mode=True, seed=0, train_for_steps=3000)
     assert asyncrl.evaluate_run(pupil.run_dir, episodes=50, deterministic=True)["mean"] > 0.8
-    second = asyncrl.run(env="toy_continuous", algo="sac", init_from=teacher, serial_mode=True, train_for_steps=20)
+    untrained = {"algo": "sac", "serial_mode": True, "train_for_steps": 20, "learning_rate": 0}
+    second = asyncrl.run(env="toy_continuous", init_from=teacher, **untrained)
     assert asyncrl.evaluate_run(second.run_dir, episodes=50, deterministic=True)["mean"] > 0.9
 
 

@@ -31,6 +31,13 @@ _Q_METRICS = {
     "replay size": "replay_size",
     "replay age": "replay_age_mean",
 }
+_SAC_METRICS = {
+    "critic loss": "critic_loss",
+    "mean Q": "value_mean",
+    "entropy": "entropy",
+    "alpha": "alpha",
+    "replay size": "replay_size",
+}
 
 
 class Display:
@@ -127,7 +134,7 @@ class LiveDisplay(Display):
             metrics.add_column(justify="right", no_wrap=True)
         columns = (
             {"FPS": "fps", "frames": "frames", "steps": "steps", "episodes": "episodes", "updates": "updates"},
-            _Q_METRICS if "epsilon" in v else _ACTOR_CRITIC_METRICS,
+            _Q_METRICS if "epsilon" in v else _SAC_METRICS if "replay_size" in v else _ACTOR_CRITIC_METRICS,
             {
                 "policy lag": "policy_lag_mean",
                 "learning rate": "learning_rate",
@@ -164,11 +171,12 @@ def make_display(title: str) -> Display:
 
 def status_line(v: Values) -> str:
     done = "" if v["progress"] is None else f" {v['progress']:4.0%}"
-    algorithm_keys = (
-        {"q": "value_mean", "epsilon": "epsilon"}
-        if "epsilon" in v
-        else {"entropy": "entropy", "explained_var": "explained_variance"}
-    )
+    if "epsilon" in v:
+        algorithm_keys = {"q": "value_mean", "epsilon": "epsilon"}
+    elif "replay_size" in v:
+        algorithm_keys = {"q": "value_mean", "entropy": "entropy"}
+    else:
+        algorithm_keys = {"entropy": "entropy", "explained_var": "explained_variance"}
     shown = {"frames": "frames", "fps": "fps", "score": "score_mean"}
     if v["running_return_mean"] is not None:
         shown["return_so_far"] = "running_return_mean"
