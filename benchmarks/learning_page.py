@@ -11,6 +11,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import suite_table
+
 _ROOT = Path(__file__).resolve().parent.parent
 SWEEPS, RESULTS, PAGE = _ROOT / "benchmarks/sweeps", _ROOT / "docs/results", _ROOT / "docs/results.md"
 
@@ -108,6 +110,15 @@ Scores and learning curves with the default settings. [Performance](performance.
 - **Early stopping.** Runs on standard Pong stop when the moving average reaches 18 (APPO), 13 (Ape-X and R2D2, whose
   high-epsilon envs lower it) or 17 (the others), so their scores are not the best that each algorithm can reach.
 - **Atari.** Sticky actions are off, so a greedy policy may repeat the same trajectory.
+"""
+_SUITE = """## APPO on small tasks and budgets
+
+`python benchmarks/suite.py`, on {machines}.
+
+asyncrl gets the flags shown and `--train_for_steps`. The peer is Stable-Baselines3 2.9's default PPO on flattened
+observations, which has no memory. A score is the mean of 30 episodes with sampled actions after training, or of 100 for
+the tasks that start at 50,000 steps. The number of seeds is in brackets. Seconds include start-up: asyncrl's are by the
+clock, and the peer's are those of its one thread. No default was chosen on a task that is held out.
 """
 _PUBLISHED = """## Published results
 
@@ -207,6 +218,9 @@ def page() -> str:
     lines = [_HEAD]
     if len(versions) == 1:
         lines[0] += f"- **Software.** {versions[0]}.\n"
+    if scores := suite_table.read_scores():
+        machines = "; ".join(dict.fromkeys(row["machine"] for row in scores))
+        lines += [_SUITE.format(machines=machines), *suite_table.table(scores), ""]
     for name, runs in measured.items():
         if runs:
             lines += _section(name, runs, show_versions=len(versions) > 1)

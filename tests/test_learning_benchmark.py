@@ -1,6 +1,7 @@
 """The learning benchmark: its sweeps, pass thresholds and generated page, and an end-to-end run of a tiny sweep."""
 
 import csv
+import importlib.util
 import math
 import re
 import runpy
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from helpers import ROOT
@@ -16,7 +18,9 @@ from helpers import ROOT
 from asyncrl.config.settings import LIMITS
 from asyncrl.experiments.sweeps.grid import read_sweep
 
-PAGE = runpy.run_path(str(ROOT / "benchmarks/learning_page.py"))
+with mock.patch.object(sys, "path", [str(ROOT / "benchmarks"), *sys.path]):
+    PAGE = runpy.run_path(str(ROOT / "benchmarks/learning_page.py"))
+SUITE = PAGE["suite_table"]
 
 
 @pytest.mark.parametrize("name", PAGE["TARGETS"])
@@ -92,6 +96,44 @@ def test_each_section_names_its_software_when_the_sweeps_differ(monkeypatch):
     page = PAGE["page"]()
     for name in PAGE["TARGETS"]:
         assert f"learning.py {name}`\n\nSoftware: version of {name}." in page
+
+
+@pytest.mark.parametrize(
+    ("ours", "peer", "random", "level"),
+    [(-245, -200, -1200, True), (-255, -200, -1200, False), (96, 100, 0, True), (-200, -200, -200, True)],
+)
+def test_level_is_within_a_twentieth_of_the_way_from_random_play_to_the_peer(ours, peer, random, level):
+    assert SUITE.is_level_or_ahead(ours, peer, random) == level
+
+
+def test_the_suite_compares_means_over_seeds_where_all_three_have_played():
+    played = [
+        ("random", 0, 20, 0),
+        *(("asyncrl", 50_000, score, 2) for score in (500, 300)),
+        ("stable-baselines3", 50_000, 500, 10),
+        ("asyncrl", 250_000, 490, 4),
+        ("stable-baselines3", 250_000, 500, 50),
+    ]
+    rows = [dict(zip(("player", "steps", "score", "seconds"), x, strict=True), env="CartPole-v1") for x in played]
+    rows.append(rows[1] | {"env": "Taxi-v4"})
+    assert SUITE.share_level_and_time_ratio(rows) == (0.5, 0.1)
+    assert "| `CartPole-v1` | 20.0 | 50,000 | 400 (2) | 2 | 500 (1) | 10 |" in SUITE.table(rows)
+    assert sum(task.held_out for task in SUITE.TASKS) * 3 == len(SUITE.TASKS)
+
+
+@pytest.mark.full
+def test_the_suite_measures_only_what_is_missing():
+    for module in ("Box2D", "dm_control", "minatar", "popgym", "shimmy"):
+        if not importlib.util.find_spec(module):
+            pytest.skip(f"needs {module}")
+    shutil.copytree(ROOT / "benchmarks", "benchmarks")
+    Path("docs/results").mkdir(parents=True)
+    command = "benchmarks/suite.py --tasks CartPole-v1 --players random asyncrl --seeds 101 --first_budget"
+    first, second = (subprocess.check_output([sys.executable, *command.split()], text=True) for _ in range(2))
+    assert (len(first.splitlines()), second) == (2, "")
+    ours, random = SUITE.read_scores(Path("docs/results/suite.csv"))
+    assert float(random["score"]) < 40 and float(ours["score"]) > 300
+    assert f"| 50,000 | {float(ours['score']):.0f} (1) |" in Path("docs/results.md").read_text()
 
 
 @pytest.mark.full

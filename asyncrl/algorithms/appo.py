@@ -20,15 +20,25 @@ if TYPE_CHECKING:
 
 # An emulator step costs more than training on it, so many small updates are worth their time.
 _SMALL_BATCHES_TWO_EPOCHS: Settings = {"batch_size": 256, "num_epochs": 2, "circular_buffer_size": 4}
+# With Adam, CartPole is solved and then lost again on some seeds.
+_ON_VECTORS: Settings = SOAP | {
+    "nonlinearity": "elu",
+    "batch_size": 1024,
+    "num_epochs": 4,
+    "circular_buffer_size": 4,
+    "gae_lambda": 0.97,
+    # The critic needs a high rate. The penalty holds the policy's steps to one size, however many actions it has.
+    "learning_rate": 3e-3,
+    "use_kl_loss": True,
+    "kl_target": 0.02,
+}
 _TUNED = table(
     doom=common.PPO_AND_APPO_ON_DOOM | _SMALL_BATCHES_TWO_EPOCHS,
     atari=_SMALL_BATCHES_TWO_EPOCHS,
-    # With Adam, CartPole is solved and then lost again on some seeds.
-    vectors=SOAP
-    | {"nonlinearity": "elu", "batch_size": 1024, "num_epochs": 4, "circular_buffer_size": 4, "learning_rate": 3e-3},
-    continuous={"initial_stddev": 0.5, "exploration_loss_coeff": 0.002, "train_for_steps": 2_000_000},
+    vectors=_ON_VECTORS,
+    continuous={"initial_stddev": 0.4, "exploration_loss_coeff": 0.002, "train_for_steps": 2_000_000},
 )
-_WITH_RNN = table(discrete={"learning_rate": 1e-3, "adam_beta2": 0.999, "adam_eps": 1e-6})
+_WITH_RNN = table(vectors={"learning_rate": 1e-3, "adam_beta2": 0.999, "adam_eps": 1e-6})
 
 # Luo et al. 2020, as released in RLlib. Its value loss is half the squared error, hence the halved weights.
 _IMPACT: Settings = {

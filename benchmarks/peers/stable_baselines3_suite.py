@@ -46,11 +46,9 @@ def main():
         model.learn(budget - model.num_timesteps, reset_num_timesteps=False)
         seconds += time.process_time() - start
         envs = make_vec_env(lambda: make_env(args.env), n_envs=10, seed=10_000 + args.seed)
-        row = {"steps": budget, "seconds": round(seconds, 1)}
-        for name, greedy in (("score", False), ("greedy_score", True)):
-            returns, _ = evaluate_policy(model, envs, args.episodes, greedy, return_episode_rewards=True)
-            row[name] = round(float(np.mean(returns)), 3)
-        print(json.dumps(row), flush=True)
+        returns, _ = evaluate_policy(model, envs, args.episodes, deterministic=False, return_episode_rewards=True)
+        score = round(float(np.mean(returns)), 3)
+        print(json.dumps({"steps": budget, "seconds": round(seconds, 1), "score": score}), flush=True)
 
 
 if __name__ == "__main__":

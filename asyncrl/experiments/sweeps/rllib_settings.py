@@ -228,6 +228,7 @@ class Translator:
         penalty = config.flag("use_kl_loss", self._algo == "ppo" and mentioned)
         kl = config.renamed({"kl_coeff": "kl_loss_coeff", "kl_target": "kl_target"}, active=penalty)
         if not penalty or kl.get("kl_loss_coeff") == 0:
+            s["use_kl_loss"] = False
             return
         s |= {"use_kl_loss": True, "kl_loss_coeff": 0.2 if self._algo == "ppo" else 1.0, "kl_target": 0.01} | kl
         if self._algo == "ppo" and s["kl_target"] and {"num_envs", "rollout", "batch_size", "num_epochs"} <= s.keys():
