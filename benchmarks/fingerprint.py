@@ -84,6 +84,8 @@ def trained_weights() -> Iterator[tuple[str, Any]]:
     runs.append({"algo": "one_step", "plugin": PLUGIN})
     for flags in runs:
         settings = SHORT | flags
+        if not requested_spec(flags).discrete_actions:
+            settings |= {"env": "toy_continuous"}
         if requested_spec(flags).uses_replay:
             settings |= {"replay_ratio": 2, "replay_capacity": 2000, "batch_size": 64}
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):

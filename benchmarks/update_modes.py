@@ -8,6 +8,7 @@ from asyncrl.experiments.bench.stage_costs import update_seconds
 from asyncrl.experiments.bench.timing import endless_plan
 
 CASES = ["appo:CartPole-v1", "ppo:CartPole-v1", "dqn:CartPole-v1", "r2d2:CartPole-v1", "appo:HalfCheetah-v5"]
+CASES += ["sac:HalfCheetah-v5"]
 
 
 def main() -> int:

@@ -31,8 +31,7 @@ BY_FAMILY = """
 These replace the base values. An env's family is `doom` or `atari` if it is one of those built-in tasks, else `pixels`
 if it observes an image, else `continuous` if any action is a Box, else `discrete`. An empty cell changes nothing.
 
-Unless you give `batch_size` or a preset, an algorithm with no replay buffer multiplies it by `num_envs // 32`, up to 8,
-so that more envs do not raise the policy lag. With images, only the first 8 envs of each worker count towards this.
+The sizes are those of a long run. They [follow the budget](budget.md), the env's cost and `num_envs`.
 """
 
 
@@ -66,12 +65,12 @@ def algorithm_settings(preset: str | None, algo: str, family: EnvFamily, use_rnn
 
 def preset_tables(preset: str | None) -> str:
     actor_critics = "" if preset == "data_efficient" else actor_critic_tables(preset)
-    return "\n".join(filter(None, (actor_critics, q_tables(preset))))
+    return "\n".join(filter(None, (actor_critics, sac_table(preset), q_tables(preset))))
 
 
 def actor_critic_tables(preset: str | None) -> str:
     """The defaults that all actor-critics share for each env family, then what each one adds."""
-    algos = [algo for algo, spec in ALGORITHMS.items() if not spec.is_q_learner]
+    algos = [algo for algo, spec in ALGORITHMS.items() if spec.objective == "actor_critic"]
     settings = {algo: {family: algorithm_settings(preset, algo, family) for family in ENV_FAMILIES} for algo in algos}
     common = {
         family: {
@@ -86,6 +85,13 @@ def actor_critic_tables(preset: str | None) -> str:
         for algo, by_family in settings.items()
     }
     return "\n".join(f"### {title}\n\n{preset_table(s)}" for title, s in sections.items() if any(s.values()))
+
+
+def sac_table(preset: str | None) -> str:
+    if preset not in ALGORITHMS["sac"].defaults:
+        return ""
+    columns = {family: algorithm_settings(preset, "sac", family) for family in ("pixels", "continuous")}
+    return f"### `sac`\n\n{preset_table(columns)}"
 
 
 def q_tables(preset: str | None) -> str:

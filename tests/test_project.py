@@ -42,10 +42,15 @@ def test_the_settings_page_is_current():
 
 
 @pytest.mark.parametrize(
-    ("settings", "pages"), [({"use_kl_loss": True}, ["algorithms"]), ({"algo": "dqn"}, ["q-learning", "replay"])]
+    ("settings", "pages"),
+    [
+        ({"use_kl_loss": True}, ["algorithms"]),
+        ({"algo": "dqn"}, ["q-learning", "replay"]),
+        ({"algo": "sac", "env": "toy_continuous"}, ["sac", "replay"]),
+    ],
 )
 def test_every_metric_is_explained(settings, pages):
-    result = asyncrl.run(**QUICK, **settings, env="toy_discrete", eval_every_steps=32, train_for_steps=64)
+    result = asyncrl.run(**QUICK, **{"env": "toy_discrete"} | settings, eval_every_steps=32, train_for_steps=64)
     text = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("runs", *pages))
     names = [*read_lines(result.run_dir)[-1], *result.summary, *COLUMNS]
     assert not [name for name in names if f"`{name}`" not in text]

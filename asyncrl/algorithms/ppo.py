@@ -1,14 +1,26 @@
 """PPO (Schulman et al. 2017): one rollout from every env, then epochs of shuffled minibatches."""
 
 from asyncrl.algorithms.common import actor_critic as common
-from asyncrl.algorithms.common.tables import NATURE_CNN, merge, table
+from asyncrl.algorithms.common.tables import NATURE_CNN, SOAP, merge, table
 from asyncrl.algorithms.spec import AlgorithmSpec, Unused
+from asyncrl.config.context import Settings
 
+_ON_CONTINUOUS: Settings = SOAP | {
+    # With fewer envs, more noise or a lower lambda, a robot that falls early learns to crawl on its back.
+    "num_envs": 64,
+    "rollout": 64,
+    "initial_stddev": 0.3,
+    "exploration_loss_coeff": 0.002,
+    "nonlinearity": "elu",
+    "batch_size": 1024,  # `choose_sizes` doubles it, for the 64 envs
+    "num_epochs": 4,
+    "train_for_steps": 2_000_000,
+}
 _TUNED = table(
     images={"batch_size": 256, "num_epochs": 2, "ppo_clip_ratio": 0.2},
     doom=common.PPO_AND_APPO_ON_DOOM,
     discrete={"batch_size": 256, "num_epochs": 4},
-    continuous=common.PPO_AND_APPO_ON_CONTINUOUS | {"rollout": 64},
+    continuous=_ON_CONTINUOUS,
 )
 # As released in ChainerRL, for Atari and for MuJoCo.
 _REFERENCE = table(

@@ -99,12 +99,12 @@ SAC = AlgorithmSpec(
     discrete_actions=False,
     settings=frozenset(
         {
+            *settings_of(SacSettings),
             *settings_of(replay.ReplaySettings),
             *("n_step", "initial_stddev", "q_head_layers"),
             *("distributional", "num_atoms", "v_min", "v_max", "value_rescaling"),
         }
     ),
-    own_settings=SacSettings,
     unused={
         **DQN.unused,
         "actor_priorities": Unused("its actors compute no values"),

@@ -14,8 +14,8 @@ _BATCH_PER_ROOT_OF_STEPS, _MIN_BATCH = 0.6, 128
 _STEPS_WITHOUT_A_LIMIT = 2_000_000
 _PATIENCE_SEC = 7200.0
 """Of one core. Whatever the limit, a user expects to see learning in the steps that this much time gives."""
-_OVERHEAD_SEC, _MAX_USEFUL_CORES = 1e-4, 8
-"""For the steps in a time limit: what a step costs beside the env, and how many cores one learner keeps up with."""
+_OVERHEAD_SEC, _MAX_STEPS_PER_SEC = 1e-4, 80_000
+"""For the steps in a time limit: what a step costs beside the env, and how many one learner keeps up with."""
 _STEPS_WORTH_AN_UPDATE_EACH, _MIN_UPDATES_PER_STEP, _UPDATE_SEC = 10_000, 1 / 16, 5e-3
 
 
@@ -34,9 +34,9 @@ def step_limit(s: ResolvedSettings) -> float:
 def estimate_budget(s: ResolvedSettings, hardware: Hardware, costs: EnvCosts) -> Budget:
     steps, step_seconds = step_limit(s), costs.step_seconds / max(costs.agents, 1)
     if s["train_for_seconds"] and not costs.on_device:
-        cores = 1 if s["serial_mode"] or s.spec.uses_replay else min(hardware.cores, _MAX_USEFUL_CORES)
+        cores = 1 if s["serial_mode"] or s.spec.uses_replay else hardware.cores
         overhead = _UPDATE_SEC * _MIN_UPDATES_PER_STEP if s.spec.uses_replay else _OVERHEAD_SEC
-        steps = min(steps, s["train_for_seconds"] * cores / (step_seconds + overhead))
+        steps = min(steps, s["train_for_seconds"] * min(cores / (step_seconds + overhead), _MAX_STEPS_PER_SEC))
     if steps == math.inf:
         steps = _STEPS_WITHOUT_A_LIMIT
     return Budget(steps, min(steps, _PATIENCE_SEC / step_seconds) if step_seconds else steps)

@@ -41,7 +41,7 @@ def read_settings_file(path: Path, flags: Mapping[str, Any] = {}) -> Given:
         raw = by_canonical_name(entries)
         if "format_version" in raw:
             require_registered(raw | dict(flags) | {"plugin": raw.pop("plugin", None)}, ALGORITHMS)
-            settings = coerce(Config, kept_for_new_run(raw, flags.get("algo")))
+            settings = coerce(Config, kept_for_new_run(raw, flags))
             return Given(settings, recorded=settings, from_file=settings)
         if "plugin" not in flags:
             load_plugin(raw)

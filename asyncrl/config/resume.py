@@ -38,10 +38,11 @@ _DEPENDENTS: dict[str, tuple[str, ...]] = {
 }
 """For each setting, the automatic settings that are chosen again if it changes on resume."""
 
+_KL_PENALTY = ("use_kl_loss", "kl_loss_coeff", "kl_target")
 # When dropped from a config.json, these resolve to the same values, or follow a changed flag.
 _DERIVED = {
     *("async_rl", "with_vtrace", "native_vector_env", "target_update_every"),
-    *("use_kl_loss", "kl_loss_coeff", "kl_target", "num_policies", *DEPEND_ON_ENV_NAME),
+    *(*_KL_PENALTY, "num_policies", *DEPEND_ON_ENV_NAME),
 }
 _DERIVED_FOR_Q = {
     *(name for spec in ALGORITHMS.values() if spec.is_q_learner for name in spec.defining_settings),
@@ -68,16 +69,18 @@ def kept_on_resume(saved: Mapping[str, Any], was_auto: list[str], given: Mapping
     return {name: value for name, value in saved.items() if name not in dropped}
 
 
-def kept_for_new_run(record: Mapping[str, Any], algo: str | None) -> Settings:
-    """The entries of a run's config.json that apply to a new run of `algo`, or of the same algorithm."""
+def kept_for_new_run(record: Mapping[str, Any], flags: Mapping[str, Any]) -> Settings:
+    """The entries of a run's config.json that apply to a new run with these other flags."""
     auto = set(map(str, record["auto"])) if isinstance(record.get("auto"), list) else set()
     old = algorithm_spec(str(record.get("algo")))
-    new = algorithm_spec(algo) if algo else old
+    new = algorithm_spec(flags["algo"]) if flags.get("algo") else old
     if new.name != old.name and (new.learns_action_values or old.learns_action_values):
         # Automatic values suit only the old algorithm.
         derived = auto - {"seed"}
     else:
         derived = _DERIVED | _DERIVED_FOR_Q if old.is_q_learner else _DERIVED
+        if new.name == old.name and not flags.keys() & {"appo_form", *_KL_PENALTY}:  # its default may have changed
+            derived = derived - set(_KL_PENALTY if record.get("use_kl_loss") else ["use_kl_loss"])
         # A run of format 1 has none of these settings, and trained without them.
         record = {"normalize_rewards": False, "stretch_pixels": False, "center_one_sided_actions": False, **record}
         record = {"encoder_grid_filters": [], **record}

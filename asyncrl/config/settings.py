@@ -15,6 +15,7 @@ from asyncrl.algorithms.common.actor_critic import ActorCriticSettings
 from asyncrl.algorithms.common.q_learning import QLearningSettings, QNetworkSettings
 from asyncrl.algorithms.common.replay import ReplaySettings, TargetSettings
 from asyncrl.algorithms.registry import ALGORITHMS, DEFAULT_ALGORITHM, algorithm_spec
+from asyncrl.algorithms.sac import SacSettings
 from asyncrl.algorithms.spec import AlgorithmSpec
 from asyncrl.config.env_settings import EnvSettings, EvalSettings
 from asyncrl.config.extension_settings import ExtensionSettings
@@ -410,6 +411,7 @@ SECTIONS = (
     QLearningSettings,
     TargetSettings,
     ReplaySettings,
+    SacSettings,
     *_ALGORITHM_GROUPS,
     ExtensionSettings,
     PolicySettings,
@@ -425,6 +427,7 @@ class Config(
     PolicySettings,
     ExtensionSettings,
     _SpecSettings,
+    SacSettings,
     ReplaySettings,
     TargetSettings,
     QLearningSettings,

@@ -108,7 +108,7 @@ class TargetCritics(Stateful):
         action, log_prob = model.policy(features).sample(generator)
         twins = self.critics(features, action)
         first_is_lower = torch.le(*self.critics.values(twins))
-        lower = torch.where(first_is_lower.unsqueeze(-1), *twins)
+        lower = torch.where(first_is_lower.unsqueeze(-1), twins[0], twins[1])
         discount = steps["discount"].float()
         reward = model.inputs.rewards(steps["reward"], steps["discount"]) - discount * model.log_alpha.exp() * log_prob
         targets = torch.addcmul(reward.unsqueeze(-1), discount.unsqueeze(-1), lower if atoms is None else atoms)

@@ -29,13 +29,12 @@ class TwinCritics(nn.Module):
         super().__init__()
         c = dataclasses.replace(config, layer_norm=config.layer_norm or config.critic_layer_norm)
         width, outputs = (inputs, *c.q_head_layers)[-1], c.num_atoms if c.distributional else 1
-        self.twins = nn.ModuleList(
-            nn.Sequential(mlp(inputs, c.q_head_layers, c), dense(width, outputs, c.action_init_gain)) for _ in range(2)
-        )
+        heads = [dense(width, outputs, c.action_init_gain) for _ in range(2)]
+        self.twins = nn.ModuleList(nn.Sequential(mlp(inputs, c.q_head_layers, c), head) for head in heads)
         self.register_buffer("atoms", make_atoms(c) if c.distributional else None, persistent=False)
-        if self.atoms is not None:  # a wide distribution would take many updates to narrow
+        if self.atoms is not None:  # start near 0, since a wide distribution would take many updates to narrow
             from_zero = (torch.arange(outputs) - self.atoms.abs().argmin()).abs()
-            for _, head in self.twins:
+            for head in heads:
                 head.bias.data.copy_(-_INITIAL_DECAY * from_zero / outputs)
 
     def forward(self, features: Tensor, actions: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from asyncrl.algorithms.common.actor_critic import ActorCriticSettings
 from asyncrl.algorithms.common.q_learning import QLearningSettings, QNetworkSettings
 from asyncrl.algorithms.common.replay import ReplaySettings, TargetSettings
 from asyncrl.algorithms.registry import ALGORITHMS
+from asyncrl.algorithms.sac import SacSettings
 from asyncrl.config.fields import settings_of
 from asyncrl.config.settings import Config, LearningSettings, ModelSettings, chosen
 from asyncrl.core import log
@@ -127,7 +128,7 @@ def test_every_setting_declared_as_used_is_read_by_the_network_or_the_learner(se
     assert asyncrl.run(**settings).summary["updates"]
     groups = ModelSettings, LearningSettings, ActorCriticSettings, QNetworkSettings, QLearningSettings, TargetSettings
     extra = ALGORITHMS[settings["algo"]].own_settings
-    names = {name for group in (*groups, ReplaySettings, extra) if group for name in settings_of(group)}
+    names = {name for group in (*groups, ReplaySettings, SacSettings, extra) if group for name in settings_of(group)}
     # Only an evaluation reads the first. The plan reads the second, and gives it to the spaces.
     assert names - unread.keys() - seen <= {"eval_epsilon", "center_one_sided_actions"}
 
@@ -155,6 +156,7 @@ def test_a_released_config_repeats_its_run_and_warns_only_of_what_its_user_chose
     record = read_json(run / "config.json")
     plan = plan_run(run / "config.json", env=record["env"])
     same = (settings_of(ModelSettings).keys() | settings_of(QNetworkSettings).keys()) - plan.review.unused.keys()
+    same |= settings_of(ActorCriticSettings).keys() - plan.review.unused.keys()
     now = json.loads(json.dumps(chosen(plan.config)))
     assert {name: now[name] for name in same} == {
         name: record.get(name, json.loads(json.dumps(settings_of(Config)[name].default))) for name in same

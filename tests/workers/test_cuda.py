@@ -56,7 +56,7 @@ LEARNERS = {
 
 
 @on_each_device
-@pytest.mark.parametrize("case", ["appo, gru", "appo, clipped, lstm", "ppo", "r2d2", "rainbow", "iqn", "pqn"])
+@pytest.mark.parametrize("case", ["appo, gru", "appo, clipped, lstm", "ppo", "r2d2", "rainbow", "iqn", "pqn", "sac"])
 def test_graph_updates_agree_with_eager_ones(case, device):
     settings = {"adam_eps": 0.01, "soap_max_side": 1, "device": device}
     (graph, data), (eager, _) = (captured.build(case, mode, **settings) for mode in ("graph", "eager"))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from asyncrl.algorithms.common.tables import NATURE_CNN, SOAP, SOAP_ON_ATARI, table
+from asyncrl.algorithms.common.tables import NATURE_CNN, SOAP_ON_ATARI, table
 from asyncrl.config.context import Settings
 from asyncrl.config.fields import AUTO, setting, settings_of
 
@@ -37,13 +37,15 @@ class ActorCriticSettings:
     )
     exploration_loss_coeff: float = setting(0.003, "Weight of the exploration loss.", low=0)
     use_kl_loss: bool = setting(
-        AUTO, "Add a KL penalty to the loss. auto is on if kl_loss_coeff or kl_target is given."
+        AUTO,
+        "Add a KL penalty to the loss. auto is on for appo without images or a preset, and if kl_loss_coeff or "
+        "kl_target is given.",
     )
     kl_loss_coeff: float = setting(1.0, "Initial weight of the KL penalty.", low=0)
     kl_target: float = setting(
         AUTO,
-        "Target KL divergence of the adaptive KL penalty. 0 keeps the weight fixed. auto is 0.01 for appo's impact "
-        "form, else 0.",
+        "Target KL divergence of the adaptive KL penalty. 0 keeps the weight fixed. auto is 0.02 for appo "
+        "without images or a preset, else 0.01 for its impact form, else 0.",
         low=0,
     )
 
@@ -88,16 +90,6 @@ PPO_AND_APPO_ON_DOOM: Settings = {
     "learning_rate": 5e-4,
     "lr_schedule": "linear_decay",
     "exploration_loss_coeff": 0.01,
-}
-PPO_AND_APPO_ON_CONTINUOUS: Settings = SOAP | {
-    # With fewer envs, more noise or a lower lambda, a robot that falls early learns to crawl on its back.
-    "num_envs": 64,
-    "initial_stddev": 0.3,
-    "exploration_loss_coeff": 0.002,
-    "nonlinearity": "elu",
-    "batch_size": 1024,  # `choose_sizes` doubles it, for the 64 envs
-    "num_epochs": 4,
-    "train_for_steps": 2_000_000,
 }
 
 # Petrenko et al. 2020, as released in Sample Factory 2.

@@ -23,7 +23,10 @@ class QNetworkSettings:
     """The Q network"""
 
     q_head_layers: tuple[int, ...] = setting(
-        (), "Widths of the Q head's hidden layers. A dueling head has them in each stream.", low=1, high=2**16
+        (),
+        "Widths of the hidden layers of the Q head, of each of its dueling streams, or of sac's critics.",
+        low=1,
+        high=2**16,
     )
     dueling: bool = setting(
         False, "Use a dueling head, with one stream for the state value and one for the advantages."
