@@ -92,7 +92,8 @@ def missing(player: str, task: Task, seed: int, budgets: tuple[int, ...]) -> lis
 
 def verdict(rows: list[suite.Row]) -> bool:
     if not (cases := list(suite.compared(rows))):
-        return True
+        print("No task has the scores of all three players yet.", file=sys.stderr)
+        return False
     share, time_ratio = suite.share_level_and_time_ratio(rows)
     worse_than_random = sum(suite.mean(ours) < suite.mean(random) for ours, _, random in cases)
     print(

@@ -129,8 +129,8 @@ def test_the_suite_measures_only_what_is_missing():
     shutil.copytree(ROOT / "benchmarks", "benchmarks")
     Path("docs/results").mkdir(parents=True)
     command = "benchmarks/suite.py --tasks CartPole-v1 --players random asyncrl --seeds 101 --first_budget"
-    first, second = (subprocess.check_output([sys.executable, *command.split()], text=True) for _ in range(2))
-    assert (len(first.splitlines()), second) == (2, "")
+    first, second = (subprocess.run([sys.executable, *command.split()], capture_output=True, text=True) for _ in "ab")
+    assert (len(first.stdout.splitlines()), second.stdout, second.returncode) == (2, "", 1), first.stderr
     ours, random = SUITE.read_scores(Path("docs/results/suite.csv"))
     assert float(random["score"]) < 40 and float(ours["score"]) > 300
     assert f"| 50,000 | {float(ours['score']):.0f} (1) |" in Path("docs/results.md").read_text()

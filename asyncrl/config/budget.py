@@ -17,13 +17,19 @@ _PATIENCE_SEC = 7200.0
 _OVERHEAD_SEC, _MAX_STEPS_PER_SEC = 1e-4, 80_000
 """For the steps in a time limit: what a step costs beside the env, and how many one learner keeps up with."""
 _STEPS_WORTH_AN_UPDATE_EACH, _MIN_UPDATES_PER_STEP, _UPDATE_SEC = 10_000, 1 / 16, 5e-3
+_MIN_STEPS_PER_ENV = 5000
+"""With fewer, a replay would hold little but the starts of episodes."""
 
 
 class Budget(NamedTuple):
+    """Ranks join their batches, so each one's sizes are those of a budget divided by the square of their number."""
+
     steps: float
     """About how many the run will take."""
     early_steps: float
     """Those in which it should learn. With an expensive env, they are fewer."""
+    step_seconds: float
+    """For one agent."""
 
 
 def step_limit(s: ResolvedSettings) -> float:
@@ -36,10 +42,10 @@ def estimate_budget(s: ResolvedSettings, hardware: Hardware, costs: EnvCosts) ->
     if s["train_for_seconds"] and not costs.on_device:
         cores = 1 if s["serial_mode"] or s.spec.uses_replay else hardware.cores
         overhead = _UPDATE_SEC * _MIN_UPDATES_PER_STEP if s.spec.uses_replay else _OVERHEAD_SEC
-        steps = min(steps, s["train_for_seconds"] * min(cores / (step_seconds + overhead), _MAX_STEPS_PER_SEC))
-    if steps == math.inf:
-        steps = _STEPS_WITHOUT_A_LIMIT
-    return Budget(steps, min(steps, _PATIENCE_SEC / step_seconds) if step_seconds else steps)
+        per_second = hardware.ranks * min(cores / (step_seconds + overhead), _MAX_STEPS_PER_SEC)
+        steps = min(steps, s["train_for_seconds"] * per_second)
+    steps = (_STEPS_WITHOUT_A_LIMIT if steps == math.inf else steps) / hardware.ranks**2
+    return Budget(steps, min(steps, _PATIENCE_SEC / step_seconds) if step_seconds else steps, step_seconds)
 
 
 def fit_batches_to_budget(s: ResolvedSettings, budget: Budget) -> float:
@@ -52,11 +58,12 @@ def fit_batches_to_budget(s: ResolvedSettings, budget: Budget) -> float:
     return max(envs * _batch_size_for(budget.steps) / batch_size, s["num_envs"])
 
 
-def fit_replay_ratio_to_budget(s: ResolvedSettings, budget: Budget, costs: EnvCosts) -> None:
-    """Up to one update a step: where steps are few, or where one takes as long as an update."""
-    updates = max(math.sqrt(_STEPS_WORTH_AN_UPDATE_EACH / budget.early_steps), costs.step_seconds / _UPDATE_SEC)
+def fit_replay_ratio_to_budget(s: ResolvedSettings, budget: Budget) -> float:
+    """Up to one update a step: where steps are few, or where one takes as long as an update. Returns the most envs."""
+    updates = max(math.sqrt(_STEPS_WORTH_AN_UPDATE_EACH / budget.early_steps), budget.step_seconds / _UPDATE_SEC)
     updates = _nearest_power_of_two(min(max(updates, _MIN_UPDATES_PER_STEP), 1))
     s.set_unless_fixed(_RULE, replay_ratio=updates * s["batch_size"])
+    return budget.steps / _MIN_STEPS_PER_ENV
 
 
 def _batch_size_for(steps: float) -> int:

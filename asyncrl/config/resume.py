@@ -39,6 +39,7 @@ _DEPENDENTS: dict[str, tuple[str, ...]] = {
 """For each setting, the automatic settings that are chosen again if it changes on resume."""
 
 _KL_PENALTY = ("use_kl_loss", "kl_loss_coeff", "kl_target")
+_FOLLOW_THE_BUDGET = {"num_envs", "num_workers", "batch_size", "num_epochs", "replay_ratio"}
 # When dropped from a config.json, these resolve to the same values, or follow a changed flag.
 _DERIVED = {
     *("async_rl", "with_vtrace", "native_vector_env", "target_update_every"),
@@ -78,7 +79,9 @@ def kept_for_new_run(record: Mapping[str, Any], flags: Mapping[str, Any]) -> Set
         # Automatic values suit only the old algorithm.
         derived = auto - {"seed"}
     else:
-        derived = _DERIVED | _DERIVED_FOR_Q if old.is_q_learner else _DERIVED
+        derived = _DERIVED | _DERIVED_FOR_Q if old.learns_action_values else _DERIVED
+        if flags.keys() & set(LIMITS):
+            derived = derived | _FOLLOW_THE_BUDGET
         if new.name == old.name and not flags.keys() & {"appo_form", *_KL_PENALTY}:  # its default may have changed
             derived = derived - set(_KL_PENALTY if record.get("use_kl_loss") else ["use_kl_loss"])
         # A run of format 1 has none of these settings, and trained without them.

@@ -10,7 +10,7 @@ from asyncrl.config.fields import AUTO, defaults
 from asyncrl.config.settings import Config
 
 _FEW_CORES = 4
-_MIN_ENVS_PER_WORKER = 8
+_MIN_ENVS_PER_WORKER, _MIN_ENVS_WITH_POOL = 8, 4
 _MAX_BATCH_GROWTH = 8
 _MAX_TRAJECTORY_SEC = 5.0
 _SHORT_ROLLOUT = 8
@@ -27,7 +27,8 @@ def choose_sizes(s: ResolvedSettings, hardware: Hardware, costs: EnvCosts) -> No
     if s["serial_mode"] or not s["async_rl"] or s["preset"]:  # a reproducible run must not depend on a timing
         costs = dataclasses.replace(costs, step_seconds=0.0, nbytes=0)
 
-    if costs.on_device and not s["preset"] and not s.spec.uses_replay and s["train_for_steps"]:
+    replays_q_values = s.spec.uses_replay and s.spec.is_q_learner
+    if costs.on_device and not s["preset"] and not replays_q_values and s["train_for_steps"]:
         steps = max(s["train_for_steps"], _MIN_ROLLOUTS * agents_per_policy(s, costs, s["num_envs"]) * s["rollout"])
         s.set_unless_fixed(f"at least {_MIN_ROLLOUTS} rollouts", train_for_steps=steps)
     budget, max_agents = estimate_budget(s, hardware, costs), math.inf
@@ -37,11 +38,11 @@ def choose_sizes(s: ResolvedSettings, hardware: Hardware, costs: EnvCosts) -> No
     if s.spec.uses_replay:
         _fit_sequences(s)
         if s.spec.objective == "soft_actor_critic" and not s["preset"]:
-            fit_replay_ratio_to_budget(s, budget, costs)
+            max_agents = fit_replay_ratio_to_budget(s, budget) * s["num_policies"]
     elif costs.step_seconds * s["rollout"] > _MAX_TRAJECTORY_SEC and "batch_size" not in s.fixed:
         s.set_unless_fixed("the env is slow", rollout=min(s["rollout"], _SHORT_ROLLOUT))
 
-    envs = math.ceil(s["num_envs"] * s["num_policies"] / max(costs.agents, 1))
+    envs = max(math.ceil(s["num_envs"] * s["num_policies"] / max(costs.agents, 1)), _min_envs(s, costs))
     s.set_unless_fixed("each policy gets as many agents as it would alone", num_envs=envs)
     cheap = not images and costs.step_seconds < _CHEAP_STEP_SEC
     _choose_workers(s, hardware, costs, cheap, max_envs=max(max_agents / max(costs.agents, 1), envs))
@@ -101,10 +102,16 @@ def _choose_workers(s: ResolvedSettings, hardware: Hardware, costs: EnvCosts, ch
         per_worker = min(max(s["num_envs"] // s["num_workers"], min_per_worker), max_envs // s["num_workers"])
         while per_worker > 1 and per_worker * s["rollout"] * costs.step_seconds > _MAX_TRAJECTORY_SEC:
             per_worker //= 2
-        envs = s["num_workers"] * max(per_worker // width, 1) * width
+        fewest = math.ceil(_min_envs(s, costs) / s["num_workers"] / width)
+        envs = s["num_workers"] * max(per_worker // width, fewest) * width
         s.force("follows num_workers, the budget, and the env's time and memory", num_envs=envs)
     per_worker = _round_up(math.ceil(s["num_envs"] / s["num_workers"]), width)
     s.force("num_envs over num_workers", num_envs_per_worker=per_worker)
+
+
+def _min_envs(s: Settings, costs: EnvCosts) -> int:
+    """Every policy needs an env, and a pool needs enough to play in only a share of them."""
+    return _MIN_ENVS_WITH_POOL if s["self_play"] == "pool" else s["num_policies"] * costs.width
 
 
 def _max_workers(s: ResolvedSettings, hardware: Hardware, step_seconds: float) -> int:

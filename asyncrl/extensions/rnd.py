@@ -20,7 +20,11 @@ class Rnd(Extension):
 
     def setup(self) -> None:
         target, predictor = self.new_encoder(), self.new_encoder()
-        self.target = nn.Sequential(target, nn.Linear(target.size, _OUTPUTS)).requires_grad_(False)
+        if list(target.parameters()):
+            head: nn.Module = nn.Linear(target.size, _OUTPUTS)
+        else:  # a linear target would be as easy to predict on new observations as on old ones
+            head = nn.Sequential(nn.Linear(target.size, _HIDDEN), nn.ReLU(), nn.Linear(_HIDDEN, _OUTPUTS))
+        self.target = nn.Sequential(target, head).requires_grad_(False)
         self.predictor = nn.Sequential(
             predictor, nn.Linear(predictor.size, _HIDDEN), nn.ReLU(), nn.Linear(_HIDDEN, _OUTPUTS)
         )

@@ -12,11 +12,13 @@ from asyncrl.core.errors import SettingsError
 from asyncrl.core.spaces import Spaces
 from asyncrl.core.trajectory import FieldSpec
 from asyncrl.learners.communicator import Communicator
+from asyncrl.learners.data.batch import Batch
 from asyncrl.learners.noise import Noise
 from asyncrl.learners.policy_lag import PolicyLag
 from asyncrl.learners.recipe import Loss, Recipe, Stateful, Update
 from asyncrl.learners.replay_algorithm import InputStatistics, ReplayAlgorithm
 from asyncrl.learners.replay_features import at_timesteps, later_features, trained_features
+from asyncrl.learners.target_network import REFRESH
 from asyncrl.models.encoders import Timesteps
 from asyncrl.models.sac_network import SacNetwork
 from asyncrl.ops import q_learning as ops
@@ -95,10 +97,15 @@ class TargetCritics(Stateful):
     def __init__(self, model: SacNetwork) -> None:
         self.critics = copy.deepcopy(model.critics).requires_grad_(False)
 
+    def schedule(self, batch: Batch, updates: int, config: Config) -> list[str]:
+        """The first update makes a whole copy, since a rank gets rank 0's weights only after this is built."""
+        return [] if updates else [REFRESH]
+
     @torch.no_grad()
     def follow(self, update: SacUpdate) -> None:
+        tau = 1.0 if REFRESH in update.events else update.config.tau
         for target, online in zip(self.critics.parameters(), update.model.critics.parameters(), strict=True):
-            target.lerp_(online, update.config.tau)
+            target.lerp_(online, tau)
 
     @torch.no_grad()
     def fill_target(self, update: SacUpdate, generator: torch.Generator | None) -> None:

@@ -37,13 +37,13 @@ def make_encoder(spaces: Spaces, settings: ModelSettings) -> CustomEncoder | Enc
 
 
 class Tower(nn.Module):
-    def __init__(self, spaces: Spaces, settings: ModelSettings, extra_inputs: int) -> None:
+    def __init__(self, spaces: Spaces, settings: ModelSettings, extra_inputs: int, heads_mix: bool) -> None:
         super().__init__()
         self.encoder = make_encoder(spaces, settings)
         size = sum(self.encoder.sizes) + extra_inputs
-        # Heads are linear, so without a core a hidden layer must mix the image features with the other inputs.
-        has_core = settings.use_rnn or settings.match_rnn_parameters
-        unmixed = not has_core and len(self.encoder.sizes) + bool(extra_inputs) > 1
+        # Unless a core or the heads do, a hidden layer must mix the image features with the other inputs.
+        mixed_later = settings.use_rnn or settings.match_rnn_parameters or heads_mix
+        unmixed = not mixed_later and len(self.encoder.sizes) + bool(extra_inputs) > 1
         mixed = (max(self.encoder.sizes),) if unmixed else ()
         self.mixer = mlp(size, mixed, settings)
         self.encoder_size = (size, *mixed)[-1]
@@ -57,14 +57,15 @@ class Tower(nn.Module):
 
 
 class Model(nn.Module):
-    def __init__(self, spaces: Spaces, settings: Config, towers: int) -> None:
+    def __init__(self, spaces: Spaces, settings: Config, towers: int, heads_mix: bool = False) -> None:
         super().__init__()
         self._spaces = spaces
         self._bf16 = False
         self.inputs = Inputs(spaces, settings)
         self.prev_choices = OneHot(spaces.action_choices, [0]) if settings.use_prev_action_reward else None
         extra_inputs = sum(spaces.action_choices) + spaces.continuous_size + 1 if self.prev_choices else 0
-        built = [Tower(x, settings, extra_inputs) for x in (actor_spaces(spaces, settings), spaces)[:towers]]
+        seen = (actor_spaces(spaces, settings), spaces)[:towers]
+        built = [Tower(x, settings, extra_inputs, heads_mix) for x in seen]
         self.towers = nn.ModuleList(built)
         self.encoder_size, self.feature_size = built[0].encoder_size, built[0].core.size
         self.critic_feature_size = built[-1].core.size

@@ -62,7 +62,7 @@ class SacNetwork(Model):
     """Only the critics train the tower (Yarats et al. 2021). For plain vectors it has no layers by default."""
 
     def __init__(self, spaces: Spaces, config: Config) -> None:
-        super().__init__(spaces, config, towers=1)
+        super().__init__(spaces, config, towers=1, heads_mix=True)
         c, actions = config, spaces.continuous_size
         head = dense((self.feature_size, *c.actor_layers)[-1], 2 * actions, c.action_init_gain)
         nn.init.constant_(head.bias[actions:], math.log(c.initial_stddev))

@@ -26,6 +26,8 @@ def network_settings(source: Checkpoint, spec: AlgorithmSpec) -> dict[str, Any]:
     saw_rewards = algorithm_spec(saved["algo"]).learns_action_values or saved["use_prev_action_reward"]
     if not saw_rewards:
         del settings["normalize_rewards"]
+    if spec.name != saved["algo"] and not saved["encoder_mlp_layers"]:  # its hidden layers are in its heads
+        del settings["encoder_mlp_layers"]
     if spec.objective != "actor_critic":
         del settings["critic_obs_keys"]
     return settings
@@ -43,7 +45,8 @@ def describe_fit(model: nn.Module, source: Checkpoint, path: str) -> str:
     fitting = fitting_weights(model, source)
     if not any(name in fitting for name, _ in model.named_parameters()):
         raise SettingsError(
-            f"--init_from: no layer of {path} fits this network. Check the env and the network's settings."
+            f"--init_from: no layer of {path} fits this network. Check the env and the network's settings, "
+            "or imitate it with --teacher."
         )
     fresh = dict.fromkeys(_layer(name) for name in model.state_dict() if name not in fitting)
     text = f"Starting from the weights in {path}."

@@ -82,3 +82,39 @@ def test_bench_times_the_sizes_that_train_would_choose():
     plan = endless_plan({"env": "toy_discrete", "device": "cpu", "train_for_steps": 200_000})
     assert plan.config.batch_size == plan_run(train_for_steps=200_000).config.batch_size == 256
     assert plan.first.algorithm.config.train_for_steps > 10**12
+
+
+@pytest.mark.parametrize("cores", [1, 3, 64])
+@pytest.mark.parametrize(
+    ("costs", "given", "fewest"),
+    [
+        (EnvCosts(width=8), {"num_policies": 4}, 32),
+        (EnvCosts(agents=8), {"num_policies": 2, "pbt_mix_policies_in_one_env": False}, 2),
+        (EnvCosts(agents=8), {"self_play": "pool"}, 4),
+    ],
+)
+def test_a_small_budget_leaves_enough_envs_for_every_policy(cores, costs, given, fewest):
+    assert sizes(hardware=Hardware(cores, "cpu", False), costs=costs, train_for_steps=1000, **given)[0] >= fewest
+
+
+def test_sac_spreads_few_expensive_steps_over_few_envs_and_counts_an_agents_cost():
+    large = Hardware(64, "cpu", False)
+    assert sizes(hardware=large, costs=EnvCosts(step_seconds=0.03), algo="sac", train_for_steps=10_000)[0] == 8
+    alone, together = (
+        make_config(costs=EnvCosts(step_seconds=agents * 5e-4, agents=agents), algo="sac", train_for_steps=10**7)
+        for agents in (1, 10)
+    )
+    assert alone.replay_ratio == together.replay_ratio
+
+
+def test_the_joined_batch_of_two_ranks_is_that_of_one_learner():
+    assert 2 * sizes(hardware=Hardware(2, "cpu", False, ranks=2), train_for_steps=10**6)[1] == 512
+
+
+@pytest.mark.parametrize("algo", ["appo", "sac"])
+def test_a_runs_config_with_another_limit_follows_that(algo):
+    run = asyncrl.run(algo=algo, env="toy_continuous", serial_mode=True, train_for_steps=40).run_dir
+    copied = plan_run(run / "config.json", train_for_steps=10**7).config
+    fresh = plan_run(algo=algo, env="toy_continuous", serial_mode=True, train_for_steps=10**7).config
+    for name in ("num_envs", "batch_size", "num_epochs", "replay_ratio", "replay_start"):
+        assert getattr(copied, name) == getattr(fresh, name)

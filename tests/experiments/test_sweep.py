@@ -82,6 +82,14 @@ def test_learning_settings_follow_the_first_machine_and_not_a_trials_cores():
     assert sizes(16) == sizes(1) == {"num_envs": 64, "batch_size": 1024, "rollout": 32, "num_workers": None}
 
 
+def test_a_started_trial_keeps_its_sizes_when_the_limit_is_raised():
+    for limit in ("train_for_steps: 200", "train_for_steps: 10M\nstop_at_score: 0"):
+        Path("sweep.yaml").write_text(f"env: toy_discrete\nserial_mode: true\nexperiment: a\n{limit}\n")
+        assert in_process("sweep", "sweep.yaml") == 0
+    [config] = map(read_json, Path("train_dir").rglob("config.json"))
+    assert [config[name] for name in ("train_for_steps", "num_envs", "batch_size", "num_epochs")] == [10**7, 4, 128, 8]
+
+
 def test_every_trial_is_checked_before_any_starts_and_a_dry_run_writes_nothing(capsys):
     sweep(f"{SMALL}variants: {{good: , bad: {{algo: dqn, env: Pendulum-v1}}, worse: {{batch_size: 33}}}}")
     assert in_process("sweep", "grid.yaml") == 2

@@ -139,3 +139,21 @@ def test_the_log_probability_of_an_action_is_torchs_and_stays_finite_at_the_boun
 def test_actions_that_it_cannot_take_are_refused(actions, message):
     with pytest.raises(SettingsError, match=message):
         make_algorithm(make_config("continuous", algo="sac"), Spaces(Box(-1, 1, (3,)), actions))
+
+
+def test_the_heads_see_the_whole_observation_and_previous_step():
+    config = make_config("continuous", algo="sac", use_prev_action_reward=True)
+    model = make_algorithm(config, SPACES).build_model()
+    assert model.feature_size == 3 + 2 + 2 + 1 and not list(model.towers.parameters())
+
+
+def test_the_first_update_copies_the_critics_as_they_are_then():
+    algorithm = make_algorithm(make_config("continuous", **SMALL), SPACES)
+    model = algorithm.build_model()
+    stream = random_trajectory(algorithm, model, 3, rollouts=10)
+    learner = build_learner(algorithm, model.place("cpu", "fp32", trainable=True), Communicator())
+    learner.optimizers["optimizer"].weights.normal_()  # as rank 0's broadcast does
+    for trajectory in rollouts_of(stream, 2):
+        learner.add(trajectory)
+    learner.update(0)
+    torch.testing.assert_close(learner.state_dict()["target"], model.critics.state_dict(), rtol=0, atol=0)

@@ -96,7 +96,7 @@ def check_trials(trials: list[Trial], folder: Path, resources: SweepResources) -
                 plans[key] = resources.plan(settings)
             if plan := plans[key]:
                 used = {name: value for name, value in settings.items() if name in plan.review.given}
-                checked.append(_check(trial.name, used | _sizes(plan), plan, RunFolder(folder / trial.name)))
+                checked.append(_check(trial.name, used, plan, RunFolder(folder / trial.name)))
         except (SettingsError, RunError) as error:
             problems.setdefault(str(error), f"{trial.name}: {error}")
             if len(problems) == _MAX_PROBLEMS:
@@ -128,17 +128,14 @@ def _check_unused_settings(trials: list[tuple[Trial, CheckedTrial]]) -> None:
 
 
 def _sizes(plan: Plan) -> dict[str, Any]:
-    """The settings that affect learning and would otherwise follow a trial's cores, or a timing.
-
-    The limits are included because a resume would otherwise keep a limit that was removed from the sweep file.
-    """
+    """The settings that affect learning and would otherwise follow a trial's cores, or a timing."""
     c = plan.config
-    names = ["num_envs"]
+    names = ["num_envs", *(name for name in ("num_epochs", "replay_ratio") if name not in plan.review.unused)]
     if c.spec.hogwild:
         names.append("num_workers")
     if not c.spec.uses_replay:
         names += ["rollout", "batch_size"]
-    return {name: getattr(c, name) for name in (*names, *LIMITS)} | {"num_envs_per_worker": AUTO}
+    return {name: getattr(c, name) for name in names}
 
 
 def _limit_reached(plan: Plan, folder: RunFolder) -> str | None:
@@ -151,12 +148,13 @@ def _limit_reached(plan: Plan, folder: RunFolder) -> str | None:
 
 
 def _check(name: str, settings: dict[str, Any], plan: Plan, folder: RunFolder) -> CheckedTrial:
-    finished = False
+    finished, sizes = False, _sizes(plan)
     if folder.is_used():
         record = folder.read_record()
         saved = encode_settings(recorded_settings(record))
         # A resume keeps the saved value of an automatic setting, whatever its default is by now.
-        kept = {key for key in plan.auto if key in record["auto"] or key not in record}
+        kept = {key for key in plan.auto if key in record["auto"] or key not in record or key in sizes}
+        sizes |= {key: saved[key] for key in kept & sizes.keys()}
         skipped = _MAY_CHANGE | plan.review.unused.keys() | kept
         if same_env(record["env"], plan.env_spec.name):
             skipped.add("env")
@@ -170,6 +168,9 @@ def _check(name: str, settings: dict[str, Any], plan: Plan, folder: RunFolder) -
             run_limit_reached([_limit_reached(plan, folder.of_policy(p)) for p in range(len(plan.policies))])
             is not None
         )
+    # A resume would otherwise keep a limit that was removed from the sweep file.
+    settings = settings | sizes | {limit: getattr(plan.config, limit) for limit in LIMITS}
+    settings["num_envs_per_worker"] = AUTO
     return CheckedTrial(
         name, {key: value for key, value in settings.items() if value is not AUTO}, plan, folder, finished
     )
