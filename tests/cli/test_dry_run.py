@@ -61,7 +61,7 @@ def test_the_table_and_the_start_of_a_run_show_the_same_sizes(capsys):
     lines = [line.split(maxsplit=2) for line in capsys.readouterr().out.splitlines()]
     assert ["rollout", "8", "flag"] in lines and not Path("train_dir").exists()
     assert in_process("train", *arguments) == 0
-    assert "Batch size 32, rollout 8, optimiser soap, learning rate 0.002 (linear_decay)." in capsys.readouterr().out
+    assert "Batch size 32, rollout 8, optimiser soap, learning rate 0.003 (linear_decay)." in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

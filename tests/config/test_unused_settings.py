@@ -156,8 +156,9 @@ def test_a_released_config_repeats_its_run_and_warns_only_of_what_its_user_chose
     record = read_json(run / "config.json")
     plan = plan_run(run / "config.json", env=record["env"])
     same = (settings_of(ModelSettings).keys() | settings_of(QNetworkSettings).keys()) - plan.review.unused.keys()
-    same |= settings_of(ActorCriticSettings).keys() - plan.review.unused.keys()
     now = json.loads(json.dumps(chosen(plan.config)))
+    for name in settings_of(ActorCriticSettings).keys() - plan.review.unused.keys():
+        assert now[name] == record[name], name
     assert {name: now[name] for name in same} == {
         name: record.get(name, json.loads(json.dumps(settings_of(Config)[name].default))) for name in same
     }

@@ -122,7 +122,8 @@ OPTIMIZERS = [
     ("A3C", "num_envs_per_worker: 4, rollout_fragment_length: 10, grad_clip: 40", {"max_grad_norm": 10}),
 ]
 LOSSES = [
-    ("APPO", "model: {fcnet_activation: linear}", {"nonlinearity": "tanh"}),
+    ("APPO", "model: {fcnet_activation: linear}", {"nonlinearity": "elu"}),
+    ("APPO", "lr: 0.001", {"use_kl_loss": False}),
     ("APPO", "lambda: 0.9", {"gae_lambda": 1}),
     ("APPO", "lambda: 0.9, vtrace: false", {"gae_lambda": 0.9}),
     ("APPO", "entropy_coeff: [[0, 0.02], [1000, 0]]", {"exploration_loss_coeff": 0.02}),

@@ -93,7 +93,8 @@ def test_a_loss_and_a_reward_are_learnt_saved_and_resumed(algo):
 
 def test_its_gradient_reaches_the_encoder():
     def encoder_after(**settings):
-        run = asyncrl.run(**QUICK, **settings, env=Hidden, exploration_loss_coeff=0, train_for_steps=200).run_dir
+        no_other_loss = {"exploration_loss_coeff": 0, "use_kl_loss": False}
+        run = asyncrl.run(**QUICK, **settings, **no_other_loss, env=Hidden, train_for_steps=200).run_dir
         return load(run)["model"]["towers.0.encoder.vector.0.weight"]
 
     plain, extended = (

@@ -41,7 +41,8 @@ def test_the_rate_follows_sample_factorys_rule_and_is_the_one_applied(case, sett
 
 
 def test_the_rate_is_resumed_unless_another_is_given():
-    (trained, data), (resumed, _) = (build("appo", "eager", **ADAPTIVE, lr_schedule_kl_threshold=10) for _ in range(2))
+    settings = ADAPTIVE | {"lr_schedule_kl_threshold": 10, "circular_buffer_size": 2}
+    (trained, data), (resumed, _) = (build("appo", "eager", **settings) for _ in range(2))
     train(trained, data, lambda updates, _: updates == 2)
     resumed.load_state_dict(trained.state_dict())
     train(resumed, data, lambda updates, _: updates == 1)
@@ -53,9 +54,9 @@ def test_the_rate_is_resumed_unless_another_is_given():
 
 def test_a_run_saves_and_reports_its_rate_and_has_a_spread_for_each_observation():
     settings = {"env": "toy_continuous", "adaptive_stddev": True, "initial_stddev": 0.4, "update_mode": "eager"}
-    result = asyncrl.run(**QUICK, **ADAPTIVE, **settings, train_for_steps=300)
+    result = asyncrl.run(**QUICK, **ADAPTIVE, **settings, lr_schedule_kl_threshold=10, train_for_steps=300)
     assert result.summary["learning_rate"] == load(result.run_dir)["learner"]["adapted_learning_rate"]
-    assert result.summary["learning_rate"] != pytest.approx(0.004)
+    assert result.summary["learning_rate"] == pytest.approx(0.01)  # the highest, from 0.004
     low, high = asyncrl.load_policy(result.run_dir).module(torch.tensor([[0.5], [4.5]]))["stddev"]
     assert abs(low - high) > 1e-3
 

@@ -104,7 +104,8 @@ def test_a_resume_keeps_the_replay_the_target_critics_and_the_chosen_ratio(capsy
 
 def test_it_teaches_appo_and_starts_another_run():
     teacher = asyncrl.run(**SMALL | TOY).run_dir
-    pupil = asyncrl.run(env="toy_continuous", teacher=teacher, serial_mode=True, seed=0, train_for_steps=3000)
+    no_reward = {"env": "toy_continuous", "reward_scale": 0, "serial_mode": True, "seed": 0, "train_for_steps": 3000}
+    pupil = asyncrl.run(teacher=teacher, teacher_steps=10**6, **no_reward)
     assert asyncrl.evaluate_run(pupil.run_dir, episodes=50, deterministic=True)["mean"] > 0.8
     untrained = {"algo": "sac", "serial_mode": True, "train_for_steps": 20, "learning_rate": 0}
     second = asyncrl.run(env="toy_continuous", init_from=teacher, **untrained)

@@ -53,7 +53,7 @@ def test_which_spaces_are_grids(space, grid):
 @pytest.mark.parametrize("space", [Box(-1, 4, (6, 7, 2), np.int8), Box(0, 1, (2, 3, 3), np.int8)], ids=str)
 def test_the_encoder_equals_torchs_convolutions_of_one_hot_codes(space):
     grid = grid_of(space)
-    encoder = GridEncoder(grid, make_config(encoder_grid_filters=[4, 3])).double()
+    encoder = GridEncoder(grid, make_config(encoder_grid_filters=[4, 3], nonlinearity="tanh")).double()
     obs = torch.tensor(np.stack([space.sample() for _ in range(5)]))
     if grid.codes:
         x = (functional.one_hot(obs.long() + 1, 6).mT.flatten(3).double() @ encoder.embedding).permute(0, 3, 1, 2)

@@ -66,7 +66,7 @@ def test_with_a_time_limit_the_updates_are_judged_once_the_speed_is_known():
 @pytest.mark.parametrize(
     ("settings", "entropy", "fix"),
     [
-        ({}, falling(1.3, 0.01), "Lower --learning_rate (now 0.002), or raise --exploration_loss_coeff"),
+        ({}, falling(1.3, 0.01), "Lower --learning_rate (now 0.003), or raise --exploration_loss_coeff"),
         ({"env": "toy_continuous"}, falling(-0.5, -4.5), "--learning_rate"),
         ({"lr_schedule": [[0, 0.1], [1000, 0.01]]}, falling(1.3, 0.01), "Lower the rates in --lr_schedule"),
     ],

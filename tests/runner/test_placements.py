@@ -105,7 +105,7 @@ def test_doom_trains_in_pinned_processes_and_leaves_nothing(inference):
     summary = read_json(training.run_dir / "summary.json")
     assert summary["frames"] == 4 * summary["steps"] >= 12_000
     assert summary["steps"] - summary["trained_steps"] < 64
-    assert summary["target_updates"] == -(-summary["updates"] // 8)
+    assert summary["target_updates"] == -(-summary["updates"] // 16)  # 4 batches, 4 times each
 
 
 def test_the_main_process_forks_only_for_built_in_tasks_and_central_ones_never_import_torch():

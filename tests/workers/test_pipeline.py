@@ -65,6 +65,7 @@ def test_the_learner_computes_what_the_actors_did_and_state_carries_on(pipeline,
         use_prev_action_reward=True,
         action_init_gain=1,
         learning_rate=0,
+        num_epochs=4,
         normalize_input=False,
         normalize_returns=False,
     )
