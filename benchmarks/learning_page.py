@@ -35,6 +35,7 @@ class Thresholds(NamedTuple):
 
 
 _FORMS, _MIN_SCORE_RATIO, _MIN_SPEEDUP = ("impact", "clipped"), 0.9, 2
+_RELEASE_DEFAULTS = "Without images, these figures are for the defaults of release 0.1.0."
 TARGETS = {
     "doom_battle_15": Thresholds("APPO on doom_battle, 15 minutes", 15, {"doom_battle": 17}),
     # 100 episodes, because there is one seed and a 30-episode mean can be off by two kills.
@@ -46,7 +47,7 @@ TARGETS = {
         note="With the default settings the score levels off within the hour.",
     ),
     "pong": Thresholds("APPO on Pong", 25, {"atari_pong": 18}),
-    "half_cheetah": Thresholds("APPO on HalfCheetah", 30, {"HalfCheetah-v5": 6000}),
+    "half_cheetah": Thresholds("APPO on HalfCheetah", 30, {"HalfCheetah-v5": 6000}, note=_RELEASE_DEFAULTS),
     "pong_impala": Thresholds("IMPALA on Pong, with and without an LSTM", 45, {"impala": 15, "impala_lstm": 15}),
     "pong_on_policy": Thresholds("PPO, A2C and A3C on Pong", 45, {"ppo": 15, "a2c": 15, "a3c": 15}),
     "pong_dqn": Thresholds("DQN and Rainbow on Pong", 45, {"dqn": 15, "rainbow": 15}),
@@ -78,7 +79,7 @@ TARGETS = {
         10,
         {"acrobot": -100, "double_pendulum": 4680, "boxing": 12, "defend_the_center": 5},
         note="These tasks were not used to choose the defaults. The Boxing score starts to rise only at about 2M "
-        "frames, so the result of a 10-minute run depends strongly on CPU speed.",
+        "frames, so the result of a 10-minute run depends strongly on CPU speed. " + _RELEASE_DEFAULTS,
     ),
     "forms_doom_battle": Thresholds(
         "APPO's two forms and PPO on doom_battle",
@@ -89,7 +90,9 @@ TARGETS = {
         "Asynchrony gains little on two cores, because synchronous PPO already keeps both busy: `cpu_percent` "
         "averages 193 for PPO and 197 for APPO.",
     ),
-    "forms_half_cheetah": Thresholds("APPO's two forms and PPO on HalfCheetah", math.inf, {}, against_ppo=_FORMS),
+    "forms_half_cheetah": Thresholds(
+        "APPO's two forms and PPO on HalfCheetah", math.inf, {}, against_ppo=_FORMS, note=_RELEASE_DEFAULTS
+    ),
 }
 _OUTCOMES = {True: "met", False: "missed"}
 _HEAD = """# Results
@@ -113,12 +116,12 @@ Scores and learning curves with the default settings. [Performance](performance.
 """
 _SUITE = """## APPO on small tasks and budgets
 
-`python benchmarks/suite.py`, on {machines}.
+`python benchmarks/suite.py`. Hardware: {machines}.
 
 asyncrl gets the flags shown and `--train_for_steps`. The peer is Stable-Baselines3 2.9's default PPO on flattened
 observations, which has no memory. A score is the mean of 30 episodes with sampled actions after training, or of 100 for
-the tasks that start at 50,000 steps. The number of seeds is in brackets. Seconds include start-up: asyncrl's are by the
-clock, and the peer's are those of its one thread. No default was chosen on a task that is held out.
+the tasks that start at 50,000 steps. The number of seeds is in brackets. Seconds include start-up: asyncrl's are by
+the clock, and the peer's are the CPU time of its one thread. No APPO default was chosen on a held-out task.
 """
 _PUBLISHED = """## Published results
 

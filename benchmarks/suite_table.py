@@ -82,12 +82,15 @@ def share_level_and_time_ratio(rows: list[Row]) -> tuple[float, float]:
 
 
 def table(rows: list[Row]) -> Iterator[str]:
+    """It has a task's first budget, and any other that has been run."""
     yield "| `asyncrl train --env` | random | steps | asyncrl | seconds | Stable-Baselines3 | seconds |"
     yield "|---|---|---|---|---|---|---|"
     for task in TASKS:
         name = f"`{task.env} {task.flags}".rstrip() + ("` (held out)" if task.held_out else "`")
         first = [name, _score(mean(random)) if (random := select(rows, RANDOM, task, 0)) else ""]
         for steps in task.budgets:
+            if steps > task.budgets[0] and not select(rows, OURS, task, steps):
+                continue
             cells = [cell for player in (OURS, PEER) for cell in _cells(select(rows, player, task, steps))]
             yield f"| {' | '.join([*first, f'{steps:,}', *cells])} |"
             first = ["", ""]

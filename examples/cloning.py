@@ -46,6 +46,8 @@ if __name__ == "__main__":
     print(f"The demonstrations score {record_demonstrations('demonstrations.npz'):.0f}.")
     settings = {"env": "CartPole-v1", "extensions": ["cloning"], "seed": 0}
     settings |= {"extension_kwargs": {"cloning": {"file": "demonstrations.npz"}}}
+    # Sizes for the whole run, and not for its first limit. A lower rate leaves the clone some entropy to explore with.
+    settings |= {"num_envs": 32, "batch_size": 512, "num_epochs": 4, "learning_rate": 1e-3}
     run = asyncrl.run(**settings, train_for_steps=60_000).run_dir
     cloned = asyncrl.evaluate_run(run, deterministic=True)["mean"]
     asyncrl.run(experiment=run.name, train_for_steps=400_000)  # this resumes it

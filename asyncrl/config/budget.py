@@ -11,7 +11,6 @@ from asyncrl.config.defaults import ResolvedSettings
 
 _RULE = "follows the budget and the env's cost"
 _BATCH_PER_ROOT_OF_STEPS, _MIN_BATCH = 0.6, 128
-_STEPS_WITHOUT_A_LIMIT = 2_000_000
 _PATIENCE_SEC = 7200.0
 """Of one core. Whatever the limit, a user expects to see learning in the steps that this much time gives."""
 _OVERHEAD_SEC, _MAX_STEPS_PER_SEC = 1e-4, 80_000
@@ -44,7 +43,7 @@ def estimate_budget(s: ResolvedSettings, hardware: Hardware, costs: EnvCosts) ->
         overhead = _UPDATE_SEC * _MIN_UPDATES_PER_STEP if s.spec.uses_replay else _OVERHEAD_SEC
         per_second = hardware.ranks * min(cores / (step_seconds + overhead), _MAX_STEPS_PER_SEC)
         steps = min(steps, s["train_for_seconds"] * per_second)
-    steps = (_STEPS_WITHOUT_A_LIMIT if steps == math.inf else steps) / hardware.ranks**2
+    steps = (s.table_defaults["train_for_steps"] if steps == math.inf else steps) / hardware.ranks**2
     return Budget(steps, min(steps, _PATIENCE_SEC / step_seconds) if step_seconds else steps, step_seconds)
 
 

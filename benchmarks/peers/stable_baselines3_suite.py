@@ -1,7 +1,7 @@
 """Stable-Baselines3 with its default settings on one task. It prints a line of JSON for each budget.
 
 Its defaults do not depend on the budget, so one run passes through all the budgets. It computes on one thread, and
-its time is the CPU's, start-up included: what the clock would show on an idle machine.
+its time is the CPU's, start-up included.
 """
 
 import argparse

@@ -22,6 +22,12 @@ def test_fewer_steps_mean_fewer_envs_smaller_batches_and_more_reuse(family, step
     assert sizes(family, train_for_steps=steps) == sizes(family, train_for_frames=steps) == expected
 
 
+@pytest.mark.parametrize("family", ["discrete", "continuous", "doom"])
+def test_a_run_with_no_end_in_sight_gets_the_sizes_of_the_default_limit(family):
+    large = Hardware(32, "cuda", True)
+    assert sizes(family, hardware=large, stop_at_score=1) == sizes(family, hardware=large)
+
+
 def test_an_expensive_env_is_treated_as_a_small_budget():
     assert sizes(train_for_steps=10**7, costs=EnvCosts(step_seconds=0.03))[1:] == (256, 8)
 

@@ -22,6 +22,7 @@ SAMPLES = {
     "rainbow": {"env": "CartPole-v1", "algo": "rainbow", "num_atoms": 5, **REPLAY},
     "appo_soap": {"env": "Pendulum-v1", "optimizer": "soap", **LOUD},
     "dqn_images": {"env": "toy_image", "algo": "dqn", **SMALL_CONVNET, **LOUD, **REPLAY},
+    "sac": {"env": "Pendulum-v1", "algo": "sac", "actor_layers": [8], "num_atoms": 5, **LOUD, **REPLAY},
     "ppo_float64": {"env": "InvertedPendulum-v5", "algo": "ppo", "optimizer": "adam", **LOUD},
 }
 
