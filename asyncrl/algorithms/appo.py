@@ -31,6 +31,8 @@ _ON_VECTORS: Settings = SOAP | {
     "learning_rate": 3e-3,
     "use_kl_loss": True,
     "kl_target": 0.02,
+    # Raw advantages are all of one sign while the critic lags behind a rare reward, which collapses the policy.
+    "normalize_advantages": True,
 }
 _TUNED = table(
     doom=common.PPO_AND_APPO_ON_DOOM | _SMALL_BATCHES_TWO_EPOCHS,
