@@ -22,9 +22,10 @@ def _sweep(file: str, flags: dict[str, Any]) -> None:
 
 COMMAND = Command(
     "sweep",
-    "Run a grid of settings and seeds, each trial in TRAIN_DIR/EXPERIMENT/, and resume it when run again. FILE is "
-    "YAML settings with grid_search, seeds and variants, or one of RLlib's experiment files. The experiment is named "
-    "after the file by default. train's flags override the file in every trial.",
+    "Run a grid or a search, each trial in TRAIN_DIR/EXPERIMENT/, and resume it when run again. FILE is YAML "
+    "settings with grid_search, seeds and variants, or with uniform, loguniform, choice and trials, or one of RLlib's "
+    "experiment files. The experiment is named after the file by default. train's flags override the file in every "
+    "trial.",
     (SweepSettings, *SECTIONS),
     _sweep,
     takes="FILE",

@@ -80,6 +80,8 @@ class SweepSettings:
     """Sweeping"""
 
     dry_run: bool = setting(False, "Check and list the trials without starting any.")
+    trials: int | None = setting(None, "The number of trials of a search. By default, the file's.", low=1)
+    prune: bool = setting(True, "Stop a search's trial early if it scores below the median of the finished ones.")
     parallel: int | None = setting(
         None, "Number of trials to run at a time. By default, one per GPU, or one per core without a GPU.", low=1
     )

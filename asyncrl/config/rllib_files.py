@@ -21,7 +21,7 @@ _IN_BOTH = {
 def is_flat_config(entries: list[tuple[str, Any]]) -> bool:
     """Whether the file is one trial's `config` as Tune saves it: some names are RLlib's, and none only asyncrl's."""
     names = {canonical(key) for key, _ in entries}
-    only_asyncrl = {*settings_of(Config), "seeds", "variants"} - _IN_BOTH
+    only_asyncrl = {*settings_of(Config), "seeds", "trials", "variants"} - _IN_BOTH
     return bool(names & _ONLY_RLLIB) and not names & only_asyncrl
 
 

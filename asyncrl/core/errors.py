@@ -1,6 +1,7 @@
 """The errors that users see, and helpers that format their messages."""
 
 import difflib
+import importlib.util
 import re
 from collections.abc import Iterable, Sequence
 
@@ -53,6 +54,11 @@ def _edit_distance(a: str, b: str) -> int:
 def listed(words: Sequence[str], conjunction: str = "and") -> str:
     """'a, b and c'."""
     return f"{', '.join(words[:-1])} {conjunction} {words[-1]}" if len(words) > 1 else words[0]
+
+
+def require_extra(module: str, extra: str, feature: str) -> None:
+    if not importlib.util.find_spec(module):
+        raise SettingsError(f"{feature} needs a package: pip install {module}, or asyncrl's extra `{extra}`.")
 
 
 def refuse(problems: list[str]) -> None:

@@ -13,6 +13,7 @@ from asyncrl.experiments.reports import charts, tables
 from asyncrl.experiments.reports.groups import make_groups, mixed_protocols
 from asyncrl.experiments.reports.html import make_page
 from asyncrl.experiments.reports.reading import read_runs
+from asyncrl.experiments.reports.searches import find_searches, only_best, without_pruned
 from asyncrl.runner.monitoring.display import PlainDisplay
 from asyncrl.system.files import replacing
 
@@ -31,14 +32,18 @@ def write_report(roots: list[Path], settings: ReportSettings) -> None:
         if any(out.resolve() == (run.path / "scores.csv").resolve() for run in runs):
             raise SettingsError(f"{out} holds a run's evaluations. Change --out.")
         groups = make_groups(runs)
-        warnings += [*(text for group in groups for text in group.warnings()), *mixed_protocols(groups)]
+        searches = find_searches(groups, roots)
+        if suffix != ".csv":
+            groups = only_best(groups, searches)
+        warnings += [text for group in without_pruned(groups, searches) for text in group.warnings()]
+        warnings += mixed_protocols(groups)
     finally:
         for text in warnings:
             logger.warning(f"Warning: {text}")
     if suffix == ".png":
         data = charts.draw(charts.by_env(groups), charts.choose_line_styles(groups), settings.metric, "png")
     elif suffix == ".html":
-        data = make_page(groups, warnings, settings.metric).encode(errors="replace")
+        data = make_page(groups, searches, warnings, settings.metric).encode(errors="replace")
     else:
         rows = (
             [*tables.curve_points(groups)]
@@ -52,7 +57,8 @@ def write_report(roots: list[Path], settings: ReportSettings) -> None:
             file.write(data)
     except OSError as error:
         raise SettingsError(f"Cannot write {out}: {error.strerror}. Change --out.") from None
-    run_count = f"{len(runs)} runs" if len(runs) > 1 else "1 run"
+    shown = sum(len(group.runs) for group in groups)
+    run_count = f"{shown} runs" if shown > 1 else "1 run"
     group_count = f"{len(groups)} groups" if len(groups) > 1 else "1 group"
     PlainDisplay().show(f"Wrote {out}: {run_count} in {group_count}.")
 

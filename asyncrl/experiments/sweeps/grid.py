@@ -1,13 +1,14 @@
-"""Expands a sweep file into its trials."""
+"""Reads a sweep file, as the trials of a grid or the space of a search."""
 
 import hashlib
 import itertools
 import json
+import logging
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,12 @@ from asyncrl.core import log
 from asyncrl.core.errors import SettingsError
 from asyncrl.core.plugins import load_plugin
 from asyncrl.experiments.sweeps import rllib
+from asyncrl.experiments.sweeps.space import CHOICE, GRID, Dimension, KeyPath, searched, substitute
+
+logger = logging.getLogger(__name__)
 
 _MAX_TRIALS = 10_000
-_GRID, _MAX_NAME_BYTES = "grid_search", 100
+_MAX_NAME_BYTES = 100
 _TOO_MANY = f"there are more than {_MAX_TRIALS:,} trials. Search fewer values."
 
 
@@ -36,15 +40,54 @@ class Trial:
 
 
 @dataclass(frozen=True)
+class Template:
+    """One variant of a sweep file, whose searched values have yet to be filled in."""
+
+    entries: Settings
+    translate: Callable[[Settings], Settings]
+    flags: Settings
+    seeds: list[int]
+
+    def trials(self, point: Mapping[KeyPath, Any], words: list[str], variant: str | None) -> list[Trial]:
+        """A trial for each seed. `words` begin their names."""
+        entries = substitute(self.entries, point)
+        load_plugin(flat := self.translate(entries))
+        translated = frozenset(() if flat is entries else flat.keys() - self.flags.keys())
+        settings = merge_settings(coerce(Config, flat), self.flags) | ({} if variant is None else {"variant": variant})
+        seeds = [settings["seed"]] if isinstance(settings.get("seed"), int) else self.seeds
+        return [
+            Trial(_folder_name(",".join([*words, f"seed={seed}"])), settings | {"seed": seed}, translated)
+            for seed in seeds
+        ]
+
+
+@dataclass(frozen=True)
+class SearchSpace:
+    template: Template
+    dimensions: list[Dimension]
+    budget: int
+    """The number of trials."""
+
+    def trials(self, coordinates: Mapping[str, float], name: str) -> list[Trial]:
+        point = {each.path: each.value_at(coordinates[each.name]) for each in self.dimensions}
+        trials = self.template.trials(point, [name], name)
+        # Trials that stopped at one score could not be told apart.
+        return [replace(x, settings={k: v for k, v in x.settings.items() if k != "stop_at_score"}) for x in trials]
+
+
+@dataclass(frozen=True)
 class Sweep:
+    """A grid, which has `trials`, or a `search`."""
+
     location: Settings
     """`train_dir` and `experiment`, where they are given."""
     trials: list[Trial]
     notes: list[str]
+    search: SearchSpace | None
 
 
-def read_sweep(path: Path, flags: Settings) -> Sweep:
-    """`flags` are typed settings, which override the file's in every trial."""
+def read_sweep(path: Path, flags: Settings, budget: int | None = None) -> Sweep:
+    """`flags` are typed settings, which override the file's in every trial. `budget` overrides its `trials`."""
     with log.captured() as notes, open_settings_file(path) as entries:
         if not entries:
             raise SettingsError("there are no settings. Begin with a line such as `env: CartPole-v1`.")
@@ -56,18 +99,14 @@ def read_sweep(path: Path, flags: Settings) -> Sweep:
             location = coerce(Config, {name: base.pop(name) for name in LOCATION_SETTINGS if name in base})
             variants, translate = _variants(base), lambda experiment: experiment
         trial_flags = {name: value for name, value in flags.items() if name not in LOCATION_SETTINGS}
-        trials = []
-        for variant, raw in variants.items():
-            trials += _trials(variant, raw, translate, trial_flags)
-            if len(trials) > _MAX_TRIALS:
-                raise SettingsError(_TOO_MANY)
-        for name, count in Counter(trial.name.lower() for trial in trials).items():
-            if count > 1:
-                raise SettingsError(f"{count} trials would be {name}. List each value, seed and variant once.")
+        templates = {variant: _template(raw, translate, trial_flags) for variant, raw in variants.items()}
+        counts = [raw["trials"] for raw in variants.values() if "trials" in raw]
+        search = _search(list(templates.values()), budget or next(iter(counts), None))
+        trials = [] if search else _grid(templates)
     location |= {name: value for name, value in flags.items() if name in LOCATION_SETTINGS}
     if location.pop("restart_behavior", "resume") != "resume":
         raise SettingsError("A sweep always resumes. To start again, give another --experiment.")
-    return Sweep(location, trials, list(dict.fromkeys(notes)))
+    return Sweep(location, trials, list(dict.fromkeys(notes)), search)
 
 
 def _variants(base: Settings) -> dict[str | None, Settings]:
@@ -79,33 +118,77 @@ def _variants(base: Settings) -> dict[str | None, Settings]:
     found: dict[str | None, Settings] = {}
     for name, changes in variants.items():
         changes = by_canonical_name((changes or {}).items())
-        if misplaced := changes.keys() & {*LOCATION_SETTINGS, "variants"}:
+        if misplaced := changes.keys() & {*LOCATION_SETTINGS, "variants", "trials"}:
             raise SettingsError(f"the variant {name} sets {min(misplaced)}, which is the whole sweep's. Move it out.")
         found[name] = merge_settings(base, changes)
     return found
 
 
-def _trials(
-    variant: str | None, raw: Settings, translate: Callable[[Settings], Settings], flags: Settings
-) -> list[Trial]:
-    raw = {name: value for name, value in raw.items() if name not in flags}  # a flag also replaces a grid search
+def _template(raw: Settings, translate: Callable[[Settings], Settings], flags: Settings) -> Template:
+    # A flag also replaces a grid or a range.
+    raw = {name: value for name, value in raw.items() if name not in flags and name != "trials"}
     if "seed" in raw and "seeds" in raw:
         raise SettingsError("seed and seeds are both set. Keep one.")
-    seeds, trials = _seeds(raw.pop("seeds", None)), []
-    axes = dict(_axes(raw, ()))
-    if math.prod(map(len, axes.values())) * len(seeds) > _MAX_TRIALS:
-        raise SettingsError(_TOO_MANY)
-    for values in itertools.product(*axes.values()):
-        point = dict(zip(axes, values, strict=True))
-        entries = _substitute(raw, (), point)
-        load_plugin(flat := translate(entries))
-        translated = frozenset(() if flat is entries else flat.keys() - flags.keys())
-        settings = merge_settings(coerce(Config, flat), flags) | ({} if variant is None else {"variant": variant})
-        searched = [f"{path[-1]}={_text(value)}" for path, value in point.items() if path[-1] != "seed"]
-        for seed in [settings["seed"]] if isinstance(settings.get("seed"), int) else seeds:
-            words = *([] if variant is None else [variant]), *searched, f"seed={seed}"
-            trials.append(Trial(_folder_name(",".join(words)), settings | {"seed": seed}, translated))
+    seeds = _seeds(raw.pop("seeds", None))
+    return Template(raw, translate, flags, seeds)
+
+
+def _grid(templates: Mapping[str | None, Template]) -> list[Trial]:
+    trials: list[Trial] = []
+    for variant, template in templates.items():
+        axes = {each.path: each.values for each in searched(template.entries)}
+        if len(trials) + math.prod(map(len, axes.values())) * len(template.seeds) > _MAX_TRIALS:
+            raise SettingsError(_TOO_MANY)
+        for values in itertools.product(*axes.values()):
+            point = dict(zip(axes, values, strict=True))
+            words = [f"{path[-1]}={_text(value)}" for path, value in point.items() if path[-1] != "seed"]
+            trials += template.trials(point, words if variant is None else [variant, *words], variant)
+    for name, count in Counter(trial.name.lower() for trial in trials).items():
+        if count > 1:
+            raise SettingsError(f"{count} trials would be {name}. List each value, seed and variant once.")
     return trials
+
+
+def _search(templates: list[Template], budget: Any) -> SearchSpace | None:
+    """None if the file is a grid."""
+    dimensions = [each for template in templates for each in searched(template.entries)]
+    if all(each.kind == GRID for each in dimensions):
+        if budget is not None:
+            raise SettingsError(
+                "trials is for a search, and nothing is left to search. Give a setting a range, "
+                "as in `learning_rate: {loguniform: [1e-4, 1e-2]}`, or leave out trials."
+            )
+        return None
+    if grid := next((each for each in dimensions if each.kind == GRID), None):
+        raise SettingsError(f"a search cannot hold a grid. Give {grid.name} a {CHOICE} in place of {GRID}.")
+    if len(templates) > 1:
+        raise SettingsError(f"a search cannot have several variants. Give each its own file, or use {CHOICE}.")
+    try:
+        count = parse_int(budget)
+    except ValueError:
+        count = 0
+    if not 1 <= count <= _MAX_TRIALS:
+        raise SettingsError(f"a search needs a number of trials from 1 to {_MAX_TRIALS:,}. Write `trials: 20`.")
+    [template] = templates
+    start = {each.path: each.value_at(each.extremes()[0]) for each in dimensions}
+    if template.trials(start, [], None)[0].settings.get("stop_at_score") is not None:
+        logger.info("A search compares its trials at their limit, so it leaves out the score to stop at.")
+    for each in dimensions:
+        for coordinate in each.extremes():
+            template.trials(start | {each.path: each.value_at(coordinate)}, [], None)
+    return SearchSpace(template, [_with_type(each, template, start) for each in dimensions], count)
+
+
+def _with_type(dimension: Dimension, template: Template, start: Mapping[KeyPath, Any]) -> Dimension:
+    """A range is of whole numbers if its setting takes its ends, and refuses a fraction between them."""
+    if dimension.kind == CHOICE:
+        return dimension
+    low, high = dimension.values
+    try:
+        template.trials({**start, dimension.path: low + min((high - low) / 2, 0.5)}, [], None)
+    except SettingsError:
+        return replace(dimension, values=[int(low), int(high)], whole=True)
+    return dimension
 
 
 def _seeds(value: Any) -> list[int]:
@@ -118,23 +201,6 @@ def _seeds(value: Any) -> list[int]:
     except ValueError:
         pass
     raise SettingsError("seeds must be a count, such as 3, or a list, such as [0, 1, 2].")
-
-
-def _axes(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], list[Any]]]:
-    if isinstance(value, dict) and _GRID in value:
-        if not (path and len(value) == 1 and isinstance(value[_GRID], list) and value[_GRID]):
-            example = f"{path[-1] if path else 'gamma'}: {{{_GRID}: [A, B]}}"
-            raise SettingsError(f"{_GRID} stands alone under a setting and lists its values, as in `{example}`.")
-        yield path, value[_GRID]
-    elif isinstance(value, dict):
-        for key, inner in value.items():
-            yield from _axes(inner, (*path, key))
-
-
-def _substitute(value: Any, path: tuple[str, ...], point: Mapping[tuple[str, ...], Any]) -> Any:
-    if path in point:
-        return point[path]
-    return {key: _substitute(x, (*path, key), point) for key, x in value.items()} if isinstance(value, dict) else value
 
 
 def _text(value: Any) -> str:

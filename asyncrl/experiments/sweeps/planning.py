@@ -76,16 +76,28 @@ class SweepResources:
 
 @dataclass(frozen=True)
 class CheckedTrial:
-    name: str
+    requested: Trial
     settings: dict[str, Any]
     """All the settings passed to the trial's train command."""
     plan: Plan
     folder: RunFolder
     finished: bool
 
+    @property
+    def name(self) -> str:
+        return self.requested.name
+
 
 def check_trials(trials: list[Trial], folder: Path, resources: SweepResources) -> list[CheckedTrial]:
-    """Raises one error that lists the problems of all trials. Each trial gets only the settings that it uses."""
+    """Raises one error that lists the problems of all trials."""
+    checked, problems = check_each(trials, folder, resources)
+    refuse(problems)
+    check_unused_settings(checked)
+    return checked
+
+
+def check_each(trials: list[Trial], folder: Path, resources: SweepResources) -> tuple[list[CheckedTrial], list[str]]:
+    """The valid trials, each with only the settings that it uses, and the problems of the others."""
     plans: dict[str, Plan | None] = {}
     checked, problems = [], dict[str, str]()
     for trial in trials:
@@ -96,18 +108,17 @@ def check_trials(trials: list[Trial], folder: Path, resources: SweepResources) -
                 plans[key] = resources.plan(settings)
             if plan := plans[key]:
                 used = {name: value for name, value in settings.items() if name in plan.review.given}
-                checked.append(_check(trial.name, used, plan, RunFolder(folder / trial.name)))
+                checked.append(_check(trial, used, plan, RunFolder(folder / trial.name)))
         except (SettingsError, RunError) as error:
             problems.setdefault(str(error), f"{trial.name}: {error}")
             if len(problems) == _MAX_PROBLEMS:
                 break
-    refuse(list(problems.values()))
-    _check_unused_settings(list(zip(trials, checked, strict=True)))
-    return checked
+    return checked, list(problems.values())
 
 
-def _check_unused_settings(trials: list[tuple[Trial, CheckedTrial]]) -> None:
+def check_unused_settings(checked_trials: list[CheckedTrial]) -> None:
     """Reject a setting that none of its trials uses, and log what is dropped or overridden."""
+    trials = [(checked.requested, checked) for checked in checked_trials]
     used = {name for trial, checked in trials for name in trial.settings if name not in checked.plan.review.unused}
     problems: dict[str, str] = {}
     notes: dict[str, list[str]] = {}
@@ -147,7 +158,7 @@ def _limit_reached(plan: Plan, folder: RunFolder) -> str | None:
     return progress.reached()
 
 
-def _check(name: str, settings: dict[str, Any], plan: Plan, folder: RunFolder) -> CheckedTrial:
+def _check(trial: Trial, settings: dict[str, Any], plan: Plan, folder: RunFolder) -> CheckedTrial:
     finished, sizes = False, _sizes(plan)
     if folder.is_used():
         record = folder.read_record()
@@ -172,5 +183,5 @@ def _check(name: str, settings: dict[str, Any], plan: Plan, folder: RunFolder) -
     settings = settings | sizes | {limit: getattr(plan.config, limit) for limit in LIMITS}
     settings["num_envs_per_worker"] = AUTO
     return CheckedTrial(
-        name, {key: value for key, value in settings.items() if value is not AUTO}, plan, folder, finished
+        trial, {key: value for key, value in settings.items() if value is not AUTO}, plan, folder, finished
     )

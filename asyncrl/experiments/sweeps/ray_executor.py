@@ -1,7 +1,7 @@
 """Runs trials as train commands on a Ray cluster, whose machines all see the same files."""
 
-import importlib.util
 import logging
+import math
 import os
 import signal
 import time
@@ -16,11 +16,6 @@ from asyncrl.system.threads import environment
 
 # Despite its name, Ray reads this on every system, as it is imported. A cluster that it then starts is on loopback.
 _ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-
-
-def check_ray() -> None:
-    if not importlib.util.find_spec("ray"):
-        raise SettingsError("--executor=ray needs a package: pip install ray, or asyncrl's extra of that name.")
 
 
 class _TrialActor:
@@ -72,7 +67,8 @@ class _RayTrial:
 class RayExecutor:
     """Joins the cluster at RAY_ADDRESS, or a local one. With neither, starts a cluster on loopback."""
 
-    def __init__(self, max_parallel: int, cores: int) -> None:
+    def __init__(self, max_parallel: int | None, cores: int) -> None:
+        """Without `max_parallel`, as many trials start as the cluster has room for now."""
         handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
         with environment(_ON_LOOPBACK if os.environ.get("RAY_ADDRESS", "") in ("", "local") else {}):
             import ray
@@ -83,11 +79,13 @@ class RayExecutor:
                 raise SettingsError(f"Cannot reach the Ray cluster: {error} Check RAY_ADDRESS.") from None
         for number, handler in handlers.items():  # ray.init replaced them
             signal.signal(number, handler)
-        self.max_parallel, self._cores = max_parallel, cores
         self._machines = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         if (max_cores := max(resources.get("CPU", 0) for resources in self._machines)) < cores:
             ray.shutdown()
             raise SettingsError(f"No machine of the cluster has {cores} cores. Give --cores_per_trial={max_cores:g}.")
+        has_gpus = any(resources.get("GPU") for resources in self._machines)
+        room = sum(min(x.get("CPU", 0) // cores, x.get("GPU", 0) if has_gpus else math.inf) for x in self._machines)
+        self.max_parallel, self._cores = max_parallel or max(int(room), 1), cores
 
     def start(self, trial: CheckedTrial, index: int) -> RunningTrial:
         import ray

@@ -13,6 +13,7 @@ from asyncrl.core.errors import SettingsError, nearest
 from asyncrl.envs.atari.protocol import named_protocol
 from asyncrl.experiments.sweeps.rllib_config import RllibConfig, flatten
 from asyncrl.experiments.sweeps.rllib_settings import Translator
+from asyncrl.experiments.sweeps.space import GRID, searched
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +46,8 @@ def variants(entries: list[tuple[str, Any]], flags: Mapping[str, Any]) -> dict[s
     for name, experiment in entries:
         if not (isinstance(experiment, dict) and "run" in experiment):
             raise SettingsError(f"{name} has no `run`. In RLlib's form, each experiment has run, env, stop and config.")
-        found[name] = {"seeds" if key == "num_samples" else key: value for key, value in experiment.items()}
+        samples = "trials" if any(each.kind != GRID for each in searched(experiment)) else "seeds"
+        found[name] = {samples if key == "num_samples" else key: value for key, value in experiment.items()}
     return found
 
 
