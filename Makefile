@@ -43,6 +43,7 @@ bench-faults: $(INSTALLED)
 
 docs: $(INSTALLED)
 	$(BIN)/python docs/make_settings.py
+	$(BIN)/mkdocs build --strict
 
 $(INSTALLED): setup.cfg constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

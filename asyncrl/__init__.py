@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from asyncrl.config.settings import Config
     from asyncrl.core.errors import RunError, SettingsError
     from asyncrl.evaluation.policy import Policy, load_policy
+    from asyncrl.evaluation.recording import Recording, record_video
     from asyncrl.evaluation.saved_env import make_env
     from asyncrl.evaluation.scoring import evaluate_run
     from asyncrl.extensions.base import Extension
@@ -32,6 +33,7 @@ __all__ = [
     "Config",
     "Extension",
     "Policy",
+    "Recording",
     "Result",
     "RunError",
     "Sampler",
@@ -39,6 +41,7 @@ __all__ = [
     "evaluate_run",
     "load_policy",
     "make_env",
+    "record_video",
     "register_algorithm",
     "register_core",
     "register_encoder",
@@ -55,6 +58,7 @@ _MODULES = {
     "Config": "config.settings",
     "Extension": "extensions.base",
     "Policy": "evaluation.policy",
+    "Recording": "evaluation.recording",
     "Result": "api.training",
     "RunError": "core.errors",
     "Sampler": "api.sampler",
@@ -62,6 +66,7 @@ _MODULES = {
     "evaluate_run": "evaluation.scoring",
     "load_policy": "evaluation.policy",
     "make_env": "evaluation.saved_env",
+    "record_video": "evaluation.recording",
     "register_algorithm": "api.registration",
     "register_core": "api.registration",
     "register_encoder": "api.registration",

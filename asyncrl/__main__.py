@@ -11,9 +11,10 @@ _COMMANDS = {
     "enjoy": "Watch a policy play, or record it",
     "evaluate": "Score a policy",
     "bench": "Measure frames per second and find the bottleneck",
-    "sweep": "Run a grid of settings and seeds",
+    "sweep": "Run a grid of settings and seeds, or search for the best",
     "report": "Draw learning curves and tabulate scores",
     "export": "Write a policy as ONNX",
+    "push": "Share a policy on the Hugging Face Hub",
     "list": "Show the algorithms, tasks and presets",
 }
 

@@ -48,6 +48,12 @@ TARGETS = {
     ),
     "pong": Thresholds("APPO on Pong", 25, {"atari_pong": 18}),
     "half_cheetah": Thresholds("APPO on HalfCheetah", 30, {"HalfCheetah-v5": 6000}, note=_RELEASE_DEFAULTS),
+    "sac_half_cheetah": Thresholds(
+        "SAC on HalfCheetah",
+        20,
+        {"HalfCheetah-v5": 9000},
+        note="SAC's defaults were compared on this task, with other seeds.",
+    ),
     "pong_impala": Thresholds("IMPALA on Pong, with and without an LSTM", 45, {"impala": 15, "impala_lstm": 15}),
     "pong_on_policy": Thresholds("PPO, A2C and A3C on Pong", 45, {"ppo": 15, "a2c": 15, "a3c": 15}),
     "pong_dqn": Thresholds("DQN and Rainbow on Pong", 45, {"dqn": 15, "rainbow": 15}),

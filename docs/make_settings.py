@@ -8,6 +8,7 @@ from asyncrl.config.command_settings import (
     EnjoySettings,
     EvaluateSettings,
     ExportSettings,
+    PushSettings,
     ReportSettings,
     SweepSettings,
 )
@@ -134,6 +135,7 @@ def page() -> str:
             f"## Flags of `enjoy`\n\n{group_table(EnjoySettings)}",
             f"### For Sample Factory's commands\n\n{group_table(SampleFactoryEnjoyFlags)}",
             f"## Flags of `export`\n\n{group_table(ExportSettings)}",
+            f"## Flags of `push`\n\n{group_table(PushSettings)}",
             f"## Flags of `sweep`\n\n{group_table(SweepSettings)}",
             f"## Flags of `report`\n\n{group_table(ReportSettings)}",
         ]

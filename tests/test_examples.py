@@ -1,14 +1,18 @@
 """Every file in examples/, briefly."""
 
+import base64
 import os
 import re
 import runpy
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
+import nbformat
 import pytest
-from helpers import ROOT, in_process, on_loopback_alone, read_json
+from helpers import ROOT, in_process, on_loopback_alone, read_json, read_video
+from nbclient import NotebookClient
 
 import asyncrl
 from asyncrl.experiments.sweeps.grid import read_sweep
@@ -29,7 +33,7 @@ SWEEPS = {"learning_rates.yaml": 4, "rllib.yaml": 2, "r2d2_ablation.yaml": 18, "
 
 
 def test_every_example_is_tested():
-    tested = {*SCRIPTS, *SETTINGS_FILES, *SWEEPS, "with_wandb.yaml", "play_onnx.py"}
+    tested = {*SCRIPTS, *SETTINGS_FILES, *SWEEPS, "with_wandb.yaml", "play_onnx.py", "search.yaml", "notebook.ipynb"}
     tested |= {"light_cycles.py", "slurm.sh", "tensor_env.py"}  # with the multi-agent, rank and tensor env tests
     assert {path.name for path in EXAMPLES.rglob("*.*") if "__pycache__" not in path.parts} == tested
 
@@ -63,6 +67,34 @@ def test_each_variant_of_a_sweep_trains(name):
             {"replay_start": 400, "replay_capacity": 5000, "replay_ratio": 8} if algo in ("dqn", "apex", "r2d2") else {}
         )
         assert asyncrl.run(**trial.settings | small).summary["updates"], trial.name
+
+
+def test_the_search_is_valid(capsys):
+    assert in_process("sweep", EXAMPLES / "sweeps/search.yaml", "--env=CartPole-v1", "--dry_run") == 0
+    assert "A search of 20 trials" in capsys.readouterr().out
+
+
+def test_the_notebook_shows_its_progress_its_curve_and_a_video(tmp_path, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    notebook = nbformat.read(EXAMPLES / "notebook.ipynb", as_version=4)
+    NotebookClient(notebook, timeout=240, resources={"metadata": {"path": str(tmp_path)}}).execute()
+    shown = [
+        [output.data["text/html"] for output in cell.outputs if "text/html" in output.get("data", ())]
+        for cell in notebook.cells
+        if cell.cell_type == "code"
+    ]
+    [live], [result], [], [video] = shown
+    assert '<progress value="1.000">' in live and " frames and " in result
+    for html in (live, result):
+        plot = ElementTree.fromstring(embedded(html))
+        heights = [float(point.split(",")[1]) for point in plot.find("{*}polyline").get("points").split()]
+        assert heights[-1] < heights[0]  # the score rose
+    Path("video.mp4").write_bytes(embedded(video))
+    assert video.startswith("<video") and len(read_video("video.mp4")[0]) > 50
+
+
+def embedded(html):
+    return base64.b64decode(re.search(r'base64,([^"]*)', html)[1])
 
 
 @pytest.mark.full

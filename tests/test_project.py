@@ -62,7 +62,7 @@ def test_the_docs_links_lead_somewhere_and_their_flags_exist(page):
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists(), target
     for name, rest in re.findall(
-        r"^(?:python -m asyncrl\.|asyncrl )(train|enjoy|evaluate|bench|sweep|report|export) (.*)", text, re.M
+        r"^(?:python -m asyncrl\.|asyncrl )(train|enjoy|evaluate|bench|sweep|report|export|push) (.*)", text, re.M
     ):
         groups = runpy.run_module(f"asyncrl.{name}")["COMMAND"].groups
         refuse_unknown(split_arguments(shlex.split(rest, comments=True), groups)[1], groups)

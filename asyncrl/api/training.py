@@ -30,10 +30,17 @@ ConfigSource = Config | str | PathLike[str] | None
 
 @dataclass(frozen=True)
 class Result:
-    """A finished run. `summary` is its summary.json."""
+    """A finished run. As the last value of a notebook's cell, it shows its learning curve."""
 
     run_dir: Path
+    """The run's folder."""
     summary: dict[str, Any]
+    """The contents of its summary.json."""
+
+    def _repr_html_(self) -> str:
+        from asyncrl.runner.monitoring.notebook import describe_run
+
+        return describe_run(self.run_dir, self.summary)
 
 
 def run(config: ConfigSource = None, *, callbacks: Sequence[Callback] = (), **settings: Any) -> Result:

@@ -33,17 +33,19 @@ def _enjoy(positionals: list[str], flags: dict[str, Any]) -> None:
             raise SettingsError(f"--{name} and --{asyncrl_name} are one setting. Keep one.")
     from asyncrl.evaluation.watching import watch
     from asyncrl.runs.folder import RunFolder
+    from asyncrl.runs.hub import is_on_hub, local_path
     from asyncrl.runs.lookup import run_of
 
-    folder = RunFolder(run_of(Path(run).expanduser()))
+    path = local_path(run)
+    folder = RunFolder(run_of(path))
     if sf_flags.algo and sf_flags.algo.lower() != (algo := folder.read_record()["algo"]):
         raise SettingsError(f"{run} was trained with {algo}, not {sf_flags.algo}. Leave out --algo.")
     if sf_flags.save_video:
-        given.setdefault("video", str(folder.path / "replay.mp4"))
+        given.setdefault("video", str((Path() if is_on_hub(run) else folder.path) / "replay.mp4"))
     if sf_flags.no_render and not given.get("video"):
-        print(describe_scores(asyncrl.evaluate_run(run, **given)))
+        print(describe_scores(asyncrl.evaluate_run(path, **given)))
     else:
-        watch(run, build(EnjoySettings, given))
+        watch(path, build(EnjoySettings, given))
 
 
 def _find_run(positionals: list[str], flags: SampleFactoryEnjoyFlags) -> str:

@@ -1,6 +1,5 @@
 """The `report` command."""
 
-from pathlib import Path
 from typing import Any
 
 from asyncrl.cli.command import Command
@@ -11,8 +10,9 @@ from asyncrl.config.fields import build
 def _report(paths: list[str], flags: dict[str, Any]) -> None:
     settings = build(ReportSettings, flags)
     from asyncrl.experiments.reports.writing import write_report
+    from asyncrl.runs.hub import local_path
 
-    write_report([Path(path).expanduser() for path in paths], settings)
+    write_report([*map(local_path, paths)], settings)
 
 
 COMMAND = Command(

@@ -1,4 +1,4 @@
-"""The settings of `evaluate`, `enjoy`, `export`, `sweep` and `report`."""
+"""The settings of `evaluate`, `enjoy`, `export`, `push`, `sweep` and `report`."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -63,6 +63,23 @@ class EnjoySettings(PlaySettings):
         None, "Number of episodes to play. By default, 1 for a video, or until the window is closed.", low=1
     )
     video: str | None = setting(None, "Record to this .mp4 or .gif file instead of opening a window.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordSettings(PlaySettings):
+    """Recording"""
+
+    episodes: int = setting(1, "Number of episodes to record.", low=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PushSettings(PlaySettings):
+    """Pushing"""
+
+    repo: str | None = setting(None, "Required: the repository on the Hub, as USER/NAME. It is created if need be.")
+    public: bool = setting(False, "Make a new repository public. By default, it is private.")
+    episodes: int = setting(30, "Number of episodes to play for the model card's score.", low=1)
+    video: bool = setting(True, "Upload a video of one episode, if the env can render.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from asyncrl.config.command_settings import PlaySettings
-from asyncrl.config.plain_values import decode
 from asyncrl.core.errors import SettingsError
 from asyncrl.core.plugins import load_plugin
 from asyncrl.core.spaces import Spaces
@@ -17,8 +16,9 @@ from asyncrl.envs.tensor.building import TensorOptions
 from asyncrl.evaluation.held_out import blaming_eval_env_kwargs
 from asyncrl.evaluation.matches import MatchPlayer
 from asyncrl.evaluation.player import Player, default_num_envs, plays_sub_envs
-from asyncrl.evaluation.saved_env import saved_env_spec
+from asyncrl.evaluation.saved_env import saved_env_spec, saved_kwargs
 from asyncrl.runs.checkpoints import Checkpoint
+from asyncrl.runs.hub import local_path
 from asyncrl.runs.lookup import PathLike, open_checkpoint, run_of
 
 
@@ -34,10 +34,11 @@ def open_player(
     The caller must close the player's `env_spec`.
     """
     load_plugin(vars(settings))
+    run = local_path(run)
     path, checkpoint = open_checkpoint(run, settings.checkpoint, settings.policy)
     record, changes = checkpoint["config"], settings.eval_env_kwargs
     if changes is None:
-        changes = decode(record.get("eval_env_kwargs", {}))
+        changes = saved_kwargs(record, "eval_env_kwargs")
     with blaming_eval_env_kwargs() if changes else contextlib.nullcontext():
         env_spec = saved_env_spec(record, settings.env, changes, settings.env_wrappers)
         rendering = render_mode if env_spec.source == "code" else None
@@ -52,7 +53,7 @@ def open_player(
             )
         _check_num_envs(env_spec, num_envs)
         env_indices = range(num_envs or default_num_envs(record["num_envs"], record.get("num_policies", 1)))
-        player = make_player(run_of(Path(run).expanduser()), checkpoint, env_spec, settings, env_indices, device, found)
+        player = make_player(run_of(run), checkpoint, env_spec, settings, env_indices, device, found)
         on_error.pop_all()
     return path, player
 
@@ -97,11 +98,11 @@ def open_opponents(
     """Load each agent's checkpoint. With `by_policy`, a multi-policy run supplies the policy that the agent maps to."""
     if source == "random":
         return dict.fromkeys(agent_policies)
-    opened = {}
+    opened, path = {}, local_path(source)
     for policy in set(agent_policies.values()):
-        opened[policy] = open_checkpoint(source)[1]
-        if by_policy and opened[policy]["config"].get("policy_mapping") and Path(source).expanduser().is_dir():
-            opened[policy] = open_checkpoint(source, policy=policy)[1]
+        opened[policy] = open_checkpoint(path)[1]
+        if by_policy and opened[policy]["config"].get("policy_mapping") and path.is_dir():
+            opened[policy] = open_checkpoint(path, policy=policy)[1]
     for agent, policy in agent_policies.items():
         _check_spaces_match(
             opened[policy], spaces[agent], f"{agent}, played by {source},", "Name another --opponent, or random."

@@ -1,7 +1,8 @@
 """Building the env that a run was trained on."""
 
+import json
+import shlex
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -15,11 +16,13 @@ from asyncrl.config.settings import EnvLike
 from asyncrl.core import plugins
 from asyncrl.core.errors import SettingsError, UntrustedEnvError
 from asyncrl.envs.atari.protocol import named_protocol
+from asyncrl.envs.doom.tasks import DOOM_MATCHES
 from asyncrl.envs.named_wrappers import check_trusted
 from asyncrl.envs.registry import built_in_envs, find_env_spec, refers_to_code
 from asyncrl.envs.spec import EnvSpec
 from asyncrl.envs.suites import kwargs_may_name_code
 from asyncrl.runs.folder import RunFolder
+from asyncrl.runs.hub import REMOVED, local_path
 from asyncrl.runs.lookup import PathLike
 from asyncrl.runs.record import Record
 
@@ -46,7 +49,20 @@ def saved_env_spec(
         saved |= dict.fromkeys(name for name in DEPEND_ON_ENV_NAME if name in record["auto"])
         if not (isinstance(env, str) and named_protocol(env)):
             saved = {name: value for name, value in saved.items() if not name.startswith("atari_")}
-    return find_env_spec(record["env"] if env is None else env, decode(record["env_kwargs"]) | kwargs, saved | settings)
+    kwargs = saved_kwargs(record, "env_kwargs") | kwargs
+    if removed := [name for name, value in kwargs.items() if REMOVED in repr(value)]:
+        example = shlex.quote(json.dumps({removed[0]: "..."}))
+        raise SettingsError(
+            f"The env's argument {removed[0]} was left out when this run was pushed, as a path, a URL or a credential. "
+            f"Give it with --eval_env_kwargs {example}, or to make_env as a keyword."
+        )
+    return find_env_spec(record["env"] if env is None else env, kwargs, saved | settings)
+
+
+def saved_kwargs(record: Record, setting: str) -> dict[str, Any]:
+    """A run's keyword arguments for its env. The run may be a stranger's, so it cannot open a Doom match's ports."""
+    kwargs = decode(record.get(setting, {}))
+    return {name: x for name, x in kwargs.items() if not (name == "open_ports" and record["env"] in DOOM_MATCHES)}
 
 
 def make_env(
@@ -61,7 +77,7 @@ def make_env(
     `env_wrappers` is that setting, and replaces a run's.
     """
     given = {} if env_wrappers is None else coerce(EnvSettings, {"env_wrappers": env_wrappers})
-    name, folder = str(name_or_run_dir), RunFolder(Path(name_or_run_dir).expanduser())
+    name, folder = str(name_or_run_dir), RunFolder(local_path(name_or_run_dir))
     known = isinstance(name_or_run_dir, str) and (
         name in {*built_in_envs(), *ENV_NAMES, *plugins.REGISTERED["env"], *gymnasium.registry}
     )

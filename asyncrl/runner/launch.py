@@ -1,10 +1,13 @@
 """One run, from the user's settings to its summary."""
 
 import json
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
+
+from rich.console import Console
 
 from asyncrl.config.fields import AUTO, defaults, settings_of
 from asyncrl.config.plain_values import comparable
@@ -15,7 +18,8 @@ from asyncrl.core.errors import SettingsError
 from asyncrl.core.seeds import PrivateGlobals
 from asyncrl.runner.callbacks import Callback, Callbacks, RunHandle
 from asyncrl.runner.jobs import Job
-from asyncrl.runner.monitoring.display import Display, make_display
+from asyncrl.runner.monitoring.display import Display, PlainDisplay
+from asyncrl.runner.monitoring.panel import LiveDisplay
 from asyncrl.runner.monitoring.reporter import Reporter
 from asyncrl.runner.monitoring.wandb_log import Wandb
 from asyncrl.runner.plan import Plan, make_plan
@@ -48,7 +52,7 @@ async def train(
         stack.callback(plan.env_spec.close)
         stop.raise_if_signalled()
         c = plan.config
-        display = make_display(f"{c.algo} on {c.env}")
+        display = _make_display(f"{c.algo} on {c.env}")
 
         if existing and (limit := plan.reached()):
             _refuse_changes(given, plan.config, existing, limit)
@@ -93,6 +97,16 @@ def dry_run(given: Mapping[str, Any]) -> Plan:
     with PrivateGlobals().in_use():
         (plan := make_plan(given, resumed)).env_spec.close()
     return plan
+
+
+def _make_display(title: str) -> Display:
+    console = Console(highlight=False)
+    if console.is_jupyter:
+        from asyncrl.runner.monitoring.notebook import NotebookDisplay
+
+        return NotebookDisplay(title)
+    live = sys.stdout is not None and sys.stdout.isatty() and not console.is_dumb_terminal
+    return LiveDisplay(title, console) if live else PlainDisplay()
 
 
 def _find_folder(given: Mapping[str, Any]) -> tuple[RunFolder | None, RunFolder | None, RunFolder | None]:

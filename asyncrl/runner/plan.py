@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from asyncrl.algorithms.registry import requested_spec
@@ -46,6 +45,7 @@ from asyncrl.runner.executors.stalls import Watchdog
 from asyncrl.runner.policy_plan import PolicyPlan, check_same_policies, plan_policy
 from asyncrl.runner.resource_checks import check_layers, check_open_files, check_resources, check_shm
 from asyncrl.runs.folder import RunFolder
+from asyncrl.runs.hub import is_on_hub, local_path
 from asyncrl.runs.lookup import open_checkpoint
 from asyncrl.runs.progress import run_limit_reached
 from asyncrl.runs.record import Record, make_record, recorded_settings
@@ -138,12 +138,14 @@ def _make_plan(
     saved, kept = _earlier_settings(record, given) if record else ({}, {})
     inherited: dict[str, Any] = {}
     if (origin := (kept | dict(given)).get("init_from", AUTO)) not in (AUTO, None):
-        given = given.changed({"init_from": str(Path(origin).expanduser().absolute())})
+        given = given.changed({"init_from": (origin := str(local_path(origin).absolute()))})
         if not has_checkpoint:
             inherited = network_settings(open_checkpoint(origin)[1], requested_spec(kept | dict(given)))
             kept = inherited | kept
     if given.get("teacher", AUTO) not in (AUTO, None):
-        given = given.changed({"teacher": str(Path(given["teacher"]).expanduser().absolute())})
+        given = given.changed({"teacher": str(local_path(given["teacher"]).absolute())})
+    if is_on_hub(given.get("eval_opponent")):  # so that the opponent stays the same, and needs no network
+        given = given.changed({"eval_opponent": str(local_path(given["eval_opponent"]))})
     fixed = {name: value for name, value in {**kept, **given}.items() if value is not AUTO}
     if has_checkpoint:
         check_same_policies(fixed, saved)

@@ -70,7 +70,8 @@ def plan_policy(
     latest = resumed.of_policy(policy).checkpoints().read_latest() if resumed else None
     if latest and not latest[1]["learner"]:
         raise SettingsError(
-            "A Sampler saved this run, so it has no optimiser to resume. Start another --experiment with --init_from."
+            "A Sampler saved this run, or push did, so it has no optimiser to resume. "
+            "Start another --experiment with --init_from."
         )
     if latest:
         _check_fits(config, spaces, latest[1])

@@ -8,6 +8,7 @@ from pathlib import Path
 from asyncrl.core.errors import SettingsError
 from asyncrl.runs.checkpoints import Checkpoint, read_checkpoint
 from asyncrl.runs.folder import RunFolder
+from asyncrl.runs.hub import local_path
 
 logger = logging.getLogger(__name__)
 
@@ -17,8 +18,8 @@ PathLike = str | os.PathLike[str]
 def open_checkpoint(
     run: PathLike, checkpoint: PathLike = "latest", policy: int | None = None
 ) -> tuple[Path, Checkpoint]:
-    """`run` is a run's folder or a checkpoint file. `checkpoint` is "latest", "best" or a file."""
-    path = Path(run).expanduser()
+    """`run` is a run's folder, a checkpoint file or a run on the Hub. `checkpoint` is "latest", "best" or a file."""
+    path = local_path(run)
     if path.is_dir():
         path = _policy_folder(RunFolder(path), policy)
     elif policy is not None and path.is_file():

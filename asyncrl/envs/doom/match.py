@@ -233,7 +233,8 @@ def _isolated(games: list[vizdoom.DoomGame]) -> Iterator[None]:
         raise SettingsError(
             "Doom's engines listen on every interface and accept any client, so a duel needs a network "
             f"namespace, and none can be made here ({error}). Allow user namespaces, or on a network that you trust "
-            """give --env_kwargs '{"open_ports": true}'."""
+            """give --env_kwargs '{"open_ports": true}', """
+            "or the same as --eval_env_kwargs to play a saved run."
         ) from None
 
 

@@ -37,7 +37,11 @@ def check_space(space: SearchSpace, folder: Path, resources: SweepResources) -> 
         given, planned = {x.settings.get(name) for x in examples}, {getattr(x.plan.config, name) for x in valid}
         if len(given) > 1 or len(planned) > 1:
             raise SettingsError(f"These trials would differ in {name}, so their scores would not compare. Set it once.")
-    check_unused_settings(valid)
+    with log.captured():
+        check_unused_settings(valid)
+    for note in valid[0].plan.review.notes:
+        if all(note in run.plan.review.notes for run in valid):  # the others have the values of one example
+            logger.info(note)
     for problem in problems:
         logger.info(f"Combinations that are not valid will be skipped, such as: {without_name(problem)}")
     return valid

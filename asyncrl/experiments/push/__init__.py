@@ -1,0 +1,1 @@
+"""`push`: sharing a policy on the Hugging Face Hub."""
