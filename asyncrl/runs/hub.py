@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from json import JSONDecodeError
 from os import PathLike
 from pathlib import Path
 
@@ -71,6 +72,8 @@ def explain_errors(repo: str) -> Iterator[None]:
             text = f"The Hub refused a request for {repo}: {cause}"
         elif isinstance(error, OSError) and error.filename:
             text = f"Cannot use {error.filename}: {error.strerror}. HF_HOME sets where the Hub's files are kept."
+        elif not (isinstance(error, OSError | JSONDecodeError) or type(error).__module__.startswith("httpx")):
+            raise
         else:
             raise HubUnreachable(
                 f"Cannot reach the Hub at {constants.ENDPOINT}: {cause.rstrip('.')}. "
