@@ -31,13 +31,14 @@ _ON_VECTORS: Settings = SOAP | {
     "learning_rate": 3e-3,
     "use_kl_loss": True,
     "kl_target": 0.02,
-    # Raw advantages are all of one sign while the critic lags behind a rare reward, which collapses the policy.
-    "normalize_advantages": True,
 }
 _TUNED = table(
     doom=common.PPO_AND_APPO_ON_DOOM | _SMALL_BATCHES_TWO_EPOCHS,
     atari=_SMALL_BATCHES_TWO_EPOCHS,
     vectors=_ON_VECTORS,
+    # Raw advantages are all of one sign while the critic lags behind a rare reward, which collapses the policy.
+    # Standardised ones stay large once a task is solved, and drive the entropy to 0, from where no slip is undone.
+    discrete={"center_advantages": True},
     continuous={"initial_stddev": 0.4, "exploration_loss_coeff": 0.002, "train_for_steps": 2_000_000},
 )
 _WITH_RNN = table(vectors={"learning_rate": 1e-3, "adam_beta2": 0.999, "adam_eps": 1e-6})

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncrl.config.env_settings import OPPONENT_HELP, parse_wrappers
-from asyncrl.config.fields import setting
+from asyncrl.config.fields import parse_names, setting
 from asyncrl.config.settings import PLUGIN_HELP, EnvLike, parse_device, parse_env
 
 MAX_EVAL_ENVS = 16
@@ -80,6 +80,11 @@ class PushSettings(PlaySettings):
     public: bool = setting(False, "Make a new repository public. By default, it is private.")
     episodes: int = setting(30, "Number of episodes to play for the model card's score.", low=1)
     video: bool = setting(True, "Upload a video of one episode, if the env can render.")
+    keep: tuple[str, ...] = setting(
+        (),
+        "Keyword arguments to upload although they look private, by the names that push prints.",
+        parse=parse_names,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +105,10 @@ class SweepSettings:
     trials: int | None = setting(None, "The number of trials of a search. By default, the file's.", low=1)
     prune: bool = setting(True, "Stop a search's trial early if it scores below the median of the finished ones.")
     parallel: int | None = setting(
-        None, "Number of trials to run at a time. By default, one per GPU, or one per core without a GPU.", low=1
+        None,
+        "Number of trials to run at a time. By default, one per GPU, or one per core without a GPU, "
+        "and in a search at most a quarter of the trials.",
+        low=1,
     )
     cores_per_trial: int | None = setting(
         None, "CPU cores for each trial. By default, an equal part of this machine's cores, or 2 on Ray.", low=1

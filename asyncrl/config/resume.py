@@ -86,7 +86,7 @@ def kept_for_new_run(record: Mapping[str, Any], flags: Mapping[str, Any]) -> Set
             derived = derived - set(_KL_PENALTY if record.get("use_kl_loss") else ["use_kl_loss"])
         # A run of format 1 has none of these settings, and trained without them.
         record = {"normalize_rewards": False, "stretch_pixels": False, "center_one_sided_actions": False, **record}
-        record = {"encoder_grid_filters": [], **record}
+        record = {"encoder_grid_filters": [], "center_advantages": False, **record}
     # num_envs carries the same information as num_envs_per_worker, and is also right when the shards are uneven.
     left_out = {*RECORD_KEYS, *LOCATION_SETTINGS, "num_envs_per_worker", *(derived & auto)}
     return {key: value for key, value in record.items() if key not in left_out}

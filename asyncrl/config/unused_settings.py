@@ -93,6 +93,8 @@ def _actor_critic(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
     if not c.spec.has_target_network(c) and not (c.use_kl_loss and c.kl_target):
         reason = "there is no target network and no KL weight to adapt"
         yield UnusedRule(["target_update_every"], reason, "Use --algo appo with --appo_form impact.")
+    if c.normalize_advantages:
+        yield UnusedRule(["center_advantages"], "the advantages are standardised", "Add --normalize_advantages=False.")
     if not c.async_rl:
         yield UnusedRule(["max_policy_lag"], "a synchronous run skips no steps", harmless=True)
     if not any(spaces.continuous_size for spaces in env.spaces):

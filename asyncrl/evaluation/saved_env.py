@@ -9,7 +9,7 @@ import gymnasium
 
 from asyncrl.config.env_settings import EnvSettings
 from asyncrl.config.fields import build, coerce, settings_of
-from asyncrl.config.plain_values import decode
+from asyncrl.config.plain_values import decode, encode
 from asyncrl.config.resume import DEPEND_ON_ENV_NAME
 from asyncrl.config.sample_factory import ENV_NAMES, translate_env_name
 from asyncrl.config.settings import EnvLike
@@ -51,7 +51,7 @@ def saved_env_spec(
             saved = {name: value for name, value in saved.items() if not name.startswith("atari_")}
     kwargs = saved_kwargs(record, "env_kwargs") | kwargs
     if removed := [name for name, value in kwargs.items() if REMOVED in repr(value)]:
-        example = shlex.quote(json.dumps({removed[0]: "..."}))
+        example = shlex.quote(json.dumps(encode({**changes, **dict.fromkeys(removed, "...")})))
         raise SettingsError(
             f"The env's argument {removed[0]} was left out when this run was pushed, as a path, a URL or a credential. "
             f"Give it with --eval_env_kwargs {example}, or to make_env as a keyword."

@@ -10,7 +10,7 @@ from asyncrl.learners.recipe import Update
 from asyncrl.models.actor_critic import ActorCritic
 from asyncrl.models.distributions import Distribution
 from asyncrl.ops.returns import constant_value, discounts, gae, vtrace
-from asyncrl.ops.statistics import standardize
+from asyncrl.ops.statistics import masked_moments, standardize
 
 
 @dataclass
@@ -90,6 +90,8 @@ def normalize_advantages(update: PolicyUpdate) -> None:
     advantages = update.model.returns.scale_down(update.targets["advantages"])
     if update.config.normalize_advantages:
         advantages = standardize(advantages, update.valid, update.communicator.all_reduce)
+    elif update.config.center_advantages:
+        advantages = advantages - masked_moments(advantages, update.valid, update.communicator.all_reduce)[1]
     update.targets["advantages"] = advantages
 
 

@@ -12,9 +12,8 @@ SOURCE = "rule: the game is zero-sum"
 # A policy that plays itself always scores 0.
 _EVALUATION = {"eval_every_steps": 100_000, "eval_opponent": "random", "eval_episodes": 200, "eval_deterministic": True}
 # With little entropy, both sides repeat a few lines of play, and lose to any opponent that leaves them.
-# The weight of the entropy is for advantages in the units of the return.
 # The opponent's exploration makes long returns noisy, so advantages rely more on the critic.
-_ACTOR_CRITIC = {"exploration_loss_coeff": 0.15, "normalize_advantages": False, "gae_lambda": 0.5}
+_ACTOR_CRITIC = {"exploration_loss_coeff": 0.15, "gae_lambda": 0.5, "center_advantages": False}
 
 
 def zero_sum_defaults(fixed: Mapping[str, Any]) -> dict[str, Any]:

@@ -126,7 +126,8 @@ def test_no_path_credential_or_log_is_uploaded(hub, tmp_path, capsys):
     "value",
     [
         *("/home/ada/x", "~/x", "~ada/x", "./x", "../x", "--map=/srv/x", "/.cache/x", "levels/one.txt", "C:\\Users\\a"),
-        *("postgres://ada:pw@db/x", TOKEN, "0123456789abcdef" * 2),
+        *("postgres://ada:pw@db/x", TOKEN, "0123456789abcdef" * 2, "$HOME/x", "acme/prices.7z", "clients/acme/prices"),
+        *("ada:pw@db", "sim.corp.internal:5555", "--password hunter2"),
     ],
 )
 def test_a_private_value_is_removed_wherever_it_is(value):
@@ -139,8 +140,15 @@ def test_a_private_value_is_removed_wherever_it_is(value):
     assert removed == ["env_wrappers.to", "algo_kwargs.a.b", "algo_kwargs.by_file"]
 
 
+def test_a_value_with_a_private_name_is_removed_unless_it_is_kept():
+    kwargs = {"pwd": "a", "password": 483920, "aws_key": "A", "data_dir": "a", "auth": {"as": ["a"]}, "map_file": "a"}
+    public, _ = public_record({"env": "x", "auto": [], "env_kwargs": kwargs}, keep=["env_kwargs.map_file"])
+    assert public["env_kwargs"] == dict.fromkeys(kwargs, REMOVED) | {"auth": {"as": [REMOVED]}, "map_file": "a"}
+
+
 def test_ordinary_values_are_kept():
     kwargs = {"game": "ALE/Pong-v5", "desc": ["SFFF" * 10], "num_tokens": 5, "obs_key": "x", "unit": "m/s", "a": (1, 2)}
+    kwargs |= {"tokenizer": "bpe", "profile": "easy", "use_password": False, "version": "gym/v1.2"}
     record = {"env": "envpool:Pong-v5", "auto": [], "env_kwargs": encode(kwargs), "run_id": None}
     assert public_record(record) == (record, [])
 
@@ -191,6 +199,8 @@ def test_a_policy_on_the_hub_is_an_opponent(hub):
     again = train(env=ECHO, eval_opponent="hf://ada/agent", eval_every_steps=64, eval_episodes=2)
     assert read_json(again / "config.json")["eval_opponent"] == str(local_path("hf://ada/agent"))
     assert (again / "scores.csv").exists()
+    assert push(train(env=ECHO, eval_opponent="random", eval_every_steps=64), *BRIEFLY, "--env", ECHO) == 0
+    assert b"against random play" in hub.repos["ada/agent"].files["README.md"]
 
 
 def test_a_run_of_the_first_format_is_pushed(hub):
@@ -203,7 +213,7 @@ def test_a_run_of_the_first_format_is_pushed(hub):
 def test_each_mistake_gets_one_message_and_creates_nothing(hub, monkeypatch, capsys):
     run = train()
     hub.repos["ada/bert"] = other = Repository(private=False)
-    other.commit({"config.json": b"{}", "model.safetensors": b""})
+    other.commit({"config.json": b"{}", "checkpoints/best.pt": b""})
 
     def fails(message, *line):
         capsys.readouterr()
@@ -218,7 +228,8 @@ def test_each_mistake_gets_one_message_and_creates_nothing(hub, monkeypatch, cap
     fails("Write hf://USER/NAME", "evaluate", "hf://ada/../agent")
     fails("no repository ada/agent", "evaluate", "hf://ada/agent")
     fails("no repository ada/agent", "train", "--env=toy_discrete", "--init_from=hf://ada/agent")
-    fails("is not an asyncrl run", "evaluate", "hf://ada/bert")
+    fails("is not an asyncrl run", "evaluate", f"hf://ada/bert@{'0' * 40}")
+    fails("is not a checkpoint", "evaluate", "hf://ada/bert")
     fails("no such revision", "evaluate", "hf://ada/bert@v2")
     with monkeypatch.context() as patch:
         patch.delenv("HF_TOKEN")

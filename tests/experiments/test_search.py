@@ -52,7 +52,7 @@ def test_ranges_and_choices_are_read_with_their_settings_types():
         "env_kwargs: {choice: 2, wind: {uniform: [0, 5]}}\nrollout: {choice: [8, 16]}",
         rollout=4,
     )
-    assert found.budget == 1000
+    assert (found.budget, found.max_parallel(None), found.max_parallel(4096)) == (1000, 2 * 250, 2 * 1000)
     assert [(each.name, each.whole) for each in found.dimensions] == [
         *(("learning_rate", False), ("num_epochs", True), ("gamma", False)),
         *(("encoder_mlp_layers", False), ("env_kwargs.wind", False)),
@@ -189,6 +189,8 @@ def test_a_failed_trial_stops_no_other_and_choices_are_tried_once_each(capsys):
     assert in_process("sweep", "search.yaml") == 0
     assert {x.values["env_kwargs.at"]: x.state for x in read_search(FOLDER).trials} == {6: "failed", -1: "finished"}
     assert "the search ends at 2 trials" in (output := capsys.readouterr().out) and "the simulator blew up" in output
+    assert in_process("sweep", "search.yaml") == 0
+    assert (output := capsys.readouterr().out).count("Started") == 1 and "1 failed" in output
 
 
 @pytest.mark.full

@@ -102,7 +102,7 @@ def literal_loss(c, spaces, model, target, batch):
                 error = max(error, (before + (value - before).clamp(-c.ppo_clip_value, c.ppo_clip_value) - goal) ** 2)
             steps.append((ratio, advantages[t], error, pis[t], olds[t]))
 
-    centre, scale = 0, spread
+    centre, scale = statistics.fmean(s[1] for s in steps) if c.center_advantages else 0, spread
     if c.normalize_advantages:
         centre, scale = statistics.fmean(s[1] for s in steps), statistics.pstdev(s[1] for s in steps)
     total = 0
@@ -127,6 +127,8 @@ def literal_loss(c, spaces, model, target, batch):
         (HEADS, {}),
         (HEADS, {"use_rnn": True, "with_vtrace": True, "exploration_loss": "symmetric_kl", "ppo_clip_value": 0.1}),
         (HEADS, {"normalize_advantages": False, "normalize_returns": False, "kl_loss_coeff": 0.7, "gae_lambda": 1}),
+        (HEADS, {"normalize_advantages": False, "center_advantages": True}),
+        (HEADS, {"normalize_advantages": False, "center_advantages": False}),
         (BOX, {"with_vtrace": False, "normalize_advantages": False, "kl_loss_coeff": 0.3}),
         (BOX, {"use_rnn": True, "rnn_type": "lstm", "actor_critic_share_weights": True}),
     ],

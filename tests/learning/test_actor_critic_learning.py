@@ -134,6 +134,19 @@ def test_appo_keeps_cartpole_solved_on_a_seed_where_adam_loses_it():
 
 
 @pytest.mark.full
+def test_appo_keeps_exploring_a_solved_maze_on_a_seed_where_standardised_advantages_lose_it():
+    class StopEarly(asyncrl.Callback):
+        def on_metrics(self, run, metrics):
+            if metrics["steps"] > 250_000:
+                run.stop()
+
+    settings = {"env": "MiniGrid-DoorKey-5x5-v0", "train_for_steps": 1_000_000, "serial_mode": True, "seed": 2}
+    run = asyncrl.run(**settings, learner_threads=1, callbacks=[StopEarly()]).run_dir
+    rows = [row for row in read_metrics(run / "metrics.jsonl") if row["steps"] > 150_000]
+    assert np.median([row["entropy"] for row in rows]) > 0.01 and np.median([row["score_mean"] for row in rows]) > 0.8
+
+
+@pytest.mark.full
 def test_it_learns_doom_basic():
     result = asyncrl.run(env="doom_basic", seed=0, train_for_steps=150_000)
     assert asyncrl.evaluate_run(result.run_dir, episodes=30)["mean"] > 0.5

@@ -29,6 +29,9 @@ class ActorCriticSettings:
         low=0,
     )
     normalize_advantages: bool = setting(True, "Standardise the advantages of each batch.")
+    center_advantages: bool = setting(
+        False, "Without normalize_advantages, still subtract each batch's mean advantage."
+    )
     value_loss_coeff: float = setting(0.5, "Weight of the value loss, which is the squared error.", low=0)
     exploration_loss: str = setting(
         "entropy",

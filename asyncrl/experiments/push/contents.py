@@ -1,5 +1,6 @@
 """Writes the files that `push` uploads. Together they are a small run folder."""
 
+import dataclasses
 import json
 import logging
 import tempfile
@@ -34,15 +35,20 @@ def write_contents(run: str, settings: PushSettings, folder: RunFolder) -> dict[
     checkpoints = _open_checkpoints(source, settings)
     policy, chosen = next(iter(checkpoints.items()))
     record = chosen["config"] | _overrides(settings)
+    if not settings.opponent and record.get("eval_opponent") == "random":  # against itself, it would score 0
+        settings = dataclasses.replace(settings, opponent="random")
     play = {name: getattr(settings, name) for name in settings_of(PlaySettings) if name not in ("checkpoint", "policy")}
     # It plays from a copy, since a run that is still training replaces its checkpoints.
     with tempfile.TemporaryDirectory(prefix="asyncrl-push-") as copy:
         _write_run(RunFolder(Path(copy)), checkpoints, record)
         scores = asyncrl.evaluate_run(copy, **play, episodes=settings.episodes)
         has_video = settings.video and _try_video(lambda: asyncrl.record_video(copy, folder.path / VIDEO, **play))
-    public, removed = public_record(record)
+    public, removed = public_record(record, settings.keep)
     if removed:
-        logger.warning(f"Left out {listed(removed)}, which may hold a path, a URL or a credential.")
+        logger.warning(
+            f"Left out {listed(removed)}, which may hold a path, an address or a credential. "
+            f"If the policy needs one that is harmless, push again with --keep {removed[0]}."
+        )
     _write_run(folder, checkpoints, public)
     _write_curve(RunFolder(run_of(source)), folder, policy, chosen["progress"]["steps"])
     (folder.path / "README.md").write_text(model_card(public, scores, settings, has_video), encoding="utf-8")

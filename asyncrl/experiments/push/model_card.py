@@ -65,6 +65,8 @@ def _flags_to_load(record: Record, env: str, settings: PushSettings) -> list[str
         flags += ["--plugin", record["plugin"]]
     if any(wrapper.name not in TRUSTED for wrapper in named_wrappers(record.get("env_wrappers", ()))):
         flags += ["--env_wrappers", json.dumps(record["env_wrappers"])]
+    if settings.max_episode_steps != PushSettings.max_episode_steps:
+        flags += ["--max_episode_steps", str(settings.max_episode_steps)]
     if settings.opponent == "random":
         flags += ["--opponent", "random"]
     return flags + (["--deterministic"] if settings.deterministic else [])

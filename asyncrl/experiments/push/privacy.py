@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -16,27 +17,37 @@ _RESET = (
     *("train_dir", "experiment", "variant", "init_from", "teacher", "eval_opponent"),
     *("with_wandb", "wandb_project", "wandb_user", "wandb_group", "wandb_tags"),
 )
-_SECRET_NAME = re.compile(
-    r"token|secret|passw|credential|cookie|auth(?!or\b)|^key$|(api|access|private|licen[cs]e)[_-]?key", re.IGNORECASE
+_SECRET_NAME = re.compile(r"secret|passw|passphrase|pwd|^pass$|credential|cookie", re.IGNORECASE)
+_NAME_OF_PRIVATE_TEXT = re.compile(
+    r"token(?!i[sz])|auth(?!or\b)|^key$|(api|access|aws|private|licen[cs]e)[_-]?key"
+    r"|(^|[_-])(dir|directory|folder|path|file|host|url|uri|address|user|username)s?$",
+    re.IGNORECASE,
 )
-_PATH_OR_URL = re.compile(r"(?<![\w.])(~\w*|\.{0,2})/[\w.]|://|\w\\\w|:\\")
-_TOKEN = re.compile(r"\bhf_\w{20,}|\b(?=[\w-]*\d)(?=[\w-]*[A-Za-z])[\w-]{32,}")
+_PRIVATE_TEXT = re.compile(
+    "|".join(
+        (
+            r"(?<![\w.])(~\w*|\.{0,2})/[\w.]|\w\\\w|:\\|\$[{\w]",  # a path from the root, a home or a variable
+            r"\w/\S*(/|\.\w*[A-Za-z]\w*$)",  # a relative path, as opposed to a name such as ALE/Pong-v5
+            r"://|\w@\w|\.\w+:\d+\b",  # a URL, an account or a host
+            r"\bhf_\w{20,}|\b(?=[\w-]*\d)(?=[\w-]*[A-Za-z])[\w-]{32,}|(?i:passw|secret|token[=: ])",  # a credential
+        )
+    )
+)
 
 
-def public_record(record: Record) -> tuple[Record, list[str]]:
-    """The record as it is uploaded, and the names of the keyword arguments that were removed from it."""
-    base, removed = json.loads(json.dumps({name: defaults(Config)[name] for name in _RESET})), list[str]()
-    public = record | {name: base[name] for name in _RESET if name in record}
-    public["auto"] = [*dict.fromkeys([*record["auto"], *(name for name in _RESET if name in record)])]
-    public |= {"env": without_folder(record["env"]), "run_id": None}
+def public_record(record: Record, keep: Collection[str] = ()) -> tuple[Record, list[str]]:
+    """The record as it is uploaded, and the names of the keyword arguments that were removed. `keep` has such names."""
+    scrubber, reset = _Scrubber(keep), [name for name in _RESET if name in record]
+    public = record | json.loads(json.dumps({name: defaults(Config)[name] for name in reset}))
+    public |= {"env": without_folder(record["env"]), "run_id": None, "auto": [*dict.fromkeys(record["auto"] + reset)]}
     if plugin := record.get("plugin"):
         public["plugin"] = without_folder(plugin)
     if wrappers := record.get("env_wrappers"):
-        public["env_wrappers"] = [_public_wrapper(wrapper, removed) for wrapper in wrappers]
+        public["env_wrappers"] = [*map(scrubber.wrapper, wrappers)]
     for name in record:
         if name.endswith("_kwargs"):
-            public[name] = encode(_scrub(decode(record[name]), name, removed, is_secret=False))
-    return public, list(dict.fromkeys(removed))
+            public[name] = encode(scrubber.value(decode(record[name]), (name,)))
+    return public, list(dict.fromkeys(scrubber.removed))
 
 
 def without_folder(code: str) -> str:
@@ -45,33 +56,38 @@ def without_folder(code: str) -> str:
     return Path(location).name + code.removeprefix(location) if location.endswith(".py") else code
 
 
-def _public_wrapper(wrapper: str | dict[str, Any], removed: list[str]) -> str | dict[str, Any]:
-    if isinstance(wrapper, str):
-        return without_folder(wrapper)
-    return {without_folder(name): _scrub(kwargs, "env_wrappers", removed, False) for name, kwargs in wrapper.items()}
+class _Scrubber:
+    def __init__(self, keep: Collection[str]) -> None:
+        self._keep, self.removed = keep, list[str]()
 
+    def wrapper(self, entry: str | dict[str, Any]) -> str | dict[str, Any]:
+        if isinstance(entry, str):
+            return without_folder(entry)
+        return {without_folder(name): self.value(kwargs, ("env_wrappers",)) for name, kwargs in entry.items()}
 
-def _scrub(value: Any, name: str, removed: list[str], is_secret: bool) -> Any:
-    if isinstance(value, list | tuple):
-        return type(value)(_scrub(item, name, removed, is_secret) for item in value)
-    if isinstance(value, dict):
-        kept = {key: item for key, item in value.items() if not _is_private(key)}
-        scrubbed = {
-            key: _scrub(item, f"{name}.{key}", removed, is_secret or bool(_SECRET_NAME.search(str(key))))
-            for key, item in kept.items()
-        }
-        if len(kept) < len(value):
-            removed.append(name)
-            scrubbed[REMOVED] = REMOVED
-        return scrubbed
-    if isinstance(value, str) and value and (is_secret or _is_private(value)):
-        removed.append(name)
+    def value(self, value: Any, keys: tuple[str, ...]) -> Any:
+        if (name := ".".join(keys)) in self._keep:
+            return value
+        if isinstance(value, list | tuple):
+            return type(value)(self.value(item, keys) for item in value)
+        if isinstance(value, dict):
+            kept = {key: self.value(x, (*keys, str(key))) for key, x in value.items() if not _is_private(key, ())}
+            if len(kept) == len(value):
+                return kept
+            self.removed.append(name)
+            return kept | {REMOVED: REMOVED}
+        if not _is_private(value, keys[1:]):
+            return value
+        self.removed.append(name)
         return REMOVED
-    return value
 
 
-def _is_private(text: Any) -> bool:
-    if not isinstance(text, str):
+def _is_private(value: Any, keys: tuple[str, ...]) -> bool:
+    if value is None or value == "" or isinstance(value, bool):
         return False
-    names_a_file = "/" in text.strip("/") and (os.path.lexists(text) or re.search(r"\.[A-Za-z]\w*$", text))
-    return bool(names_a_file or _PATH_OR_URL.search(text) or _TOKEN.search(text))
+    if any(map(_SECRET_NAME.search, keys)):
+        return True
+    if not isinstance(value, str):
+        return False
+    exists_here = "/" in value.strip("/") and os.path.lexists(value)
+    return exists_here or any(map(_NAME_OF_PRIVATE_TEXT.search, keys)) or bool(_PRIVATE_TEXT.search(value))

@@ -6,7 +6,7 @@ import logging
 import tempfile
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo, errors
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo, errors, utils
 
 from asyncrl.config.command_settings import PushSettings
 from asyncrl.core import log
@@ -28,7 +28,7 @@ def push(run: str, repo: str, settings: PushSettings) -> None:
     api = HfApi()
     existing = _look_up(api, repo)
     old_files = {file.rfilename for file in existing.siblings or ()} if existing else set()
-    if old_files - _IN_A_NEW_REPOSITORY and not _matching(old_files, *hub.CHECKPOINTS):
+    if old_files - _IN_A_NEW_REPOSITORY and not _holds_a_run(api, repo, old_files):
         raise SettingsError(f"{repo} holds something other than an asyncrl run. Give --repo a new name.")
     with tempfile.TemporaryDirectory(prefix="asyncrl-push-") as folder:
         scores = write_contents(run, settings, RunFolder(Path(folder)))
@@ -54,6 +54,17 @@ def _look_up(api: HfApi, repo: str) -> ModelInfo | None:
     with hub.explain_errors(repo), contextlib.suppress(errors.RepositoryNotFoundError):
         return api.model_info(repo, timeout=hub.TIMEOUT_SEC)
     return None
+
+
+def _holds_a_run(api: HfApi, repo: str, files: set[str]) -> bool:
+    if "config.json" not in files or not _matching(files, *hub.CHECKPOINTS):
+        return False
+    with hub.explain_errors(repo), utils.disable_progress_bars():
+        config = Path(api.hf_hub_download(repo, "config.json"))
+    try:
+        return bool(RunFolder(config.parent).read_record())
+    except SettingsError:
+        return False
 
 
 def _matching(names: set[str], *patterns: str) -> set[str]:

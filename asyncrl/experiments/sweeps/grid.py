@@ -68,6 +68,10 @@ class SearchSpace:
     budget: int
     """The number of trials."""
 
+    def max_parallel(self, requested: int | None) -> int:
+        """The most runs at a time. By default a quarter of the trials, so that most learn from earlier ones."""
+        return (self.budget if requested else min(max(self.budget // 4, 2), self.budget)) * len(self.template.seeds)
+
     def trials(self, coordinates: Mapping[str, float], name: str) -> list[Trial]:
         point = {each.path: each.value_at(coordinates[each.name]) for each in self.dimensions}
         trials = self.template.trials(point, [name], name)

@@ -67,8 +67,8 @@ class _RayTrial:
 class RayExecutor:
     """Joins the cluster at RAY_ADDRESS, or a local one. With neither, starts a cluster on loopback."""
 
-    def __init__(self, max_parallel: int | None, cores: int) -> None:
-        """Without `max_parallel`, as many trials start as the cluster has room for now."""
+    def __init__(self, max_parallel: int, cores: int, may_queue: bool) -> None:
+        """Unless `may_queue`, no more trials start than the cluster has room for now."""
         handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
         with environment(_ON_LOOPBACK if os.environ.get("RAY_ADDRESS", "") in ("", "local") else {}):
             import ray
@@ -85,7 +85,8 @@ class RayExecutor:
             raise SettingsError(f"No machine of the cluster has {cores} cores. Give --cores_per_trial={max_cores:g}.")
         has_gpus = any(resources.get("GPU") for resources in self._machines)
         room = sum(min(x.get("CPU", 0) // cores, x.get("GPU", 0) if has_gpus else math.inf) for x in self._machines)
-        self.max_parallel, self._cores = max_parallel or max(int(room), 1), cores
+        self.max_parallel = max_parallel if may_queue else min(max_parallel, max(int(room), 1))
+        self._cores = cores
 
     def start(self, trial: CheckedTrial, index: int) -> RunningTrial:
         import ray

@@ -49,7 +49,7 @@ def run_sweep(path: Path, flags: dict[str, Any], options: SweepSettings) -> None
     requested = options.parallel or (
         gpus if gpus and not options.cores_per_trial else cores // (options.cores_per_trial or 1)
     )
-    count = sweep.search.budget * len(sweep.search.template.seeds) if sweep.search else len(sweep.trials)
+    count = sweep.search.max_parallel(options.parallel) if sweep.search else len(sweep.trials)
     max_parallel = max(min(requested, count), 1)
     cores_per_trial = options.cores_per_trial or (_CORES_ON_RAY if on_ray else max(cores // max_parallel, 1))
     resources = SweepResources(folder.path, cores_per_trial, machine.available_memory() // max_parallel, remote=on_ray)
@@ -71,8 +71,8 @@ def run_sweep(path: Path, flags: dict[str, Any], options: SweepSettings) -> None
                 resources.save()
             executor: TrialExecutor = LocalExecutor(min(max_parallel, schedule.runs_left, fit_in_memory), gpus)
             if on_ray:  # a search queues no trial ahead, since each should learn from those before it
-                queued = None if sweep.search else _MAX_QUEUED_ON_RAY
-                executor = RayExecutor(options.parallel or queued, cores_per_trial)
+                limit = options.parallel or (count if sweep.search else _MAX_QUEUED_ON_RAY)
+                executor = RayExecutor(limit, cores_per_trial, may_queue=bool(options.parallel or not sweep.search))
             stack.callback(executor.close)
             with stop.listening():
                 run_schedule(schedule, executor, stop)

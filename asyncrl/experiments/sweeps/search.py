@@ -1,5 +1,6 @@
 """The schedule of a search: it draws trials, prunes those that lag, and keeps the best settings in best.yaml."""
 
+import itertools
 import json
 import logging
 import shlex
@@ -42,8 +43,8 @@ class Search:
         self._space, self._folder, self._resources, self._prune = space, folder, resources, prune
         self._study, self._record = Study(space.dimensions), resumable_record(space, folder)
         examples = check_space(space, folder, resources)
-        if not self._record.finished():  # so the cause was hardly in the searched values, and may be fixed by now
-            for trial in self._record.trials:
+        for trial in self._record.trials:
+            if trial.state == "failed":  # the cause may be gone, as with a lost machine
                 trial.state = "running"
         self._interrupted = deque(trial for trial in self._record.trials if trial.state == "running")
         self._waiting: deque[CheckedTrial] = deque()
@@ -97,7 +98,10 @@ class Search:
         if self._refusal:
             raise SettingsError(self._refusal)
         if not (finished := self._record.finished()):
-            raise RunError("No trial finished with a score. Fix the cause above. The same command tries them again.")
+            raise RunError(
+                "No trial finished with a score. The same command tries them again. "
+                "If the fix is to change a setting, also give another --experiment."
+            )
         best = finished[0]
         logger.info(self._record.summary())
         logger.info(f"The best is {best.name}, with a score of {number(best.score)}: {_describe(best.values)}.")
@@ -107,11 +111,7 @@ class Search:
         """Add a trial. A point that is not valid, or was tried before, costs nothing and is drawn again."""
         trials, space = self._record.trials, self._space
         name, problem = f"trial_{len(trials):03d}", None
-        start = {} if trials else default_coordinates(space, self._resources)
-        for attempt in range(_MAX_DRAWS):
-            # Later attempts are random, as the estimator would keep proposing the same few choices.
-            known = trials if attempt < _MAX_DRAWS // 10 else []
-            coordinates = self._study.propose(known, _MAX_DRAWS * len(trials) + attempt) | ({} if attempt else start)
+        for coordinates in self._candidates():
             if any(coordinates == other.coordinates for other in trials):
                 continue
             runs, problem = self._check(coordinates, name)
@@ -127,6 +127,18 @@ class Search:
         else:
             logger.info(f"No new valid combination was found, so the search ends at {len(trials)} trials.")
             self._space = SearchSpace(space.template, space.dimensions, len(trials))
+
+    def _candidates(self) -> Iterator[dict[str, float]]:
+        trials, dimensions = self._record.trials, self._space.dimensions
+        start = {} if trials else default_coordinates(self._space, self._resources)
+        for attempt in range(_MAX_DRAWS):
+            # Later attempts are random, as the estimator would keep proposing the same few choices.
+            known = trials if attempt < _MAX_DRAWS // 10 else []
+            yield self._study.propose(known, _MAX_DRAWS * len(trials) + attempt) | ({} if attempt else start)
+        if all(each.kind == CHOICE for each in dimensions):  # chance may miss the last few combinations
+            combinations = itertools.product(*(each.extremes() for each in dimensions))
+            for values in itertools.islice(combinations, len(trials) + _MAX_DRAWS):
+                yield {each.name: value for each, value in zip(dimensions, values, strict=True)}
 
     def _resume(self, trial: SearchTrial) -> None:
         runs, self._refusal = self._check(trial.coordinates, trial.name)

@@ -54,6 +54,8 @@ class SearchRecord:
     def summary(self) -> str:
         finished, ended = self.finished(), self.ranked()
         text = f"Of {len(self.trials)} trials, {len(finished)} finished and {len(ended) - len(finished)} were pruned."
+        if failed := sum(trial.state == "failed" for trial in self.trials):
+            text += f" {failed} failed, which the same command tries again."
         if finished and len(ended) > len(finished):
             mean_steps = [sum(trial.steps for trial in trials) / len(trials) for trials in (ended, finished)]
             text += f" Pruning saved {1 - mean_steps[0] / mean_steps[1]:.0%} of the steps."
