@@ -54,7 +54,7 @@ def fit_batches_to_budget(s: ResolvedSettings, budget: Budget) -> float:
         s.set_unless_fixed(_RULE, batch_size=batch_size // shrink, num_envs=max(envs // shrink, 1))
         if "ppo_clip_ratio" in s.spec.settings_read:  # only a trust region makes more reuse safe
             s.set_unless_fixed(_RULE, num_epochs=2 * s["num_epochs"])
-    return max(envs * _batch_size_for(budget.steps) / batch_size, s["num_envs"])
+    return envs * _batch_size_for(budget.steps) / batch_size
 
 
 def fit_replay_ratio_to_budget(s: ResolvedSettings, budget: Budget) -> float:

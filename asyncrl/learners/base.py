@@ -16,6 +16,7 @@ from asyncrl.learners.communicator import Communicator
 from asyncrl.learners.recipe import M, Recipe
 from asyncrl.models.encoders import Timesteps
 from asyncrl.models.layers import skip_init
+from asyncrl.models.model import Model
 from asyncrl.system.torch_defaults import float32_default
 
 
@@ -111,3 +112,8 @@ def make_algorithm(config: Config, spaces: Spaces) -> AlgorithmImplementation[An
         )
     module, _, name = config.spec.implementation.partition(":")
     return getattr(importlib.import_module(module), name)(config, spaces)
+
+
+def in_reward_units(model: Model, action_values: Tensor, timesteps: Timesteps) -> Tensor:
+    """The result has the dtype of the timesteps' rewards."""
+    return model.inputs.rewards.denormalize(action_values.to(timesteps["prev_reward"].dtype))

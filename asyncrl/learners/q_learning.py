@@ -14,7 +14,7 @@ from asyncrl.config.settings import Config
 from asyncrl.core.errors import SettingsError
 from asyncrl.core.spaces import MASK, Spaces
 from asyncrl.core.trajectory import ENV, FieldSpec
-from asyncrl.learners.base import AlgorithmImplementation
+from asyncrl.learners.base import AlgorithmImplementation, in_reward_units
 from asyncrl.learners.recipe import Stateful, Trajectories
 from asyncrl.models.encoders import Timesteps
 from asyncrl.models.q_network import QNetwork
@@ -93,16 +93,14 @@ class QAlgorithm(AlgorithmImplementation[QNetwork]):
         return {"action": model.actions.split(action), "value": values.amax(-1), "q": pick(values, action)}, state
 
     def value(self, model: QNetwork, timesteps: Timesteps, state: Tensor) -> Tensor:
-        values = self._values(model, timesteps, state, None)[0].amax(-1)
-        return model.inputs.rewards.denormalize(values.to(timesteps["prev_reward"].dtype))
+        return in_reward_units(model, self._values(model, timesteps, state, None)[0].amax(-1), timesteps)
 
     def outputs(self, model: QNetwork, timesteps: Timesteps, state: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         values, state = self._values(model, timesteps, state, None)
         legal, epsilon = values > ILLEGAL, self.config.eval_epsilon
         greedy = torch.zeros_like(values).scatter(-1, values.argmax(-1, keepdim=True), 1 - epsilon)
         probabilities = model.actions.sum_by_choice(greedy + epsilon * legal / legal.sum(-1, keepdim=True))
-        values = model.inputs.rewards.denormalize(values.to(timesteps["prev_reward"].dtype))
-        values = torch.where(legal, values, -math.inf)
+        values = torch.where(legal, in_reward_units(model, values, timesteps), -math.inf)
         return {"q_values": values, "value": values.amax(-1), "probabilities": probabilities}, state
 
     def evaluate_actions(self, model: QNetwork, timesteps: Timesteps, state: Tensor) -> dict[str, Tensor]:

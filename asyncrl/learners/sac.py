@@ -11,6 +11,7 @@ from asyncrl.config.settings import Config
 from asyncrl.core.errors import SettingsError
 from asyncrl.core.spaces import Spaces
 from asyncrl.core.trajectory import FieldSpec
+from asyncrl.learners.base import in_reward_units
 from asyncrl.learners.communicator import Communicator
 from asyncrl.learners.data.batch import Batch
 from asyncrl.learners.noise import Noise
@@ -75,19 +76,21 @@ class Sac(ReplayAlgorithm[SacNetwork]):
         return {"action": policy.mode() if generator is None else policy.sample(generator)[0]}, state
 
     def value(self, model: SacNetwork, timesteps: Timesteps, state: Tensor) -> Tensor:
-        return _in_reward_units(model, model.state_values(model(timesteps, state)[0]), timesteps)
+        return in_reward_units(model, model.state_values(model(timesteps, state)[0]), timesteps)
 
     def outputs(self, model: SacNetwork, timesteps: Timesteps, state: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         features, state = model(timesteps, state)
-        policy, value = model.policy(features), _in_reward_units(model, model.state_values(features), timesteps)
+        policy = model.policy(features)
+        value = in_reward_units(model, model.critics.lower_value(features, policy.mode()), timesteps)
         return {"action": policy.mode(), "mean": policy.mean, "stddev": policy.log_std.exp(), "value": value}, state
 
     def evaluate_actions(self, model: SacNetwork, timesteps: Timesteps, state: Tensor) -> dict[str, Tensor]:
         features, action = model(timesteps, state)[0], timesteps["action"]
+        policy = model.policy(features)
         return {
-            "log_prob": model.policy(features).log_prob(action),
+            "log_prob": policy.log_prob(action),
             "q": model.inputs.rewards.denormalize(model.critics.lower_value(features, action)),
-            "value": model.inputs.rewards.denormalize(model.state_values(features)),
+            "value": model.inputs.rewards.denormalize(model.critics.lower_value(features, policy.mode())),
         }
 
 
@@ -160,7 +163,3 @@ def _actor_loss(update: SacUpdate, generator: torch.Generator | None) -> Loss:
     entropy = -(log_prob.detach() * weights).sum()
     excess_entropy = entropy - c.target_entropy_per_action * action.shape[-1] * weights.sum()
     return Loss(loss + model.log_alpha * excess_entropy, {"policy_loss": loss, "entropy": entropy})
-
-
-def _in_reward_units(model: SacNetwork, values: Tensor, timesteps: Timesteps) -> Tensor:
-    return model.inputs.rewards.denormalize(values.to(timesteps["prev_reward"].dtype))

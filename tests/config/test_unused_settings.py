@@ -155,13 +155,11 @@ def test_an_overridden_setting_is_printed(settings, note):
 def test_a_released_config_repeats_its_run_and_warns_only_of_what_its_user_chose(run):
     record = read_json(run / "config.json")
     plan = plan_run(run / "config.json", env=record["env"])
-    same = (settings_of(ModelSettings).keys() | settings_of(QNetworkSettings).keys()) - plan.review.unused.keys()
+    groups = (ModelSettings, QNetworkSettings, ActorCriticSettings)
+    same = {name for group in groups for name in settings_of(group)} - plan.review.unused.keys()
     now = json.loads(json.dumps(chosen(plan.config)))
-    for name in settings_of(ActorCriticSettings).keys() - plan.review.unused.keys():
-        assert now[name] == record[name], name
-    assert {name: now[name] for name in same} == {
-        name: record.get(name, json.loads(json.dumps(settings_of(Config)[name].default))) for name in same
-    }
+    added_since = json.loads(json.dumps({name: settings_of(Config)[name].default for name in same - record.keys()}))
+    assert {name: now[name] for name in same} == {name: (record | added_since)[name] for name in same}
     assert not [name for name in record["auto"] if f"no use for --{name}" in notes_of(plan)]
 
 

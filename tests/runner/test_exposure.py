@@ -123,7 +123,7 @@ def test_the_ray_cluster_that_a_sweep_starts_stays_on_loopback():
     program = """
 from asyncrl.experiments.sweeps.ray_executor import RayExecutor
 
-executor = RayExecutor(1, 1)
+executor = RayExecutor(1, 1, may_queue=False)
 import ray
 ray.get(ray.remote(lambda: 0).remote())
 print(json.dumps(listening()))

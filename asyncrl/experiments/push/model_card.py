@@ -9,6 +9,7 @@ from huggingface_hub import EvalResult, ModelCardData
 
 import asyncrl
 from asyncrl.config.command_settings import PushSettings
+from asyncrl.config.fields import defaults
 from asyncrl.envs.named_wrappers import TRUSTED, named_wrappers
 from asyncrl.envs.registry import refers_to_code
 from asyncrl.envs.suites import kwargs_may_name_code
@@ -65,7 +66,7 @@ def _flags_to_load(record: Record, env: str, settings: PushSettings) -> list[str
         flags += ["--plugin", record["plugin"]]
     if any(wrapper.name not in TRUSTED for wrapper in named_wrappers(record.get("env_wrappers", ()))):
         flags += ["--env_wrappers", json.dumps(record["env_wrappers"])]
-    if settings.max_episode_steps != PushSettings.max_episode_steps:
+    if settings.max_episode_steps != defaults(PushSettings)["max_episode_steps"]:
         flags += ["--max_episode_steps", str(settings.max_episode_steps)]
     if settings.opponent == "random":
         flags += ["--opponent", "random"]

@@ -23,13 +23,14 @@ _NAME_OF_PRIVATE_TEXT = re.compile(
     r"|(^|[_-])(dir|directory|folder|path|file|host|url|uri|address|user|username)s?$",
     re.IGNORECASE,
 )
+_MENTION_OF_SECRET = re.compile(r"passw|secret|token[=: ]", re.IGNORECASE)
 _PRIVATE_TEXT = re.compile(
     "|".join(
         (
             r"(?<![\w.])(~\w*|\.{0,2})/[\w.]|\w\\\w|:\\|\$[{\w]",  # a path from the root, a home or a variable
             r"\w/\S*(/|\.\w*[A-Za-z]\w*$)",  # a relative path, as opposed to a name such as ALE/Pong-v5
             r"://|\w@\w|\.\w+:\d+\b",  # a URL, an account or a host
-            r"\bhf_\w{20,}|\b(?=[\w-]*\d)(?=[\w-]*[A-Za-z])[\w-]{32,}|(?i:passw|secret|token[=: ])",  # a credential
+            r"\bhf_\w{20,}|\b(?=[\w-]*\d)(?=[\w-]*[A-Za-z])[\w-]{32,}|(?i:passw\w*[=: ])",  # a credential
         )
     )
 )
@@ -71,7 +72,7 @@ class _Scrubber:
         if isinstance(value, list | tuple):
             return type(value)(self.value(item, keys) for item in value)
         if isinstance(value, dict):
-            kept = {key: self.value(x, (*keys, str(key))) for key, x in value.items() if not _is_private(key, ())}
+            kept = {key: self.value(x, (*keys, str(key))) for key, x in value.items() if not _is_private_text(str(key))}
             if len(kept) == len(value):
                 return kept
             self.removed.append(name)
@@ -89,5 +90,11 @@ def _is_private(value: Any, keys: tuple[str, ...]) -> bool:
         return True
     if not isinstance(value, str):
         return False
-    exists_here = "/" in value.strip("/") and os.path.lexists(value)
-    return exists_here or any(map(_NAME_OF_PRIVATE_TEXT.search, keys)) or bool(_PRIVATE_TEXT.search(value))
+    return bool(
+        any(map(_NAME_OF_PRIVATE_TEXT.search, keys)) or _MENTION_OF_SECRET.search(value) or _is_private_text(value)
+    )
+
+
+def _is_private_text(text: str) -> bool:
+    exists_here = "/" in text.strip("/") and os.path.lexists(text)
+    return exists_here or bool(_PRIVATE_TEXT.search(text))
