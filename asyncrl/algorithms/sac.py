@@ -50,7 +50,6 @@ _TUNED = table(
         "critic_layer_norm": True,
         "actor_batch_stride": 2,
         "tau": 0.01,
-        "initial_alpha": 0.2,
         "target_entropy_per_action": -0.48,  # that of a Gaussian whose standard deviation is 0.15
         "learning_rate": 1e-3,
         "max_grad_norm": 0.0,
