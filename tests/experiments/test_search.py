@@ -130,6 +130,15 @@ def test_the_sampler_closes_in_on_the_best_and_finds_what_matters():
     assert importance["rate"] > importance["idle"] and sum(importance.values()) == pytest.approx(1)
 
 
+def test_the_first_points_cover_each_range_evenly():
+    kinds = {"a": ("uniform", [0, 16]), "b": ("loguniform", [1, 2**16]), "c": ("uniform", [1, 4], True)}
+    study = Study([Dimension((name,), *kind) for name, kind in (kinds | {"d": ("choice", ["x", "y"])}).items()])
+    a, b, c, d = zip(*(study.opening(index).values() for index in range(8)), strict=True)
+    assert sorted(a) == [*range(1, 16, 2)] and sorted(b) == pytest.approx([2**x for x in sorted(a)], rel=0.01)
+    assert sorted(c) == [1, 1, 2, 2, 3, 3, 4, 4] and sorted(d) == [0] * 4 + [1] * 4
+    assert list(a) != [round(math.log2(x)) for x in b] and study.opening(8) == {}
+
+
 def test_a_trial_is_pruned_against_the_others_at_the_same_stage():
     study = Study([Dimension(("x",), "uniform", [0, 1])])
     done = [SearchTrial("", {"x": 0}, {}, "finished", [a, 10 * a, 100 * a], 100 * a) for a in (1, 2, 3)]

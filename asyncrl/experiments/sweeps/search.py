@@ -130,7 +130,7 @@ class Search:
 
     def _candidates(self) -> Iterator[dict[str, float]]:
         trials, dimensions = self._record.trials, self._space.dimensions
-        start = {} if trials else default_coordinates(self._space, self._resources)
+        start = self._study.opening(len(trials) - 1) if trials else default_coordinates(self._space, self._resources)
         for attempt in range(_MAX_DRAWS):
             # Later attempts are random, as the estimator would keep proposing the same few choices.
             known = trials if attempt < _MAX_DRAWS // 10 else []

@@ -43,6 +43,14 @@ class Dimension:
             return next(same, None)
         return value if isinstance(value, int | float) and self.values[0] <= value <= self.values[1] else None
 
+    def coordinate_at(self, share: float) -> float:
+        """That share of the way through the range or the choices. `share` is from 0 to below 1."""
+        if self.kind == CHOICE:
+            return int(share * len(self.values))
+        low, high = self.values[0], self.values[1] + self.whole
+        x = low * (high / low) ** share if self.kind == "loguniform" else low + (high - low) * share
+        return math.floor(x) if self.whole else self.rounded(x)
+
     def rounded(self, coordinate: float) -> float:
         """To about a thousandth of the range, or of the number on a log scale, so that people can read it."""
         if self.kind == CHOICE or self.whole:

@@ -1,5 +1,6 @@
 """Optuna's sampler, pruner and importances. Each call builds a study in memory from the search's own record."""
 
+import random
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,6 +23,13 @@ class Study:
     def __init__(self, dimensions: Sequence[Dimension]) -> None:
         self._dimensions = dimensions
         self._distributions = {each.name: _distribution(each) for each in dimensions}
+
+    def opening(self, index: int) -> dict[str, float]:
+        """Point `index` of a Latin hypercube (McKay et al. 1979), which covers each range evenly. Then it is empty."""
+        if index >= _RANDOM_TRIALS:
+            return {}
+        strata = {x.name: random.Random(x.name).sample(range(_RANDOM_TRIALS), _RANDOM_TRIALS) for x in self._dimensions}
+        return {x.name: x.coordinate_at((strata[x.name][index] + 0.5) / _RANDOM_TRIALS) for x in self._dimensions}
 
     def propose(self, trials: Sequence[SearchTrial], seed: int) -> dict[str, float]:
         """The coordinates of the next trial, from a tree-structured Parzen estimator (Bergstra et al. 2011)."""
