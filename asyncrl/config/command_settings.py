@@ -104,6 +104,9 @@ class SweepSettings:
     dry_run: bool = setting(False, "Check and list the trials without starting any.")
     trials: int | None = setting(None, "The number of trials of a search. By default, the file's.", low=1)
     prune: bool = setting(True, "Stop a search's trial early if it scores below the median of the finished ones.")
+    best_seeds: int = setting(
+        4, "Train a search's trial on this many seeds in all before it counts as the best.", low=1, high=100
+    )
     parallel: int | None = setting(
         None,
         "Number of trials to run at a time. By default, one per GPU, or one per core without a GPU, "

@@ -34,6 +34,19 @@ class Paying(DiscreteToy):
         obs, _, *rest = super().step(action)
         return obs, self.pay, *rest
 """
+LUCKY = """
+import json, pathlib
+from asyncrl.envs.toys import DiscreteToy
+class Lucky(DiscreteToy):
+    def __init__(self, steady):
+        super().__init__()
+        self.steady = steady
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        repeats = pathlib.Path("train_dir/search").glob("*,seed=[12]/config.json")
+        on_first_seed = all(json.loads(path.read_text())["env_kwargs"]["steady"] for path in repeats)
+        return obs, 1.0 if self.steady else 2.0 * on_first_seed, *rest
+"""
 
 
 def write(text):
@@ -162,13 +175,15 @@ def test_an_interrupted_search_resumes_its_trials_and_its_best_settings_train(ca
 
     assert in_process("sweep", "search.yaml", "--learning_rate=0.1") == 2
     assert "was started with learning_rate: its default" in capsys.readouterr().err
-    assert in_process("sweep", "search.yaml") == 0
+    assert in_process("sweep", "search.yaml", "--best_seeds=2") == 0
     record = read_search(FOLDER)
+    assert record.trials[0].seeds == record.finished()[0].seeds == 2
     assert "Resuming" in log.read_text() and record.trials[0].values == started.values
     for trial in record.trials:
-        run = FOLDER / f"{trial.name},seed=0"
-        assert trial.state == "finished" and trial.score == read_json(run / "summary.json")["score_mean"]
-        assert read_json(run / "config.json")["gamma"] == trial.values["gamma"]
+        runs = [FOLDER / f"{trial.name},seed={seed}" for seed in range(trial.seeds)]
+        assert trial.state == "finished"
+        assert trial.score == fmean(read_json(run / "summary.json")["score_mean"] for run in runs)
+        assert {read_json(run / "config.json")["gamma"] for run in runs} == {trial.values["gamma"]}
     best = max(record.trials, key=lambda trial: trial.score)
     config = read_json(asyncrl.run(FOLDER / "best.yaml", train_for_steps=32).run_dir / "config.json")
     assert (config["gamma"], config["batch_size"]) == (best.values["gamma"], 32)
@@ -193,6 +208,17 @@ def test_trials_that_lag_are_pruned_and_the_report_shows_the_best():
 
 
 @pytest.mark.full
+def test_a_trial_that_was_lucky_on_one_seed_does_not_become_the_best():
+    Path("lucky.py").write_text(LUCKY)
+    kwargs = "{steady: {choice: [true, false]}}"
+    write(f"{SMALL}env: lucky.py:Lucky\ntrain_for_steps: 200\ntrials: 2\nenv_kwargs: {kwargs}")
+    assert in_process("sweep", "search.yaml", "--best_seeds=3") == 0
+    steady, lucky = read_search(FOLDER).finished()
+    assert "steady: true" in (FOLDER / "best.yaml").read_text() and steady.seeds == lucky.seeds == 3
+    assert read_json(FOLDER / f"{lucky.name},seed=0/summary.json")["score_mean"] > steady.score > lucky.score
+
+
+@pytest.mark.full
 def test_a_failed_trial_stops_no_other_and_choices_are_tried_once_each(capsys):
     write(f"{SMALL}env: '{USER_ENVS}:Faulty'\ntrain_for_steps: 200\ntrials: 5\nenv_kwargs: {{at: {{choice: [6, -1]}}}}")
     assert in_process("sweep", "search.yaml") == 0
@@ -206,5 +232,6 @@ def test_a_failed_trial_stops_no_other_and_choices_are_tried_once_each(capsys):
 def test_a_search_runs_on_a_ray_cluster():
     write(f"{TOY}trials: 3\ngamma: {{uniform: [0.9, 1]}}")
     line = [sys.executable, "-m", "asyncrl.sweep", "search.yaml", "--executor=ray", "--cores_per_trial=1"]
+    line += ["--best_seeds=2"]
     subprocess.run([*on_loopback_alone(), *line], env=os.environ | {"RAY_ADDRESS": "local"}, check=True, timeout=240)
     assert [trial.state for trial in read_search(FOLDER).trials] == ["finished"] * 3 and (FOLDER / "best.yaml").exists()

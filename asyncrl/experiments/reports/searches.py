@@ -18,7 +18,13 @@ class SearchResults:
 
     def best_trials(self) -> list[Row]:
         return [
-            {"trial": trial.name, "state": trial.state, "steps": trial.steps, "score": trial.score}
+            {
+                "trial": trial.name,
+                "state": trial.state,
+                "seeds": trial.seeds,
+                "steps": trial.steps,
+                "score": trial.score,
+            }
             | {f"{name}=": x if isinstance(x, str) else json.dumps(x) for name, x in trial.values.items()}
             for trial in self.record.ranked()[:_TRIALS_LISTED]
         ]

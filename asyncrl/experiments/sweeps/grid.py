@@ -72,9 +72,13 @@ class SearchSpace:
         """The most runs at a time. By default a quarter of the trials, so that most learn from earlier ones."""
         return (self.budget if requested else min(max(self.budget // 4, 2), self.budget)) * len(self.template.seeds)
 
-    def trials(self, coordinates: Mapping[str, float], name: str) -> list[Trial]:
+    def trials(self, coordinates: Mapping[str, float], name: str, min_seeds: int = 1) -> list[Trial]:
+        """A run for each of the file's seeds, and for as many of the next ones as `min_seeds` needs."""
         point = {each.path: each.value_at(coordinates[each.name]) for each in self.dimensions}
         trials = self.template.trials(point, [name], name)
+        first_new = max(x.settings["seed"] for x in trials) + 1
+        for seed in range(first_new, first_new + min_seeds - len(trials)):
+            trials.append(replace(trials[0], name=f"{name},seed={seed}", settings=trials[0].settings | {"seed": seed}))
         # Trials that stopped at one score could not be told apart.
         return [replace(x, settings={k: v for k, v in x.settings.items() if k != "stop_at_score"}) for x in trials]
 

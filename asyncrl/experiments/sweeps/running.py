@@ -55,7 +55,7 @@ def run_sweep(path: Path, flags: dict[str, Any], options: SweepSettings) -> None
     resources = SweepResources(folder.path, cores_per_trial, machine.available_memory() // max_parallel, remote=on_ray)
     schedule: Schedule
     if sweep.search:
-        schedule = Search(sweep.search, folder.path, resources, options.prune)
+        schedule = Search(sweep.search, folder.path, resources, options)
     else:
         schedule = Grid(check_trials(sweep.trials, folder.path, resources), folder.path)
     logger.info(schedule.overview())

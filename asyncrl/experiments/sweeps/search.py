@@ -1,4 +1,4 @@
-"""The schedule of a search: it draws trials, prunes those that lag, and keeps the best settings in best.yaml."""
+"""The schedule of a search: it draws trials, prunes those that lag, repeats those that lead, and keeps best.yaml."""
 
 import itertools
 import json
@@ -6,12 +6,14 @@ import logging
 import shlex
 from collections import deque
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from ruamel.yaml import YAML
 
+from asyncrl.config.command_settings import SweepSettings
 from asyncrl.config.plain_values import encode_settings
 from asyncrl.config.resume import LOCATION_SETTINGS
 from asyncrl.core import log
@@ -36,11 +38,11 @@ _MAX_DRAWS, _LINES_READ = 50, 400
 
 
 class Search:
-    def __init__(self, space: SearchSpace, folder: Path, resources: SweepResources, prune: bool) -> None:
+    def __init__(self, space: SearchSpace, folder: Path, resources: SweepResources, options: SweepSettings) -> None:
         require_extra("optuna", "search", "A search")
         from asyncrl.experiments.sweeps.study import Study
 
-        self._space, self._folder, self._resources, self._prune = space, folder, resources, prune
+        self._space, self._folder, self._resources, self._options = space, folder, resources, options
         self._study, self._record = Study(space.dimensions), resumable_record(space, folder)
         examples = check_space(space, folder, resources)
         for trial in self._record.trials:
@@ -117,7 +119,8 @@ class Search:
             runs, problem = self._check(coordinates, name)
             if runs:
                 values = {each.name: each.value_at(coordinates[each.name]) for each in space.dimensions}
-                trials.append(trial := SearchTrial(name, coordinates, values, settings=_training_settings(runs[0])))
+                trial = SearchTrial(name, coordinates, values, seeds=len(runs), settings=_training_settings(runs[0]))
+                trials.append(trial)
                 self._save()
                 logger.info(f"{name} has {_describe(values)}.")
                 self._queue(trial, runs)
@@ -129,7 +132,7 @@ class Search:
             self._space = SearchSpace(space.template, space.dimensions, len(trials))
 
     def _candidates(self) -> Iterator[dict[str, float]]:
-        trials, dimensions = self._record.trials, self._space.dimensions
+        trials, dimensions = self._evidence(), self._space.dimensions
         start = self._study.opening(len(trials) - 1) if trials else default_coordinates(self._space, self._resources)
         for attempt in range(_MAX_DRAWS):
             # Later attempts are random, as the estimator would keep proposing the same few choices.
@@ -141,15 +144,19 @@ class Search:
                 yield {each.name: value for each, value in zip(dimensions, values, strict=True)}
 
     def _resume(self, trial: SearchTrial) -> None:
-        runs, self._refusal = self._check(trial.coordinates, trial.name)
+        runs, self._refusal = self._check(trial.coordinates, trial.name, trial.seeds)
         if runs:
             self._queue(trial, runs)
 
-    def _check(self, coordinates: Mapping[str, float], name: str) -> tuple[list[CheckedTrial], str | None]:
+    def _check(
+        self, coordinates: Mapping[str, float], name: str, min_seeds: int = 1
+    ) -> tuple[list[CheckedTrial], str | None]:
         """A trial's runs, or else why it cannot run."""
         with log.captured():  # `check_space` has shown the notes
             try:
-                runs, problems = check_each(self._space.trials(coordinates, name), self._folder, self._resources)
+                runs, problems = check_each(
+                    self._space.trials(coordinates, name, min_seeds), self._folder, self._resources
+                )
             except SettingsError as error:
                 runs, problems = [], [str(error)]
         return ([], without_name(problems[0])) if problems else (runs, None)
@@ -162,8 +169,26 @@ class Search:
             self._end(trial, runs, "finished")
 
     def _lags(self, trial: SearchTrial) -> bool:
-        worth_stopping = self._prune and len(trial.curve) < _STAGES - 1 and trial.curve[-1] is not None
-        return worth_stopping and self._study.should_prune(self._record.trials, trial, _WARMUP_STAGES)
+        worth_stopping = self._options.prune and len(trial.curve) < _STAGES - 1 and trial.curve[-1] is not None
+        return worth_stopping and self._study.should_prune(self._evidence(), trial, _WARMUP_STAGES)
+
+    def _evidence(self) -> list[SearchTrial]:
+        """The trials as the study should see them. One that is being repeated has finished once."""
+        return [
+            replace(trial, state="finished") if trial.state == "running" and trial.score is not None else trial
+            for trial in self._record.trials
+        ]
+
+    def _needs_more_seeds(self, trial: SearchTrial) -> bool:
+        """The best of many noisy scores is partly luck. The first trial has the defaults to beat."""
+        leads = all((trial.score or 0) > (other.score or 0) for other in self._record.finished())
+        return trial.seeds < self._options.best_seeds and (leads or trial is self._record.trials[0])
+
+    def _repeat(self, trial: SearchTrial) -> None:
+        trial.seeds = self._options.best_seeds
+        self._save()
+        logger.info(f"{trial.name} scored {number(trial.score)}. It goes on to {trial.seeds} seeds in all.")
+        self._resume(trial)
 
     def _end(self, trial: SearchTrial, runs: list[CheckedTrial], state: State) -> None:
         if state == "finished":
@@ -174,6 +199,8 @@ class Search:
                 state = "failed"
             else:
                 trial.score = fmean(score for score in scores if score is not None)
+                if self._needs_more_seeds(trial):
+                    return self._repeat(trial)
         elif state == "pruned":
             trial.score = trial.curve[-1]
         trial.state, trial.steps = state, _steps(runs)

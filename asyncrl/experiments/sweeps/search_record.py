@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Literal
 
 from asyncrl.core.errors import SettingsError
@@ -23,6 +24,8 @@ class SearchTrial:
     curve: list[float | None] = field(default_factory=list)
     """The score at each stage that it has passed, if it had one by then."""
     score: float | None = None
+    """A running trial has one while it is repeated on more seeds."""
+    seeds: int = 1
     steps: int = 0
     """Of all its runs."""
     settings: dict[str, Any] = field(default_factory=dict)
@@ -57,8 +60,10 @@ class SearchRecord:
         if failed := sum(trial.state == "failed" for trial in self.trials):
             text += f" {failed} failed, which the same command tries again."
         if finished and len(ended) > len(finished):
-            mean_steps = [sum(trial.steps for trial in trials) / len(trials) for trials in (ended, finished)]
-            text += f" Pruning saved {1 - mean_steps[0] / mean_steps[1]:.0%} of the steps."
+            mean_steps = [fmean(trial.steps / trial.seeds for trial in trials) for trials in (ended, finished)]
+            text += f" Pruning saved {1 - mean_steps[0] / mean_steps[1]:.0%} of the trials' steps."
+        if repeats := sum(trial.seeds - len(self.definition["seeds"]) for trial in self.trials):
+            text += f" Repeating the leaders on new seeds added {repeats} run{'s' * (repeats > 1)}."
         return text
 
     def write(self, folder: Path) -> None:
