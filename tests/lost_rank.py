@@ -32,16 +32,18 @@ def main(device, loss):
         join(communicator, *arguments)
 
     def step_or_die(communicator, optimizer, learning_rate):
-        if next(updates) == FATAL_UPDATE:
+        if (update := next(updates)) == FATAL_UPDATE:
             if os.environ["RANK"] == "1":
                 os._exit(1)
-            torch.save(optimizer.weights.cpu().sort().values, "weights.pt")
             if device == "cpu":
                 LearnerWorker.live_checkpoint = hang
                 optimizer.weights.fill_(7)
                 if loss == "hangs":
                     hang()
-        return step(communicator, optimizer, learning_rate)
+        result = step(communicator, optimizer, learning_rate)
+        if update == FATAL_UPDATE - 1 and os.environ["RANK"] == "0":  # the next one may rescale the value head first
+            torch.save(optimizer.weights.cpu().sort().values, "weights.pt")
+        return result
 
     distributed.DistributedCommunicator.join, distributed.DistributedCommunicator.step = join_as_on_a_gpu, step_or_die
     settings = {"env": "toy_discrete", "num_envs": 4, "rollout": 8, "batch_size": 32, "serial_mode": True}

@@ -85,7 +85,8 @@ def test_a_time_limit_bootstraps_and_the_value_is_in_the_rewards_units():
 
 
 def test_the_entropy_settles_at_its_target():
-    result = asyncrl.run(**SMALL | TOY, target_entropy_per_action=-1.5, lr_schedule="constant")
+    settings = SMALL | TOY | {"train_for_steps": 10_000}  # alpha has to fall a long way from 1
+    result = asyncrl.run(**settings, target_entropy_per_action=-1.5, lr_schedule="constant")
     assert result.summary["entropy"] == pytest.approx(-1.5, abs=0.3)
 
 

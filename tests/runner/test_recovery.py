@@ -150,7 +150,8 @@ def test_a_breakpoint_is_not_a_stall(tmp_path):
     )
     settings = QUICK | {"num_envs": 1, "env": "paused.py:make", "train_for_steps": 32, "stall_timeout_sec": 1.5}
     line = [sys.executable, "-m", "asyncrl.train", *flags(**settings)]
-    ran = subprocess.run(line, input="__import__('time').sleep(3)\nc\nc\n", capture_output=True, text=True, timeout=120)
+    typed = "__import__('time').sleep(3)\nc\n" * 3  # the probe builds the env up to twice, and then the worker does
+    ran = subprocess.run(line, input=typed, capture_output=True, text=True, timeout=120)
     assert ran.returncode == 0
     assert "stuck" not in ran.stdout + ran.stderr
 
