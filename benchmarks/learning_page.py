@@ -52,7 +52,10 @@ TARGETS = {
         "SAC on HalfCheetah",
         20,
         {"HalfCheetah-v5": 9000},
-        note="SAC's defaults were compared on this task, with other seeds.",
+        note="SAC's defaults were chosen on this task. The score depends on the seed: about one in ten learns to run "
+        "on its back, and stays near 2,400. Stable-Baselines3's default SAC has 3,120 after 100,000 steps, which take "
+        "it 22 minutes of CPU time beside a busy core (`benchmarks/peers/stable_baselines3_suite.py --algo SAC`, one "
+        "seed). This run's curve passes that after 39 seconds and 163,000 steps.",
     ),
     "pong_impala": Thresholds("IMPALA on Pong, with and without an LSTM", 45, {"impala": 15, "impala_lstm": 15}),
     "pong_on_policy": Thresholds("PPO, A2C and A3C on Pong", 45, {"ppo": 15, "a2c": 15, "a3c": 15}),
