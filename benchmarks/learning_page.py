@@ -52,8 +52,8 @@ TARGETS = {
         "SAC on HalfCheetah",
         20,
         {"HalfCheetah-v5": 9000},
-        note="SAC's defaults were chosen on this task. The score depends on the seed: about one in ten learns to run "
-        "on its back, and stays near 2,400. Stable-Baselines3's default SAC has 3,120 after 100,000 steps, which take "
+        note="SAC's defaults were chosen on this task. The score depends on the seed: some settle early on a slow "
+        "gait, and keep it. Stable-Baselines3's default SAC has 3,120 after 100,000 steps, which take "
         "it 22 minutes of CPU time beside a busy core (`benchmarks/peers/stable_baselines3_suite.py --algo SAC`, one "
         "seed). This run's curve passes that after 39 seconds and 163,000 steps.",
     ),
