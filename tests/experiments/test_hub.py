@@ -127,7 +127,7 @@ def test_no_path_credential_or_log_is_uploaded(hub, tmp_path, capsys):
     [
         *("/home/ada/x", "~/x", "~ada/x", "./x", "../x", "--map=/srv/x", "/.cache/x", "levels/one.txt", "C:\\Users\\a"),
         *("postgres://ada:pw@db/x", TOKEN, "0123456789abcdef" * 2, "$HOME/x", "acme/prices.7z", "clients/acme/prices"),
-        *("ada:pw@db", "sim.corp.internal:5555", "--password hunter2"),
+        *("ada:pw@db", "sim.corp.internal:5555", "--password hunter2", "token=abc", "secret: abc"),
     ],
 )
 def test_a_private_value_is_removed_wherever_it_is(value):

@@ -30,7 +30,8 @@ _PRIVATE_TEXT = re.compile(
             r"(?<![\w.])(~\w*|\.{0,2})/[\w.]|\w\\\w|:\\|\$[{\w]",  # a path from the root, a home or a variable
             r"\w/\S*(/|\.\w*[A-Za-z]\w*$)",  # a relative path, as opposed to a name such as ALE/Pong-v5
             r"://|\w@\w|\.\w+:\d+\b",  # a URL, an account or a host
-            r"\bhf_\w{20,}|\b(?=[\w-]*\d)(?=[\w-]*[A-Za-z])[\w-]{32,}|(?i:passw\w*[=: ])",  # a credential
+            r"\bhf_\w{20,}|\b(?=[\w-]*\d)(?=[\w-]*[A-Za-z])[\w-]{32,}",  # a credential
+            r"(?i:(passw|secret|token)\w*[=: ])",  # one after its name
         )
     )
 )
