@@ -209,6 +209,22 @@ def test_the_atari_figures_are_those_of_the_literal_formulas():
     assert atari.estimate(atari.iqm, [np.ones(1), np.ones(3)]).interval is None
 
 
+@pytest.mark.parametrize(
+    ("scores", "published"), [((20209, -18.9, 8604, 4830, 5354), 43), ((24152, -12.9, 8644, 4753, 5207), 68)]
+)
+def test_atari_5_is_the_published_figure_of_rainbow_and_iqn_and_needs_all_five_games(scores, published):
+    write_run([21], env="ALE/Pong-v5")
+    games = "BattleZone", "DoubleDunk", "NameThisGame", "Phoenix", "Qbert"
+    for game, score in zip(games, scores, strict=True):
+        assert table()[-1]["atari5"] == ""
+        for spread in (-0.01, 0.01):
+            write_run([score * (1 + spread)], env=f"ALE/{game}-v5")
+    whole = table()[-1]
+    assert round(float(whole["atari5"])) == published
+    assert float(whole["atari5_low"]) < float(whole["atari5"]) < float(whole["atari5_high"])
+    assert in_process("report", "runs") == 0 and "Atari-5" in Path("report.html").read_text()
+
+
 def test_names_stay_text_in_every_kind_of_file():
     names = ["<script>alert(1)</script>", '=HYPERLINK("x")', "_$\\frac$ 日本語", 'a,"b"\nc']
     for name in names:

@@ -23,6 +23,8 @@ _PUBLISHED = {
     "apex": (6134, 123, 15302, 686),
 }
 _RESAMPLES = 2000
+ATARI_5 = {"battle_zone": 0.3820, "double_dunk": 0.0679, "name_this_game": 0.3108, "phoenix": 0.1241, "qbert": 0.0805}
+"""The games and their weights (Aitchison et al. 2023)."""
 
 
 class Estimate(NamedTuple):
@@ -52,6 +54,12 @@ def iqm(games: list[np.ndarray]) -> np.ndarray:
     pooled = np.sort(np.concatenate(games, -1), -1)
     count = pooled.shape[-1]
     return pooled[..., count // 4 : count - count // 4].mean(-1)
+
+
+def atari_5(games: list[np.ndarray]) -> np.ndarray:
+    """An estimate of the median over all 57 games, in percent, from the games of `ATARI_5` in that order."""
+    logs = np.log1p(np.stack([100 * scores.mean(-1) for scores in games], -1).clip(min=0))
+    return np.expm1(logs @ list(ATARI_5.values()))
 
 
 def estimate(statistic: Callable[[list[np.ndarray]], np.ndarray], games: list[np.ndarray]) -> Estimate:

@@ -80,7 +80,7 @@ def _search_section(search: SearchResults) -> Iterator[str]:
 
 def _with_intervals(row: tables.Row) -> tables.Row:
     shown = {name: value for name, value in row.items() if not name.endswith(("env", "_low", "_high"))}
-    for name in ("median", "iqm"):
+    for name in ("median", "iqm", "atari5"):
         if row[f"{name}_low"] is not None:
             shown[name] = f"{_text(row[name])} ({_text(row[f'{name}_low'])} to {_text(row[f'{name}_high'])})"
     return shown
@@ -104,7 +104,7 @@ def _heading(column: str) -> str:
     """The column of a metric, or of a setting, keeps its spelling."""
     if column.startswith("final ") or column.endswith("="):
         return column.removesuffix("=")
-    return column.replace("_", " ").replace("iqm", "IQM")
+    return column.replace("_", " ").replace("iqm", "IQM").replace("atari5", "Atari-5 (%)")
 
 
 def _text(value: Any) -> str:

@@ -55,8 +55,14 @@ def over_games(groups: list[SeedGroup]) -> list[Row]:
         published = [atari.normalized(g.runs[0].game, atari.published(_algo(g), g.runs[0].game)) for g, _ in entries]
         known = [np.array([score]) for score in published if score is not None]
         row: Row = {"env": "Atari", "group": label, "games": len(games), "runs": sum(map(len, games))}
-        for name, statistic in (("median", atari.median), ("iqm", atari.iqm)):
-            value, interval = atari.estimate(statistic, games)
+        five = [scores for game in atari.ATARI_5 for group, scores in entries if group.runs[0].game == game]
+        has_five = len(five) == len(atari.ATARI_5) and atari.ATARI_5.keys() <= {g.runs[0].game for g, _ in entries}
+        estimates = {
+            "median": atari.estimate(atari.median, games),
+            "iqm": atari.estimate(atari.iqm, games),
+            "atari5": atari.estimate(atari.atari_5, five) if has_five else (None, None),
+        }
+        for name, (value, interval) in estimates.items():
             row |= dict(zip((name, f"{name}_low", f"{name}_high"), (value, *(interval or (None, None))), strict=True))
         row["published_games"] = len(known) or None
         row["published_median"] = float(atari.median(known)) if known else None
