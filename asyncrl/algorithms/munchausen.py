@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from asyncrl.algorithms.common.q_learning import NOT_DISTRIBUTIONAL
 from asyncrl.algorithms.dqn import DQN
 from asyncrl.algorithms.spec import Unused
 from asyncrl.config.fields import setting
@@ -15,7 +14,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class MunchausenSettings:
-    """Munchausen DQN (munchausen)"""
+    """Munchausen's target (munchausen and btr)"""
 
     munchausen_tau: float = setting(0.03, "Temperature of Munchausen DQN's softmax policy.", low=1e-6, high=1e6)
     munchausen_alpha: float = setting(
@@ -36,12 +35,18 @@ def munchausen_target(t: Transition, settings: MunchausenSettings) -> "Tensor":
     return t.reward + settings.munchausen_alpha * log_policy + t.discount * next_value
 
 
-SPECS = [
-    DQN.derive(
-        name="munchausen",
-        help="Munchausen DQN: a soft target, with the scaled log-policy added to the reward",
-        own_settings=MunchausenSettings,
-        unused=NOT_DISTRIBUTIONAL | {"double_q": Unused("it takes a soft maximum, so it picks no next action")},
-        q_target=QTarget(munchausen_target, needs_values=True),
-    )
-]
+def softmax_policy(values: "Tensor", settings: MunchausenSettings) -> "Tensor":
+    return (values / settings.munchausen_tau).softmax(-1)
+
+
+_NO_ATOMS = {"distributional": Unused("its target is not defined on C51's atoms", "Give --distributional iqn or none.")}
+
+MUNCHAUSEN = DQN.derive(
+    name="munchausen",
+    help="Munchausen DQN: a soft target, with the scaled log-policy added to the reward",
+    own_settings=MunchausenSettings,
+    unused={"double_q": Unused("it takes a soft maximum, so it picks no next action")},
+    unused_when=lambda config: _NO_ATOMS if config.distributional == "c51" else {},
+    q_target=QTarget(munchausen_target, needs_values=True, next_policy=softmax_policy),
+)
+SPECS = [MUNCHAUSEN]

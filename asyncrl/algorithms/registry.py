@@ -19,6 +19,7 @@ _MODULES = (
     "sac",
     "r2d2",
     "apex",
+    "btr",
     "rainbow",
     "drqn",
     "dqn",

@@ -202,8 +202,8 @@ class ModelSettings:
     encoder_conv_architecture: str = setting(
         "convnet_small",
         "The convolutional network for images. The choices are, in order: 16-32-64 filters, Sample Factory's Doom "
-        "network (32-64-128), NatureCNN, a network for 42x42 frames, data-efficient Rainbow's, A3C's (16-32) and "
-        "IMPALA's ResNet.",
+        "network (32-64-128), NatureCNN, a network for 42x42 frames, data-efficient Rainbow's, A3C's (16-32), "
+        "IMPALA's ResNet, and Beyond The Rainbow's, which is twice as wide and has spectral normalisation.",
         choices=(
             "convnet_small",
             "convnet_simple",
@@ -212,6 +212,7 @@ class ModelSettings:
             "convnet_data_efficient",
             "convnet_a3c",
             "resnet_impala",
+            "resnet_btr",
         ),
     )
     encoder_conv_mlp_layers: tuple[int, ...] = setting(

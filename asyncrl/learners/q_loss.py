@@ -78,7 +78,8 @@ def _target(update: QUpdate, target_network: QNetwork | None, generator: torch.G
     next_values = selection_values = target_network.values(prediction, next_mask)
     if c.double_q:
         selection_values = q_values(model, at_timesteps(online_features, next_index), next_mask)
-    elif c.distributional == "iqn":  # a separate draw of quantiles, or the draw's noise would bias the target upwards
+    elif c.distributional == "iqn" and not rule.next_policy:
+        # A separate draw of quantiles, or the draw's noise would bias the target upwards.
         selection_values = q_values(target_network, next_features, next_mask)
     if rule.epsilon_greedy:
         next_action = ops.epsilon_greedy(selection_values, epsilon_of(c, model, steps[ENV]), generator)
@@ -89,14 +90,18 @@ def _target(update: QUpdate, target_network: QNetwork | None, generator: torch.G
     if c.distributional == "c51":
         shifted_atoms = torch.addcmul(reward[..., None], discount[..., None], model.atoms)
         return ops.project(shifted_atoms, prediction.for_actions(next_action).softmax(-1), model.atoms)
-    if c.distributional == "iqn":
+    if c.distributional == "iqn" and not rule.next_policy:
         quantiles = model.unscale(prediction.for_actions(next_action))
         return model.rescale(torch.addcmul(reward[..., None], discount[..., None], quantiles))
     values = next_values
     if rule.needs_values:
         values = q_values(target_network, features[:length], None if masks is None else masks[:length])
     targets = rule.compute(Transition(outputs.action, reward, discount, values, next_values, next_action), c)
-    return model.rescale(torch.where(update.valid, targets, 0)).unsqueeze(-1)  # padding has no legal action
+    targets = torch.where(update.valid, targets, 0).unsqueeze(-1)  # padding has no legal action
+    if c.distributional == "iqn" and rule.next_policy:
+        quantiles = (model.unscale(prediction.outputs) * rule.next_policy(next_values, c).unsqueeze(-2)).sum(-1)
+        targets = torch.addcmul(targets, discount[..., None], quantiles - quantiles.mean(-1, keepdim=True))
+    return model.rescale(targets)
 
 
 def _step_losses(update: QUpdate) -> tuple[Tensor, Tensor, Tensor]:

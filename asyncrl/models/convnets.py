@@ -1,5 +1,7 @@
 """The stacks of convolutions that `encoder_conv_architecture` names. Each begins with a plain convolution."""
 
+from typing import NamedTuple
+
 from torch import Tensor, nn
 
 from asyncrl.config.settings import ModelSettings
@@ -16,13 +18,28 @@ _PLAIN = {
 }
 _MIN_SIDE_FOR_LARGE_KERNELS = 36
 _SMALL_KERNELS = ((4, 2, 0), (3, 2, 0), (3, 1, 0))
-_RESNET_FILTERS = (16, 32, 32)
+
+
+class _ResNet(NamedTuple):
+    filters: tuple[int, ...]
+    spectral_norm: bool = False
+    """On the convolutions of the residual branches."""
+    final_pool: bool = False
+
+
+_RESNETS = {
+    "resnet_impala": _ResNet((16, 32, 32)),  # Espeholt et al. 2018
+    # Clark et al. 2025. On 84x84 frames the last pool has the windows of their adaptive one, from 11x11 to 6x6.
+    "resnet_btr": _ResNet((32, 64, 64), spectral_norm=True, final_pool=True),
+}
 
 
 class _Residual(nn.Module):
-    def __init__(self, filters: int, settings: ModelSettings) -> None:
+    def __init__(self, filters: int, settings: ModelSettings, spectral_norm: bool) -> None:
         super().__init__()
-        first, second = (convolution(filters, filters, 3, 1, 1, settings.policy_init_gain) for _ in range(2))
+        first, second = (
+            convolution(filters, filters, 3, 1, 1, settings.policy_init_gain, spectral_norm) for _ in range(2)
+        )
         before, between = (activation(settings, filters, images=True, inplace=inplace) for inplace in (False, True))
         self.branch = nn.Sequential(before, first, between, second)
 
@@ -35,14 +52,18 @@ def make_convnet(channels: int, height: int, width: int, settings: ModelSettings
     name, gain = settings.encoder_conv_architecture, settings.policy_init_gain
     layers: list[nn.Module] = []
     sizes = []
-    if name == "resnet_impala":  # Espeholt et al. 2018
-        for filters in _RESNET_FILTERS:
+    if resnet := _RESNETS.get(name):
+        for filters in resnet.filters:
             layers += [convolution(channels, filters, 3, 1, 1, gain), nn.MaxPool2d(3, 2, 1)]
-            layers += [_Residual(filters, settings), _Residual(filters, settings)]
+            layers += [_Residual(filters, settings, resnet.spectral_norm) for _ in range(2)]
             sizes.append(filters * height * width)
             channels, height, width = filters, (height + 1) // 2, (width + 1) // 2
             sizes += [filters * height * width] * 8
-        return [*layers, activation(settings, channels, images=True)], sizes
+        layers.append(activation(settings, channels, images=True))
+        if resnet.final_pool:
+            layers.append(nn.MaxPool2d(3, 2, 1))
+            sizes.append(channels * ((height + 1) // 2) * ((width + 1) // 2))
+        return layers, sizes
     plan: tuple[tuple[int, ...], ...] = _PLAIN[name]
     if plan[0][1] > 4 and min(height, width) < _MIN_SIDE_FOR_LARGE_KERNELS:
         plan = tuple((layer[0], *small) for layer, small in zip(plan, _SMALL_KERNELS, strict=False))

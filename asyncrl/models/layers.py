@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from asyncrl.config.settings import ModelSettings
 from asyncrl.models.dense import Dense, Mlp
+from asyncrl.models.spectral_norm import SpectralConv2d
 
 _INIT_ENABLED = ContextVar("init_enabled", default=True)
 
@@ -44,8 +45,10 @@ def dense(inputs: int, outputs: int, gain: float) -> Dense:
     return layer
 
 
-def convolution(inputs: int, outputs: int, kernel: int, stride: int, padding: int, gain: float) -> nn.Conv2d:
-    layer = nn.Conv2d(inputs, outputs, kernel, stride, padding)
+def convolution(
+    inputs: int, outputs: int, kernel: int, stride: int, padding: int, gain: float, spectral_norm: bool = False
+) -> nn.Conv2d:
+    layer = (SpectralConv2d if spectral_norm else nn.Conv2d)(inputs, outputs, kernel, stride, padding)
     _initialize(layer, gain)
     layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
     return layer

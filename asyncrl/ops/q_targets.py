@@ -49,7 +49,7 @@ def td_target(t: Transition, settings: Any = None) -> "Tensor":
 
 
 class QTarget(NamedTuple):
-    """How a replay algorithm with scalar values forms its target."""
+    """How a replay algorithm forms its target."""
 
     compute: Callable[[Transition, Any], "Tensor"] = td_target
     """Called with a batch of transitions and the run's `Config`."""
@@ -57,3 +57,8 @@ class QTarget(NamedTuple):
     """Whether `compute` reads `Transition.values`, which costs one more pass of the target network."""
     epsilon_greedy: bool = False
     """Whether `next_action` is epsilon-greedy, instead of greedy."""
+    next_policy: Callable[["Tensor", Any], "Tensor"] | None = None
+    """For a target that averages over the next actions: their probabilities, from `next_values` and the `Config`.
+
+    With quantiles, `compute` then gives the targets' mean, and the next actions' mixed quantiles give their spread.
+    """

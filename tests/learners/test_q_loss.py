@@ -136,6 +136,12 @@ def softmax(q, tau):
     return {a: weight / sum(weights.values()) for a, weight in weights.items()}
 
 
+def munchausen(c, reward, g, a, now, later, next_returns):
+    tau, pi_now, pi_later = c.munchausen_tau, softmax(now, c.munchausen_tau), softmax(later, c.munchausen_tau)
+    y = reward + c.munchausen_alpha * (tau * pi_now[a].log()).clamp(c.munchausen_clip, 0)
+    return y + g * sum(p * (next_returns[b] - tau * p.log()) for b, p in pi_later.items() if p > 0)
+
+
 def step_loss(c, online, target, t, stop, levels, explored):
     """The loss of step t, and the error that sets its priority. `stop` is the last row that the item has."""
     reward, m, ended = 0.0, 0, False
@@ -146,7 +152,7 @@ def step_loss(c, online, target, t, stop, levels, explored):
             m + 1,
         )
     g, after, a = 0.0 if ended else c.gamma**m, t + m, online.action(t)
-    own_levels, target_levels, choosing_levels = levels
+    own_levels, target_levels, choosing_levels = levels  # Munchausen's third draw is for the present state
     choosing = (online if c.double_q else target).q(after, choosing_levels)
     best = explored if c.algo == "sarsa" else max(choosing, key=choosing.get)
     assert best in choosing
@@ -159,7 +165,12 @@ def step_loss(c, online, target, t, stop, levels, explored):
         loss = -(torch.tensor(mass) * online.outputs(t).log_softmax(0)[:, a]).sum()
         return loss, loss
     if c.distributional == "iqn":
-        ys = [online.h(reward + g * online.h_inverse(target.outputs(after, tau)[0, best])) for tau in target_levels]
+        quantiles = [online.h_inverse(target.outputs(after, tau)[0]) for tau in target_levels]
+        if c.algo in ("munchausen", "btr"):
+            now, later = target.q(t, choosing_levels), target.q(after, target_levels)
+            ys = [online.h(munchausen(c, reward, g, a, now, later, z)) for z in quantiles]
+        else:
+            ys = [online.h(reward + g * z[best]) for z in quantiles]
         loss = 0
         for tau in own_levels:
             errors = [y - online.outputs(t, tau)[0, a] for y in ys]
@@ -176,10 +187,8 @@ def step_loss(c, online, target, t, stop, levels, explored):
         y = y - c.gap_weight * min(gap_now, gap_later)
     elif c.algo == "dpp":
         y = now[a] + reward + g * soft(later, c) - soft(now, c)
-    elif c.algo == "munchausen":
-        tau, pi_now, pi_later = c.munchausen_tau, softmax(now, c.munchausen_tau), softmax(later, c.munchausen_tau)
-        y = reward + c.munchausen_alpha * (tau * pi_now[a].log()).clamp(c.munchausen_clip, 0)
-        y = y + g * sum(p * (later[b] - tau * p.log()) for b, p in pi_later.items() if p > 0)
+    elif c.algo in ("munchausen", "btr"):
+        y = munchausen(c, reward, g, a, now, later, later)
     y = online.h(y)
     if c.algo == "residual_dqn":
         y.register_hook(lambda gradient: c.residual_grad_scale * gradient)
@@ -201,6 +210,9 @@ CASES = [
     ("residual_dqn", {"residual_grad_scale": 0.3, "huber_delta": 0, "n_step": 2}),
     ("double_pal", {"n_step": 4, "gap_weight": 0.5}),
     ("munchausen", {"munchausen_tau": 0.7, "munchausen_alpha": 0.6, "munchausen_clip": -0.9, "n_step": 2}),
+    ("munchausen", {"munchausen_tau": 0.7, "distributional": "iqn"}),
+    ("btr", {"munchausen_tau": 0.7, "value_rescaling": True}),
+    ("btr", {"distributional": "none"}),
     ("sarsa", {"distributional": "c51"}),
     ("rainbow", {"distributional": "iqn"}),
     ("r2d2", SEQUENCES | {"stored_state": False, "huber_delta": 0}),
