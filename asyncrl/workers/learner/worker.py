@@ -12,6 +12,7 @@ from asyncrl.core.trajectory import ENV
 from asyncrl.extensions.stages import build_learner
 from asyncrl.learners.base import AlgorithmImplementation
 from asyncrl.learners.metrics import UpdateLog
+from asyncrl.learners.network_health import NetworkHealth
 from asyncrl.learners.optim.schedule import learning_rate
 from asyncrl.models.model import Model
 from asyncrl.runs.checkpoints import Checkpoint
@@ -98,6 +99,7 @@ class LearnerWorker(Component):
         self._last_tick: float | None = None
         self._reported_at, self._updates_at_start = self.progress.seconds, self.learner.updates
         self._curve_points, self._rewards = CurvePoints(self.progress.steps), RewardStats(c.num_envs)
+        self._health = NetworkHealth(self.model)
 
         self.checkpointer = CheckpointHook(self, tracks_best=handles.evaluator is None)
         self.hooks = [self.checkpointer, *make_hooks(self, saved)]
@@ -169,6 +171,7 @@ class LearnerWorker(Component):
             "policy_lag_mean": None,
             "steps_by_rank": self.progress.steps_by_rank,
             **self.learner.counters(),
+            **self._health.metrics(),
             **self._metrics,
         }
         for hook in self.hooks:
@@ -235,6 +238,7 @@ class LearnerWorker(Component):
 
     def _receive(self, trajectory: Trajectories) -> None:
         self._rewards.add(trajectory)
+        self._health.observe(trajectory, self.learner.updates)
         self._coordinator.local_progress().add(trajectory)
         self._coordinator.on_trajectory(trajectory)
         if self._weight_sync:

@@ -1,0 +1,49 @@
+"""Two signs that a network is losing its ability to learn in a long run: dead units and growing weights."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from asyncrl.learners.recipe import Trajectories
+from asyncrl.models.encoders import Encoder
+from asyncrl.models.model import Model
+from asyncrl.system.transfers import upload
+
+_OBSERVATIONS, _EVERY_UPDATES = 1024, 1000
+_DEAD_RANGE = 0.01
+"""Of the mean over the units. A saturated tanh never becomes exactly constant."""
+
+
+class NetworkHealth:
+    """Now and then, runs the actor's encoder on new observations and finds the outputs that do not respond to them."""
+
+    def __init__(self, model: Model) -> None:
+        encoder = model.towers[0].encoder
+        # A user's encoder may have state that an extra pass would change.
+        self._encoder = encoder if isinstance(encoder, Encoder) and list(encoder.parameters()) else None
+        self._model, self._due_at = model, 1
+        self._outputs: list[Tensor] = []
+        self._dead_units: float | None = None
+
+    @torch.no_grad()
+    def observe(self, trajectory: Trajectories, updates: int) -> None:
+        if self._encoder is None or updates < self._due_at:
+            return
+        model, agents = self._model, math.ceil(_OBSERVATIONS / len(trajectory["valid"]))
+        fields = {
+            leaf.name: upload(torch.as_tensor(trajectory[leaf.name][:_OBSERVATIONS, :agents]), model.device)
+            for leaf in model.inputs.actor_leaves
+        }
+        with model.lower_precision(model.device):
+            self._outputs.append(self._encoder(*model.inputs(fields)).float())
+        if sum(map(len, self._outputs)) >= _OBSERVATIONS:
+            outputs = torch.cat(self._outputs)
+            ranges = outputs.amax(0) - outputs.amin(0)
+            self._dead_units = float((ranges <= _DEAD_RANGE * ranges.mean()).float().mean())
+            self._outputs, self._due_at = [], updates + _EVERY_UPDATES
+
+    @torch.no_grad()
+    def metrics(self) -> dict[str, float | None]:
+        norm = torch.nn.utils.get_total_norm(self._model.parameters())
+        return {"weight_norm": float(norm), "dead_units": self._dead_units}
