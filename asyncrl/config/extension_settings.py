@@ -22,6 +22,13 @@ class ExtensionSettings:
     )
     augment: str | None = setting(None, "Augment the images of each batch.", choices=("random_shift",))
     augment_pixels: int = setting(4, "How far random_shift may move an image each way.", low=1, high=64)
+    predict_info: tuple[str, ...] = setting(
+        (),
+        "Numeric entries of the env's info that the encoder also learns to predict. The policy does not see them. "
+        "'[]' turns this off.",
+        parse=parse_names,
+    )
+    predict_info_coeff: float = setting(2.0, "Weight of the mean squared error of those predictions.", low=0)
     teacher: str | None = setting(
         None, "A run folder or checkpoint file whose policy the learner also imitates at first (kickstarting)."
     )

@@ -1,6 +1,6 @@
 """Which settings a run uses. A setting that no algorithm's spec and no rule here names is used by every run."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -25,6 +25,7 @@ class EnvTraits:
 
     family: EnvFamily
     spaces: Sequence["Spaces"]
+    optional_info: Collection[str] = ()
 
     @property
     def leaves(self) -> list["Leaf"]:
@@ -175,6 +176,8 @@ def _network(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
     else:
         yield UnusedRule(["encoder_kwargs"], "the encoder is the built-in one", "Add --encoder.")
     in_encoder = not c.encoder and (c.encoder_mlp_layers or _grids(c, env) or any(x.is_image for x in env.leaves))
+    if not (in_encoder or c.encoder):
+        yield UnusedRule(["predict_info"], "the encoder has no layers to train", "Give --encoder_mlp_layers.")
     in_place_of_core = not c.use_rnn and (c.match_rnn_parameters or c.use_prev_action_reward)
     if not (in_encoder or in_place_of_core or c.q_head_layers):
         yield UnusedRule(["nonlinearity", "layer_norm", "policy_init_gain"], "the network has no built-in hidden layer")
@@ -222,6 +225,8 @@ def _extensions(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
         yield UnusedRule(["intrinsic_reward_coeff"], "there is no intrinsic reward", "Add --intrinsic_reward rnd.")
     if not c.augment:
         yield UnusedRule(["augment_pixels"], "images are not augmented", "Add --augment random_shift.")
+    if not c.predict_info:
+        yield UnusedRule(["predict_info_coeff"], "there is nothing to predict", "Add --predict_info.")
     if not c.teacher:
         yield UnusedRule(["teacher_coeff", "teacher_steps"], "there is no teacher", "Add --teacher.")
     if not c.extensions:

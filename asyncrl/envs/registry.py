@@ -99,10 +99,14 @@ def _non_atari_spec(env: str | Callable[..., Any], kwargs: Mapping[str, Any]) ->
     if env in plugins.REGISTERED["env"]:
         return EnvSpec(env, "code", plugins.find("env", env), kwargs)
     if env in DOOM_SCENARIOS:
+        from asyncrl.envs.doom import labels
         from asyncrl.envs.doom.env import FRAME_SKIP, DoomEnv
 
         factory: Callable[..., Any] = functools.partial(DoomEnv, env)
-        return EnvSpec(env, "doom", factory, kwargs, FRAME_SKIP, "score", _DOOM_ENGINE_BYTES, _DOOM_SHM_BYTES)
+        env_spec = EnvSpec(env, "doom", factory, kwargs, FRAME_SKIP, "score", _DOOM_ENGINE_BYTES, _DOOM_SHM_BYTES)
+        return dataclasses.replace(
+            env_spec, optional_info={labels.KEY: (labels.SIZE,)} if DOOM_SCENARIOS[env].labels else {}
+        )
     if env in DOOM_MATCHES:
         from asyncrl.envs.doom.match import DoomBots, DoomPlayers
 

@@ -3,9 +3,9 @@
 import copy
 import inspect
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import gymnasium
@@ -43,6 +43,8 @@ class EnvSpec:
     obs_keys: tuple[str, ...] = ()
     critic_obs_keys: tuple[str, ...] = ()
     info_keys: tuple[str, ...] = ()
+    optional_info: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """The shapes of entries of `info` that take time to compute. A keyword of the same name turns one on."""
     wrappers: tuple[NamedWrapper, ...] = ()
     native: Callable[[int], VectorEnv[Any, Any, Any]] | None = None
     """Builds a vector env of any width."""
@@ -108,6 +110,10 @@ class EnvSpec:
         """One Gymnasium env or multi-agent env, whatever the factory returns."""
         env = self.build(index, seed, render_mode)
         return SingleEnvView(env) if isinstance(env, VectorEnv) else env
+
+    def giving_info(self, keys: Collection[str]) -> "EnvSpec":
+        """The same env, with those of its optional entries that are among `keys`."""
+        return replace(self, kwargs={**self.kwargs, **{key: True for key in self.optional_info if key in keys}})
 
     def close(self) -> None:
         if self.tensor_env:

@@ -29,7 +29,7 @@ class ExtensionBatch(Mapping[str, Tensor]):
     _state: Tensor
     _features: Features | None
     """From the update's own forward pass, if there has been one."""
-    _all_reduce: Callable[[Tensor], Tensor]
+    all_reduce: Callable[[Tensor], Tensor]
     steps: Tensor
     """How many steps the run has collected since the extension was added."""
     generator: torch.Generator
@@ -49,7 +49,7 @@ class ExtensionBatch(Mapping[str, Tensor]):
     def mean(self, x: Tensor) -> Tensor:
         """The mean of x [T, B] over the valid steps of all ranks, with no gradient."""
         valid = self["valid"]
-        total, count = self._all_reduce(torch.stack((torch.where(valid, x.detach().float(), 0).sum(), valid.sum())))
+        total, count = self.all_reduce(torch.stack((torch.where(valid, x.detach().float(), 0).sum(), valid.sum())))
         return total / count.clamp(min=1)
 
     def with_observations(self, fields: Mapping[str, Tensor]) -> "ExtensionBatch":

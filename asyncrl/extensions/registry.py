@@ -9,13 +9,19 @@ from asyncrl.core.errors import SettingsError, nearest
 from asyncrl.core.seeds import derive_seed, seeded_globals
 from asyncrl.extensions.base import Extension
 from asyncrl.extensions.kickstart import Kickstart
+from asyncrl.extensions.predict_info import PredictInfo
 from asyncrl.extensions.random_shift import RandomShift
 from asyncrl.extensions.rnd import Rnd
 from asyncrl.learners.base import AlgorithmImplementation
 from asyncrl.models.custom_encoder import user_code_errors
 from asyncrl.models.model import Model
 
-BUILT_IN: dict[str, type[Extension]] = {"rnd": Rnd, "random_shift": RandomShift, "teacher": Kickstart}
+BUILT_IN: dict[str, type[Extension]] = {
+    "rnd": Rnd,
+    "random_shift": RandomShift,
+    "teacher": Kickstart,
+    "predict_info": PredictInfo,
+}
 
 
 def extension_classes(config: Config) -> dict[str, Any]:
@@ -25,7 +31,8 @@ def extension_classes(config: Config) -> dict[str, Any]:
             f"--extension_kwargs has {name!r}, which is not in --extensions.{nearest(name, c.extensions)} "
             'Give each extension its own keywords, as in \'{"NAME": {"weight": 0.5}}\'.'
         )
-    built_in = {name: BUILT_IN[name] for name in (c.intrinsic_reward, c.augment, c.teacher and "teacher") if name}
+    switches = c.intrinsic_reward, c.augment, c.teacher and "teacher", "predict_info" if c.predict_info else None
+    built_in = {name: BUILT_IN[name] for name in switches if name}
     return built_in | {name: plugins.find("extensions", name, c.plugin) for name in c.extensions}
 
 

@@ -25,10 +25,13 @@ _STEPS, _AGENTS = 2, 5
 
 def wanted_info(config: Config, available: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
     """The shape of each entry of `info` that an extension asks for."""
-    wanted = {key: name for name, cls in extension_classes(config).items() for key in cls.info_keys}
+    wanted = {
+        key: f"The extension {name!r}" for name, cls in extension_classes(config).items() for key in cls.info_keys
+    }
+    wanted |= dict.fromkeys(config.predict_info, "--predict_info")
     for key in wanted.keys() - available.keys():
         raise SettingsError(
-            f"The extension {wanted[key]!r} asks for info[{key!r}], and {config.env} gives no numbers of that name "
+            f"{wanted[key]} asks for info[{key!r}], and {config.env} gives no numbers of that name "
             f"after a reset.{nearest(key, available)} Return it from both reset and step."
         )
     return {key: available[key] for key in wanted}

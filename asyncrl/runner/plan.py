@@ -62,7 +62,7 @@ class Plan:
     config: Config
     env_spec: EnvSpec
     eval_env_spec: EnvSpec
-    """The evaluators' env. It is `env_spec` unless there are `eval_env_kwargs`."""
+    """The evaluators' env. It has the `eval_env_kwargs`, and none of the optional `info`."""
     env_family: EnvFamily
     auto: list[str]
     """The settings that the user left to be chosen automatically."""
@@ -166,7 +166,7 @@ def _make_plan(
     game_defaults = zero_sum.zero_sum_defaults(fixed) if found.zero_sum and not record else {}
     kept = game_defaults | kept
     agent_spaces = list(found.agents.values()) or [found.spaces]
-    env = EnvTraits(_env_family(env_spec, agent_spaces), agent_spaces)
+    env = EnvTraits(_env_family(env_spec, agent_spaces), agent_spaces, tuple(env_spec.optional_info))
     local_ranks = rank.local_count if rank else 1
 
     def review_for(hardware: Hardware) -> Review:
@@ -189,6 +189,7 @@ def _make_plan(
         check_ranks(config, rank)
         eval_env_spec = _eval_env_spec(config, fixed, env_spec, found)
         policies, agent_policies = _plan_policies(config, env_spec, found, resumed)
+        env_spec = env_spec.giving_info(policies[0].algorithm.spaces.info_shapes)
         for name, value in chosen(config).items():
             if saved and name not in LOCATION_SETTINGS and saved[name] not in (AUTO, value):
                 logger.info(f"Changed {name} from {saved[name]} to {value}.")
@@ -247,7 +248,8 @@ def _plan_policies(
     check_opponent(config, env_spec, found)
     check_layers(config)
     agents = agent_counts(agent_policies)
-    plans = [plan_policy(config, i, agents[i], x, env_spec, resumed, found.info_shapes) for i, x in enumerate(spaces)]
+    infos = {**found.info_shapes, **env_spec.optional_info}
+    plans = [plan_policy(config, i, agents[i], x, env_spec, resumed, infos) for i, x in enumerate(spaces)]
     return plans, agent_policies
 
 
