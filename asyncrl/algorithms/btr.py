@@ -1,15 +1,9 @@
 """Beyond The Rainbow (Clark et al. 2025): Munchausen's target on IQN's quantiles, with most of Rainbow's parts."""
 
-from typing import TYPE_CHECKING
-
 from asyncrl.algorithms.common import replay
 from asyncrl.algorithms.common.tables import table
 from asyncrl.algorithms.munchausen import MUNCHAUSEN
-from asyncrl.algorithms.spec import AlgorithmSpec
 from asyncrl.config.context import Settings
-
-if TYPE_CHECKING:
-    from asyncrl.config.defaults import ResolvedSettings
 
 _PUBLISHED: Settings = replay.HIDDEN_LAYER_IN_HEAD | {
     "encoder_conv_architecture": "resnet_btr",
@@ -28,15 +22,9 @@ _PUBLISHED: Settings = replay.HIDDEN_LAYER_IN_HEAD | {
 }
 
 
-class BtrSpec(AlgorithmSpec):
-    def apply_rules(self, settings: "ResolvedSettings") -> None:
-        if settings["preset"] == "reference" and not settings.fixed.keys() & {"epsilon_start", "epsilon_final"}:
-            settings.force("btr takes random actions as well as noisy ones", epsilon_start=1.0, epsilon_final=0.01)
-
-
-BTR = BtrSpec(**vars(MUNCHAUSEN)).derive(
+BTR = MUNCHAUSEN.derive(
     name="btr",
-    help="Beyond The Rainbow: Munchausen, IQN, dueling, n-step, prioritised and noisy together",
+    help="Beyond The Rainbow: Munchausen, IQN, dueling, n-step and prioritised together",
     defining_settings={
         "distributional": "iqn",
         "dueling": True,
@@ -48,6 +36,9 @@ BTR = BtrSpec(**vars(MUNCHAUSEN)).derive(
         "priority_beta": 0.2,
         "priority_beta_final": None,
     },
-    defaults=replay.replay_defaults(_PUBLISHED, reference=table(atari={"atari_episodic_life": False})),
+    # Epsilon explores already. Noise doubles the head's cost, and blurs the log-policy when it is larger than tau.
+    defaults=replay.replay_defaults(
+        _PUBLISHED, tuned=table({"noisy": False}), reference=table(atari={"atari_episodic_life": False})
+    ),
 )
 SPECS = [BTR]

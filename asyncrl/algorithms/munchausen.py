@@ -47,6 +47,8 @@ MUNCHAUSEN = DQN.derive(
     own_settings=MunchausenSettings,
     unused={"double_q": Unused("it takes a soft maximum, so it picks no next action")},
     unused_when=lambda config: _NO_ATOMS if config.distributional == "c51" else {},
+    # Its target widens the gaps between actions until noise cannot bridge them, and an early choice would stay.
+    noise_replaces_epsilon=False,
     q_target=QTarget(munchausen_target, needs_values=True, next_policy=softmax_policy),
 )
 SPECS = [MUNCHAUSEN]

@@ -59,6 +59,8 @@ class AlgorithmSpec:
     target_network: bool = False
     q_target: QTarget = field(default_factory=QTarget)
     """For a Q learner with a replay."""
+    noise_replaces_epsilon: bool = True
+    """Whether epsilon defaults to 0 with `noisy`."""
 
     def derive(self, **changes: Any) -> Self:
         """Another algorithm, which differs in `changes`. Each replaces a field, but `unused` adds."""

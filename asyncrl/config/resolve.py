@@ -98,7 +98,7 @@ def _choose_normalization(s: ResolvedSettings) -> None:
 def _choose_epsilon(s: ResolvedSettings) -> None:
     if s.fixed.keys() & {"epsilon_start", "epsilon_final"}:
         s.set_unless_fixed("an epsilon is set", epsilon_ladder=False)
-    if s["noisy"]:
+    if s["noisy"] and s.spec.noise_replaces_epsilon:
         s.set_unless_fixed("a noisy network explores by itself", epsilon_ladder=False, epsilon_final=0.0)
         s.set_unless_fixed("a noisy network explores by itself", epsilon_start=s["epsilon_final"])
     if (steps := step_limit(s)) < math.inf and not s["preset"]:

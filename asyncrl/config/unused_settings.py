@@ -25,7 +25,8 @@ class EnvTraits:
 
     family: EnvFamily
     spaces: Sequence["Spaces"]
-    optional_info: Collection[str] = ()
+    labels: Collection[str] = ()
+    """The entries of `info` that a default may ask the encoder to predict."""
 
     @property
     def leaves(self) -> list["Leaf"]:

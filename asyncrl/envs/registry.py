@@ -104,9 +104,8 @@ def _non_atari_spec(env: str | Callable[..., Any], kwargs: Mapping[str, Any]) ->
 
         factory: Callable[..., Any] = functools.partial(DoomEnv, env)
         env_spec = EnvSpec(env, "doom", factory, kwargs, FRAME_SKIP, "score", _DOOM_ENGINE_BYTES, _DOOM_SHM_BYTES)
-        return dataclasses.replace(
-            env_spec, optional_info={labels.KEY: (labels.SIZE,)} if DOOM_SCENARIOS[env].labels else {}
-        )
+        has_labels = DOOM_SCENARIOS[env].labels and kwargs.get(labels.KEY, True)
+        return dataclasses.replace(env_spec, optional_info={labels.KEY: (labels.SIZE,)} if has_labels else {})
     if env in DOOM_MATCHES:
         from asyncrl.envs.doom.match import DoomBots, DoomPlayers
 

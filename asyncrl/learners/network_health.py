@@ -30,16 +30,17 @@ class NetworkHealth:
     def observe(self, trajectory: Trajectories, updates: int) -> None:
         if self._encoder is None or updates < self._due_at:
             return
-        model, agents = self._model, math.ceil(_OBSERVATIONS / len(trajectory["valid"]))
+        model, length = self._model, min(len(trajectory["valid"]) - 1, _OBSERVATIONS)
+        agents = math.ceil(_OBSERVATIONS / length)
         fields = {
-            leaf.name: upload(torch.as_tensor(trajectory[leaf.name][:_OBSERVATIONS, :agents]), model.device)
-            for leaf in model.inputs.actor_leaves
+            name: upload(torch.as_tensor(trajectory[name][:length, :agents]), model.device)
+            for name in ("valid", *(leaf.name for leaf in model.inputs.actor_leaves))
         }
         with model.lower_precision(model.device):
-            self._outputs.append(self._encoder(*model.inputs(fields)).float())
+            self._outputs.append(self._encoder(*model.inputs(fields))[fields["valid"].flatten()].float())
         if sum(map(len, self._outputs)) >= _OBSERVATIONS:
             outputs = torch.cat(self._outputs)
-            ranges = outputs.amax(0) - outputs.amin(0)
+            ranges = self._encoder.largest_by_unit(outputs.amax(0) - outputs.amin(0))
             self._dead_units = float((ranges <= _DEAD_RANGE * ranges.mean()).float().mean())
             self._outputs, self._due_at = [], updates + _EVERY_UPDATES
 

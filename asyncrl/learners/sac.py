@@ -81,7 +81,7 @@ class Sac(ReplayAlgorithm[SacNetwork]):
     def outputs(self, model: SacNetwork, timesteps: Timesteps, state: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         features, state = model(timesteps, state)
         policy = model.policy(features)
-        value = in_reward_units(model, model.critics.lower_value(features, policy.mode()), timesteps)
+        value = in_reward_units(model, model.state_values(features, policy), timesteps)
         return {"action": policy.mode(), "mean": policy.mean, "stddev": policy.log_std.exp(), "value": value}, state
 
     def evaluate_actions(self, model: SacNetwork, timesteps: Timesteps, state: Tensor) -> dict[str, Tensor]:
@@ -90,7 +90,7 @@ class Sac(ReplayAlgorithm[SacNetwork]):
         return {
             "log_prob": policy.log_prob(action),
             "q": model.inputs.rewards.denormalize(model.critics.lower_value(features, action)),
-            "value": model.inputs.rewards.denormalize(model.critics.lower_value(features, policy.mode())),
+            "value": model.inputs.rewards.denormalize(model.state_values(features, policy)),
         }
 
 

@@ -129,6 +129,9 @@ class ImageEncoder(nn.Module):
         sizes = (activations[-1], *settings.encoder_conv_mlp_layers)
         self.dense = mlp(sizes[0], sizes[1:], settings)
         self.size = sizes[-1]
+        filters = [layer.out_channels for layer in self.convolutions.modules() if isinstance(layer, nn.Conv2d)]
+        self.units = (filters[-1], *settings.encoder_conv_mlp_layers)[-1]
+        """Without dense layers, the output has each of these at every position."""
 
     def use_fixed_point(self, frozen: bool) -> None:
         if self._pixels and int16_convnet.is_supported(list(self.convolutions), self._shape, self._planar):
@@ -177,6 +180,14 @@ class Encoder(nn.Module):
         encoded = [encode(x) for encode, x in zip((*self.images, *self.grids), images, strict=True)]
         features, flat = encoded[: len(self.images)], encoded[len(self.images) :] + ([] if vector is None else [vector])
         return join([*features, self.vector(join(flat))] if flat else features)
+
+    def largest_by_unit(self, x: Tensor) -> Tensor:
+        """From a number for each output to one for each unit. A filter is one unit, wherever it is applied."""
+        parts = list(x.split(self.sizes))
+        for i, encoder in enumerate(self.images):
+            assert isinstance(encoder, ImageEncoder)
+            parts[i] = parts[i].view(-1, encoder.units).amax(0)
+        return join(parts)
 
 
 def join(tensors: list[Tensor], dim: int = -1) -> Tensor:

@@ -79,6 +79,6 @@ class SacNetwork(Model):
         mean, log_std = self.actor(features).chunk(2, -1)
         return SquashedGaussian(mean, log_std.clamp(_MIN_LOG_STD, _MAX_LOG_STD))
 
-    def state_values(self, features: Tensor) -> Tensor:
-        """The lower twin's value of the greedy action."""
-        return self.critics.lower_value(features, self.policy(features).mode())
+    def state_values(self, features: Tensor, policy: SquashedGaussian | None = None) -> Tensor:
+        """The lower twin's value of the greedy action. `policy` saves a pass, if the caller has it."""
+        return self.critics.lower_value(features, (policy or self.policy(features)).mode())

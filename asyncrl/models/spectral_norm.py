@@ -1,5 +1,7 @@
 """A convolution whose weights are divided by their largest singular value (Miyato et al. 2018)."""
 
+import contextlib
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -14,16 +16,17 @@ def largest_singular_value(matrix: Tensor) -> Tensor:
     target network and the actors all get the same value from the same weights.
     """
     gram = matrix @ matrix.t()
-    with torch.no_grad():
-        projection = gram / gram.diagonal().sum()
-        for _ in range(_SQUARINGS):
-            projection = projection @ projection
-            projection = projection / projection.diagonal().sum()
+    projection = gram.detach() / gram.detach().diagonal().sum()
+    for _ in range(_SQUARINGS):
+        projection = projection @ projection
+        projection = projection / projection.diagonal().sum()
     return (projection * gram).sum().sqrt()
 
 
 class SpectralConv2d(nn.Conv2d):
     def forward(self, images: Tensor) -> Tensor:
-        with torch.autocast(images.device.type, enabled=False):
+        device = images.device.type
+        in_bf16 = device != "meta" and torch.is_autocast_enabled(device)
+        with torch.autocast(device, enabled=False) if in_bf16 else contextlib.nullcontext():
             norm = largest_singular_value(self.weight.flatten(1).float())
         return functional.conv2d(images, self.weight / norm, self.bias, self.stride, self.padding)

@@ -23,6 +23,9 @@ CASES = [
     pytest.param("toy_memory", MEMORY | {"rnn_type": "mingru", "rnn_num_layers": 2}, marks=FULL),
     pytest.param("CartPole-v1", MEMORY | {"rnn_type": "transformer", "rnn_window": 4}, marks=FULL),
     pytest.param("toy_image", {"algo": "pqn"}, marks=FULL),
+    pytest.param(
+        "toy_image", {"algo": "btr", "replay_ratio": 1, "encoder_conv_architecture": "resnet_btr"}, marks=FULL
+    ),
     pytest.param("doom_battle", {"action_init_gain": 1, "num_envs": 1}, marks=FULL),
     pytest.param("atari_pong", {"algo": "r2d2", "atari_max_frames": 400, "replay_capacity": 5000}, marks=FULL),
     pytest.param("atari_pong", {"algo": "impala", "preset": "reference", "atari_max_frames": 400}, marks=FULL),

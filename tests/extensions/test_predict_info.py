@@ -46,6 +46,9 @@ def test_a_missing_entry_and_an_encoder_without_layers_are_refused():
         ({"env": "doom_battle2", "algo": "r2d2", "predict_info": "surroundings", "replay_capacity": 20_000}, True),
         ({"env": "doom_battle", "predict_info": "[]"}, False),
         ({"env": "doom_battle", "preset": "benchmark"}, False),
+        ({"env": "doom_battle", "obs_keys": "measurements"}, False),
+        ({"env": "doom_battle", "env_wrappers": [{"DelayObservation": {"delay": 1}}]}, False),
+        ({"env": "doom_battle", "env_kwargs": {"surroundings": False}}, False),
         ({"env": "doom_basic"}, False),
     ],
     ids=str,
@@ -53,6 +56,6 @@ def test_a_missing_entry_and_an_encoder_without_layers_are_refused():
 def test_dooms_engines_make_labels_only_for_a_learner_that_predicts_them(settings, labelled):
     plan = plan_run(**settings, num_envs=2)
     assert plan.config.predict_info == ("surroundings",) * labelled
-    assert not plan.eval_env_spec.kwargs
+    assert not plan.eval_env_spec.kwargs.get("surroundings")
     with plan.env_spec.make() as env:
         assert ("surroundings" in env.reset(seed=0)[1]) == labelled

@@ -90,6 +90,10 @@ def test_actor_critics_with_a_resnet_and_rmsprop(algo):
     check_reads(algo, "discrete", NESTED, optimizer="rmsprop", encoder_conv_architecture="resnet_impala")
 
 
+def test_spectral_normalisation():
+    check_reads("a2c", "discrete", NESTED, encoder_conv_architecture="resnet_btr")
+
+
 @pytest.mark.parametrize("algo", Q_ALGORITHMS)
 def test_q_learners_with_every_option(algo):
     options = {"use_rnn": True, "value_rescaling": True, "dueling": True, "noisy": True, "q_head_layers": [5]}

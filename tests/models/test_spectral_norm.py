@@ -38,4 +38,9 @@ def test_btrs_published_encoder_normalises_its_residual_branches_and_pools_to_6_
     assert encoder(torch.zeros(1, 4, 84, 84, dtype=torch.uint8)).shape == (1, 64 * 6 * 6) == (1, model.feature_size)
     maps = torch.randn(1, 64, 11, 11)
     assert torch.equal(encoder.convolutions[-1](maps), functional.adaptive_max_pool2d(maps, 6))
-    assert (config.noisy, config.epsilon_start, config.epsilon_final) == (True, 1, 0.01)
+
+
+@pytest.mark.parametrize(("given", "epsilons"), [({}, (1, 0.01)), ({"epsilon_final": 0.05}, (1, 0.05))], ids=str)
+def test_btrs_reference_takes_random_actions_although_it_is_noisy(given, epsilons):
+    config = make_config("atari", algo="btr", preset="reference", **given)
+    assert config.noisy and (config.epsilon_start, config.epsilon_final) == epsilons

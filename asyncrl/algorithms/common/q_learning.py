@@ -32,7 +32,9 @@ class QNetworkSettings:
         False, "Use a dueling head, with one stream for the state value and one for the advantages."
     )
     noisy: bool = setting(
-        False, "Explore with learnt noise on the head's weights (NoisyNet). Epsilon then defaults to 0."
+        False,
+        "Explore with learnt noise on the head's weights (NoisyNet). Epsilon then defaults to 0, except "
+        "for munchausen and btr.",
     )
     noisy_sigma: float = setting(0.5, "Initial noise scale of the noisy layers (sigma_0).", low=0)
     distributional: str | None = setting(

@@ -41,7 +41,8 @@ _IMPORTANCE = (
 )
 _GAMES = (
     "0 is random play and 1 the human tester. The median is of the games' means, and the IQM is the mean of the middle "
-    "half of all runs. Intervals are 95%, from resampling the runs within each game, and need two runs of every game."
+    "half of all runs. Intervals are 95%, from resampling the runs within each game, and need two runs of every game. "
+    "Atari-5 estimates the median of all 57 games from five of them, in percent."
 )
 
 

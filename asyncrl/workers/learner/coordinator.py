@@ -60,6 +60,9 @@ class Coordinator:
         reached = self.worker.progress.reached()
         return reached if reached == "train_for_seconds" or self.worker.idle else None
 
+    def refresh_weights(self) -> None:
+        """Bring the worker's model up to date, if the updates run elsewhere."""
+
     def snapshot(self, build: Callable[[], Checkpoint]) -> Checkpoint:
         """The result of `build`, in a form that is safe to write."""
         return build()

@@ -115,6 +115,9 @@ class HogwildCoordinator(Coordinator):
         self.worker.update_log.add(dict(zip(metrics, torch.tensor(list(metrics.values())), strict=True)))
         self.worker.learner.updates += 1
 
+    def refresh_weights(self) -> None:
+        self.communicator.pull()
+
     def snapshot(self, build: Callable[[], Checkpoint]) -> Checkpoint:
         with self.communicator.locked():
             self.communicator.pull()

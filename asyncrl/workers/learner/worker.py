@@ -161,6 +161,7 @@ class LearnerWorker(Component):
 
     def report(self, final: bool = False, reached: str | None = None, curve_point: bool = False) -> None:
         self._read_updates()
+        self._coordinator.refresh_weights()
         self._reported_at, self._has_reported = self.progress.seconds, True
         values: dict[str, Any] = {
             "policy": self.spec.policy,
