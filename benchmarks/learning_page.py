@@ -47,7 +47,7 @@ TARGETS = {
         note="With the default settings the score levels off within the hour.",
     ),
     "pong": Thresholds("APPO on Pong", 25, {"atari_pong": 18}),
-    "half_cheetah": Thresholds("APPO on HalfCheetah", 30, {"HalfCheetah-v5": 6000}, note=_RELEASE_DEFAULTS),
+    "mujoco": Thresholds("APPO on MuJoCo, 10 minutes", 10, {"Hopper-v5": 2500, "Walker2d-v5": 4000, "Ant-v5": 4000}),
     "sac_half_cheetah": Thresholds(
         "SAC on HalfCheetah",
         20,

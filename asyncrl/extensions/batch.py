@@ -1,6 +1,6 @@
 """What an extension sees: a batch's fields, and what the network makes of them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -15,6 +15,7 @@ from asyncrl.models.distributions import Distribution
 from asyncrl.models.model import Features, Model
 from asyncrl.models.q_network import QNetwork
 from asyncrl.models.sac_network import SacNetwork
+from asyncrl.ops.statistics import AllReduce
 
 _Q_TEMPERATURE = 0.1
 """In the reward scale's units, where a typical reward is about 1."""
@@ -29,7 +30,7 @@ class ExtensionBatch(Mapping[str, Tensor]):
     _state: Tensor
     _features: Features | None
     """From the update's own forward pass, if there has been one."""
-    all_reduce: Callable[[Tensor], Tensor]
+    all_reduce: AllReduce
     steps: Tensor
     """How many steps the run has collected since the extension was added."""
     generator: torch.Generator

@@ -21,6 +21,7 @@ from asyncrl.learners.data.batch import Batch, as_float32
 from asyncrl.learners.learner import Learner
 from asyncrl.learners.recipe import Loss, Recipe, Stateful, Trajectories, Update
 from asyncrl.models.model import Features, Model
+from asyncrl.ops.statistics import AllReduce
 from asyncrl.system.transfers import upload
 
 AnyUpdate = Update[Any, Any]
@@ -145,7 +146,7 @@ class ExtensionStages(Stateful):
         return {name: extension for name, extension in self._overriding(method) if f"run {name}" in update.events}
 
     def _batch(
-        self, name: str, fields: dict[str, Tensor], state: Tensor, features: Features | None, all_reduce: Any
+        self, name: str, fields: dict[str, Tensor], state: Tensor, features: Features | None, all_reduce: AllReduce
     ) -> ExtensionBatch:
         fields = as_float32(fields, ("reward", "value", "returns", "advantages", "discount"))
         return ExtensionBatch(
@@ -153,7 +154,7 @@ class ExtensionStages(Stateful):
         )
 
 
-def _not_across_ranks(x: Tensor) -> Tensor:
+def _not_across_ranks(x: Tensor, largest: bool = False) -> Tensor:
     """Ranks receive their trajectories at different times."""
     return x
 

@@ -21,12 +21,12 @@ def surroundings(state: vizdoom.GameState) -> np.ndarray:
 
     A thing behind a wall does not count. One behind the weapon or another thing does.
     """
+    assert state.labels is not None and state.depth_buffer is not None
     labels = np.zeros(SIZE, np.float32)
     for thing in state.labels:
         if place := _COLUMNS.get(thing.object_name):
             first, columns = place
             left, right = thing.x, thing.x + thing.width - 1
             labels[first + left * columns // _WIDTH : first + right * columns // _WIDTH + 1] = 1
-    assert state.depth_buffer is not None
     labels[_DEPTH_LABELS] = np.log1p(state.depth_buffer[_DEPTH_PIXELS], dtype=np.float32)
     return labels
