@@ -151,6 +151,6 @@ def test_it_trains_scores_and_publishes_and_a_second_call_changes_nothing():
     runs = list(csv.DictReader(Path("docs/results/pong.csv").read_text().splitlines()))
     assert [(run["seed"], run["episodes"]) for run in runs] == [("0", "30"), ("1", "30")]
     assert all(0 < 60 * float(run["minutes"]) < (time.monotonic() - began) / 2 for run in runs)
-    assert pages[0] == pages[1] and "## APPO on Pong" in pages[0] and "- APPO on HalfCheetah" in pages[0]
+    assert pages[0] == pages[1] and "## APPO on Pong" in pages[0] and "- APPO on MuJoCo" in pages[0]
     assert "missed" not in pages[0]
     assert Path("docs/results/pong.png").exists() and Path("docs/results/pong_curves.csv").exists()
