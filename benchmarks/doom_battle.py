@@ -22,4 +22,4 @@ TARGETS = [
 ]
 
 if __name__ == "__main__":
-    sys.exit(compare(__doc__, {"asyncrl": "--algo appo --env doom_battle --predict_info []"}, PEERS, TARGETS))
+    sys.exit(compare(__doc__, {"asyncrl": "--algo appo --env doom_battle"}, PEERS, TARGETS))

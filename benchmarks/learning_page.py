@@ -36,16 +36,15 @@ class Thresholds(NamedTuple):
 
 _FORMS, _MIN_SCORE_RATIO, _MIN_SPEEDUP = ("impact", "clipped"), 0.9, 2
 _RELEASE_DEFAULTS = "Without images, these figures are for the defaults of release 0.1.0."
-_NO_LABELS = "These figures are without [labels](envs.md#doom), as with `--predict_info '[]'`."
 TARGETS = {
-    "doom_battle_15": Thresholds("APPO on doom_battle, 15 minutes", 15, {"doom_battle": 17}, note=_NO_LABELS),
+    "doom_battle_15": Thresholds("APPO on doom_battle, 15 minutes", 15, {"doom_battle": 17}),
     # 100 episodes, because there is one seed and a 30-episode mean can be off by two kills.
     "doom_battle_60": Thresholds(
         "APPO on doom_battle, one hour",
         60,
         {"doom_battle": 28},
         episodes=100,
-        note=_NO_LABELS + " The score levels off within the hour.",
+        note="With the default settings the score levels off within the hour.",
     ),
     "pong": Thresholds("APPO on Pong", 25, {"atari_pong": 18}),
     "mujoco": Thresholds("APPO on MuJoCo, 10 minutes", 10, {"Hopper-v5": 2500, "Walker2d-v5": 4000, "Ant-v5": 4000}),

@@ -34,8 +34,6 @@ def test_a_sweep_has_its_targets_groups_and_default_settings(name):
         "clipped": {"appo_form"},
         "feed_forward": {"use_rnn"},
     }
-    if name == "forms_doom_battle":  # all three train without labels
-        assert not any(trial.pop("predict_info") for trial in trials)
     for trial in trials:
         assert trial.keys() <= {"algo", "env", "seed", "variant", *LIMITS, *named.get(trial.get("variant"), ())}
         assert target.minutes == math.inf or trial["train_for_seconds"] < 60 * target.minutes

@@ -33,7 +33,7 @@ _ON_VECTORS: Settings = SOAP | {
     "kl_target": 0.02,
 }
 _TUNED = table(
-    doom=common.PPO_AND_APPO_ON_DOOM | _SMALL_BATCHES_TWO_EPOCHS | {"predict_info": ("surroundings",)},
+    doom=common.PPO_AND_APPO_ON_DOOM | _SMALL_BATCHES_TWO_EPOCHS,
     atari=_SMALL_BATCHES_TWO_EPOCHS,
     vectors=_ON_VECTORS,
     # Raw advantages are all of one sign while the critic lags behind a rare reward, which collapses the policy.

@@ -24,8 +24,7 @@ class ExtensionSettings:
     augment_pixels: int = setting(4, "How far random_shift may move an image each way.", low=1, high=64)
     predict_info: tuple[str, ...] = setting(
         (),
-        "Numeric entries of the env's info that the encoder also learns to predict. The policy does not see them. "
-        "'[]' turns this off.",
+        "Numeric entries of the env's info that the encoder also learns to predict. The policy does not see them.",
         parse=parse_names,
     )
     predict_info_coeff: float = setting(2.0, "Weight of the mean squared error of those predictions.", low=0)

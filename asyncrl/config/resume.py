@@ -21,7 +21,7 @@ _DEPEND_ON_MACHINE = (
     *("num_workers", "learner_threads", "native_vector_env"),
 )
 _DEPENDENTS: dict[str, tuple[str, ...]] = {
-    "env": (*DEPEND_ON_ENV_NAME, "predict_info"),
+    "env": DEPEND_ON_ENV_NAME,
     "atari_sticky_actions": ("atari_noop_max",),
     "env_kwargs": ("atari_noop_max",),
     "sequence_length": ("sequence_overlap", "batch_size"),
@@ -43,7 +43,7 @@ _FOLLOW_THE_BUDGET = {"num_envs", "num_workers", "batch_size", "num_epochs", "re
 # When dropped from a config.json, these resolve to the same values, or follow a changed flag.
 _DERIVED = {
     *("async_rl", "with_vtrace", "native_vector_env", "target_update_every"),
-    *(*_KL_PENALTY, "num_policies", *DEPEND_ON_ENV_NAME, "predict_info"),
+    *(*_KL_PENALTY, "num_policies", *DEPEND_ON_ENV_NAME),
 }
 _DERIVED_FOR_Q = {
     *(name for spec in ALGORITHMS.values() if spec.is_q_learner for name in spec.defining_settings),
@@ -86,7 +86,7 @@ def kept_for_new_run(record: Mapping[str, Any], flags: Mapping[str, Any]) -> Set
             derived = derived - set(_KL_PENALTY if record.get("use_kl_loss") else ["use_kl_loss"])
         # A run of format 1 has none of these settings, and trained without them.
         record = {"normalize_rewards": False, "stretch_pixels": False, "center_one_sided_actions": False, **record}
-        record = {"encoder_grid_filters": [], "center_advantages": False, "predict_info": [], **record}
+        record = {"encoder_grid_filters": [], "center_advantages": False, **record}
     # num_envs carries the same information as num_envs_per_worker, and is also right when the shards are uneven.
     left_out = {*RECORD_KEYS, *LOCATION_SETTINGS, "num_envs_per_worker", *(derived & auto)}
     return {key: value for key, value in record.items() if key not in left_out}

@@ -48,8 +48,6 @@ def review_settings(
         settings = ResolvedSettings(given.without(dropped), env.family, {**kept, **restored}, from_env)
         if any(leaf.grid for leaf in env.leaves):
             choose_grid_network(settings)
-        labels = tuple(key for key in settings["predict_info"] if key in env.labels)
-        settings.set_unless_fixed("the env has no such labels", predict_info=labels)
         return apply_rules(settings, hardware, costs)
 
     dropped: dict[str, UnusedRule] = {}

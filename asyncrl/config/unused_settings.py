@@ -1,6 +1,6 @@
 """Which settings a run uses. A setting that no algorithm's spec and no rule here names is used by every run."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -25,8 +25,6 @@ class EnvTraits:
 
     family: EnvFamily
     spaces: Sequence["Spaces"]
-    labels: Collection[str] = ()
-    """The entries of `info` that a default may ask the encoder to predict."""
 
     @property
     def leaves(self) -> list["Leaf"]:

@@ -166,10 +166,7 @@ def _make_plan(
     game_defaults = zero_sum.zero_sum_defaults(fixed) if found.zero_sum and not record else {}
     kept = game_defaults | kept
     agent_spaces = list(found.agents.values()) or [found.spaces]
-    as_it_is = not (env_spec.wrappers or env_spec.obs_keys)  # or else its labels may not describe what is observed
-    env = EnvTraits(
-        _env_family(env_spec, agent_spaces), agent_spaces, tuple(env_spec.optional_info) if as_it_is else ()
-    )
+    env = EnvTraits(_env_family(env_spec, agent_spaces), agent_spaces)
     local_ranks = rank.local_count if rank else 1
 
     def review_for(hardware: Hardware) -> Review:

@@ -1,7 +1,6 @@
 env: doom_battle
 seeds: [11, 12]
 train_for_steps: 500K
-predict_info: []  # which only APPO has by default
 variants:
   impact: {algo: appo}
   clipped: {algo: appo, appo_form: clipped}

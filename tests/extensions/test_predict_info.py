@@ -42,14 +42,9 @@ def test_a_missing_entry_and_an_encoder_without_layers_are_refused():
 @pytest.mark.parametrize(
     ("settings", "labelled"),
     [
-        ({"env": "doom_battle"}, True),
+        ({"env": "doom_battle", "predict_info": "surroundings"}, True),
         ({"env": "doom_battle2", "algo": "r2d2", "predict_info": "surroundings", "replay_capacity": 20_000}, True),
-        ({"env": "doom_battle", "predict_info": "[]"}, False),
-        ({"env": "doom_battle", "preset": "benchmark"}, False),
-        ({"env": "doom_battle", "obs_keys": "measurements"}, False),
-        ({"env": "doom_battle", "env_wrappers": [{"DelayObservation": {"delay": 1}}]}, False),
-        ({"env": "doom_battle", "env_kwargs": {"surroundings": False}}, False),
-        ({"env": "doom_basic"}, False),
+        ({"env": "doom_battle"}, False),
     ],
     ids=str,
 )
