@@ -55,6 +55,7 @@ def _target(update: QUpdate, target_network: QNetwork | None, generator: torch.G
     """[T, B, N]: what the prediction for the action taken should be. N counts atoms or quantiles, or is 1."""
     c, model, batch, outputs = update.config, update.model, update.batch, update.outputs
     steps, rule, length = batch.steps, c.spec.q_target, len(update.valid)
+    picks_quantiles = c.distributional == "iqn" and not rule.next_policy  # those of one next action
     next_index = steps["next"]  # of the timestep to bootstrap from, counted from the end of the burn-in
     masks = batch.timesteps[MASK][c.burn_in :] if MASK in batch.timesteps else None
     next_mask = None if masks is None else at_timesteps(masks, next_index)
@@ -78,8 +79,7 @@ def _target(update: QUpdate, target_network: QNetwork | None, generator: torch.G
     next_values = selection_values = target_network.values(prediction, next_mask)
     if c.double_q:
         selection_values = q_values(model, at_timesteps(online_features, next_index), next_mask)
-    elif c.distributional == "iqn" and not rule.next_policy:
-        # A separate draw of quantiles, or the draw's noise would bias the target upwards.
+    elif picks_quantiles:  # a separate draw of quantiles, or the draw's noise would bias the target upwards
         selection_values = q_values(target_network, next_features, next_mask)
     if rule.epsilon_greedy:
         next_action = ops.epsilon_greedy(selection_values, epsilon_of(c, model, steps[ENV]), generator)
@@ -90,7 +90,7 @@ def _target(update: QUpdate, target_network: QNetwork | None, generator: torch.G
     if c.distributional == "c51":
         shifted_atoms = torch.addcmul(reward[..., None], discount[..., None], model.atoms)
         return ops.project(shifted_atoms, prediction.for_actions(next_action).softmax(-1), model.atoms)
-    if c.distributional == "iqn" and not rule.next_policy:
+    if picks_quantiles:
         quantiles = model.unscale(prediction.for_actions(next_action))
         return model.rescale(torch.addcmul(reward[..., None], discount[..., None], quantiles))
     values = next_values

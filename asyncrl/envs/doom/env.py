@@ -34,7 +34,6 @@ class DoomEnv(gymnasium.Env[Any, Any]):
 
     def __init__(self, name: str, render_mode: str | None = None, surroundings: bool = False) -> None:
         self._labelled = surroundings
-        self._info: dict[str, Any] = {}
         scenario = self._scenario = DOOM_SCENARIOS[name]
         self._buttons, self._frames = Buttons(scenario.heads), FrameRecorder(render_mode, FRAME_SKIP)
         self.render_mode, self.metadata = render_mode, self._frames.metadata
@@ -55,7 +54,7 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         self._steps, self._unshaped, self._held_for = 0, 0.0, 0
         self._frames.restart(self._render_game)
         self._read_state()
-        return self._observation(), dict(self._info)
+        return self._observation(), dict(self._labels)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         pressed = self._buttons.press(action)
@@ -75,7 +74,7 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         if not (terminated or truncated):
             reward += self._shaping(weapon, health)
         score = self._kills if self._scenario.battle_map else self._unshaped
-        return self._observation(), reward, terminated, truncated, {"score": score, **self._info}
+        return self._observation(), reward, terminated, truncated, {"score": score, **self._labels}
 
     def render(self) -> Any:
         return self._frames.take()
@@ -103,8 +102,7 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         assert state is not None and state.game_variables is not None
         self._screen = state.screen_buffer
         self._weapon, self._ammo, self._health, self._kills = (max(v, 0.0) for v in state.game_variables.tolist())
-        if self._labelled:
-            self._info[labels.KEY] = labels.surroundings(state)
+        self._labels = {labels.KEY: labels.surroundings(state)} if self._labelled else {}
 
     def _observation(self) -> Any:
         screen = downsample(self._screen)

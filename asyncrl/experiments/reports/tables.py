@@ -55,12 +55,12 @@ def over_games(groups: list[SeedGroup]) -> list[Row]:
         published = [atari.normalized(g.runs[0].game, atari.published(_algo(g), g.runs[0].game)) for g, _ in entries]
         known = [np.array([score]) for score in published if score is not None]
         row: Row = {"env": "Atari", "group": label, "games": len(games), "runs": sum(map(len, games))}
-        five = [scores for game in atari.ATARI_5 for group, scores in entries if group.runs[0].game == game]
-        has_five = len(five) == len(atari.ATARI_5) and atari.ATARI_5.keys() <= {g.runs[0].game for g, _ in entries}
+        five = [[scores for group, scores in entries if group.runs[0].game == game] for game in atari.ATARI_5]
+        has_five = all(len(found) == 1 for found in five)
         estimates = {
             "median": atari.estimate(atari.median, games),
             "iqm": atari.estimate(atari.iqm, games),
-            "atari5": atari.estimate(atari.atari_5, five) if has_five else (None, None),
+            "atari5": atari.estimate(atari.atari_5, [x for [x] in five]) if has_five else (None, None),
         }
         for name, (value, interval) in estimates.items():
             row |= dict(zip((name, f"{name}_low", f"{name}_high"), (value, *(interval or (None, None))), strict=True))
