@@ -146,5 +146,6 @@ APPO = AppoSpec(
     settings=common.ACTOR_CRITIC_SETTINGS | {"appo_form", "ppo_clip_ratio"},
     defaults={None: merge(common.TUNED, _TUNED), "reference": _REFERENCE, "benchmark": common.BENCHMARK},
     rnn_defaults={None: merge(common.ADAM_FOR_RNN, _WITH_RNN)},
+    guided_defaults=common.GUIDED,
 )
 SPECS = [APPO]

@@ -39,5 +39,6 @@ IMPALA = AlgorithmSpec(
     defining_settings={"with_vtrace": True},
     defaults={None: merge(common.TUNED, _TUNED), "reference": _REFERENCE, "benchmark": common.BENCHMARK},
     rnn_defaults={None: common.ADAM_FOR_RNN, "reference": table({"use_prev_action_reward": True})},
+    guided_defaults=common.GUIDED | {"batch_size": 256},
 )
 SPECS = [IMPALA]

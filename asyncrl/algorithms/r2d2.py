@@ -2,7 +2,7 @@
 
 from asyncrl.algorithms.apex import APEX
 from asyncrl.algorithms.common import replay
-from asyncrl.algorithms.common.tables import table
+from asyncrl.algorithms.common.tables import DOOM_GUIDANCE, SOAP, table
 from asyncrl.config.context import Settings
 
 _TUNED = table(
@@ -10,6 +10,18 @@ _TUNED = table(
     vectors={"batch_size": 512},
     doom={"replay_ratio": 2.0, "target_update_every": 100},
     pixels={"replay_ratio": 2.0, "target_update_every": 100},
+)
+_GUIDED: Settings = (
+    DOOM_GUIDANCE
+    | SOAP
+    | {
+        "learning_rate": 1e-3,
+        "lr_schedule": "linear_decay",
+        "soap_max_side": 512,
+        "target_update_every": 25,
+        "gamma": 0.97,
+        "n_step": 3,
+    }
 )
 # As released in SEED RL and Acme. They sum the loss over 80 steps, and here it is a mean.
 _PUBLISHED: Settings = {
@@ -52,6 +64,7 @@ R2D2 = APEX.derive(
         benchmark=table(atari=_UNCLIPPED),
         data_efficient=replay.DATA_EFFICIENT_SEQUENCES,
     ),
+    guided_defaults=_GUIDED,
     rnn_defaults={},  # trains on sequences even with use_rnn off
 )
 SPECS = [R2D2]

@@ -55,6 +55,8 @@ class AlgorithmSpec:
     defaults: DefaultsByPreset
     rnn_defaults: DefaultsByPreset = field(default_factory=dict)
     """What changes in `defaults` when the user gives `use_rnn`."""
+    guided_defaults: Settings = field(default_factory=dict)
+    """What changes in `defaults` on Doom's battle maps, whose labels and bonuses it then learns from."""
 
     target_network: bool = False
     q_target: QTarget = field(default_factory=QTarget)

@@ -45,8 +45,8 @@ class Sampler:
     def __init__(self, config: ConfigSource = None, **settings: Any) -> None:
         exit_if_imported_by_worker()
         given = gather_settings(config, settings)
-        if "eval_every_steps" not in given:  # zero-sum self-play would evaluate by default
-            given = given.changed({"eval_every_steps": None})
+        learners_work = {"eval_every_steps": None, "reward_info": ()}  # which some envs get by default
+        given = given.changed({name: off for name, off in learners_work.items() if name not in given})
         self._plan = plan = make_plan(given, None)
         self.config = c = plan.config
         plan.env_spec.close()

@@ -5,6 +5,7 @@ from typing import Any
 
 from asyncrl.config.context import EnvCosts
 from asyncrl.config.defaults import has_horizon
+from asyncrl.config.schedule import taken_over
 from asyncrl.config.settings import KL_ADAPTIVE, Config
 
 
@@ -23,7 +24,7 @@ def conflicts(config: Config, given: Mapping[str, Any], costs: EnvCosts) -> list
             f"{c.env} is a tensor env, which one learner steps in its own process. "
             "Train one policy, with any algorithm but a3c, and without PBT, a pool or --policy_mapping."
         )
-    problems += _placement_conflicts(c)
+    problems += [*_placement_conflicts(c), *_schedule_conflicts(c)]
     if given.get("lr_schedule") == "linear_decay" and not has_horizon(vars(c)):
         problems.append(
             "--lr_schedule=linear_decay needs an end to decay towards. "
@@ -48,6 +49,17 @@ def _adaptive_rate_conflicts(c: Config) -> Iterator[str]:
         )
     if c.lr_adaptive_min > c.lr_adaptive_max:
         yield f"--lr_adaptive_min={c.lr_adaptive_min:g} must not be above --lr_adaptive_max={c.lr_adaptive_max:g}."
+
+
+def _schedule_conflicts(c: Config) -> Iterator[str]:
+    for name, flag in taken_over(vars(c)).items():
+        if any(name in changes for _, changes in c.schedule):
+            yield f"--schedule and {flag} would both change {name}. Leave it out of --schedule."
+    if not c.reward_info and any("reward_info_coeff" in changes for _, changes in c.schedule):
+        yield "--schedule changes reward_info_coeff, but nothing is added to the reward. Add --reward_info."
+    for size in (changes.get("batch_size", 0) for _, changes in c.schedule):
+        if size % c.rollout:
+            yield f"The batch_size of {size} in --schedule must be a multiple of --rollout={c.rollout}."
 
 
 def _replay_conflicts(c: Config) -> Iterator[str]:

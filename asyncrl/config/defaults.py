@@ -25,7 +25,7 @@ ENV_FAMILY_DEFAULTS = table(
 
 
 def default_layers(
-    preset: str | None, algo: str, family: EnvFamily, use_rnn: bool | None = None
+    preset: str | None, algo: str, family: EnvFamily, use_rnn: bool | None = None, guided: bool = False
 ) -> dict[str, Settings]:
     """The tables that replace base values, by the name that `--dry_run` prints. Later ones win."""
     spec = algorithm_spec(algo)
@@ -37,6 +37,8 @@ def default_layers(
     layers |= {f"part of {algo}": spec.defining_settings, name: spec.defaults[preset][family]}
     if use_rnn and preset in spec.rnn_defaults:
         layers[f"{name}, with use_rnn"] = spec.rnn_defaults[preset][family]
+    if guided and not preset:
+        layers[f"default of {algo} with the env's guidance"] = spec.guided_defaults
     return layers
 
 
@@ -49,6 +51,7 @@ class ResolvedSettings(dict[str, Any]):
     """Every setting, starting from the layers of defaults. Rules change them through the methods below.
 
     `given` has the user's values. `fixed` adds those `kept` from a resumed run, and those the env implies (`from_env`).
+    An env that is `guided` gets the algorithm's defaults for that, unless `reward_info` is fixed to be empty.
     """
 
     def __init__(
@@ -57,13 +60,15 @@ class ResolvedSettings(dict[str, Any]):
         family: EnvFamily,
         kept: Mapping[str, Any] = {},
         from_env: Mapping[str, Any] = {},
+        guided: bool = False,
     ) -> None:
         super().__init__(defaults(Config))
         self.sources = dict.fromkeys(self, "base default")
         self.given = {name: value for name, value in given.items() if value is not AUTO}
         self.fixed = {name: value for name, value in {**kept, **given, **from_env}.items() if value is not AUTO}
         self.family, self.spec = family, requested_spec(self.fixed)
-        layers = default_layers(self.fixed.get("preset"), self.spec.name, family, self.fixed.get("use_rnn"))
+        guided = guided and self.fixed.get("reward_info") != ()
+        layers = default_layers(self.fixed.get("preset"), self.spec.name, family, self.fixed.get("use_rnn"), guided)
         self.table_defaults = dict(self) | {name: x for layer in layers.values() for name, x in layer.items()}
         """The defaults, before the user's values and the rules."""
         layers |= {"resume": {name: x for name, x in kept.items() if name not in given}, "flag": self.given}

@@ -5,6 +5,9 @@ from typing import Any
 
 from asyncrl.config.fields import parse_names, setting
 
+INFO_SETTINGS = ("predict_info", "reward_info")
+"""Each names entries of the env's `info`, and turns on the extension of its own name."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class ExtensionSettings:
@@ -28,6 +31,12 @@ class ExtensionSettings:
         parse=parse_names,
     )
     predict_info_coeff: float = setting(2.0, "Weight of the mean squared error of those predictions.", low=0)
+    reward_info: tuple[str, ...] = setting(
+        (),
+        "Numbers in the env's info that are added to the reward in training. Scores do not include them.",
+        parse=parse_names,
+    )
+    reward_info_coeff: float = setting(1.0, "Weight of those numbers.", low=0)
     teacher: str | None = setting(
         None, "A run folder or checkpoint file whose policy the learner also imitates at first (kickstarting)."
     )

@@ -12,6 +12,7 @@ from asyncrl.config.context import IMAGE_FAMILIES, EnvCosts, EnvFamily, Hardware
 from asyncrl.config.defaults import ResolvedSettings, default_settings
 from asyncrl.config.fields import defaults
 from asyncrl.config.policy_settings import default_policy_count, policy_problems
+from asyncrl.config.schedule import for_batch_size, taken_over, without
 from asyncrl.config.settings import Config
 from asyncrl.config.sizing import choose_sizes
 from asyncrl.core.errors import refuse
@@ -58,6 +59,7 @@ def apply_rules(s: ResolvedSettings, hardware: Hardware, costs: EnvCosts) -> Res
     s.set_if_auto("graph wherever the device has one", update_mode="eager" if hardware.device == "mps" else "graph")
     s.spec.apply_rules(s)
     _choose_loss(s)
+    _fit_schedule(s, hardware.ranks)
     if s["teacher"] and (steps := step_limit(s)) < math.inf:
         s.set_unless_fixed("at most half of the run", teacher_steps=min(s["teacher_steps"], math.ceil(steps / 2)))
     return s
@@ -123,6 +125,16 @@ def _fastest_precision(s: ResolvedSettings, hardware: Hardware) -> str:
     # In these cases int16 leaves much of the network in fp32, and bf16 leaves none.
     no_kernel = s["encoder"] or s["layer_norm"] or s["encoder_conv_architecture"] not in _UNPADDED_CONVNETS
     return "int16" if hardware.int16 and not no_kernel else "bf16"
+
+
+def _fit_schedule(s: ResolvedSettings, ranks: int) -> None:
+    """A schedule that the user did not write never overrides what they did."""
+    if "schedule" not in s.fixed:
+        stages = for_batch_size(s["schedule"], s.table_defaults["batch_size"], s["batch_size"], s["rollout"], ranks)
+        s.force("follows batch_size", schedule=stages)
+    if "schedule" not in s.given:
+        others = {*s.given, *taken_over(s), *(() if s["reward_info"] else ["reward_info_coeff"])}
+        s.force("leaves out what is set in another way", schedule=without(s["schedule"], others))
 
 
 def _choose_loss(s: ResolvedSettings) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from asyncrl.algorithms.registry import ALGORITHMS, algorithm_spec
 from asyncrl.config.context import Settings
 from asyncrl.config.fields import AUTO, defaults
+from asyncrl.config.schedule import SCHEDULABLE, without
 from asyncrl.config.settings import LIMITS, Config
 from asyncrl.core.errors import SettingsError
 
@@ -22,6 +23,7 @@ _DEPEND_ON_MACHINE = (
 )
 _DEPENDENTS: dict[str, tuple[str, ...]] = {
     "env": DEPEND_ON_ENV_NAME,
+    "reward_info": ("predict_info",),
     "atari_sticky_actions": ("atari_noop_max",),
     "env_kwargs": ("atari_noop_max",),
     "sequence_length": ("sequence_overlap", "batch_size"),
@@ -40,6 +42,7 @@ _DEPENDENTS: dict[str, tuple[str, ...]] = {
 
 _KL_PENALTY = ("use_kl_loss", "kl_loss_coeff", "kl_target")
 _FOLLOW_THE_BUDGET = {"num_envs", "num_workers", "batch_size", "num_epochs", "replay_ratio"}
+_DECIDE_GUIDANCE = {"env", "env_wrappers", "obs_keys", "reward_info"}
 # When dropped from a config.json, these resolve to the same values, or follow a changed flag.
 _DERIVED = {
     *("async_rl", "with_vtrace", "native_vector_env", "target_update_every"),
@@ -82,11 +85,15 @@ def kept_for_new_run(record: Mapping[str, Any], flags: Mapping[str, Any]) -> Set
         derived = _DERIVED | _DERIVED_FOR_Q if old.learns_action_values else _DERIVED
         if flags.keys() & set(LIMITS):
             derived = derived | _FOLLOW_THE_BUDGET
+        if record.get("reward_info") and (new.name != old.name or flags.keys() & _DECIDE_GUIDANCE):
+            derived = derived | {*old.guided_defaults, *SCHEDULABLE}
+        elif "schedule" in auto:
+            record = {**record, "schedule": without(record.get("schedule", ()), flags)}
         if new.name == old.name and not flags.keys() & {"appo_form", *_KL_PENALTY}:  # its default may have changed
             derived = derived - set(_KL_PENALTY if record.get("use_kl_loss") else ["use_kl_loss"])
         # A run of format 1 has none of these settings, and trained without them.
         record = {"normalize_rewards": False, "stretch_pixels": False, "center_one_sided_actions": False, **record}
-        record = {"encoder_grid_filters": [], "center_advantages": False, **record}
+        record = {"encoder_grid_filters": [], "center_advantages": False, "reward_info": [], **record}
     # num_envs carries the same information as num_envs_per_worker, and is also right when the shards are uneven.
     left_out = {*RECORD_KEYS, *LOCATION_SETTINGS, "num_envs_per_worker", *(derived & auto)}
     return {key: value for key, value in record.items() if key not in left_out}

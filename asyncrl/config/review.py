@@ -45,7 +45,7 @@ def review_settings(
 
     def resolve_without(dropped: Mapping[str, Any]) -> ResolvedSettings:
         restored = {name: saved[name] for name in dropped if name in saved}
-        settings = ResolvedSettings(given.without(dropped), env.family, {**kept, **restored}, from_env)
+        settings = ResolvedSettings(given.without(dropped), env.family, {**kept, **restored}, from_env, env.guided)
         if any(leaf.grid for leaf in env.leaves):
             choose_grid_network(settings)
         return apply_rules(settings, hardware, costs)

@@ -19,9 +19,10 @@ from asyncrl.algorithms.sac import SacSettings
 from asyncrl.algorithms.spec import AlgorithmSpec
 from asyncrl.config.env_settings import EnvSettings, EvalSettings
 from asyncrl.config.extension_settings import ExtensionSettings
-from asyncrl.config.fields import AUTO, parse_float, parse_int, parse_json, parse_names, parse_text, setting
+from asyncrl.config.fields import AUTO, coerce, parse_float, parse_int, parse_json, parse_names, parse_text, setting
 from asyncrl.config.policy_settings import PbtSettings, PolicySettings
 from asyncrl.config.sample_factory import SampleFactorySettings, translate_env_name
+from asyncrl.config.schedule import SCHEDULABLE, Stages, parse_stages
 from asyncrl.core.errors import nearest
 from asyncrl.core.plugins import BUILT_IN_CORES, REGISTERED
 
@@ -349,6 +350,12 @@ class LearningSettings:
         "divergence after each epoch or update.",
         parse=_parse_schedule,
     )
+    schedule: Stages = setting(
+        (),
+        "For appo and impala, [[step, {setting: value}], ...]: from each step on, those settings have those values. "
+        f"It can change {', '.join(SCHEDULABLE)}.",
+        parse=lambda value: parse_stages(value, lambda changes: coerce(Config, changes)),
+    )
     lr_schedule_kl_threshold: float = setting(
         0.008,
         "An adaptive rate is divided by 1.5 if the KL divergence from the behaviour policy is over twice this, and "
@@ -442,6 +449,10 @@ class Config(
     RunSettings,
 ):
     """The settings of a run, named as the flags are. Those left out are chosen for the env and the machine."""
+
+    @property
+    def largest_batch_size(self) -> int:
+        return max([self.batch_size, *(changes.get("batch_size", 0) for _, changes in self.schedule)])
 
     @property
     def spec(self) -> AlgorithmSpec:

@@ -25,6 +25,8 @@ class EnvTraits:
 
     family: EnvFamily
     spaces: Sequence["Spaces"]
+    guided: bool = False
+    """Whether it offers the labels and bonuses that an algorithm's `guided_defaults` name."""
 
     @property
     def leaves(self) -> list["Leaf"]:
@@ -56,6 +58,8 @@ def unused_settings(config: Config, env: EnvTraits) -> dict[str, UnusedRule]:
 
 
 def _algorithm(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
+    if not (c.spec.objective == "actor_critic" and c.spec.batch_is_multiple_of_rollout):
+        yield UnusedRule(["schedule"], f"{c.algo} cannot change its settings as it goes", "Use --algo appo or impala.")
     for name, (reason, fix) in {**c.spec.unused, **c.spec.unused_when(c)}.items():
         yield UnusedRule([name], f"the algorithm is {c.algo}, and {reason}", fix)
     read = c.spec.settings_read
@@ -226,6 +230,8 @@ def _extensions(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
         yield UnusedRule(["augment_pixels"], "images are not augmented", "Add --augment random_shift.")
     if not c.predict_info:
         yield UnusedRule(["predict_info_coeff"], "there is nothing to predict", "Add --predict_info.")
+    if not c.reward_info:
+        yield UnusedRule(["reward_info_coeff"], "nothing is added to the reward", "Add --reward_info.")
     if not c.teacher:
         yield UnusedRule(["teacher_coeff", "teacher_steps"], "there is no teacher", "Add --teacher.")
     if not c.extensions:

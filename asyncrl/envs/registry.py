@@ -99,13 +99,12 @@ def _non_atari_spec(env: str | Callable[..., Any], kwargs: Mapping[str, Any]) ->
     if env in plugins.REGISTERED["env"]:
         return EnvSpec(env, "code", plugins.find("env", env), kwargs)
     if env in DOOM_SCENARIOS:
-        from asyncrl.envs.doom import labels
+        from asyncrl.envs.doom import guidance
         from asyncrl.envs.doom.env import FRAME_SKIP, DoomEnv
 
         factory: Callable[..., Any] = functools.partial(DoomEnv, env)
         env_spec = EnvSpec(env, "doom", factory, kwargs, FRAME_SKIP, "score", _DOOM_ENGINE_BYTES, _DOOM_SHM_BYTES)
-        has_labels = DOOM_SCENARIOS[env].labels and kwargs.get(labels.KEY, True)
-        return dataclasses.replace(env_spec, optional_info={labels.KEY: (labels.SIZE,)} if has_labels else {})
+        return dataclasses.replace(env_spec, optional_info=guidance.SHAPES if DOOM_SCENARIOS[env].guided else {})
     if env in DOOM_MATCHES:
         from asyncrl.envs.doom.match import DoomBots, DoomPlayers
 

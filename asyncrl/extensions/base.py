@@ -26,6 +26,8 @@ class Extension(nn.Module):
     """Entries of the env's `info` that the batch should have, as `info/KEY`. The policy does not see them."""
     capturable: ClassVar[bool] = False
     """Set this if `transform` and `loss` only compute with tensors, so that a graph can replay them."""
+    reward_reads_network: ClassVar[bool] = True
+    """Clear this if `reward` reads only the batch's fields. They then stay where they are, and no GPU is waited for."""
 
     config: Config
     observation_space: Any

@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+from asyncrl.config.extension_settings import INFO_SETTINGS
 from asyncrl.config.settings import Config
 from asyncrl.core import plugins
 from asyncrl.core.errors import SettingsError, nearest
@@ -11,6 +12,7 @@ from asyncrl.extensions.base import Extension
 from asyncrl.extensions.kickstart import Kickstart
 from asyncrl.extensions.predict_info import PredictInfo
 from asyncrl.extensions.random_shift import RandomShift
+from asyncrl.extensions.reward_info import RewardInfo
 from asyncrl.extensions.rnd import Rnd
 from asyncrl.learners.base import AlgorithmImplementation
 from asyncrl.models.custom_encoder import user_code_errors
@@ -21,6 +23,7 @@ BUILT_IN: dict[str, type[Extension]] = {
     "random_shift": RandomShift,
     "teacher": Kickstart,
     "predict_info": PredictInfo,
+    "reward_info": RewardInfo,
 }
 
 
@@ -31,7 +34,7 @@ def extension_classes(config: Config) -> dict[str, Any]:
             f"--extension_kwargs has {name!r}, which is not in --extensions.{nearest(name, c.extensions)} "
             'Give each extension its own keywords, as in \'{"NAME": {"weight": 0.5}}\'.'
         )
-    switches = c.intrinsic_reward, c.augment, c.teacher and "teacher", "predict_info" if c.predict_info else None
+    switches = c.intrinsic_reward, c.augment, *(name for name in ("teacher", *INFO_SETTINGS) if getattr(c, name))
     built_in = {name: BUILT_IN[name] for name in switches if name}
     return built_in | {name: plugins.find("extensions", name, c.plugin) for name in c.extensions}
 

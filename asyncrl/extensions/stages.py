@@ -69,8 +69,9 @@ class ExtensionStages(Stateful):
         rewarding = {name: x for name, x in self._overriding("reward") if not x.is_finished(self._total_steps(name))}
         if not rewarding:
             return trajectory
-        device, names = self._model.device, [name for name in trajectory if not name.startswith("episode_")]
-        fields = {name: upload(torch.as_tensor(trajectory[name]), device) for name in names}
+        fields = {name: torch.as_tensor(x) for name, x in trajectory.items() if not name.startswith("episode_")}
+        if any(x.reward_reads_network for x in rewarding.values()):
+            fields = {name: upload(x, self._model.device) for name, x in fields.items()}
         state, reward, valid = fields.pop(STATE), fields["reward"].clone(), fields["valid"][:-1]
         for name, extension in rewarding.items():
             if (bonus := extension.reward(self._batch(name, fields, state, None, _not_across_ranks))) is not None:
@@ -119,6 +120,10 @@ class ExtensionStages(Stateful):
         # Learners that share a policy count different steps, and must agree on what runs.
         shared = self._ranks > 1 or config.spec.hogwild
         return [f"run {name}" for name, x in self._extensions.items() if shared or not x.is_finished(self._steps[name])]
+
+    def set_hyperparameters(self, config: Config) -> None:
+        for extension in self._extensions.values():
+            extension.config = config
 
     def counters(self, updates: int) -> dict[str, Any]:
         return dict(self._bonuses)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from asyncrl.config.extension_settings import INFO_SETTINGS
 from asyncrl.config.settings import Config
 from asyncrl.core.errors import SettingsError, nearest
 from asyncrl.core.spaces import MASK
@@ -28,7 +29,7 @@ def wanted_info(config: Config, available: Mapping[str, tuple[int, ...]]) -> dic
     wanted = {
         key: f"The extension {name!r}" for name, cls in extension_classes(config).items() for key in cls.info_keys
     }
-    wanted |= dict.fromkeys(config.predict_info, "--predict_info")
+    wanted |= {key: f"--{name}" for name in INFO_SETTINGS for key in getattr(config, name)}
     for key in wanted.keys() - available.keys():
         raise SettingsError(
             f"{wanted[key]} asks for info[{key!r}], and {config.env} gives no numbers of that name "

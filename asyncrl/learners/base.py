@@ -79,7 +79,7 @@ class AlgorithmImplementation(ABC, Generic[M]):
             return 3 * c.batch_size // c.sequence_length * (c.burn_in + c.sequence_length + 1)
         if c.spec.data_source == "epochs":
             return 2 * c.num_envs * c.rollout
-        return (c.circular_buffer_size + 1) * c.batch_size
+        return (c.circular_buffer_size + 1) * c.largest_batch_size
 
     def steps_before_training(self) -> int:
         """About how many steps are collected before the first update."""

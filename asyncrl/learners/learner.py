@@ -133,10 +133,12 @@ class Learner:
             part.load_state_dict(state)
 
     def set_hyperparameters(self, config: Config) -> None:
-        """Continue with other values of the settings that population-based training mutates."""
+        """Continue with other values of the settings that a schedule or population-based training changes."""
         if config == self.config:
             return
         self.config = config
+        for part in self._stateful:
+            part.set_hyperparameters(config)
         self._drop_graphs()
 
     def load_from_donor(self, state: Mapping[str, Any]) -> None:

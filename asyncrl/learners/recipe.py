@@ -111,6 +111,9 @@ class Stateful:
         """The names of the occasional work that the coming update must do. Called once before each."""
         return ()
 
+    def set_hyperparameters(self, config: Config) -> None:
+        """Called when a schedule or population-based training has changed the settings."""
+
     def counters(self, updates: int) -> dict[str, Any]:
         """Totals and current values to report."""
         return {}

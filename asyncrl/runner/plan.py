@@ -166,7 +166,8 @@ def _make_plan(
     game_defaults = zero_sum.zero_sum_defaults(fixed) if found.zero_sum and not record else {}
     kept = game_defaults | kept
     agent_spaces = list(found.agents.values()) or [found.spaces]
-    env = EnvTraits(_env_family(env_spec, agent_spaces), agent_spaces)
+    as_it_is = not (env_spec.wrappers or env_spec.obs_keys)  # or else its guidance may not fit what is observed
+    env = EnvTraits(_env_family(env_spec, agent_spaces), agent_spaces, guided=as_it_is and bool(env_spec.optional_info))
     local_ranks = rank.local_count if rank else 1
 
     def review_for(hardware: Hardware) -> Review:

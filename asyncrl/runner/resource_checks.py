@@ -78,7 +78,7 @@ def _memory_needs(policy: PolicyPlan, model: Model, env_spec: EnvSpec) -> dict[s
     actors = c.num_workers if c.inference == "local" else c.policy_workers_per_policy
     on_host = c.device == "cpu"
     learners = c.num_workers if algorithm.hogwild else 1
-    batch = min(c.batch_size, algorithm.max_timesteps())
+    batch = min(c.largest_batch_size, algorithm.max_timesteps())
     env_bytes = env_spec.env_bytes + SLOTS_PER_GROUP * (c.rollout + 1) * timestep_bytes
     if on_host:
         batch_bytes = algorithm.max_timesteps() * timestep_bytes + 4 * batch * model.floats_per_timestep()

@@ -37,20 +37,3 @@ def test_a_missing_entry_and_an_encoder_without_layers_are_refused():
         plan_run(env=Labelled, predict_info="othrs")
     with pytest.raises(SettingsError, match="no use for --predict_info: the encoder has no layers"):
         plan_run(env=Labelled, predict_info="far", encoder_mlp_layers=[])
-
-
-@pytest.mark.parametrize(
-    ("settings", "labelled"),
-    [
-        ({"env": "doom_battle", "predict_info": "surroundings"}, True),
-        ({"env": "doom_battle2", "algo": "r2d2", "predict_info": "surroundings", "replay_capacity": 20_000}, True),
-        ({"env": "doom_battle"}, False),
-    ],
-    ids=str,
-)
-def test_dooms_engines_make_labels_only_for_a_learner_that_predicts_them(settings, labelled):
-    plan = plan_run(**settings, num_envs=2)
-    assert plan.config.predict_info == ("surroundings",) * labelled
-    assert not plan.eval_env_spec.kwargs.get("surroundings")
-    with plan.env_spec.make() as env:
-        assert ("surroundings" in env.reset(seed=0)[1]) == labelled

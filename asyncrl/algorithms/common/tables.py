@@ -8,6 +8,10 @@ from asyncrl.config.context import ENV_FAMILIES, IMAGE_FAMILIES, Settings
 
 SOAP: Settings = {"optimizer": "soap", "adam_beta2": 0.99, "adam_eps": 1e-8}
 SOAP_ON_ATARI: Settings = SOAP | {"lr_schedule": "linear_decay"}
+DOOM_GUIDANCE: Settings = {
+    "predict_info": ("surroundings",),
+    "reward_info": ("travel", "aim"),
+}
 NATURE_CNN: Settings = {
     "encoder_conv_architecture": "convnet_atari",
     "encoder_conv_mlp_layers": (512,),

@@ -8,8 +8,8 @@ import gymnasium
 import numpy as np
 import vizdoom
 
-from asyncrl.envs.doom import labels
 from asyncrl.envs.doom.engine import configure, launch
+from asyncrl.envs.doom.guidance import Guidance
 from asyncrl.envs.doom.player import MEASUREMENTS, Buttons, FrameRecorder, downsample, observation_space
 from asyncrl.envs.doom.shaping import HOLDING_STEPS
 from asyncrl.envs.doom.tasks import DOOM_SCENARIOS
@@ -26,14 +26,21 @@ _EPISODES_PER_ENGINE = 2000  # an engine leaks 1.5 KiB for each
 
 class DoomEnv(gymnasium.Env[Any, Any]):
     """`info` holds the episode's `score` so far: kills on the battle maps, else the unshaped reward.
-    With `surroundings`, it also holds those labels.
+    `surroundings`, `travel` and `aim` each add the entry of that name, from `Guidance`.
 
     To render, a second engine plays the same game at 640x480, from the same seed and the same buttons, so the
     policy's frames are untouched.
     """
 
-    def __init__(self, name: str, render_mode: str | None = None, surroundings: bool = False) -> None:
-        self._labelled = surroundings
+    def __init__(
+        self,
+        name: str,
+        render_mode: str | None = None,
+        surroundings: bool = False,
+        travel: bool = False,
+        aim: bool = False,
+    ) -> None:
+        self._guidance = Guidance(surroundings, travel, aim)
         scenario = self._scenario = DOOM_SCENARIOS[name]
         self._buttons, self._frames = Buttons(scenario.heads), FrameRecorder(render_mode, FRAME_SKIP)
         self.render_mode, self.metadata = render_mode, self._frames.metadata
@@ -54,7 +61,7 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         self._steps, self._unshaped, self._held_for = 0, 0.0, 0
         self._frames.restart(self._render_game)
         self._read_state()
-        return self._observation(), dict(self._labels)
+        return self._observation(), dict(self._info)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         pressed = self._buttons.press(action)
@@ -74,7 +81,7 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         if not (terminated or truncated):
             reward += self._shaping(weapon, health)
         score = self._kills if self._scenario.battle_map else self._unshaped
-        return self._observation(), reward, terminated, truncated, {"score": score, **self._labels}
+        return self._observation(), reward, terminated, truncated, {"score": score, **self._info}
 
     def render(self) -> Any:
         return self._frames.take()
@@ -85,15 +92,15 @@ class DoomEnv(gymnasium.Env[Any, Any]):
 
     def _start_engines(self) -> None:
         self._episodes = 0
-        self._game = self._start_engine("RES_160X120", self._labelled)
+        self._game = self._start_engine("RES_160X120", self._guidance)
         self._render_game = self._start_engine("RES_640X480") if self.render_mode else None
 
-    def _start_engine(self, resolution: str, labelled: bool = False) -> vizdoom.DoomGame:
+    def _start_engine(self, resolution: str, guidance: Guidance | None = None) -> vizdoom.DoomGame:
         scenario = self._scenario
         maps = envpool_assets.asset_path() / "vizdoom" / "maps" if scenario.battle_map else Path(vizdoom.scenarios_path)
         game = configure(scenario, maps / scenario.wad, self._buttons.names, _VARIABLES, resolution)
-        if labelled:
-            labels.enable(game)
+        if guidance:
+            guidance.configure(game)
         launch(game)
         return game
 
@@ -102,7 +109,7 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         assert state is not None and state.game_variables is not None
         self._screen = state.screen_buffer
         self._weapon, self._ammo, self._health, self._kills = (max(v, 0.0) for v in state.game_variables.tolist())
-        self._labels = {labels.KEY: labels.surroundings(state)} if self._labelled else {}
+        self._info = self._guidance.info(self._game, state, armed=self._ammo > 0, first=self._steps == 0)
 
     def _observation(self) -> Any:
         screen = downsample(self._screen)

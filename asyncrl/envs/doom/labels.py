@@ -3,17 +3,11 @@
 import numpy as np
 import vizdoom
 
-KEY, SIZE = "surroundings", 16
-_WIDTH = 160
-_COLUMNS = {"DoomImp": (0, 8), "Clip": (8, 3)}
+SIZE, WIDTH, IMP = 16, 160, "DoomImp"
+_COLUMNS = {IMP: (0, 8), "Clip": (8, 3)}
 """For each kind of thing, its first label and the number of columns that the screen is cut into."""
 _DEPTH_LABELS = slice(11, SIZE)
 _DEPTH_PIXELS = 40, slice(16, None, 32)  # above the horizon, and so above the weapon and what lies on the floor
-
-
-def enable(game: vizdoom.DoomGame) -> None:
-    game.set_labels_buffer_enabled(True)
-    game.set_depth_buffer_enabled(True)
 
 
 def surroundings(state: vizdoom.GameState) -> np.ndarray:
@@ -27,6 +21,6 @@ def surroundings(state: vizdoom.GameState) -> np.ndarray:
         if place := _COLUMNS.get(thing.object_name):
             first, columns = place
             left, right = thing.x, thing.x + thing.width - 1
-            labels[first + left * columns // _WIDTH : first + right * columns // _WIDTH + 1] = 1
+            labels[first + left * columns // WIDTH : first + right * columns // WIDTH + 1] = 1
     labels[_DEPTH_LABELS] = np.log1p(state.depth_buffer[_DEPTH_PIXELS], dtype=np.float32)
     return labels

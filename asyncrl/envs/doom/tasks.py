@@ -36,8 +36,8 @@ class DoomScenario:
     """The map comes from envpool-assets, has a crosshair and is scored in kills."""
     crosshair: bool = False
     measurements: bool = False
-    labels: bool = False
-    """Whether the entries of `labels.py` describe what matters on this map."""
+    guided: bool = False
+    """Whether the entries of `guidance.py` describe what matters on this map."""
     hud: bool = True
     weapon: bool = True
 
@@ -45,7 +45,7 @@ class DoomScenario:
 def _battle(description: str, wad: str) -> DoomScenario:
     heads = (_buttons(*_MOVE), _buttons(*_STRAFE), _ATTACK, _buttons("SPEED"), _AIM)
     return DoomScenario(
-        description, wad, heads, skill=2, shaping="battle", battle_map=True, measurements=True, labels=True
+        description, wad, heads, skill=2, shaping="battle", battle_map=True, measurements=True, guided=True
     )
 
 

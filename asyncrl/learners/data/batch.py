@@ -73,7 +73,13 @@ class Batcher:
         self.full: deque[Batch] = deque()
         self._width, self._device, self._upload = width, device, Uploader(device)
         self._filling: dict[str, Tensor] = {}
-        self._filled = 0
+        self._filled, self._next_width = 0, width
+
+    def resize(self, width: int) -> None:
+        """A batch that is partly filled keeps its width."""
+        self._next_width = width
+        if not self._filled:
+            self._width = width
 
     @property
     def free_capacity(self) -> int:
@@ -97,7 +103,7 @@ class Batcher:
             timesteps = self._upload(self._filling)
             state = timesteps.pop(STATE)[0]
             self.full.append(Batch.of_trajectories(timesteps, state))
-            self._filling, self._filled = {}, 0
+            self._filling, self._filled, self._width = {}, 0, self._next_width
 
     def _empty_like(self, x: Tensor) -> Tensor:
         shape = len(x), self._width, *x.shape[2:]

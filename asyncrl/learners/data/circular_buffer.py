@@ -43,6 +43,9 @@ class CircularBuffer(DataSource):
         self._entries.append(entry if batch.uses < allowed_uses else None)
         return batch
 
+    def set_hyperparameters(self, config: Config) -> None:
+        self._batcher.resize(config.batch_size // config.rollout)
+
     def state_dict(self) -> dict[str, Any]:
         return {"batches": self._admitted}
 

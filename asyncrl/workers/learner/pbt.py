@@ -111,7 +111,7 @@ class PbtHook(Hook):
         if not isinstance(c.lr_schedule, str) and c.learning_rate:
             factor = changes["learning_rate"] / c.learning_rate
             changes["lr_schedule"] = tuple((step, rate * factor) for step, rate in c.lr_schedule)
-        self._worker.learner.set_hyperparameters(dataclasses.replace(c, **changes))
+        self._worker.learner.set_hyperparameters(dataclasses.replace(self._worker.config, **changes))
         if self._space.shaping:
             self._handles.shaping.post({name: self._values[_SHAPING + name] for name in self._space.shaping})
 

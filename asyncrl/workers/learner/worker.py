@@ -1,10 +1,12 @@
 """The learner worker: takes full slots, trains, publishes weights, and decides when the run is done."""
 
+import dataclasses
 import logging
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from asyncrl.config.schedule import scheduled_at
 from asyncrl.config.settings import Config
 from asyncrl.core.errors import RunError
 from asyncrl.core.seeds import derive_seed, seed_globals, seeded_globals
@@ -103,7 +105,7 @@ class LearnerWorker(Component):
 
         self.checkpointer = CheckpointHook(self, tracks_best=handles.evaluator is None)
         self.hooks = [self.checkpointer, *make_hooks(self, saved)]
-        self._learning_rate = self.scheduled_learning_rate()
+        self.advance_schedules()
         self.publish()
         coordinator.attach(self)
         for hook in self.hooks:
@@ -111,7 +113,7 @@ class LearnerWorker(Component):
 
     @property
     def config(self) -> Config:
-        """The settings, with any hyperparameters that PBT has mutated."""
+        """The settings, with any hyperparameters that the schedule or PBT has changed."""
         return self.learner.config
 
     @property
@@ -152,6 +154,11 @@ class LearnerWorker(Component):
         return learning_rate(self.config, self.progress.steps, self.progress.fraction_done() or 0.0)
 
     def advance_schedules(self) -> None:
+        due = scheduled_at(self.config.schedule, self.progress.steps)
+        if changes := {name: value for name, value in due.items() if value != getattr(self.config, name)}:
+            self.learner.set_hyperparameters(dataclasses.replace(self.config, **changes))
+            values = ", ".join(f"{name} {value:g}" for name, value in changes.items())
+            logger.info(f"Schedule at {self.progress.steps:,} steps: {values}.")
         self._learning_rate = self.scheduled_learning_rate()
         self.learner.fraction_done = self.progress.fraction_done() or 0.0
 
