@@ -22,4 +22,4 @@ TARGETS = [
 ]
 
 if __name__ == "__main__":
-    sys.exit(compare(__doc__, {"asyncrl": "--algo appo --env doom_battle"}, PEERS, TARGETS))
+    sys.exit(compare(__doc__, {"asyncrl": "--algo appo --env doom_battle --reward_info []"}, PEERS, TARGETS))

@@ -16,7 +16,7 @@ from asyncrl.system import machine
 
 KILLS, MAX_RECOVERY_SEC = 50, 15
 RUNS = {  # flags, seconds, and the score to reach. Random play gets under 2 and under 0.
-    "appo": ("--env doom_battle", 540, 3.0),
+    "appo": ("--env doom_battle --reward_info []", 540, 3.0),
     "r2d2": ("--algo r2d2 --env doom_basic", 270, 0.5),
 }
 

@@ -9,7 +9,8 @@ from side_by_side import Peer, compare
 from asyncrl.system import machine
 
 CORES, ENVS_PER_CORE, BATCH = machine.usable_cores(), 12, 2048
-OURS = f"--algo appo --env doom_battle --device cuda --num_envs {CORES * ENVS_PER_CORE} --batch_size {BATCH}"
+OURS = "--algo appo --env doom_battle --reward_info [] "
+OURS += f"--device cuda --num_envs {CORES * ENVS_PER_CORE} --batch_size {BATCH}"
 THEIRS = f"{WORK} --device=gpu --num_workers={CORES} --num_envs_per_worker={ENVS_PER_CORE} --batch_size={BATCH}"
 
 if __name__ == "__main__":

@@ -36,15 +36,23 @@ class Thresholds(NamedTuple):
 
 _FORMS, _MIN_SCORE_RATIO, _MIN_SPEEDUP = ("impact", "clipped"), 0.9, 2
 _RELEASE_DEFAULTS = "Without images, these figures are for the defaults of release 0.1.0."
+_GUIDED = (
+    "The defaults train with [guidance from the engine](envs.md#guidance-on-the-battle-maps): labels of each frame, "
+    "and bonuses for travelling and aiming. The score counts only kills. The sections without guidance are below."
+)
 TARGETS = {
-    "doom_battle_15": Thresholds("APPO on doom_battle, 15 minutes", 15, {"doom_battle": 17}),
+    "doom_battle_5m": Thresholds(
+        "APPO on doom_battle, 5M frames", math.inf, {"doom_battle": 29}, episodes=100, note=_GUIDED
+    ),
+    "doom_battle_20m": Thresholds("APPO on doom_battle, 20M frames", math.inf, {"doom_battle": 36}, episodes=100),
+    "doom_battle_15": Thresholds("APPO on doom_battle without guidance, 15 minutes", 15, {"doom_battle": 17}),
     # 100 episodes, because there is one seed and a 30-episode mean can be off by two kills.
     "doom_battle_60": Thresholds(
-        "APPO on doom_battle, one hour",
+        "APPO on doom_battle without guidance, one hour",
         60,
         {"doom_battle": 28},
         episodes=100,
-        note="With the default settings the score levels off within the hour.",
+        note="Without guidance the score levels off within the hour.",
     ),
     "pong": Thresholds("APPO on Pong", 25, {"atari_pong": 18}),
     "mujoco": Thresholds("APPO on MuJoCo, 10 minutes", 10, {"Hopper-v5": 2500, "Walker2d-v5": 4000, "Ant-v5": 4000}),
@@ -91,7 +99,7 @@ TARGETS = {
         "frames, so the result of a 10-minute run depends strongly on CPU speed. " + _RELEASE_DEFAULTS,
     ),
     "forms_doom_battle": Thresholds(
-        "APPO's two forms and PPO on doom_battle",
+        "APPO's two forms and PPO on doom_battle without guidance",
         math.inf,
         {},
         against_ppo=_FORMS,
@@ -146,7 +154,7 @@ These figures are for reference. None of these experiments has been reproduced a
 | The same four | IMPALA at 40M frames: 385, 2,071, 4,068 and 719 | RLlib's rl-experiments |
 
 The published doom_battle figures are read from a plot of the logged reward, which may include reward shaping.
-asyncrl's doom_battle scores count only kills.
+asyncrl's doom_battle scores count only kills. The published run had no guidance from the engine.
 """
 
 

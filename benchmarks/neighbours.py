@@ -22,7 +22,8 @@ from asyncrl.runs.metrics import read_metrics
 from asyncrl.system import machine
 
 WORKLOADS = {
-    "appo": "--env doom_battle",  # on few cores, the learner has one thread and shares a core with a worker
+    # On few cores, the learner has one thread and shares a core with a worker.
+    "appo": "--env doom_battle --reward_info []",
     "dqn": "--env atari_pong --algo dqn --replay_start 500 --replay_capacity 20000",  # a thread on every core
     "ppo": "--env atari_pong --algo ppo --rollout 32",  # the same, and synchronous
 }

@@ -15,7 +15,8 @@ def kills(folder: Path, precision: str, seed: int, frames: str) -> tuple[str, fl
     """The precision that was used, and the mean of 30 episodes."""
     run = folder / f"{precision}_{seed}"
     flags = (
-        f"--env doom_battle --precision {precision} --seed {seed} --train_for_frames {frames} --experiment {run.name}"
+        f"--env doom_battle --reward_info [] --precision {precision} "
+        f"--seed {seed} --train_for_frames {frames} --experiment {run.name}"
     )
     train = [sys.executable, "-m", "asyncrl.train", "--train_dir", folder, *flags.split()]
     subprocess.run(train, stdout=sys.stderr, check=True)

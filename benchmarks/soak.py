@@ -20,7 +20,7 @@ from asyncrl.system import machine
 
 WARM_UP_MINUTES, MAX_CHANGE = 5, 0.05
 TURNS, TURN_SEC = 30, 4
-FLAGS = "--env doom_battle --seed 1"
+FLAGS = "--env doom_battle --reward_info [] --seed 1"
 
 
 def fps(before: dict, after: dict) -> float:

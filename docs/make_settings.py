@@ -34,6 +34,9 @@ if it observes an image, else `continuous` if any action is a Box, else `discret
 
 The sizes are those of a long run. They [follow the budget](budget.md), the env's cost and `num_envs`.
 """
+GUIDED = """
+These replace the `doom` defaults above when a run has [guidance](envs.md#guidance-on-the-battle-maps).
+"""
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
@@ -117,6 +120,10 @@ def q_tables(preset: str | None) -> str:
     )
 
 
+def guided_table() -> str:
+    return preset_table({f"`{x.name}`": x.guided_defaults for x in ALGORITHMS.values() if x.guided_defaults})
+
+
 def differences(base: Settings, other: Settings) -> list[str]:
     base_values = defaults(Config)
     pairs = ((name, value) for name, value in (base_values | other).items() if value != (base_values | base)[name])
@@ -130,6 +137,7 @@ def page() -> str:
             *(f"## {group.__doc__}\n\n{group_table(group)}" for group in SECTIONS),
             f"## Defaults by env family\n{BY_FAMILY}",
             f"### Every algorithm\n\n{preset_table(ENV_FAMILY_DEFAULTS)}\n{preset_tables(None)}",
+            f"## Defaults on Doom's battle maps\n{GUIDED}\n{guided_table()}",
             *(f"## `--preset {name}`\n\n{about}.\n\n{preset_tables(name)}" for name, about in PRESETS.items()),
             f"## Flags of `evaluate`\n\n{group_table(EvaluateSettings)}",
             f"## Flags of `enjoy`\n\n{group_table(EnjoySettings)}",

@@ -34,6 +34,8 @@ def test_a_sweep_has_its_targets_groups_and_default_settings(name):
         "clipped": {"appo_form"},
         "feed_forward": {"use_rnn"},
     }
+    if name in ("doom_battle_15", "doom_battle_60", "forms_doom_battle"):
+        assert "without guidance" in target.title and not any(trial.pop("reward_info") for trial in trials)
     for trial in trials:
         assert trial.keys() <= {"algo", "env", "seed", "variant", *LIMITS, *named.get(trial.get("variant"), ())}
         assert target.minutes == math.inf or trial["train_for_seconds"] < 60 * target.minutes

@@ -11,6 +11,7 @@ from asyncrl.algorithms.common.tables import table
 from asyncrl.algorithms.registry import ALGORITHMS, algorithm_spec, requested_spec
 from asyncrl.config.context import EnvFamily, Settings
 from asyncrl.config.fields import AUTO, defaults
+from asyncrl.config.given import Given
 from asyncrl.config.settings import LIMITS, Config
 from asyncrl.core.errors import SettingsError, listed
 
@@ -65,6 +66,8 @@ class ResolvedSettings(dict[str, Any]):
         super().__init__(defaults(Config))
         self.sources = dict.fromkeys(self, "base default")
         self.given = {name: value for name, value in given.items() if value is not AUTO}
+        self.explicit = Given.of(given).explicit()
+        """`given`, without what only comes from another run's config.json."""
         self.fixed = {name: value for name, value in {**kept, **given, **from_env}.items() if value is not AUTO}
         self.family, self.spec = family, requested_spec(self.fixed)
         guided = guided and self.fixed.get("reward_info") != ()

@@ -19,6 +19,7 @@ from asyncrl.core.errors import refuse
 from asyncrl.core.seeds import derive_seed
 
 _MIN_TARGET_PERIOD = 8
+_CHANGE_THE_BATCH = {"rollout", "num_envs", "num_envs_per_worker", "num_workers"}
 _UNPADDED_CONVNETS = ("convnet_small", "convnet_simple", "convnet_atari", "convnet_a3c", "convnet_data_efficient")
 
 
@@ -129,12 +130,15 @@ def _fastest_precision(s: ResolvedSettings, hardware: Hardware) -> str:
 
 def _fit_schedule(s: ResolvedSettings, ranks: int) -> None:
     """A schedule that the user did not write never overrides what they did."""
-    if "schedule" not in s.fixed:
-        stages = for_batch_size(s["schedule"], s.table_defaults["batch_size"], s["batch_size"], s["rollout"], ranks)
+    if "schedule" in s.explicit:
+        return
+    # A recorded one has already been delayed for its batch and divided among its ranks.
+    usual, ranks = (s["batch_size"], 1) if "schedule" in s.fixed else (s.table_defaults["batch_size"], ranks)
+    if s["schedule"] and ("schedule" not in s.fixed or s.explicit.keys() & _CHANGE_THE_BATCH):
+        stages = for_batch_size(s["schedule"], usual, s["batch_size"], s["rollout"], ranks)
         s.force("follows batch_size", schedule=stages)
-    if "schedule" not in s.given:
-        others = {*s.given, *taken_over(s), *(() if s["reward_info"] else ["reward_info_coeff"])}
-        s.force("leaves out what is set in another way", schedule=without(s["schedule"], others))
+    others = {*s.explicit, *taken_over(s), *(() if s["reward_info"] else ["reward_info_coeff"])}
+    s.force("leaves out what is set in another way", schedule=without(s["schedule"], others))
 
 
 def _choose_loss(s: ResolvedSettings) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from asyncrl.algorithms.registry import ALGORITHMS, algorithm_spec
 from asyncrl.config.context import Settings
 from asyncrl.config.fields import AUTO, defaults
-from asyncrl.config.schedule import SCHEDULABLE, without
+from asyncrl.config.schedule import SCHEDULABLE
 from asyncrl.config.settings import LIMITS, Config
 from asyncrl.core.errors import SettingsError
 
@@ -87,8 +87,6 @@ def kept_for_new_run(record: Mapping[str, Any], flags: Mapping[str, Any]) -> Set
             derived = derived | _FOLLOW_THE_BUDGET
         if record.get("reward_info") and (new.name != old.name or flags.keys() & _DECIDE_GUIDANCE):
             derived = derived | {*old.guided_defaults, *SCHEDULABLE}
-        elif "schedule" in auto:
-            record = {**record, "schedule": without(record.get("schedule", ()), flags)}
         if new.name == old.name and not flags.keys() & {"appo_form", *_KL_PENALTY}:  # its default may have changed
             derived = derived - set(_KL_PENALTY if record.get("use_kl_loss") else ["use_kl_loss"])
         # A run of format 1 has none of these settings, and trained without them.

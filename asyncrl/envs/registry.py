@@ -104,7 +104,8 @@ def _non_atari_spec(env: str | Callable[..., Any], kwargs: Mapping[str, Any]) ->
 
         factory: Callable[..., Any] = functools.partial(DoomEnv, env)
         env_spec = EnvSpec(env, "doom", factory, kwargs, FRAME_SKIP, "score", _DOOM_ENGINE_BYTES, _DOOM_SHM_BYTES)
-        return dataclasses.replace(env_spec, optional_info=guidance.SHAPES if DOOM_SCENARIOS[env].guided else {})
+        guided = DOOM_SCENARIOS[env].guided and all(kwargs.get(key, True) for key in guidance.SHAPES)
+        return dataclasses.replace(env_spec, optional_info=guidance.SHAPES if guided else {})
     if env in DOOM_MATCHES:
         from asyncrl.envs.doom.match import DoomBots, DoomPlayers
 

@@ -231,7 +231,8 @@ class _Wiring:
 
     def _search_space(self) -> SearchSpace:
         plan, c = self._plan, self._config
-        defaults = ResolvedSettings({"algo": c.algo, "preset": c.preset, "use_rnn": c.use_rnn}, plan.env_family)
+        chosen = {"algo": c.algo, "preset": c.preset, "use_rnn": c.use_rnn, "reward_info": c.reward_info}
+        defaults = ResolvedSettings(chosen, plan.env_family, guided=bool(plan.env_spec.optional_info))
         checkpoints = [self._folder.of_policy(policy).checkpoints() for policy in range(c.num_policies)]
         return SearchSpace({name: defaults[name] for name in mutable_settings(c)}, plan.shaping, checkpoints)
 

@@ -26,7 +26,7 @@ def task_change(old: Mapping[str, Any], new: Mapping[str, Any]) -> str | None:
 
 
 def changes_rewards(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
-    return bool(task_change(old, new) or _first_change(old, new, ("reward_scale",)))
+    return bool(task_change(old, new) or _first_change(old, new, ("reward_scale", "reward_info", "reward_info_coeff")))
 
 
 def scoring_change(old: Mapping[str, Any], new: Mapping[str, Any]) -> str | None:

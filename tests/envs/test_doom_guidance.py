@@ -78,6 +78,7 @@ def test_the_engines_directions_are_those_that_the_bonuses_assume():
         ({"obs_keys": "measurements"}, set()),
         ({"env_wrappers": [{"DelayObservation": {"delay": 1}}]}, set()),
         ({"env": "doom_basic"}, set()),
+        ({"env_kwargs": {"aim": False}}, set()),
     ],
     ids=str,
 )
@@ -85,7 +86,7 @@ def test_the_engines_make_only_the_guidance_that_the_learner_uses(settings, entr
     plan = plan_run(**{"env": "doom_battle", "num_envs": 2} | settings)
     assert {*plan.config.predict_info, *plan.config.reward_info} == entries
     assert (plan.config.optimizer == "soap") == bool(plan.config.reward_info)
-    assert not plan.eval_env_spec.kwargs
+    assert not any(plan.eval_env_spec.kwargs.values())
     with plan.env_spec.make() as env:
         assert env.reset(seed=0)[1].keys() == entries
 
@@ -100,6 +101,9 @@ def test_a_guided_runs_config_starts_other_runs(tmp_path):
 
     assert started().schedule == started(env="doom_battle2").schedule == plan.config.schedule != ()
     assert not any("gamma" in changes for _, changes in started(gamma=0.9).schedule)
+    assert not any("learning_rate" in changes for _, changes in started(with_pbt=True, num_policies=2).schedule)
+    wide = started(train_for_frames="100M", num_workers=16, num_envs=128)
+    assert min(changes.get("batch_size", 1024) for _, changes in wide.schedule) == wide.batch_size == 1024
     for other in (started(env="doom_basic"), started(algo="ppo")):
         assert (other.reward_info, other.predict_info, other.schedule, other.optimizer) == ((), (), (), "adam")
     for name in ("reward_info", "predict_info", "schedule"):  # as in format 1

@@ -82,6 +82,13 @@ def test_learning_settings_follow_the_first_machine_and_not_a_trials_cores():
     assert sizes(16) == sizes(1) == {"num_envs": 64, "batch_size": 1024, "rollout": 32, "num_workers": None}
 
 
+def test_a_trial_keeps_the_default_schedule_although_its_batch_size_is_pinned():
+    resources = SweepResources(Path(), 2, 2**40)
+    [trial] = check_trials(sweep("env: doom_battle\ndevice: cpu").trials, Path().absolute(), resources)
+    config = resources.plan(trial.settings).config
+    assert config.schedule == trial.plan.config.schedule and config.largest_batch_size > config.batch_size
+
+
 def test_a_started_trial_keeps_its_sizes_when_the_limit_is_raised():
     for limit in ("train_for_steps: 200", "train_for_steps: 10M\nstop_at_score: 0"):
         Path("sweep.yaml").write_text(f"env: toy_discrete\nserial_mode: true\nexperiment: a\n{limit}\n")

@@ -92,6 +92,15 @@ def test_idle_units_and_extreme_gradients_leave_the_axes_orthogonal(scale):
     torch.testing.assert_close(axes.T @ axes, torch.eye(4))
 
 
+def test_a_refresh_never_makes_a_step_far_longer_than_adams():
+    """As in a ReLU layer on images: only its outputs are rotated, and each input is active for few of them."""
+    model, random = nn.Linear(64, 8, bias=False), np.random.default_rng(0)
+    optimizer = optimiser(model, soap_max_side=8, adam_beta2=0.99, adam_eps=1e-8)
+    for _ in range(40):
+        direction = step(model, optimizer, random.normal(size=(8, 64)) * (random.random((8, 64)) < 0.1))
+        assert np.linalg.norm(direction, axis=0).max() < 3 * math.sqrt(8)
+
+
 def test_soap_fits_correlated_inputs_far_closer_than_adam():
     random = torch.Generator().manual_seed(0)
     mixing = torch.linalg.qr(torch.randn(16, 16, generator=random)).Q * torch.logspace(0, -1.5, 16)[:, None]

@@ -47,6 +47,7 @@ def tune(given: Mapping[str, Any], seconds: float) -> dict[str, Any]:
         if held := {
             name: getattr(start, name) for name in drifted if getattr(trial.config, name) != getattr(start, name)
         }:
+            held |= {"schedule": start.schedule} if start.schedule else {}  # or it would lose its batch sizes
             trial = endless_plan(Given.of(given).changed(changes := changes | held))
         trials.append({"settings": changes, "train_fps": (fps := time_run(trial, seconds / _TRIALS_PLANNED)[0])})
         logger.info(f"{fps:>12,.0f} FPS  {' '.join(f'--{k}={v}' for k, v in changes.items()) or 'as given'}")

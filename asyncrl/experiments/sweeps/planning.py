@@ -146,6 +146,8 @@ def _sizes(plan: Plan) -> dict[str, Any]:
         names.append("num_workers")
     if not c.spec.uses_replay:
         names += ["rollout", "batch_size"]
+    if c.schedule:  # a batch_size that is given would otherwise be left out of it
+        names.append("schedule")
     return {name: getattr(c, name) for name in names}
 
 

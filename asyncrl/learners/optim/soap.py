@@ -18,6 +18,8 @@ from asyncrl.learners.optim.base import MIN_SQUARE, Optimizer, bias_correction
 _DECAY = 0.98
 _RIDGE = 1e-7  # as a fraction of the trace: without it, the axes of idle units would be made of rounding errors
 _COVARIANCE_UPDATES = 10  # between refreshes of the axes: a covariance update costs as much as a rotation
+_MAX_STEP = 3.0
+"""In learning rates. A refresh can turn momentum onto an axis that has had no gradient, and so has no second moment."""
 _WARMUP_STEPS = 20
 """The axes change fastest at first, so these steps all update the covariances, and refresh the axes more often."""
 
@@ -60,8 +62,9 @@ class _RotatedWeight:
         for axes, new in refreshed:
             axes.copy_(new)
         self.rotate(first)
-        self.first.copy_(first)
         self.second.copy_(second.view_as(self.second))
+        bound = self.second.sqrt().mul_(_MAX_STEP)
+        self.first.copy_(first.clamp_(-bound, bound))
 
 
 class Soap(Optimizer):
