@@ -25,13 +25,17 @@ def literal_steps(gradients, max_side, every, beta1=0.9, beta2=0.999, eps=1e-6):
     first, second = np.zeros(shape), np.zeros(shape)
     covariances, axes = [np.zeros((n, n)) for n in shape], [np.eye(n) for n in shape]
     for t, g in enumerate(gradients, 1):
+        refreshes = t % every == 0 or t in (2, 4, 8, 16)
         for side, c in enumerate(covariances):
-            if c.any() and len(c) <= max_side and (t % every == 0 or t in (2, 4, 8, 16)):
+            if c.any() and len(c) <= max_side and refreshes:
                 order = np.argsort(-np.diag(axes[side].T @ c @ axes[side]))
                 second, axes[side] = second.take(order, side), np.linalg.qr(c @ axes[side][:, order])[0]
         if t < 20 or t % max(every // 10, 1) == 0:
             covariances = [0.98 * c + 0.02 * x for c, x in zip(covariances, (g @ g.T, g.T @ g), strict=True)]
         left, right = axes
+        if refreshes:
+            bound = 3 * (1 - beta1) / math.sqrt(1 - beta2) * np.sqrt(second)
+            first = left @ np.clip(left.T @ first @ right, -bound, bound) @ right.T
         first = beta1 * first + (1 - beta1) * g
         second = beta2 * second + (1 - beta2) * (left.T @ g @ right) ** 2
         yield left @ (left.T @ first @ right / (1 - beta1**t) / (np.sqrt(second / (1 - beta2**t)) + eps)) @ right.T

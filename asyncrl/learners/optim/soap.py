@@ -5,6 +5,7 @@ and cannot take a long step along a weak direction that mixes weights. In the ro
 """
 
 import functools
+import math
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -18,8 +19,7 @@ from asyncrl.learners.optim.base import MIN_SQUARE, Optimizer, bias_correction
 _DECAY = 0.98
 _RIDGE = 1e-7  # as a fraction of the trace: without it, the axes of idle units would be made of rounding errors
 _COVARIANCE_UPDATES = 10  # between refreshes of the axes: a covariance update costs as much as a rotation
-_MAX_STEP = 3.0
-"""In learning rates. A refresh can turn momentum onto an axis that has had no gradient, and so has no second moment."""
+_MOMENTUM_MARGIN = 3.0  # Adam's own ratio of the moments stays below this many times that of its first step
 _WARMUP_STEPS = 20
 """The axes change fastest at first, so these steps all update the covariances, and refresh the axes more often."""
 
@@ -46,8 +46,11 @@ class _RotatedWeight:
             g = self.gradient.flatten(1).T if side else self.gradient.flatten(1)
             covariance.mul_(decay).addmm_(g, g.T, alpha=1 - _DECAY)
 
-    def refresh_axes(self) -> None:
+    def refresh_axes(self, max_ratio: float) -> None:
         """One step of orthogonal iteration, strongest axis first. The moments follow their axes.
+
+        The first moment may turn onto an axis that has had no gradient, and would take a huge step there. So it is
+        clipped to `max_ratio` times the root of the second.
 
         The slow part works on copies, since the statistics may be shared with processes that outlive this one.
         """
@@ -63,7 +66,7 @@ class _RotatedWeight:
             axes.copy_(new)
         self.rotate(first)
         self.second.copy_(second.view_as(self.second))
-        bound = self.second.sqrt().mul_(_MAX_STEP)
+        bound = self.second.sqrt().mul_(max_ratio)
         self.first.copy_(first.clamp_(-bound, bound))
 
 
@@ -111,8 +114,9 @@ class Soap(Optimizer):
         warming_up = steps < _WARMUP_STEPS
         due = steps % every == 0 or (warming_up and steps.bit_count() == 1)
         if due and not (on_cpu and not self.gradient.dot(self.gradient).isfinite()):
+            first_ratio = (1 - self.settings.adam_beta1) / math.sqrt(1 - self.settings.adam_beta2)
             for matrix in self._matrices:
-                matrix.refresh_axes()
+                matrix.refresh_axes(_MOMENTUM_MARGIN * max(first_ratio, 1))
         return warming_up or steps % max(every // _COVARIANCE_UPDATES, 1) == 0
 
     def _apply(self, weights: Tensor, learning_rate: Tensor, finite: Tensor, variant: Hashable) -> None:
