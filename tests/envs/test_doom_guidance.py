@@ -80,7 +80,6 @@ def test_the_engines_directions_are_those_that_the_bonuses_assume():
         ({"env": "doom_basic"}, set()),
         ({"env_kwargs": {"aim": False}}, set()),
     ],
-    ids=str,
 )
 def test_the_engines_make_only_the_guidance_that_the_learner_uses(settings, entries):
     plan = plan_run(**{"env": "doom_battle", "num_envs": 2} | settings)
