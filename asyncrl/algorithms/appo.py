@@ -41,6 +41,11 @@ _TUNED = table(
     discrete={"center_advantages": True},
     continuous={"initial_stddev": 0.4, "exploration_loss_coeff": 0.002, "train_for_steps": 2_000_000},
 )
+_GUIDED_RATES = {300_000: {"learning_rate": 1.5e-3}, 1_500_000: {"learning_rate": 1e-3}}
+_GUIDED: Settings = common.GUIDED | {
+    "learning_rate": 2e-3,  # the trust region allows more than IMPALA's
+    "schedule": tuple((step, x | _GUIDED_RATES.get(step, {})) for step, x in common.GUIDED_STAGES.items()),
+}
 _WITH_RNN = table(vectors={"learning_rate": 1e-3, "adam_beta2": 0.999, "adam_eps": 1e-6})
 
 # Luo et al. 2020, as released in RLlib. Its value loss is half the squared error, hence the halved weights.
@@ -146,6 +151,6 @@ APPO = AppoSpec(
     settings=common.ACTOR_CRITIC_SETTINGS | {"appo_form", "ppo_clip_ratio"},
     defaults={None: merge(common.TUNED, _TUNED), "reference": _REFERENCE, "benchmark": common.BENCHMARK},
     rnn_defaults={None: merge(common.ADAM_FOR_RNN, _WITH_RNN)},
-    guided_defaults=common.GUIDED,
+    guided_defaults=_GUIDED,
 )
 SPECS = [APPO]

@@ -3,8 +3,6 @@
 from asyncrl.algorithms.common import actor_critic as common
 from asyncrl.algorithms.common.tables import merge, table
 from asyncrl.algorithms.spec import AlgorithmSpec
-from asyncrl.config.context import Settings
-from asyncrl.config.schedule import without
 
 _TUNED = table(
     vectors={"batch_size": 256},
@@ -13,12 +11,6 @@ _TUNED = table(
     discrete={"gae_lambda": 1.0, "optimizer": "rmsprop"},
     continuous={"learning_rate": 2e-3},
 )
-# With no trust region, it takes a lower rate than APPO.
-_GUIDED: Settings = common.GUIDED | {
-    "batch_size": 256,
-    "learning_rate": 1e-3,
-    "schedule": without(common.GUIDED["schedule"], ["learning_rate"]),
-}
 # As released in Acme. Its value loss is half the squared error, hence the halved weight.
 _REFERENCE = table(
     common.UNNORMALIZED
@@ -47,6 +39,6 @@ IMPALA = AlgorithmSpec(
     defining_settings={"with_vtrace": True},
     defaults={None: merge(common.TUNED, _TUNED), "reference": _REFERENCE, "benchmark": common.BENCHMARK},
     rnn_defaults={None: common.ADAM_FOR_RNN, "reference": table({"use_prev_action_reward": True})},
-    guided_defaults=_GUIDED,
+    guided_defaults=common.GUIDED,
 )
 SPECS = [IMPALA]

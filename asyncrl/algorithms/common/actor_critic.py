@@ -94,25 +94,22 @@ PPO_AND_APPO_ON_DOOM: Settings = {
     "lr_schedule": "linear_decay",
     "exploration_loss_coeff": 0.01,
 }
-GUIDED: Settings = (
-    DOOM_GUIDANCE
-    | SOAP
-    | {
-        "learning_rate": 2e-3,
-        "lr_schedule": "linear_decay",
-        "gae_lambda": 0.8,  # a bonus comes at once
-        "exploration_loss_coeff": 0.02,  # with less, the heads for moving and strafing settle before the agent can see
-        # Once it runs and aims, it gains from a longer horizon and from less noise in its actions and its gradients.
-        "schedule": (
-            (
-                300_000,
-                {"batch_size": 512, "learning_rate": 1.5e-3, "exploration_loss_coeff": 0.01, "reward_info_coeff": 0.6},
-            ),
-            (600_000, {"gamma": 0.99, "gae_lambda": 0.85, "exploration_loss_coeff": 0.005, "reward_info_coeff": 0.4}),
-            (1_500_000, {"batch_size": 1024, "learning_rate": 1e-3, "reward_info_coeff": 0.25}),
-        ),
-    }
-)
+# Once an agent runs and aims, it gains from a longer horizon and from less noise in its actions and its gradients.
+GUIDED_STAGES: dict[int, Settings] = {
+    300_000: {"batch_size": 512, "exploration_loss_coeff": 0.01, "reward_info_coeff": 0.6},
+    600_000: {"gamma": 0.99, "gae_lambda": 0.85, "exploration_loss_coeff": 0.005, "reward_info_coeff": 0.4},
+    1_500_000: {"batch_size": 1024, "reward_info_coeff": 0.25},
+}
+GUIDED: Settings = {
+    **DOOM_GUIDANCE,
+    **SOAP,
+    "batch_size": 256,
+    "learning_rate": 1e-3,
+    "lr_schedule": "linear_decay",
+    "gae_lambda": 0.8,  # a bonus comes at once
+    "exploration_loss_coeff": 0.02,  # with less, the heads for moving and strafing settle before the agent can see
+    "schedule": tuple(GUIDED_STAGES.items()),
+}
 
 # Petrenko et al. 2020, as released in Sample Factory 2.
 _SAMPLE_FACTORY: Settings = {
