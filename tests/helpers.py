@@ -168,6 +168,14 @@ class Training:
     def worker(self, name):
         return psutil.Process(int(re.findall(rf"{name} is process (\d+)", self.log)[-1]))
 
+    def kill_between_calls(self, engine):
+        """A Doom engine that dies while it sends a message may keep the queue's lock, and then acts as a frozen one."""
+        worker = engine.parent()
+        worker.suspend()
+        wait_until(lambda: (worker.status(), engine.status()) == (psutil.STATUS_STOPPED, psutil.STATUS_SLEEPING))
+        engine.kill()
+        worker.resume()
+
     def stop(self):
         self.process.terminate()
         assert self.finish() == 143, self.output

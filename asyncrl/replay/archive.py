@@ -83,8 +83,8 @@ class Archive:
             with np.load(self._folder / _INDEX) as file:
                 index = dict(file)
             header = json.loads(index["header"].item())
-            # A replay from before that setting existed had no wrappers.
-            saved, signature = {"env_wrappers": []} | header["fit"], self._signature(replay.layout)
+            # A replay from before these settings existed had no wrappers and no bonuses.
+            saved, signature = {"env_wrappers": [], "reward_info": []} | header["fit"], self._signature(replay.layout)
             if differing := [name for name, x in signature.items() if not _is_compatible(name, saved.get(name, x), x)]:
                 raise UnusableReplay(f"does not fit this run's {differing[0]}")
             dtypes = {name: dtype for name, _, dtype in saved["columns"]}

@@ -112,7 +112,7 @@ def test_a_duel_whose_engine_is_killed_is_rebuilt(player):
     with Training(on_loopback_alone(), env="doom_duel", **settings) as training:
         training.wait_for_updates(2)
         [engine] = [child for child in training.worker("rollout 0").children() if player in child.cmdline()]
-        engine.kill()
+        training.kill_between_calls(engine)
         training.wait_for("ing ", where="output", count=training.output.count("ing ") + 1)
         training.wait_for_updates(30)
         assert training.stop()["restarts"] == 1

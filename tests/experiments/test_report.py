@@ -67,6 +67,13 @@ def labels():
     return [(group.env_name, group.label, len(group.runs)) for group in groups()]
 
 
+def test_default_runs_of_different_releases_are_not_seeds_of_one_experiment():
+    for version, rate in ((1, 5e-4), (1, 5e-4), (2, 2e-3)):
+        write_run(env="a", chosen={"format_version": version, "learning_rate": rate})
+    write_run(env="b", chosen={"format_version": 2})
+    assert labels() == [("a", "format_version=1", 2), ("a", "format_version=2", 1), ("b", "appo", 1)]
+
+
 def test_a_label_has_only_what_differs_within_its_env():
     for rate in (1e-4, 1e-3):
         write_run(env="a", learning_rate=rate, gamma=0.5, algo="ppo")

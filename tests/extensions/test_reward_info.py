@@ -66,3 +66,12 @@ def test_a_missing_entry_and_an_array_are_refused():
         plan_run(env=Tips, reward_info="tips")
     with pytest.raises(SettingsError, match=r"one number for each step, and info\['pair'\] has the shape \(2,\)"):
         plan_run(env=Tips, reward_info="pair")
+
+
+@pytest.mark.parametrize("change", [{}, {"reward_info_coeff": 0.5}, {"reward_info": "wage"}])
+def test_a_saved_replay_is_restored_only_with_the_bonuses_that_are_in_its_rewards(change):
+    settings = QUICK | LEARNERS["dqn"] | {"algo": "dqn", "env": Tips, "reward_info": "tip", "experiment": "run"}
+    asyncrl.run(**settings, train_for_steps=300)
+    log = (asyncrl.run(**settings | change, train_for_steps=400).run_dir / "train.log").read_text()
+    assert ("Restored the replay" in log) == (not change)
+    assert all(f"does not fit this run's {name}." in log for name in change)

@@ -60,7 +60,7 @@ def test_a_worker_that_is_stopped_in_a_queue_is_the_one_blamed():
 def test_a_killed_engine_and_a_frozen_one_are_both_survived():
     with Training(env="doom_battle", stall_timeout_sec=6, **PROCESSES) as training:
         training.wait_for("First update")
-        training.worker("rollout 0").children()[0].kill()
+        training.kill_between_calls(training.worker("rollout 0").children()[0])
         training.worker("rollout 1").children()[0].suspend()
         training.wait_for("has recovered", 2, "log")
         training.wait_for_updates(2)

@@ -24,7 +24,7 @@ from asyncrl.replay.replay import Arrays, Replay
 logger = logging.getLogger(__name__)
 
 _TIMESTEPS_PER_ADD = 400  # how far collection runs ahead of the ratio, or one env's rollout if that is more
-_TASK_SETTINGS = ("env", "env_kwargs", "env_wrappers", "reward_scale")
+_TASK_SETTINGS = ("env", "env_kwargs", "env_wrappers", "reward_scale", "reward_info", "reward_info_coeff")
 
 
 class ReplaySource(DataSource):
