@@ -99,7 +99,8 @@ def _advice(stage: str, c: Config, idle: bool) -> str:
             changes.append("a GPU")
         elif c.precision == "fp32":
             changes.append("--precision bf16")
-        changes.append(f"--batch_size {2 * c.batch_size}")
+        if not any("batch_size" in changed for _, changed in c.schedule):  # the flag would stop the batch from growing
+            changes.append(f"--batch_size {2 * c.batch_size}")
         if c.num_epochs > 1:
             changes.append(f"--num_epochs {c.num_epochs // 2}")
         if c.spec.uses_replay:
