@@ -44,9 +44,11 @@ TARGETS = {
     "doom_battle_5m": Thresholds(
         "APPO on doom_battle, 5M frames", math.inf, {"doom_battle": 29}, episodes=100, note=_GUIDED
     ),
-    "doom_battle_20m": Thresholds("APPO on doom_battle, 20M frames", math.inf, {"doom_battle": 36}, episodes=100),
+    "doom_battle_20m": Thresholds(
+        "APPO on doom_battle with guidance, 20M frames", math.inf, {"doom_battle": 36}, episodes=100
+    ),
     "doom_battle_10m": Thresholds(
-        "R2D2 and IMPALA on doom_battle, 10M frames", math.inf, {"r2d2": 22, "impala": 22}, episodes=100
+        "R2D2 and IMPALA on doom_battle with guidance, 10M frames", math.inf, {"r2d2": 22, "impala": 22}, episodes=100
     ),
     "doom_battle_15": Thresholds("APPO on doom_battle without guidance, 15 minutes", 15, {"doom_battle": 17}),
     # 100 episodes, because there is one seed and a 30-episode mean can be off by two kills.
