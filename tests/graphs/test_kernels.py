@@ -163,9 +163,19 @@ def test_a_rows_maximum_and_sum_keep_nan_and_infinity():
     check(lambda x: (x.amax(1), x.sum(1)), rows, rtol=1e-5, atol=1e-5)
 
 
-def test_an_index_out_of_range_raises():
-    x, index = torch.zeros(3), torch.tensor([2])
-    _, tape = record(step := lambda: {"y": x.gather(0, index)}, {})
+@pytest.mark.parametrize("shape", SHAPES)
+def test_pixels_are_gathered_by_rows_and_one_by_one(shape):
+    def gathered(x, y):
+        windows = x.flatten().unfold(0, shape[-1], 1)
+        return x[y - len(x)], x.mT[y], x[..., ::2][y], x.index_select(2, y.clamp(max=shape[2] - 1)), windows[y]
+
+    check(gathered, lambda: (torch.randint(256, shape, dtype=torch.uint8), torch.randint(shape[0], (5,))))
+
+
+@pytest.mark.parametrize("x", [torch.zeros(3), torch.zeros(3, 20, dtype=torch.uint8)], ids=["values", "rows"])
+def test_an_index_out_of_range_raises(x):
+    index = torch.tensor([2])
+    _, tape = record(step := lambda: {"y": x[index]}, {})
     program = CpuBackend().build(step, tape, None)
     index.fill_(3)
     with pytest.raises(IndexError):

@@ -155,7 +155,10 @@ BINARY(relu_backward, f32, b <= 0 ? 0 : a) BINARY(elu_backward, f32, a * ((b > 0
 int copy(const Instruction *in) {
     const Operand *to = in->operands, *from = to + 1;
     EACH(i, 0) EACH(j, 1) EACH(k, 2)
-        from->convert(in->shape[3], at(to, i, j, k, 0), to->strides[3], at(from, i, j, k, 0), from->strides[3]);
+        if (to->direct && from->direct)
+            memmove(at(to, i, j, k, 0), at(from, i, j, k, 0), in->shape[3] * to->item);
+        else
+            from->convert(in->shape[3], at(to, i, j, k, 0), to->strides[3], at(from, i, j, k, 0), from->strides[3]);
     return 0;
 }
 
@@ -295,6 +298,13 @@ ROW(row_standardize_backward, grad, y, inverse_std) {
 GATHER(f32) GATHER(b8)
 INDEXED(scatter, f32, *(f32 *)(out + offset) = *(f32 *)x)
 INDEXED(scatter_add, f32, *(f32 *)(out + offset) += *(f32 *)x)
+INDEXED(gather_rows, u8, memcpy(out, x + offset, count); break)
+
+/* Pixels mostly come in whole rows that share an index. */
+int gather_u8(const Instruction *in) {
+    const Operand *to = in->operands, *from = to + 1, *indices = to + 2;
+    return (to->direct && from->direct && !indices->strides[3] ? gather_rows_u8 : gather_b8)(in);
+}
 
 /* Matrix multiplication. The sums of ROWS rows by SPAN vectors stay in registers. */
 
