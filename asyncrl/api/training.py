@@ -85,9 +85,8 @@ def gather_settings(config: ConfigSource, settings: Mapping[str, Any]) -> Given:
         base = Given({})
     else:
         raise SettingsError("config must be an asyncrl.Config or the path of a file. Pass a dict as run(**settings).")
-    return Given(
-        merge_settings(base, overrides), base.recorded - overrides.keys(), from_file=base.from_file - overrides.keys()
-    )
+    recorded, from_file = base.recorded - overrides.keys(), base.from_file - overrides.keys()
+    return Given(merge_settings(base, overrides), recorded, from_file=from_file, was_auto=base.was_auto)
 
 
 def exit_if_imported_by_worker() -> None:

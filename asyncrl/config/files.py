@@ -13,7 +13,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from asyncrl.algorithms.registry import ALGORITHMS
 from asyncrl.config.fields import canonical, coerce
 from asyncrl.config.given import Given
-from asyncrl.config.resume import kept_for_new_run
+from asyncrl.config.resume import automatic_in, kept_for_new_run
 from asyncrl.config.rllib_files import is_experiment_file, is_flat_config
 from asyncrl.config.settings import Config
 from asyncrl.core.errors import SettingsError
@@ -42,7 +42,7 @@ def read_settings_file(path: Path, flags: Mapping[str, Any] = {}) -> Given:
         if "format_version" in raw:
             require_registered(raw | dict(flags) | {"plugin": raw.pop("plugin", None)}, ALGORITHMS)
             settings = coerce(Config, kept_for_new_run(raw, flags))
-            return Given(settings, recorded=settings, from_file=settings)
+            return Given(settings, recorded=settings, from_file=settings, was_auto=automatic_in(raw))
         if "plugin" not in flags:
             load_plugin(raw)
         settings = coerce(Config, raw)

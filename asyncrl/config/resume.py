@@ -73,9 +73,14 @@ def kept_on_resume(saved: Mapping[str, Any], was_auto: list[str], given: Mapping
     return {name: value for name, value in saved.items() if name not in dropped}
 
 
+def automatic_in(record: Mapping[str, Any]) -> set[str]:
+    """The settings that a config.json lists as automatic. The user may have edited the file."""
+    return set(map(str, record["auto"])) if isinstance(record.get("auto"), list) else set()
+
+
 def kept_for_new_run(record: Mapping[str, Any], flags: Mapping[str, Any]) -> Settings:
     """The entries of a run's config.json that apply to a new run with these other flags."""
-    auto = set(map(str, record["auto"])) if isinstance(record.get("auto"), list) else set()
+    auto = automatic_in(record)
     old = algorithm_spec(str(record.get("algo")))
     new = algorithm_spec(flags["algo"]) if flags.get("algo") else old
     if new.name != old.name and (new.learns_action_values or old.learns_action_values):

@@ -24,6 +24,8 @@ class Review:
     """Where each setting's value came from."""
     given: Given
     """The user's settings, without those that were dropped as unused."""
+    repeated_defaults: frozenset[str]
+    """The automatic settings of a given config.json that have their default values. They stay automatic."""
     unused: dict[str, UnusedRule]
     """Every setting that the run does not use, whether it was given or not."""
     refused: dict[str, UnusedRule]
@@ -82,7 +84,8 @@ def review_settings(
     notes += config.spec.notes(config, used.explicit())
     sources = settings.sources | {"env": "flag" if "env" in used else "resume"}  # a rule may have respelt the name
     sources |= {name: "file" for name in used.from_file if sources.get(name) == "flag"}
-    return Review(config, sources, used, unused | dropped, refused, notes)
+    repeated = frozenset(name for name in used.was_auto if settings[name] == settings.table_defaults[name])
+    return Review(config, sources, used, repeated, unused | dropped, refused, notes)
 
 
 def describe_unused(unused: Mapping[str, UnusedRule], subject: str = "This run", with_fix: bool = True) -> list[str]:

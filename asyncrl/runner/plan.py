@@ -206,7 +206,8 @@ def _make_plan(
     sources |= dict.fromkeys(game_defaults, zero_sum.SOURCE)
     if config.precision != review.config.precision:
         sources["precision"] = "rule: int16 is not available"
-    was_auto, given = record["auto"] if record else settings_of(Config), review.given
+    was_auto = record["auto"] if record else settings_of(Config)
+    given = review.given.changed(dict.fromkeys(review.repeated_defaults, AUTO))
     return Plan(
         config=config,
         env_spec=env_spec,

@@ -90,6 +90,18 @@ def test_the_engines_make_only_the_guidance_that_the_learner_uses(settings, entr
         assert env.reset(seed=0)[1].keys() == entries
 
 
+def test_defaults_stay_automatic_in_a_copy_of_a_config_but_edited_values_do_not(tmp_path):
+    def saved(plan, **edits):
+        (path := tmp_path / "config.json").write_text(json.dumps(make_record(plan.config, plan.auto, "doom") | edits))
+        return path
+
+    copy = plan_run(saved(plan_run(env="doom_battle", num_envs=2, gae_lambda=0.95), learning_rate=1e-5))
+    assert {"reward_info", "predict_info", "optimizer"} <= set(copy.auto)
+    assert not {"learning_rate", "gae_lambda", "num_envs", "seed"} & set(copy.auto)
+    other = plan_run(saved(copy), env="doom_basic").config
+    assert (other.reward_info, other.predict_info, other.optimizer, other.learning_rate) == ((), (), "adam", 1e-5)
+
+
 def test_a_guided_runs_config_starts_other_runs(tmp_path):
     plan = plan_run(env="doom_battle", num_envs=2)
     record = json.loads(json.dumps(make_record(plan.config, plan.auto, "doom")))
