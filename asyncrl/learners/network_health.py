@@ -23,7 +23,9 @@ class NetworkHealth:
         # A user's encoder may have state that an extra pass would change.
         self._encoder = encoder if isinstance(encoder, Encoder) and list(encoder.parameters()) else None
         self._model, self._due_at = model, 1
-        self._outputs: list[Tensor] = []
+        self._extremes: list[Tensor] = []
+        """The lowest and highest outputs so far, as two rows."""
+        self._seen = 0
         self._dead_units: float | None = None
 
     @torch.no_grad()
@@ -37,12 +39,15 @@ class NetworkHealth:
             for name in ("valid", *(leaf.name for leaf in model.inputs.actor_leaves))
         }
         with model.lower_precision(model.device):
-            self._outputs.append(self._encoder(*model.inputs(fields))[fields["valid"].flatten()].float())
-        if sum(map(len, self._outputs)) >= _OBSERVATIONS:
-            outputs = torch.cat(self._outputs)
-            ranges = self._encoder.largest_by_unit(outputs.amax(0) - outputs.amin(0))
+            outputs = self._encoder(*model.inputs(fields))[fields["valid"].flatten()].float()
+        if not len(outputs):
+            return
+        low, high = torch.cat([*self._extremes, outputs]).aminmax(dim=0)
+        self._extremes, self._seen = [torch.stack((low, high))], self._seen + len(outputs)
+        if self._seen >= _OBSERVATIONS:
+            ranges = self._encoder.largest_by_unit(high - low)
             self._dead_units = float((ranges <= _DEAD_RANGE * ranges.mean()).float().mean())
-            self._outputs, self._due_at = [], updates + _EVERY_UPDATES
+            self._extremes, self._seen, self._due_at = [], 0, updates + _EVERY_UPDATES
 
     @torch.no_grad()
     def metrics(self) -> dict[str, float | None]:

@@ -51,10 +51,13 @@ def check_version(folder: Path) -> None:
 
 
 class Archive:
-    """`env_spec` has the env settings that produced the data. Data saved under other settings is not restored."""
+    """`env_spec` has the env settings that produced the data. Data saved under other settings is not restored.
 
-    def __init__(self, folder: Path, env_spec: Mapping[str, Any] = {}) -> None:
-        self._folder, self._env_spec = folder, comparable(env_spec)
+    `defaults` stand in for the settings that did not exist yet when a replay was saved.
+    """
+
+    def __init__(self, folder: Path, env_spec: Mapping[str, Any] = {}, defaults: Mapping[str, Any] = {}) -> None:
+        self._folder, self._env_spec, self._defaults = folder, comparable(env_spec), dict(defaults)
         self._segments: dict[str, np.ndarray] = {}
         """Each file that the index lists, and its range of timesteps as [start or stop, env]."""
         self.cancelled = False
@@ -83,8 +86,7 @@ class Archive:
             with np.load(self._folder / _INDEX) as file:
                 index = dict(file)
             header = json.loads(index["header"].item())
-            # A replay from before these settings existed had no wrappers and no bonuses.
-            saved, signature = {"env_wrappers": [], "reward_info": []} | header["fit"], self._signature(replay.layout)
+            saved, signature = self._defaults | header["fit"], self._signature(replay.layout)
             if differing := [name for name, x in signature.items() if not _is_compatible(name, saved.get(name, x), x)]:
                 raise UnusableReplay(f"does not fit this run's {differing[0]}")
             dtypes = {name: dtype for name, _, dtype in saved["columns"]}

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from helpers import ROOT, in_process
 
+from asyncrl.config.resume import RECORD_KEYS
 from asyncrl.core import log
 from asyncrl.experiments.reports import atari
 from asyncrl.experiments.reports.groups import make_groups
@@ -31,7 +32,7 @@ def write_run(scores=(0, 1), chosen=None, **given):
     folder.mkdir(parents=True)
     given = {"env": "CartPole-v1", "seed": number} | given
     record = RECORD | (chosen or {})
-    auto = [name for name in record if name not in given]
+    auto = [name for name in record if name not in given and name not in RECORD_KEYS]
     (folder / "config.json").write_text(json.dumps(record | given | {"auto": auto}))
     lines = [
         {"steps": i, "frames": 100 * i, "seconds": i, "score_mean": x, "progress": 1} for i, x in enumerate(scores)

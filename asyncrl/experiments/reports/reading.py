@@ -126,8 +126,8 @@ def _read(folder: RunFolder, metric: str) -> RunData:
         key: _finite(lines[-1].get(key)) for key in ("frames", "seconds", "score_mean", "eval_score_mean", "progress")
     }
     protocol = named_protocol(str(record["env"]))
-    given = frozenset(record.keys() & settings.keys() - set(record["auto"]) | {"format_version"})
     settings["format_version"] = record["format_version"]  # each format's release has defaults of its own
+    given = frozenset(record.keys() & settings.keys() - set(record["auto"]))
     return RunData(
         folder.path, settings, given, protocol.game if protocol else None, *curves, names, last, _machine(folder)
     )

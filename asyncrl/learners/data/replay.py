@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from asyncrl.config.fields import defaults
 from asyncrl.config.settings import Config
 from asyncrl.core.seeds import derive_seed
 from asyncrl.core.trajectory import STATE
@@ -94,7 +95,7 @@ class ReplaySource(DataSource):
     def open(self, folder: Path, resume: bool, updates: int) -> float:
         c = self._config
         task = {name: value for name, value in vars(c).items() if name in _TASK_SETTINGS or name.startswith("atari_")}
-        self._archive = Archive(folder, task)
+        self._archive = Archive(folder, task, defaults(Config))
         if resume:
             self._clear(updates)  # for a new random stream
             try:
