@@ -35,9 +35,9 @@ _AL = DQN.derive(
     help="Advantage learning: DQN with wider gaps between actions",
     own_settings=AdvantageLearningSettings,
     unused=NOT_DISTRIBUTIONAL,
-    q_target=QTarget(al_target, needs_values=True),
+    q_target=QTarget(al_target, values_from="target"),
 )
-_PAL = _AL.derive(name="pal", help="Persistent advantage learning", q_target=QTarget(pal_target, needs_values=True))
+_PAL = _AL.derive(name="pal", help="Persistent advantage learning", q_target=QTarget(pal_target, values_from="target"))
 _DOUBLE_PAL = _PAL.derive(
     name="double_pal",
     help="PAL with the double target",

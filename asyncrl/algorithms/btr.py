@@ -20,7 +20,22 @@ _PUBLISHED: Settings = replay.HIDDEN_LAYER_IN_HEAD | {
     "adam_eps": 0.005 / 256,
     "epsilon_decay_steps": 2_000_000,
 }
-
+_TUNED = table(
+    # Epsilon explores already. Noise doubles the head's cost, and blurs the log-policy when it is larger than tau.
+    {"noisy": False},
+    atari={
+        "num_envs": 32,
+        "gamma": 0.997,
+        "n_step": 6,  # updates are few, so each must carry a reward far
+        "learning_rate": 1.5e-3,
+        "soap_refresh_every": 50,
+        "epsilon_decay_steps": 100_000,
+        # Without shifts, SOAP memorises the replay's returns, and learns little that holds for new frames.
+        "augment": "random_shift",
+        "augment_pixels": 2,
+        "nonlinearity": "elu",  # up to half of the ReLUs die
+    },
+)
 
 BTR = MUNCHAUSEN.derive(
     name="btr",
@@ -36,9 +51,8 @@ BTR = MUNCHAUSEN.derive(
         "priority_beta": 0.2,
         "priority_beta_final": None,
     },
-    # Epsilon explores already. Noise doubles the head's cost, and blurs the log-policy when it is larger than tau.
-    defaults=replay.replay_defaults(
-        _PUBLISHED, tuned=table({"noisy": False}), reference=table(atari={"atari_episodic_life": False})
-    ),
+    # The authors' code takes the log-policy from the online network, which saves a pass of the target network.
+    q_target=MUNCHAUSEN.q_target._replace(values_from="online"),
+    defaults=replay.replay_defaults(_PUBLISHED, tuned=_TUNED, reference=table(atari={"atari_episodic_life": False})),
 )
 SPECS = [BTR]

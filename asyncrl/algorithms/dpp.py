@@ -43,6 +43,6 @@ SPECS = [
         own_settings=DppSettings,
         unused=NOT_DISTRIBUTIONAL | {"double_q": Unused("it takes a soft maximum, so it picks no next action")},
         unused_when=_unused_when,
-        q_target=QTarget(dpp_target, needs_values=True),
+        q_target=QTarget(dpp_target, values_from="target"),
     )
 ]

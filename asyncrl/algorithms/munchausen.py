@@ -49,6 +49,6 @@ MUNCHAUSEN = DQN.derive(
     unused_when=lambda config: _NO_ATOMS if config.distributional == "c51" else {},
     # Its target widens the gaps between actions until noise cannot bridge them, and an early choice would stay.
     noise_replaces_epsilon=False,
-    q_target=QTarget(munchausen_target, needs_values=True, next_policy=softmax_policy),
+    q_target=QTarget(munchausen_target, values_from="target", next_policy=softmax_policy),
 )
 SPECS = [MUNCHAUSEN]

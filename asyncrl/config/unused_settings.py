@@ -226,6 +226,8 @@ def _frames(leaf: "Leaf") -> int:
 def _extensions(c: Config, env: EnvTraits) -> Iterator[UnusedRule]:
     if not c.intrinsic_reward:
         yield UnusedRule(["intrinsic_reward_coeff"], "there is no intrinsic reward", "Add --intrinsic_reward rnd.")
+    if not any(leaf.is_image for leaf in env.leaves):
+        yield UnusedRule(["augment"], f"{c.env} observes no image to shift")
     if not c.augment:
         yield UnusedRule(["augment_pixels"], "images are not augmented", "Add --augment random_shift.")
     if not c.predict_info:

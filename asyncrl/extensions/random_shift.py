@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from asyncrl.core.errors import SettingsError
 from asyncrl.extensions.base import Extension
 from asyncrl.extensions.batch import ExtensionBatch
 
@@ -15,10 +14,6 @@ class RandomShift(Extension):
     """
 
     capturable = True
-
-    def setup(self) -> None:
-        if not self.image_axes:
-            raise SettingsError(f"{self.config.env} observes no image to shift. Leave out --augment.")
 
     def transform(self, batch: ExtensionBatch) -> dict[str, Tensor]:
         return {name: self.shifted(batch[name], axes, batch.generator) for name, axes in self.image_axes.items()}

@@ -55,7 +55,6 @@ def _target(update: QUpdate, target_network: QNetwork | None, generator: torch.G
     """[T, B, N]: what the prediction for the action taken should be. N counts atoms or quantiles, or is 1."""
     c, model, batch, outputs = update.config, update.model, update.batch, update.outputs
     steps, rule, length = batch.steps, c.spec.q_target, len(update.valid)
-    picks_quantiles = c.distributional == "iqn" and not rule.next_policy  # those of one next action
     next_index = steps["next"]  # of the timestep to bootstrap from, counted from the end of the burn-in
     masks = batch.timesteps[MASK][c.burn_in :] if MASK in batch.timesteps else None
     next_mask = None if masks is None else at_timesteps(masks, next_index)
@@ -70,7 +69,7 @@ def _target(update: QUpdate, target_network: QNetwork | None, generator: torch.G
     if target_network is None:
         target_network, features = model, online_features
     else:
-        if not (c.use_rnn or rule.needs_values):  # nothing reads timestep 0
+        if not (c.use_rnn or rule.values_from == "target"):  # nothing reads timestep 0
             skipped = 1
         target_network.draw_noise(generator)
         features = target_network(between(batch.timesteps, skipped, None), batch.state)[0][c.burn_in :]
@@ -79,7 +78,7 @@ def _target(update: QUpdate, target_network: QNetwork | None, generator: torch.G
     next_values = selection_values = target_network.values(prediction, next_mask)
     if c.double_q:
         selection_values = q_values(model, at_timesteps(online_features, next_index), next_mask)
-    elif picks_quantiles:  # a separate draw of quantiles, or the draw's noise would bias the target upwards
+    elif c.distributional == "iqn" and not rule.next_policy:  # on one draw, its noise would bias the target upwards
         selection_values = q_values(target_network, next_features, next_mask)
     if rule.epsilon_greedy:
         next_action = ops.epsilon_greedy(selection_values, epsilon_of(c, model, steps[ENV]), generator)
@@ -90,16 +89,18 @@ def _target(update: QUpdate, target_network: QNetwork | None, generator: torch.G
     if c.distributional == "c51":
         shifted_atoms = torch.addcmul(reward[..., None], discount[..., None], model.atoms)
         return ops.project(shifted_atoms, prediction.for_actions(next_action).softmax(-1), model.atoms)
-    if picks_quantiles:
-        quantiles = model.unscale(prediction.for_actions(next_action))
-        return model.rescale(torch.addcmul(reward[..., None], discount[..., None], quantiles))
-    values = next_values
-    if rule.needs_values:
-        values = q_values(target_network, features[:length], None if masks is None else masks[:length])
+    values, mask = next_values, None if masks is None else masks[:length]
+    if rule.values_from == "target":
+        values = q_values(target_network, features[:length], mask)
+    elif rule.values_from == "online":
+        values = model.values(outputs.prediction, mask)
     targets = rule.compute(Transition(outputs.action, reward, discount, values, next_values, next_action), c)
     targets = torch.where(update.valid, targets, 0).unsqueeze(-1)  # padding has no legal action
-    if c.distributional == "iqn" and rule.next_policy:
-        quantiles = (model.unscale(prediction.outputs) * rule.next_policy(next_values, c).unsqueeze(-2)).sum(-1)
+    if c.distributional == "iqn":  # the rule has given the targets' mean, and the next quantiles give their spread
+        if rule.next_policy:
+            quantiles = (model.unscale(prediction.outputs) * rule.next_policy(next_values, c).unsqueeze(-2)).sum(-1)
+        else:
+            quantiles = model.unscale(prediction.for_actions(next_action))
         targets = torch.addcmul(targets, discount[..., None], quantiles - quantiles.mean(-1, keepdim=True))
     return model.rescale(targets)
 

@@ -4,7 +4,7 @@ Algorithm specs use this module, so it calls only methods of tensors and does no
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,7 +19,7 @@ class Transition(NamedTuple):
     discount: "Tensor"
     """gamma to the power n, or 0 if the episode terminated."""
     values: "Tensor"
-    """The target network's Q(s, .), if the `QTarget` needs it. An illegal action has a very low value."""
+    """Q(s, .) of the network that `QTarget.values_from` names. An illegal action has a very low value."""
     next_values: "Tensor"
     """The target network's Q(s', .)."""
     next_action: "Tensor"
@@ -53,12 +53,9 @@ class QTarget(NamedTuple):
 
     compute: Callable[[Transition, Any], "Tensor"] = td_target
     """Called with a batch of transitions and the run's `Config`."""
-    needs_values: bool = False
-    """Whether `compute` reads `Transition.values`, which costs one more pass of the target network."""
+    values_from: Literal["target", "online"] | None = None
+    """The network that gives `Transition.values`, if `compute` reads them. The target's cost one more pass."""
     epsilon_greedy: bool = False
     """Whether `next_action` is epsilon-greedy, instead of greedy."""
     next_policy: Callable[["Tensor", Any], "Tensor"] | None = None
-    """For a target that averages over the next actions: their probabilities, from `next_values` and the `Config`.
-
-    With quantiles, `compute` then gives the targets' mean, and the next actions' mixed quantiles give their spread.
-    """
+    """For a target that averages over the next actions: their probabilities, from `next_values` and the `Config`."""

@@ -1,6 +1,7 @@
 """`asyncrl.Extension`, as a user would write one, and the built-in ones."""
 
 import itertools
+import json
 import runpy
 
 import gymnasium
@@ -20,6 +21,7 @@ from asyncrl.extensions.registry import build_extensions
 from asyncrl.extensions.stages import build_learner
 from asyncrl.learners.base import make_algorithm
 from asyncrl.learners.communicator import Communicator
+from asyncrl.runs.record import make_record
 
 REPLAY = {"replay_start": 64, "replay_ratio": 4, "replay_capacity": 4000}
 LEARNERS = {
@@ -165,6 +167,14 @@ def test_a_wrong_one_is_refused_before_any_worker_starts(members, message):
 def test_wrong_settings_are_refused(settings, message):
     with pytest.raises(asyncrl.SettingsError, match=message):
         plan_run(env=Hidden, **settings)
+
+
+def test_default_shifts_can_be_turned_off_and_do_not_follow_a_config_to_an_env_without_images(tmp_path):
+    plan = plan_run(algo="btr", env="atari_pong", num_envs=2)
+    assert plan.config.augment == "random_shift"
+    (path := tmp_path / "config.json").write_text(json.dumps(make_record(plan.config, plan.auto, "atari")))
+    assert plan_run(path, augment="none").config.augment is None
+    assert plan_run(path, env="CartPole-v1").config.augment is None
 
 
 def test_one_that_does_not_opt_in_runs_eagerly():

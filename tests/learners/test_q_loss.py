@@ -152,7 +152,11 @@ def step_loss(c, online, target, t, stop, levels, explored):
             m + 1,
         )
     g, after, a = 0.0 if ended else c.gamma**m, t + m, online.action(t)
-    own_levels, target_levels, choosing_levels = levels  # Munchausen's third draw is for the present state
+    own_levels, target_levels, choosing_levels = levels[0], levels[1], levels[-1]
+    if c.algo == "btr":
+        now = {action: q.detach() for action, q in online.q(t, own_levels).items()}
+    else:
+        now = target.q(t, choosing_levels)  # Munchausen's third draw is for the present state
     choosing = (online if c.double_q else target).q(after, choosing_levels)
     best = explored if c.algo == "sarsa" else max(choosing, key=choosing.get)
     assert best in choosing
@@ -167,7 +171,7 @@ def step_loss(c, online, target, t, stop, levels, explored):
     if c.distributional == "iqn":
         quantiles = [online.h_inverse(target.outputs(after, tau)[0]) for tau in target_levels]
         if c.algo in ("munchausen", "btr"):
-            now, later = target.q(t, choosing_levels), target.q(after, target_levels)
+            later = target.q(after, target_levels)
             ys = [online.h(munchausen(c, reward, g, a, now, later, z)) for z in quantiles]
         else:
             ys = [online.h(reward + g * z[best]) for z in quantiles]
@@ -177,7 +181,7 @@ def step_loss(c, online, target, t, stop, levels, explored):
             loss += sum(abs(tau - float(d < 0)) * huber(d, 1) for d in errors) / len(errors)
         return loss, loss
 
-    now, later = target.q(t), target.q(after)
+    later = target.q(after)
     y = reward + g * later[best]
     gap_now = max(now.values()) - now[a]
     gap_later = 0 if ended else max(later.values()) - later[a] if a in later else math.inf
