@@ -10,7 +10,6 @@ from torch import Tensor
 
 from asyncrl.config.settings import Config
 from asyncrl.core.errors import SettingsError
-from asyncrl.core.seeds import derive_seed
 from asyncrl.core.trajectory import STATE
 from asyncrl.extensions.base import Extension
 from asyncrl.extensions.batch import ExtensionBatch
@@ -19,6 +18,7 @@ from asyncrl.learners.base import AlgorithmImplementation
 from asyncrl.learners.communicator import Communicator
 from asyncrl.learners.data.batch import Batch, as_float32
 from asyncrl.learners.learner import Learner
+from asyncrl.learners.noise import Noise
 from asyncrl.learners.recipe import Loss, Recipe, Stateful, Trajectories, Update
 from asyncrl.models.model import Features, Model
 from asyncrl.ops.statistics import AllReduce
@@ -40,7 +40,7 @@ class ExtensionStages(Stateful):
         self._steps = dict.fromkeys(extensions, 0)
         """This rank's steps since each extension was added."""
         self._steps_on_device = {name: torch.zeros((), device=model.device) for name in extensions}
-        self._generator = torch.Generator(model.device).manual_seed(derive_seed(config.seed, "extensions", 0))
+        self._noise = Noise(config, model.device, "extensions")
         self._bonuses: dict[str, float] = {}
 
     def added_to(self, recipe: Recipe[Any, Any]) -> Recipe[Any, Any]:
@@ -138,7 +138,7 @@ class ExtensionStages(Stateful):
             if name in self._extensions:
                 self._extensions[name].load_state_dict(saved)
         self._steps = {name: state.get("extension_steps", {}).get(name, 0) for name in self._extensions}
-        self._generator.manual_seed(derive_seed(self._config.seed, "extensions", state["updates"]))
+        self._noise.load_state_dict(state)
 
     def _total_steps(self, name: str) -> int:
         return self._steps[name] * self._ranks
@@ -155,7 +155,7 @@ class ExtensionStages(Stateful):
     ) -> ExtensionBatch:
         fields = as_float32(fields, ("reward", "value", "returns", "advantages", "discount"))
         return ExtensionBatch(
-            fields, self._model, state, features, all_reduce, self._steps_on_device[name], self._generator
+            fields, self._model, state, features, all_reduce, self._steps_on_device[name], self._noise.generator
         )
 
 
