@@ -36,7 +36,7 @@ def build_learner(algorithm: AlgorithmImplementation[Any], model: Model, communi
 
 class ExtensionStages(Stateful):
     def __init__(self, extensions: Mapping[str, Extension], model: Model, config: Config, ranks: int) -> None:
-        self._extensions, self._model, self._config, self._ranks = extensions, model, config, ranks
+        self._extensions, self._model, self._ranks = extensions, model, ranks
         self._steps = dict.fromkeys(extensions, 0)
         """This rank's steps since each extension was added."""
         self._steps_on_device = {name: torch.zeros((), device=model.device) for name in extensions}

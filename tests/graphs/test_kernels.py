@@ -172,10 +172,10 @@ def test_pixels_are_gathered_by_rows_and_one_by_one(shape):
     check(gathered, lambda: (torch.randint(256, shape, dtype=torch.uint8), torch.randint(shape[0], (5,))))
 
 
-@pytest.mark.parametrize("x", [torch.zeros(3), torch.zeros(3, 20, dtype=torch.uint8)], ids=["values", "rows"])
-def test_an_index_out_of_range_raises(x):
-    index = torch.tensor([2])
-    _, tape = record(step := lambda: {"y": x[index]}, {})
+@pytest.mark.parametrize("rows", [False, True])
+def test_an_index_out_of_range_raises(rows):
+    x, pixels, index = torch.zeros(3), torch.zeros(3, 20, dtype=torch.uint8), torch.tensor([2])
+    _, tape = record(step := lambda: {"y": pixels[index] if rows else x.gather(0, index)}, {})
     program = CpuBackend().build(step, tape, None)
     index.fill_(3)
     with pytest.raises(IndexError):
