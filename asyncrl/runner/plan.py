@@ -275,6 +275,9 @@ def _probe_env(settings: Mapping[str, Any], env_was_given: bool, seed: int) -> t
         render_mode = "rgb_array" if settings.get("eval_video") and env_spec.source == "code" else None
         options = TensorOptions(settings.get("num_envs"), settings.get("device"), seed, render_mode)
         found = probe(env_spec, trial=True, options=options)
+        if env_spec.wrappers and (offered := env_spec.optional_info):  # a wrapper may drop or reshape these entries
+            shapes = probe(env_spec.giving_info(offered)).info_shapes
+            env_spec = dataclasses.replace(env_spec, optional_info={x: shapes[x] for x in offered if x in shapes})
     wanted = settings.get("native_vector_env", AUTO)
     if wanted is True and not (env_spec.native or found.vector_width):
         qualifier = " that takes --env_kwargs" if env_spec.kwargs else ""

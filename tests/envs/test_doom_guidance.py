@@ -5,6 +5,7 @@ import pytest
 import vizdoom
 from helpers import plan_run
 
+from asyncrl.core.errors import SettingsError
 from asyncrl.envs.doom import bonuses
 from asyncrl.envs.doom.env import DoomEnv
 from asyncrl.runs.record import make_record
@@ -77,6 +78,7 @@ def test_the_engines_directions_are_those_that_the_bonuses_assume():
         ({"preset": "benchmark"}, set()),
         ({"obs_keys": "measurements"}, set()),
         ({"env_wrappers": [{"DelayObservation": {"delay": 1}}]}, set()),
+        ({"env_wrappers": [{"TimeLimit": {"max_episode_steps": 9}}], "predict_info": "surroundings"}, {"surroundings"}),
         ({"env": "doom_basic"}, set()),
         ({"env_kwargs": {"aim": False}}, set()),
     ],
@@ -88,6 +90,17 @@ def test_the_engines_make_only_the_guidance_that_the_learner_uses(settings, entr
     assert not any(plan.eval_env_spec.kwargs.values())
     with plan.env_spec.make() as env:
         assert env.reset(seed=0)[1].keys() == entries
+
+
+def test_guidance_that_a_wrapper_drops_is_refused_before_the_run_starts(tmp_path):
+    (path := tmp_path / "no_info.py").write_text(
+        "import gymnasium\n"
+        "class NoInfo(gymnasium.Wrapper):\n"
+        "    def reset(self, **kwargs):\n"
+        "        return self.env.reset(**kwargs)[0], {}\n"
+    )
+    with pytest.raises(SettingsError, match=r"--predict_info asks for info\['surroundings'\]"):
+        plan_run(env="doom_battle", num_envs=2, env_wrappers=[f"{path}:NoInfo"], predict_info="surroundings")
 
 
 def test_defaults_stay_automatic_in_a_copy_of_a_config_but_edited_values_do_not(tmp_path):
