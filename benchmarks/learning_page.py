@@ -50,6 +50,9 @@ TARGETS = {
     "doom_battle_10m": Thresholds(
         "R2D2 and IMPALA on doom_battle with guidance, 10M frames", math.inf, {"r2d2": 22, "impala": 22}, episodes=100
     ),
+    "doom_battle2_20m": Thresholds(
+        "APPO on doom_battle2 with guidance, 20M frames", math.inf, {"doom_battle2": 12}, episodes=100
+    ),
     "doom_battle_15": Thresholds("APPO on doom_battle without guidance, 15 minutes", 15, {"doom_battle": 17}),
     # 100 episodes, because there is one seed and a 30-episode mean can be off by two kills.
     "doom_battle_60": Thresholds(
