@@ -20,7 +20,7 @@ from asyncrl.core.seeds import derive_seed
 
 _MIN_TARGET_PERIOD = 8
 _CHANGE_THE_BATCH = {"rollout", "num_envs", "num_envs_per_worker", "num_workers"}
-_UNPADDED_CONVNETS = ("convnet_small", "convnet_simple", "convnet_atari", "convnet_a3c", "convnet_data_efficient")
+_PADDED_CONVNETS = ("convnet_42", "resnet_impala", "resnet_btr")
 
 
 def resolve(
@@ -124,7 +124,7 @@ def _fastest_precision(s: ResolvedSettings, hardware: Hardware) -> str:
     if not hardware.bf16:
         return "int16" if hardware.int16 else "fp32"
     # In these cases int16 leaves much of the network in fp32, and bf16 leaves none.
-    no_kernel = s["encoder"] or s["layer_norm"] or s["encoder_conv_architecture"] not in _UNPADDED_CONVNETS
+    no_kernel = s["encoder"] or s["layer_norm"] or s["encoder_conv_architecture"] in _PADDED_CONVNETS
     return "int16" if hardware.int16 and not no_kernel else "bf16"
 
 

@@ -202,11 +202,13 @@ class ModelSettings:
     encoder_kwargs: dict[str, Any] = setting({}, "Keyword arguments for the custom encoder, as JSON.")
     encoder_conv_architecture: str = setting(
         "convnet_small",
-        "The convolutional network for images. The choices are, in order: 16-32-64 filters, Sample Factory's Doom "
-        "network (32-64-128), NatureCNN, a network for 42x42 frames, data-efficient Rainbow's, A3C's (16-32), "
-        "IMPALA's ResNet, and Beyond The Rainbow's, which is twice as wide and has spectral normalisation.",
+        "The convolutional network for images. The choices are, in order: 16-32-64 filters, 16-32-32-64 with a max "
+        "pool, Sample Factory's Doom network (32-64-128), NatureCNN, a network for 42x42 frames, data-efficient "
+        "Rainbow's, A3C's (16-32), IMPALA's ResNet, and Beyond The Rainbow's, which is twice as wide and has spectral "
+        "normalisation.",
         choices=(
             "convnet_small",
+            "convnet_pooled",
             "convnet_simple",
             "convnet_atari",
             "convnet_42",

@@ -131,7 +131,7 @@ def _learner_threads(s: ResolvedSettings, hardware: Hardware) -> int:
     if hardware.device != "cpu" or s.spec.hogwild:
         return 1
     # A thread that shares a core with a busy worker delays all the others.
-    small = s["encoder_conv_architecture"] == "convnet_small" and not s["encoder"]
+    small = s["encoder_conv_architecture"] in ("convnet_small", "convnet_pooled") and not s["encoder"]
     if s.spec.uses_replay:
         workers_wait = not small or s["replay_ratio"] > _LIGHT_REPLAY_RATIO
     else:

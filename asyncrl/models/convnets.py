@@ -10,6 +10,7 @@ from asyncrl.models.layers import activation, convolution
 # Each layer is (filters, kernel, stride, padding).
 _PLAIN = {
     "convnet_small": ((16, 8, 4, 0), (32, 4, 2, 0), (64, 3, 2, 0)),
+    "convnet_pooled": ((16, 8, 4, 0), (32, 4, 2, 0), (32, 3, 1, 0), (64, 3, 1, 0)),  # and then a max pool
     "convnet_simple": ((32, 8, 4, 0), (64, 4, 2, 0), (128, 3, 2, 0)),
     "convnet_atari": ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)),
     "convnet_a3c": ((16, 8, 4, 0), (32, 4, 2, 0)),
@@ -65,11 +66,21 @@ def make_convnet(channels: int, height: int, width: int, settings: ModelSettings
             sizes.append(channels * ((height + 1) // 2) * ((width + 1) // 2))
         return layers, sizes
     plan: tuple[tuple[int, ...], ...] = _PLAIN[name]
-    if plan[0][1] > 4 and min(height, width) < _MIN_SIDE_FOR_LARGE_KERNELS:
+    if plan[0][1] > 4 and min(height, width) < max(_receptive_field(plan), _MIN_SIDE_FOR_LARGE_KERNELS):
         plan = tuple((layer[0], *small) for layer, small in zip(plan, _SMALL_KERNELS, strict=False))
     for filters, kernel, stride, padding in plan:
         layers += [convolution(channels, filters, kernel, stride, padding, gain)]
         layers += [activation(settings, filters, images=True)]
         channels, height, width = filters, *((side + 2 * padding - kernel) // stride + 1 for side in (height, width))
         sizes.append(channels * height * width)
+    if name == "convnet_pooled":
+        layers.append(nn.MaxPool2d(3, 2, 1))
+        sizes.append(channels * ((height + 1) // 2) * ((width + 1) // 2))
     return layers, sizes
+
+
+def _receptive_field(plan: tuple[tuple[int, ...], ...]) -> int:
+    side = 1
+    for _, kernel, stride, _ in reversed(plan):
+        side = (side - 1) * stride + kernel
+    return side

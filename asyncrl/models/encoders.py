@@ -12,7 +12,8 @@ from asyncrl.core.spaces import Leaf, Spaces
 from asyncrl.models.convnets import make_convnet
 from asyncrl.models.grids import Cells, GridEncoder
 from asyncrl.models.kernels import int16_convnet
-from asyncrl.models.kernels.fixed_point import Int16Matmul, QuantizedWeights
+from asyncrl.models.kernels.fixed_point import QuantizedWeights
+from asyncrl.models.kernels.int16_convnet import Stage
 from asyncrl.models.layers import mlp
 from asyncrl.models.normalizer import Normalizer
 from asyncrl.models.pixel_range import PixelRange
@@ -123,7 +124,7 @@ class ImageEncoder(nn.Module):
             self._preprocessing = Preprocessing(settings.pixel_mean, settings.pixel_scale, frames, *gains)
         self._shape, self._pixels = (leaf.size // (height * width), height, width), _is_pixels(leaf)
         self._planar = leaf.channels_first
-        self._quantized: QuantizedWeights[list[Int16Matmul]] | None = None
+        self._quantized: QuantizedWeights[list[Stage]] | None = None
         layers, activations = make_convnet(*self._shape, settings)
         self.convolutions, self.floats_per_image = nn.ModuleList(layers), sum(activations)
         sizes = (activations[-1], *settings.encoder_conv_mlp_layers)
@@ -141,14 +142,14 @@ class ImageEncoder(nn.Module):
         chunks = self._convolve_int16(images, self._quantized) if self._quantized else self._convolve_float(images)
         return self.dense(join(chunks, dim=0))
 
-    def _convolve_int16(self, images: Tensor, quantized: QuantizedWeights[list[Int16Matmul]]) -> list[Tensor]:
+    def _convolve_int16(self, images: Tensor, quantized: QuantizedWeights[list[Stage]]) -> list[Tensor]:
         layers = list(self.convolutions)
-        matmuls = quantized.get(
+        stages = quantized.get(
             [layer.weight for layer in layers if isinstance(layer, nn.Conv2d)],
-            lambda: int16_convnet.matmuls(layers, self._shape, self._planar, self._preprocessing),
+            lambda: int16_convnet.stages(layers, self._shape, self._planar, self._preprocessing),
         )
         chunks = int16_convnet.flat_pixels(images, self._planar).split(_CPU_CHUNK * torch.get_num_threads())
-        return [functools.reduce(lambda x, matmul: matmul(x), matmuls, chunk) for chunk in chunks]
+        return [functools.reduce(lambda x, stage: stage(x), stages, chunk) for chunk in chunks]
 
     def _convolve_float(self, images: Tensor) -> list[Tensor]:
         first, *rest = self.convolutions

@@ -51,16 +51,19 @@ def test_a_dense_matmul_and_its_gradients(activation, batch, inputs, outputs):
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize(("count", "planar"), [(1, False), (5, True), (38, False)])
-def test_convolutions_and_their_gradients(count, planar, threads):
+@pytest.mark.parametrize(
+    ("count", "planar", "pooled"), [(1, False, False), (5, True, False), (38, False, False), (5, True, True)]
+)
+def test_convolutions_and_their_gradients(count, planar, pooled, threads):
     layers = [nn.Conv2d(3, 16, 8, 4), nn.ELU(), nn.Conv2d(16, 32, 4, 2), nn.Tanh(), nn.Conv2d(32, 16, 3), nn.ELU()]
+    layers += [nn.MaxPool2d(3, 2, 1)] * pooled
     plain, pixels = nn.Sequential(*layers), torch.randint(256, (count, 3, 41, 59), dtype=torch.uint8)
     assert int16_convnet.is_supported(layers, (3, 41, 59), planar)
 
     def rounded():
         x = int16_convnet.flat_pixels(pixels, planar)
-        for matmul in int16_convnet.matmuls(layers, (3, 41, 59), planar, Preprocessing(64, 48)):
-            x = matmul(x)
+        for stage in int16_convnet.stages(layers, (3, 41, 59), planar, Preprocessing(64, 48)):
+            x = stage(x)
         return x
 
     weights = list(plain.parameters())

@@ -116,8 +116,10 @@ def test_the_benchmark_networks_have_the_published_sizes():
     assert [sum(p.numel() for p in a.empty_model().parameters()) for a in (doom, pong)] == [3_096_438, 1_687_719]
 
 
-@pytest.mark.parametrize("shape", [(16, 16), (16, 300, 1), (35, 35, 4), (36, 36, 3), (1, 64, 64), (7, 7, 3), ()])
-@pytest.mark.parametrize("architecture", ["convnet_small", "convnet_atari"])
+@pytest.mark.parametrize(
+    "shape", [(16, 16), (16, 300, 1), (35, 35, 4), (36, 36, 3), (51, 51), (52, 52), (1, 64, 64), (7, 7, 3), ()]
+)
+@pytest.mark.parametrize("architecture", ["convnet_small", "convnet_pooled", "convnet_atari"])
 def test_any_box_gets_an_encoder(shape, architecture):
     config = make_config("pixels", rollout=2, encoder_conv_architecture=architecture)
     algorithm = Appo(config, Spaces(Box(0, 255, shape, np.uint8), Discrete(2)))

@@ -1,6 +1,7 @@
-"""A plain stack of convolutions on pixels, as int16 matmuls."""
+"""A plain stack of convolutions on pixels, as int16 matmuls. It may end with a max pool."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -8,10 +9,13 @@ from torch import Tensor, nn
 from asyncrl.models.kernels.fixed_point import ACTIVATIONS, MAX_IMAGE_VALUES, MAX_SUM_TERMS, PANEL, Int16Matmul, Patches
 from asyncrl.models.pixels import Preprocessing
 
+Stage = Callable[[Tensor], Tensor]
+
 
 def is_supported(layers: list[nn.Module], shape: tuple[int, int, int], planar: bool) -> bool:
     """Whether the kernels support these layers. `shape` is [C, H, W], and `planar` means channels-first storage."""
     channels, height, width = shape
+    layers = layers[:-1] if isinstance(layers[-1], nn.MaxPool2d) else layers
     if len(layers) % 2 or channels * height * width > MAX_IMAGE_VALUES:
         return False
     for layer, activation in zip(layers[::2], layers[1::2], strict=True):
@@ -30,12 +34,15 @@ def is_supported(layers: list[nn.Module], shape: tuple[int, int, int], planar: b
     return True
 
 
-def matmuls(
+def stages(
     layers: list[nn.Module], shape: tuple[int, int, int], planar: bool, preprocessing: Preprocessing
-) -> list[Int16Matmul]:
-    """One matmul for each convolution and its activation. The first takes flat pixels, and all output channels-last."""
-    result, (_, height, width) = list[Int16Matmul](), shape
-    for layer, activation in zip(layers[::2], layers[1::2], strict=True):
+) -> list[Stage]:
+    """A matmul for each convolution and its activation, then any pool.
+
+    The first takes flat pixels, and all give flat channels-last maps.
+    """
+    result, (_, height, width) = list[Stage](), shape
+    for layer, activation in zip(layers[::2], layers[1::2], strict=False):
         assert isinstance(layer, nn.Conv2d) and layer.bias is not None
         weight = layer.weight if result else preprocessing.fold_into(layer.weight)
         matrix, bias = (weight if planar else weight.permute(0, 2, 3, 1)).flatten(1).t(), layer.bias
@@ -44,11 +51,17 @@ def matmuls(
         patches = _patches(layer.in_channels, height, width, layer.kernel_size[0], layer.stride[0], planar)
         result.append(Int16Matmul(matrix, bias, type(activation), patches))
         (height, width), planar = _output_size(layer, height, width), False
+    if isinstance(layers[-1], nn.MaxPool2d):
+        result.append(functools.partial(_pool_flat_maps, layers[-1], height, width))
     return result
 
 
 def flat_pixels(images: Tensor, planar: bool) -> Tensor:
     return (images if planar else images.permute(0, 2, 3, 1)).flatten(1)
+
+
+def _pool_flat_maps(pool: nn.MaxPool2d, height: int, width: int, x: Tensor) -> Tensor:
+    return pool(x.unflatten(1, (height, width, -1)).permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1)
 
 
 def _output_size(layer: nn.Conv2d, height: int, width: int) -> tuple[int, int]:
