@@ -25,11 +25,16 @@ _TUNED = table(
     {"noisy": False},
     atari={
         "num_envs": 32,
-        "gamma": 0.997,
+        "encoder_conv_architecture": "convnet_pooled",
+        "replay_ratio": 4.0,
+        "replay_capacity": 400_000,
+        "gamma": 0.995,
         "n_step": 6,  # updates are few, so each must carry a reward far
         "learning_rate": 1.5e-3,
+        "weight_decay": 0.1,  # at this rate the weights would grow, and a fifth of the units would die
         "soap_refresh_every": 50,
-        "epsilon_decay_steps": 100_000,
+        "epsilon_start": 0.5,
+        "epsilon_decay_steps": 500_000,
         # Without shifts, SOAP memorises the replay's returns, and learns little that holds for new frames.
         "augment": "random_shift",
         "augment_pixels": 2,

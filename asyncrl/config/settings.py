@@ -379,6 +379,9 @@ class LearningSettings:
     rmsprop_decay: float = setting(0.99, "Decay rate of RMSProp's mean square.", low=0, high=0.999999)
     rmsprop_eps: float = setting(1e-5, "RMSProp's epsilon, added inside the square root as in the papers.", low=1e-16)
     max_grad_norm: float = setting(4.0, "Clip the gradient to this norm. 0 disables clipping.", low=0)
+    weight_decay: float = setting(
+        0.0, "Each update shrinks every parameter by this times the learning rate, as in AdamW.", low=0, high=100
+    )
     target_update_every: int = setting(
         AUTO,
         "Updates between refreshes of the target network. For appo, auto is circular_buffer_size times num_epochs, "

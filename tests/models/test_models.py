@@ -205,12 +205,13 @@ def test_explained_variance():
     assert explained_variance(targets / 2, targets, valid, all_reduce) == pytest.approx(0.75)
 
 
-@pytest.mark.parametrize("max_grad_norm", [0, 0.5])
-def test_flat_adam_matches_torchs(max_grad_norm):
+@pytest.mark.parametrize(("max_grad_norm", "decay"), [(0, 0), (0.5, 0), (0.5, 2)])
+def test_flat_adam_matches_torchs_and_skips_a_nan(max_grad_norm, decay):
     model = nn.Sequential(convolution(3, 4, 3, 1, 0, 1.0), nn.Flatten(), dense(16, 2, 1.0))
     twin = copy.deepcopy(model)
-    ours = Adam(model, make_config(max_grad_norm=max_grad_norm, adam_eps=1e-3, adam_beta1=0.8, adam_beta2=0.999))
-    theirs = torch.optim.Adam(twin.parameters(), lr=0.01, eps=1e-3, betas=(0.8, 0.999))
+    moments = {"adam_eps": 1e-3, "adam_beta1": 0.8, "adam_beta2": 0.999}
+    ours = Adam(model, make_config(max_grad_norm=max_grad_norm, weight_decay=decay, **moments))
+    theirs = torch.optim.AdamW(twin.parameters(), lr=0.01, eps=1e-3, betas=(0.8, 0.999), weight_decay=decay)
     for _ in range(5):
         x = torch.randn(6, 3, 4, 4)
         theirs.zero_grad()
@@ -219,4 +220,6 @@ def test_flat_adam_matches_torchs(max_grad_norm):
         norm = nn.utils.clip_grad_norm_(twin.parameters(), max_grad_norm or math.inf)
         theirs.step()
         torch.testing.assert_close(ours.step(0.01), norm)
+    ours.gradient[0] = math.nan
+    ours.step(0.01)
     torch.testing.assert_close(model.state_dict(), twin.state_dict())

@@ -1,4 +1,4 @@
-"""The optimisers' base class: flat buffers, gradient clipping and saved state."""
+"""The optimisers' base class: flat buffers, gradient clipping, weight decay and saved state."""
 
 import math
 from abc import ABC, abstractmethod
@@ -59,7 +59,10 @@ class Optimizer(ABC):
         norm = self.gradient.dot(self.gradient).sqrt()
         if max_norm := self.settings.max_grad_norm:
             self.gradient.mul_((max_norm / (norm + 1e-6)).clamp(max=1))
-        self._apply(self.stepped, self._learning_rate, norm < math.inf, variant)
+        finite = norm < math.inf
+        if decay := self.settings.weight_decay:
+            self.stepped.mul_(1 - decay * self._learning_rate * finite.float())
+        self._apply(self.stepped, self._learning_rate, finite, variant)
         self.gradient.zero_()
         return {"norm": norm}
 
