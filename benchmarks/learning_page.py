@@ -53,6 +53,7 @@ TARGETS = {
     "doom_battle2_20m": Thresholds(
         "APPO on doom_battle2 with guidance, 20M frames", math.inf, {"doom_battle2": 12}, episodes=100
     ),
+    "btr_boxing": Thresholds("BTR on Boxing with sticky actions, 10M frames", math.inf, {"ALE/Boxing-v5": 80}),
     "doom_battle_15": Thresholds("APPO on doom_battle without guidance, 15 minutes", 15, {"doom_battle": 17}),
     # 100 episodes, because there is one seed and a 30-episode mean can be off by two kills.
     "doom_battle_60": Thresholds(
@@ -137,7 +138,7 @@ Scores and learning curves with the default settings. [Performance](performance.
   This moving average lags behind the current policy.
 - **Early stopping.** Runs on standard Pong stop when the moving average reaches 18 (APPO), 13 (Ape-X and R2D2, whose
   high-epsilon envs lower it) or 17 (the others), so their scores are not the best that each algorithm can reach.
-- **Atari.** Sticky actions are off, so a greedy policy may repeat the same trajectory.
+- **Atari.** Only the `ALE/...-v5` envs have sticky actions. In the others a greedy policy may repeat the same trajectory.
 """
 _SUITE = """## APPO on small tasks and budgets
 
