@@ -138,7 +138,7 @@ Scores and learning curves with the default settings. [Performance](performance.
   This moving average lags behind the current policy.
 - **Early stopping.** Runs on standard Pong stop when the moving average reaches 18 (APPO), 13 (Ape-X and R2D2, whose
   high-epsilon envs lower it) or 17 (the others), so their scores are not the best that each algorithm can reach.
-- **Atari.** Only the `ALE/...-v5` envs have sticky actions. In the others a greedy policy may repeat the same trajectory.
+- **Atari.** Only the `ALE/...-v5` envs have sticky actions. In the others a greedy policy may repeat its trajectory.
 """
 _SUITE = """## APPO on small tasks and budgets
 
