@@ -54,6 +54,9 @@ TARGETS = {
         "APPO on doom_battle2 with guidance, 20M frames", math.inf, {"doom_battle2": 12}, episodes=100
     ),
     "btr_boxing": Thresholds("BTR on Boxing with sticky actions, 10M frames", math.inf, {"ALE/Boxing-v5": 80}),
+    "btr_beam_rider": Thresholds(
+        "BTR on BeamRider with sticky actions, 10M frames", math.inf, {"ALE/BeamRider-v5": 4000}
+    ),
     "doom_battle_15": Thresholds("APPO on doom_battle without guidance, 15 minutes", 15, {"doom_battle": 17}),
     # 100 episodes, because there is one seed and a 30-episode mean can be off by two kills.
     "doom_battle_60": Thresholds(
