@@ -10,7 +10,7 @@ from asyncrl.models.layers import activation, convolution
 # Each layer is (filters, kernel, stride, padding).
 _PLAIN = {
     "convnet_small": ((16, 8, 4, 0), (32, 4, 2, 0), (64, 3, 2, 0)),
-    "convnet_pooled": ((16, 8, 4, 0), (32, 4, 2, 0), (32, 3, 1, 0), (64, 3, 1, 0)),  # and then a max pool
+    "convnet_pooled": ((16, 8, 4, 0), (32, 4, 2, 0), (32, 3, 1, 0), (64, 3, 1, 0)),
     "convnet_simple": ((32, 8, 4, 0), (64, 4, 2, 0), (128, 3, 2, 0)),
     "convnet_atari": ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)),
     "convnet_a3c": ((16, 8, 4, 0), (32, 4, 2, 0)),
@@ -25,14 +25,14 @@ class _ResNet(NamedTuple):
     filters: tuple[int, ...]
     spectral_norm: bool = False
     """On the convolutions of the residual branches."""
-    final_pool: bool = False
 
 
 _RESNETS = {
     "resnet_impala": _ResNet((16, 32, 32)),  # Espeholt et al. 2018
-    # Clark et al. 2025. On 84x84 frames the last pool has the windows of their adaptive one, from 11x11 to 6x6.
-    "resnet_btr": _ResNet((32, 64, 64), spectral_norm=True, final_pool=True),
+    "resnet_btr": _ResNet((32, 64, 64), spectral_norm=True),  # Clark et al. 2025
 }
+# On 84x84 frames, resnet_btr's last pool has the windows of the paper's adaptive one, from 11x11 to 6x6.
+_END_WITH_MAX_POOL = {"convnet_pooled", "resnet_btr"}
 
 
 class _Residual(nn.Module):
@@ -61,22 +61,25 @@ def make_convnet(channels: int, height: int, width: int, settings: ModelSettings
             channels, height, width = filters, (height + 1) // 2, (width + 1) // 2
             sizes += [filters * height * width] * 8
         layers.append(activation(settings, channels, images=True))
-        if resnet.final_pool:
-            layers.append(nn.MaxPool2d(3, 2, 1))
-            sizes.append(channels * ((height + 1) // 2) * ((width + 1) // 2))
-        return layers, sizes
-    plan: tuple[tuple[int, ...], ...] = _PLAIN[name]
-    if plan[0][1] > 4 and min(height, width) < max(_receptive_field(plan), _MIN_SIDE_FOR_LARGE_KERNELS):
-        plan = tuple((layer[0], *small) for layer, small in zip(plan, _SMALL_KERNELS, strict=False))
-    for filters, kernel, stride, padding in plan:
-        layers += [convolution(channels, filters, kernel, stride, padding, gain)]
-        layers += [activation(settings, filters, images=True)]
-        channels, height, width = filters, *((side + 2 * padding - kernel) // stride + 1 for side in (height, width))
-        sizes.append(channels * height * width)
-    if name == "convnet_pooled":
+    else:
+        for filters, kernel, stride, padding in _plain_plan(name, min(height, width)):
+            layers += [convolution(channels, filters, kernel, stride, padding, gain)]
+            layers += [activation(settings, filters, images=True)]
+            height, width = ((side + 2 * padding - kernel) // stride + 1 for side in (height, width))
+            channels = filters
+            sizes.append(channels * height * width)
+    if name in _END_WITH_MAX_POOL:
         layers.append(nn.MaxPool2d(3, 2, 1))
         sizes.append(channels * ((height + 1) // 2) * ((width + 1) // 2))
     return layers, sizes
+
+
+def _plain_plan(name: str, shorter_side: int) -> tuple[tuple[int, ...], ...]:
+    """The named layers, with smaller kernels if the image is too small for theirs."""
+    plan = _PLAIN[name]
+    if plan[0][1] > 4 and shorter_side < max(_receptive_field(plan), _MIN_SIDE_FOR_LARGE_KERNELS):
+        return tuple((layer[0], *small) for layer, small in zip(plan, _SMALL_KERNELS, strict=False))
+    return plan
 
 
 def _receptive_field(plan: tuple[tuple[int, ...], ...]) -> int:

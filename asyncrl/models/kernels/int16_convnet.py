@@ -15,7 +15,7 @@ Stage = Callable[[Tensor], Tensor]
 def is_supported(layers: list[nn.Module], shape: tuple[int, int, int], planar: bool) -> bool:
     """Whether the kernels support these layers. `shape` is [C, H, W], and `planar` means channels-first storage."""
     channels, height, width = shape
-    layers = layers[:-1] if isinstance(layers[-1], nn.MaxPool2d) else layers
+    layers, _ = _split_off_pool(layers)
     if len(layers) % 2 or channels * height * width > MAX_IMAGE_VALUES:
         return False
     for layer, activation in zip(layers[::2], layers[1::2], strict=True):
@@ -42,7 +42,8 @@ def stages(
     The first takes flat pixels, and all give flat channels-last maps.
     """
     result, (_, height, width) = list[Stage](), shape
-    for layer, activation in zip(layers[::2], layers[1::2], strict=False):
+    layers, pool = _split_off_pool(layers)
+    for layer, activation in zip(layers[::2], layers[1::2], strict=True):
         assert isinstance(layer, nn.Conv2d) and layer.bias is not None
         weight = layer.weight if result else preprocessing.fold_into(layer.weight)
         matrix, bias = (weight if planar else weight.permute(0, 2, 3, 1)).flatten(1).t(), layer.bias
@@ -51,13 +52,18 @@ def stages(
         patches = _patches(layer.in_channels, height, width, layer.kernel_size[0], layer.stride[0], planar)
         result.append(Int16Matmul(matrix, bias, type(activation), patches))
         (height, width), planar = _output_size(layer, height, width), False
-    if isinstance(layers[-1], nn.MaxPool2d):
-        result.append(functools.partial(_pool_flat_maps, layers[-1], height, width))
+    if pool is not None:
+        result.append(functools.partial(_pool_flat_maps, pool, height, width))
     return result
 
 
 def flat_pixels(images: Tensor, planar: bool) -> Tensor:
     return (images if planar else images.permute(0, 2, 3, 1)).flatten(1)
+
+
+def _split_off_pool(layers: list[nn.Module]) -> tuple[list[nn.Module], nn.MaxPool2d | None]:
+    *before, last = layers
+    return (before, last) if isinstance(last, nn.MaxPool2d) else (layers, None)
 
 
 def _pool_flat_maps(pool: nn.MaxPool2d, height: int, width: int, x: Tensor) -> Tensor:
