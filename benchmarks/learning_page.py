@@ -11,7 +11,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import suite_table
+
+from asyncrl.envs.atari.protocol import named_protocol
+from asyncrl.experiments.reports import atari
 
 _ROOT = Path(__file__).resolve().parent.parent
 SWEEPS, RESULTS, PAGE = _ROOT / "benchmarks/sweeps", _ROOT / "docs/results", _ROOT / "docs/results.md"
@@ -29,6 +33,8 @@ class Thresholds(NamedTuple):
     """The first variant's mean must be above the second's, and by at least this much."""
     against_ppo: tuple[str, ...] = ()
     """Variants that must reach 90% of `ppo`'s score in the same number of steps, at twice its speed."""
+    atari_5: float | None = None
+    """The minimum Atari-5 score, for a sweep over its five games."""
     episodes: int = 30
     note: str = ""
     """Context for the figures, printed in the sweep's section of the page."""
@@ -53,6 +59,7 @@ TARGETS = {
     "doom_battle2_20m": Thresholds(
         "APPO on doom_battle2 with guidance, 20M frames", math.inf, {"doom_battle2": 12}, episodes=100
     ),
+    "btr_atari5": Thresholds("BTR on Atari-5 with sticky actions, 10M frames", math.inf, {}, atari_5=50),
     "btr_boxing": Thresholds("BTR on Boxing with sticky actions, 10M frames", math.inf, {"ALE/Boxing-v5": 80}),
     "btr_beam_rider": Thresholds(
         "BTR on BeamRider with sticky actions, 10M frames", math.inf, {"ALE/BeamRider-v5": 4000}
@@ -181,6 +188,9 @@ def verdicts(name: str, runs: list[RunData]) -> Iterator[tuple[str, bool]]:
     for group, minimum in target.scores.items():
         score, minutes = _score_and_minutes(runs, group)
         yield _verdict(f"{group} scores {score:,.1f}", score >= minimum, minimum, minutes, target.minutes)
+    if target.atari_5 is not None:
+        score, minutes = _atari_5(runs), max(float(run["minutes"]) for run in runs)
+        yield _verdict(f"Atari-5 is {score:.1f}", score >= target.atari_5, target.atari_5, minutes, target.minutes)
     if target.lead:
         first, second, minimum = target.lead
         scores, times = zip(_score_and_minutes(runs, first), _score_and_minutes(runs, second), strict=True)
@@ -200,6 +210,14 @@ def _score_and_minutes(runs: list[RunData], group: str) -> tuple[float, float]:
     return statistics.fmean(float(x["score"]) for x in selected), max(float(x["minutes"]) for x in selected)
 
 
+def _atari_5(runs: list[RunData]) -> float:
+    games = [
+        [atari.normalized(game, float(run["score"])) for run in runs if named_protocol(run["group"]).game == game]
+        for game in atari.ATARI_5
+    ]
+    return float(atari.atari_5([np.array(scores) for scores in games]))
+
+
 def _ppo_comparison(runs: list[RunData], group: str) -> str:
     (score, minutes), (ppo_score, ppo_minutes) = _score_and_minutes(runs, group), _score_and_minutes(runs, "ppo")
     return f"{group} reaches {score / ppo_score:.0%} of PPO's score at {ppo_minutes / minutes:.2f} times its speed"
@@ -213,11 +231,13 @@ def _verdict(text: str, score_passed: bool, minimum: float, minutes: float, max_
 
 
 def _summary(name: str, runs: list[RunData]) -> Iterator[str]:
-    """The figures that the table of runs does not show: means over seeds, and ratios to PPO."""
+    """The figures that the table of runs does not show: means over seeds, Atari-5, and ratios to PPO."""
     seed_counts = Counter(run["group"] for run in runs)
     for group, count in seed_counts.items():
         if count > 1:
             yield f"- {group}: mean score {_score_and_minutes(runs, group)[0]:,.1f} over {count} seeds."
+    if TARGETS[name].atari_5 is not None:
+        yield f"- [Atari-5](experiments.md#report): {_atari_5(runs):.1f}% of the human score."
     for group in TARGETS[name].against_ppo:
         yield f"- In the same number of steps, {_ppo_comparison(runs, group)}."
 

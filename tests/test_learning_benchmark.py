@@ -21,13 +21,15 @@ from asyncrl.experiments.sweeps.grid import read_sweep
 with mock.patch.object(sys, "path", [str(ROOT / "benchmarks"), *sys.path]):
     PAGE = runpy.run_path(str(ROOT / "benchmarks/learning_page.py"))
 SUITE = PAGE["suite_table"]
+ATARI_5_ENVS = [f"ALE/{game}-v5" for game in ("Qbert", "Phoenix", "NameThisGame", "DoubleDunk", "BattleZone")]
 
 
 @pytest.mark.parametrize("name", PAGE["TARGETS"])
 def test_a_sweep_has_its_targets_groups_and_default_settings(name):
     trials, target = [x.settings for x in read_sweep(PAGE["SWEEPS"] / f"{name}.yaml", {}).trials], PAGE["TARGETS"][name]
     compared = (*target.against_ppo, "ppo") if target.against_ppo else (target.lead or ())[:2]
-    assert {trial.get("variant", trial["env"]) for trial in trials} == {*target.scores, *compared}
+    games = () if target.atari_5 is None else ATARI_5_ENVS
+    assert {trial.get("variant", trial["env"]) for trial in trials} == {*target.scores, *compared, *games}
     named = {
         "impala_lstm": {"use_rnn", "rnn_type"},
         "rainbow": {"preset"} if name == "data_efficient" else set(),
@@ -71,6 +73,18 @@ def test_appo_needs_ppos_score_in_half_its_time(score, minutes, met):
     appo = [{"group": form, "score": score, "minutes": minutes} for form in ("impact", "clipped")]
     verdicts = PAGE["verdicts"]("forms_doom_battle", [*appo, {"group": "ppo", "score": 20, "minutes": 10}])
     assert [hit for _, hit in verdicts] == [met, met]
+
+
+@pytest.mark.parametrize(
+    ("scores", "published", "met"),
+    [((5354, 4830, 8604, -18.9, 20209), 43, False), ((5207, 4753, 8644, -12.9, 24152), 68, True)],
+    ids=["dopamine_rainbow", "dopamine_iqn"],
+)
+def test_atari_5_is_the_published_figure_for_the_published_scores(scores, published, met):
+    runs = [{"group": env, "score": score, "minutes": 20} for env, score in zip(ATARI_5_ENVS, scores, strict=True)]
+    [(text, hit)], [line] = PAGE["verdicts"]("btr_atari5", runs), PAGE["_summary"]("btr_atari5", runs)
+    assert hit == met
+    assert [round(float(re.search(r"\d+\.\d", x)[0])) for x in (text, line)] == [published] * 2
 
 
 def test_the_results_page_is_current():
