@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from user_games import Echo
 
 import asyncrl
 from asyncrl.learners.pbt import mutate, select
-from asyncrl.workers.learner.pbt import PbtHook
+from asyncrl.workers.learner.pbt import PbtHandles, PbtHook, SearchSpace
 
 SMALL = QUICK | {"with_pbt": True, "num_policies": 4, "num_envs": 8}
 
@@ -82,6 +83,23 @@ def test_a_copy_takes_the_weights_the_optimiser_and_the_settings(algo, monkeypat
     settings = {"pbt_period_env_steps": 128, "pbt_mutation_rate": 1, "pbt_replace_reward_gap": 0, "experiment": "run"}
     summary = asyncrl.run(**SMALL, **settings, **own, algo=algo, env="CartPole-v1", train_for_steps=800).summary
     assert sum(own["pbt/copies"] for own in summary["policies"]) == len(copies) > 3
+
+
+@pytest.mark.parametrize(("slowdown", "reviewed_at"), [(1, list(range(1, 31))), (10, [10, 20, 30])])
+def test_a_policy_is_reviewed_each_time_the_slowest_finishes_a_period(slowdown, reviewed_at, monkeypatch):
+    progress = mock.Mock(frames=0, score=1.0, fraction_done=lambda: None)
+    config = make_config(with_pbt=True, pbt_period_env_steps=100)
+    worker = mock.Mock(config=config, progress=progress, training_done=False, idle=True)
+    worker.spec.policy = 0
+    scores, reviews = {"round": np.zeros(2, int), "score": np.zeros(2)}, []
+    monkeypatch.setattr(PbtHook, "_exploit_and_explore", lambda _: reviews.append(progress.frames // 100))
+    hook = PbtHook(worker, SearchSpace({}, {}, []), PbtHandles(scores, mock.Mock()), None)
+    for period in range(1, 31):
+        progress.frames = 100 * period
+        hook.after_training()
+        scores["round"][1] = period // slowdown
+        hook.after_training()
+    assert reviews == reviewed_at
 
 
 def test_a_run_that_is_limited_by_time_has_its_reviews():

@@ -1,8 +1,9 @@
 """One policy's part in population-based training. There is no controller, and no policy waits for another.
 
 At the end of each period a policy saves a checkpoint, and writes its score to shared memory. Once all have finished
-that period, it compares scores that were earned with equal frames. It may then copy another's checkpoint (exploit)
-and mutate its hyperparameters (explore).
+that period, it compares their latest scores. A policy that is far ahead does so whenever the slowest has finished one
+more period, since it may stop before they catch up. It may then copy another's checkpoint (exploit) and mutate its
+hyperparameters (explore).
 """
 
 import dataclasses
@@ -86,7 +87,7 @@ class PbtHook(Hook):
             self._scored_round = now
             if progress.score is not None and self._worker.checkpointer.save():
                 scores["score"][self._policy], scores["round"][self._policy] = progress.score, now
-                self._pending_round = self._pending_round or now
+                self._pending_round = self._pending_round or min(now, int(scores["round"].min()) + 1)
 
     def _exploit_and_explore(self) -> None:
         random, scores = self._random(), self._handles.scores["score"].tolist()
